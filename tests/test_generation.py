@@ -11,11 +11,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tests.engines.zoo import Net, everywhere
 from uqkernels import baselines
-from uqkernels.engines.errors import UnsupportedOpError
 from uqkernels.generation import generate
 from uqkernels.posteriors.diagonal import DiagonalPosterior
-from uqkernels.posteriors.linearized.posterior import LinearizedPosterior
+from uqkernels.posteriors.linearized import LinearizedPosterior
 from uqkernels.predictor import Predictor
+from uqkernels.tracing.errors import UnsupportedOpError
 
 transformers = pytest.importorskip("transformers")
 

@@ -17,12 +17,16 @@ import uqkernels as uq
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
-    {"moments", "torch_internals", "storage", "descent"},
-    {"backends", "data"},
+    {"_core", "moments"},
+    {"backends"},
     {"ops", "reference"},
-    {"engines", "likelihoods"},
-    {"posteriors", "nn"},
-    {"predictor", "prediction", "calibration", "fingerprint", "compiling", "methods", "state_dicts"},
+    {"tracing", "likelihoods", "descent"},
+    {"engines", "nn"},
+    {"jacobians"},
+    {"forms"},
+    {"curvature"},
+    {"posteriors"},
+    {"predictor", "prediction", "calibration", "compiling", "methods", "state_dicts"},
     {"baselines", "generation"},
     {"audit", "metrics", "plots"},
     {"__init__", "__main__"},

@@ -8,12 +8,12 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from uqkernels.engines.errors import UnsupportedOpError
 from uqkernels.engines.moments import weights
 from uqkernels.moments import Moments
 from uqkernels.nn import EVE
 from uqkernels.posteriors.diagonal import DiagonalPosterior
 from uqkernels.predictor import Predictor
+from uqkernels.tracing.errors import UnsupportedOpError
 
 X = torch.linspace(-1, 1, 12).view(4, 3)
 

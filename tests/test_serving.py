@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 
 import uqkernels as uq
 from tests.engines.zoo import Net, everywhere
-from uqkernels import torch_internals
+from uqkernels._core import torch_internals
 
 METHODS = "moments", "adjoint", "tangents", "mc"
 PACKAGE = str(Path(uq.__file__).parent)

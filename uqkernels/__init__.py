@@ -3,8 +3,8 @@
 from uqkernels import baselines, metrics, nn, plots, reference
 from uqkernels.audit import Audit, audit
 from uqkernels.backends.selection import active_backend, use_backend
+from uqkernels.curvature.options import ConvergenceWarning
 from uqkernels.engines.batched import batched_jvp, batched_vjp
-from uqkernels.engines.errors import UnsupportedOpError
 from uqkernels.engines.registry import register_rule
 from uqkernels.generation import Generation, generate
 from uqkernels.moments import Moments
@@ -34,10 +34,11 @@ from uqkernels.ops.linear import linear_moments
 from uqkernels.ops.norms import layer_norm_moments, rms_norm_moments
 from uqkernels.ops.reparam import Activity, Diagnostics, reparam_kl
 from uqkernels.posteriors.diagonal import DiagonalPosterior
-from uqkernels.posteriors.linearized import ConvergenceWarning, LinearizedPosterior
-from uqkernels.posteriors.swag import SWAG
+from uqkernels.posteriors.linearized import LinearizedPosterior
+from uqkernels.posteriors.sources.swag import SWAG
 from uqkernels.prediction import Prediction
 from uqkernels.predictor import Predictor
+from uqkernels.tracing.errors import UnsupportedOpError
 
 __all__ = [
     "SWAG",

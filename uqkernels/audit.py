@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from uqkernels.data import Data
+from uqkernels._core import checks
+from uqkernels._core.data import Data
 from uqkernels.engines.monte_carlo import ordinary_pass
-from uqkernels.ops import checks
 from uqkernels.predictor import Predictor
 
 _T = TypeVar("_T")

@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from uqkernels.engines.calls import Call, Output, check_model
-from uqkernels.engines.modules import replicate
+from uqkernels._core.precision import variance_dtype
 from uqkernels.engines.moments.activations import Variant
 from uqkernels.engines.moments.engine import MomentsTrace
 from uqkernels.engines.moments.scales import Scales
 from uqkernels.engines.spread import Estimate, sample_moments
 from uqkernels.methods import DROPOUTS
-from uqkernels.ops.checks import variance_dtype
 from uqkernels.posteriors.diagonal import DiagonalPosterior
 from uqkernels.predictor import Predictor
+from uqkernels.tracing.call import Call, Output, check_model
+from uqkernels.tracing.replica import replicate
 
 __all__ = ["DeepEnsemble", "MCDropout", "MeanNetwork", "Streamlining", "TemperatureScaling"]
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from uqkernels.backends.reference.common import widened
-from uqkernels.data import Batch, Data
+from uqkernels._core.data import Batch, Data
+from uqkernels._core.precision import widened
 from uqkernels.descent import Point, descend
 from uqkernels.engines.moments.scales import Fitted, Scales
 from uqkernels.engines.spread import Estimate, deviations

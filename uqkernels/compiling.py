@@ -13,16 +13,16 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from uqkernels import torch_internals
-from uqkernels.engines.arguments import find
-from uqkernels.engines.calls import Call
-from uqkernels.engines.errors import UnsupportedOpError
-from uqkernels.engines.modules import copy_tree
+from uqkernels._core import torch_internals
+from uqkernels._core.trees import find
 from uqkernels.engines.moments.engine import MomentsEngine
 from uqkernels.engines.spread import Estimate
-from uqkernels.engines.variances import RankOne
 from uqkernels.moments import Moments
+from uqkernels.ops.variances import RankOne
 from uqkernels.prediction import Prediction
+from uqkernels.tracing.call import Call
+from uqkernels.tracing.errors import UnsupportedOpError
+from uqkernels.tracing.replica import copy_tree
 
 if TYPE_CHECKING:
     from uqkernels.predictor import Predictor

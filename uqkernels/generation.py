@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from uqkernels.backends.reference.common import widened
-from uqkernels.engines.calls import check_count
-from uqkernels.engines.rolling import RollingCaches
-from uqkernels.engines.wrappers import canonical_modules
-from uqkernels.ops import checks
-from uqkernels.posteriors.linearized.posterior import LinearizedPosterior
+from uqkernels._core import checks
+from uqkernels._core.checks import check_count
+from uqkernels._core.precision import widened
+from uqkernels.engines.generation_caches import RollingCaches
+from uqkernels.posteriors.linearized import LinearizedPosterior
 from uqkernels.prediction import Prediction
 from uqkernels.predictor import Predictor
+from uqkernels.tracing.names import canonical_modules
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,7 +128,9 @@ def _for_next_tokens(predictor: Predictor) -> tuple[Predictor, str]:
     if predictor.likelihood not in (None, "classification"):
         raise ValueError(f"tokens are classes, but the predictor's likelihood is {predictor.likelihood!r}")
     # The variance of a linear last layer has a closed form, which needs no backward pass.
-    is_head = isinstance(predictor.posterior, LinearizedPosterior) and predictor.posterior._form.scope.is_head
+    is_head = (
+        isinstance(predictor.posterior, LinearizedPosterior) and predictor.posterior._form.subspace.is_head
+    )
     if predictor._settings.get("method") == "adjoint" and not is_head:
         raise ValueError(
             'method="adjoint" would take a backward pass through the whole sequence for each word of the '

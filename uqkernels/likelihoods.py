@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from uqkernels.backends.reference.common import widened
+from uqkernels._core.precision import widened
 
 IGNORED = -100
 Noise = float | Tensor | None
 
 
-class Root:
+class HessianRoot:
     """L with L Lᵀ = Λ, the Fisher (Gauss-Newton) Hessian of the NLL in the output. This one is diagonal.
 
     Vectors are [..., *output.shape]. For standard normal u, `apply(u)` is a draw from N(0, Λ).
@@ -47,7 +47,7 @@ class Root:
         return chosen[:, None].expand(-1, len(self._scale))
 
 
-class _SoftmaxRoot(Root):
+class _SoftmaxRoot(HessianRoot):
     """diag(p) − ppᵀ = diag(√p)(I − √p√pᵀ)diag(√p), and a Householder reflection factors that projection.
 
     The reflection takes √p to the top class's axis, whose column is dropped. With any other axis, the
@@ -107,7 +107,7 @@ class Likelihood(ABC):
         """Of the NLL, in the output."""
 
     @abstractmethod
-    def root(self, output: Tensor, targets: Tensor | None = None, noise_var: Noise = None) -> Root:
+    def root(self, output: Tensor, targets: Tensor | None = None, noise_var: Noise = None) -> HessianRoot:
         """Λ^½. The targets only say which decisions are ignored."""
 
 
@@ -153,7 +153,7 @@ class Classification(Likelihood):
         gradient = others.scatter(-1, index, -others.sum(-1, keepdim=True))
         return gradient.where(self.counted(targets)[..., None], 0)
 
-    def root(self, output: Tensor, targets: Tensor | None = None, noise_var: Noise = None) -> Root:
+    def root(self, output: Tensor, targets: Tensor | None = None, noise_var: Noise = None) -> HessianRoot:
         self.classes(output)
         return _SoftmaxRoot(widened(output), None if targets is None else self.counted(targets))
 
@@ -185,9 +185,9 @@ class Multilabel(Likelihood):
         gradient = (1 - targets) * logits.sigmoid() - targets * (-logits).sigmoid()
         return gradient.where(self.counted(targets), 0)
 
-    def root(self, output: Tensor, targets: Tensor | None = None, noise_var: Noise = None) -> Root:
+    def root(self, output: Tensor, targets: Tensor | None = None, noise_var: Noise = None) -> HessianRoot:
         scale = 0.5 / (widened(output) / 2).cosh()
-        return Root(scale if targets is None else scale.where(self.counted(targets), 0))
+        return HessianRoot(scale if targets is None else scale.where(self.counted(targets), 0))
 
 
 class Regression(Likelihood):
@@ -217,8 +217,8 @@ class Regression(Likelihood):
         mean, noise = self.split(output, noise_var)
         return (mean - targets) / noise
 
-    def root(self, output: Tensor, targets: Tensor | None = None, noise_var: Noise = None) -> Root:
-        return Root(self.split(output, noise_var)[1].rsqrt())
+    def root(self, output: Tensor, targets: Tensor | None = None, noise_var: Noise = None) -> HessianRoot:
+        return HessianRoot(self.split(output, noise_var)[1].rsqrt())
 
 
 class Heteroscedastic(Regression):
@@ -244,9 +244,9 @@ class Heteroscedastic(Regression):
         slope = (mean - targets) / noise
         return torch.cat([slope, (1 - slope * (mean - targets)) / 2], -1)
 
-    def root(self, output: Tensor, targets: Tensor | None = None, noise_var: Noise = None) -> Root:
+    def root(self, output: Tensor, targets: Tensor | None = None, noise_var: Noise = None) -> HessianRoot:
         scale = self.split(output)[1].rsqrt()
-        return Root(torch.cat([scale, torch.full_like(scale, 0.5**0.5)], -1))
+        return HessianRoot(torch.cat([scale, torch.full_like(scale, 0.5**0.5)], -1))
 
 
 LIKELIHOODS = {each.name: each for each in (Classification(), Multilabel(), Regression(), Heteroscedastic())}

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from uqkernels import torch_internals
+from uqkernels._core import torch_internals
 
 
 class Moments(NamedTuple):

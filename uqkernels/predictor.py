@@ -6,26 +6,28 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from uqkernels import state_dicts, storage
+from uqkernels import state_dicts
+from uqkernels._core import checks, storage
+from uqkernels._core.checks import check_count
+from uqkernels._core.data import Batch, Data, Distributed
+from uqkernels._core.precision import variance_dtype
 from uqkernels.calibration import Calibration, Problem, adjusted, as_tensors, calibrate, from_tensors
-from uqkernels.data import Batch, Data, Distributed
 from uqkernels.engines.adjoint.engine import adjoint
-from uqkernels.engines.calls import Call, check_count, check_model
 from uqkernels.engines.moments.activations import Variant
 from uqkernels.engines.moments.engine import MomentsEngine
 from uqkernels.engines.moments.scales import Scales
 from uqkernels.engines.monte_carlo import monte_carlo, ordinary_pass
 from uqkernels.engines.spread import Estimate, examples_and_outputs
 from uqkernels.engines.tangents.engine import sample_tangents
-from uqkernels.engines.variances import Variance
-from uqkernels.fingerprint import difference, fingerprint
 from uqkernels.likelihoods import likelihood_named
 from uqkernels.methods import checked_method, correlated
-from uqkernels.ops import checks
+from uqkernels.ops.variances import Variance
 from uqkernels.posteriors.base import Posterior
-from uqkernels.posteriors.bayes import without_own_noise
 from uqkernels.posteriors.diagonal import DiagonalPosterior, match
+from uqkernels.posteriors.fingerprint import difference, fingerprint
+from uqkernels.posteriors.sources.bayes import without_own_noise
 from uqkernels.prediction import Prediction
+from uqkernels.tracing.call import Call, check_model
 
 _P = TypeVar("_P", bound="Predictor")
 
@@ -116,11 +118,6 @@ class Predictor(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         # `torch.load` may have moved the placed variances off the devices that their keys name.
         super().__setstate__(state | {"_placed": {}})
-        if "_settings" not in state:  # Pickled by the first release.
-            self._settings = {name: state[f"_{name}"] for name in ("method", "num_samples", "seed", "top_k")}
-            if self._method in ("moments", "adjoint"):
-                self._settings["num_samples"] = None
-            state_dicts.register(self)
 
     @property
     def posterior(self) -> Posterior | None:
@@ -251,7 +248,7 @@ class Predictor(nn.Module):
         for name, parameter, var in (
             match(posterior, self.model) if isinstance(posterior, DiagonalPosterior) else ()
         ):
-            key = name, parameter.device, checks.variance_dtype(parameter)
+            key = name, parameter.device, variance_dtype(parameter)
             if (moved := self._placed.get(key)) is None:
                 # Tensors made in inference mode could not serve a later call that wants gradients.
                 with torch.inference_mode(False):

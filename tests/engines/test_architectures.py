@@ -7,7 +7,6 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from tests.engines.test_methods import EVERY_METHOD, predict
 from tests.engines.zoo import (
     CASES,
     IDS,
@@ -21,12 +20,13 @@ from tests.engines.zoo import (
     prepared,
     true_covariance,
 )
+from tests.estimators.test_methods import EVERY_METHOD, predict
 from tests.nn.truth import assert_moments
 from uqkernels.engines.batched import batched_jvp
-from uqkernels.engines.errors import UnsupportedOpError
 from uqkernels.moments import Moments
 from uqkernels.posteriors.diagonal import DiagonalPosterior
 from uqkernels.predictor import Predictor
+from uqkernels.tracing.errors import UnsupportedOpError
 
 
 def signal_cnn():

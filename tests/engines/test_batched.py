@@ -7,8 +7,8 @@ from torch.testing import assert_close
 
 from tests.engines.zoo import EVERY_CASE, Net, assert_near, build, in_float32, jacobians
 from uqkernels.engines.batched import batched_jvp, batched_vjp
-from uqkernels.engines.errors import UnsupportedOpError
 from uqkernels.moments import Moments
+from uqkernels.tracing.errors import UnsupportedOpError
 
 
 def directions(parameters, count=3):

@@ -10,14 +10,14 @@ from torch.testing import assert_close
 
 from tests.engines.moments.test_models import assert_agrees_with_monte_carlo
 from tests.engines.moments.test_rules import Function, assert_within_sampling_error, inputs
-from tests.engines.test_methods import EVERY_METHOD
 from tests.engines.zoo import everywhere
-from uqkernels.engines.errors import UnsupportedOpError
+from tests.estimators.test_methods import EVERY_METHOD
 from uqkernels.engines.registry import register_rule
 from uqkernels.moments import Moments
 from uqkernels.ops.linear import linear_moments
 from uqkernels.posteriors.diagonal import DiagonalPosterior
 from uqkernels.predictor import Predictor
+from uqkernels.tracing.errors import UnsupportedOpError
 
 
 def exp(x):

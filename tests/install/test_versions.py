@@ -24,7 +24,7 @@ def test_the_wheel(environment, distributions, versions):
     for name in "pyproject.toml", "setup.py":
         shutil.copy(ROOT / name, environment.folder)
     machinery = (
-        "tests/test_torch_internals.py",
+        "tests/_core/test_torch_internals.py",
         "tests/ops/test_fused.py",
         "-k",
         "not triton and not reference",

@@ -7,10 +7,10 @@ from torch.testing import assert_close
 
 from tests.nn.test_convert import MASK, TOKENS, bert
 from tests.nn.truth import assert_moments
-from uqkernels.engines.errors import UnsupportedOpError
 from uqkernels.moments import Moments
 from uqkernels.nn import EVE, EVEFeedForward, set_mode, to_eve
 from uqkernels.predictor import Predictor
+from uqkernels.tracing.errors import UnsupportedOpError
 
 
 @pytest.mark.parametrize("bounds", [None, (-1.0, -0.5)])

@@ -7,8 +7,8 @@ from torch.testing import assert_close
 
 import uqkernels as uq
 from tests.conftest import GPU, TRITON
-from tests.engines.test_cost import peak_bytes
 from tests.engines.zoo import Net
+from tests.estimators.test_cost import peak_bytes
 from tests.ops.cases import LAYOUTS, loss, with_gradients
 from uqkernels.backends import blocked_attention
 from uqkernels.moments import Moments

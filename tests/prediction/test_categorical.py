@@ -8,7 +8,7 @@ import torch
 from scipy import integrate, special, stats
 from torch.testing import assert_close
 
-from uqkernels.prediction import Prediction, rows
+from uqkernels.prediction import Prediction, pieces
 
 METHODS = ["probs", "probs_var", "max_prob", "entropy", "mutual_information", "aleatoric"]
 
@@ -120,7 +120,7 @@ def test_zero_variance_gives_the_softmax_and_finite_gradients(classes, joint):
     ("classes", "joint", "rank"), [(2, True, 2), (4, False, 4), (4, True, 4), (4, True, 1)]
 )
 def test_the_gradient_in_a_variance_scale(classes, joint, rank, recompute, monkeypatch):
-    monkeypatch.setattr(rows, "_KEPT", 0 if recompute else rows._KEPT)
+    monkeypatch.setattr(pieces, "_KEPT", 0 if recompute else pieces._KEPT)
     base = gaussian((2, classes), joint=joint, rank=rank, dtype=torch.float64)
 
     def score(mean, scale):
@@ -133,7 +133,7 @@ def test_the_gradient_in_a_variance_scale(classes, joint, rank, recompute, monke
 
 @pytest.mark.parametrize("joint", [False, True])
 def test_an_example_does_not_depend_on_its_batch_or_the_global_generator(joint, monkeypatch):
-    monkeypatch.setattr(rows, "_PIECE", 5000)
+    monkeypatch.setattr(pieces, "_PIECE", 5000)
     batch = replace(gaussian((5, 4), joint=joint), seed=11 + joint)
     batch.var[0] = torch.nan  # With a covariance, this is a view of its diagonal.
     alone = replace(batch, mean=batch.mean[3:4], var=batch.var[3:4], cov=batch.cov[3:4] if joint else None)

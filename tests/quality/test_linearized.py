@@ -5,7 +5,7 @@ import torch
 
 import uqkernels as uq
 from benchmarks.quality.linearized import models, plots, sampler
-from tests.posteriors.linearized.truth import Truth, assert_near, batches, flat, problem
+from tests.curvature.truth import Truth, assert_near, batches, flat, problem
 
 
 @pytest.mark.parametrize("batch", [2, 4])

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from uqkernels._core.precision import without_autocast
 from uqkernels.backends.reference.linear import second_moment
-from uqkernels.backends.reference.products import without_autocast
 
 # The queries in a block, and the scores that it aims to hold: a CPU thread's share fits its own cache, and
 # a GPU's block is large enough to hide the launches.

@@ -11,7 +11,7 @@ from types import ModuleType
 
 import torch
 
-from uqkernels.torch_internals import constant_when_compiled
+from uqkernels._core.torch_internals import constant_when_compiled
 
 NAMES = ("cpu", "triton", "cuda", "reference")
 # By device type. The CUDA kernels have yet to pass on a GPU and beat Triton there, so they are only forced.

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from uqkernels._core import checks
+from uqkernels._core.checks import check_count
 from uqkernels.engines.adjoint.engine import pull_back
-from uqkernels.engines.calls import Call, Output, check_count, check_model, named_parameters
 from uqkernels.engines.tangents.dual import Dual
 from uqkernels.engines.tangents.engine import push_forward
-from uqkernels.ops import checks
+from uqkernels.tracing.call import Call, Output, check_model, named_parameters
 
 
 def batched_jvp(

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from uqkernels.engines.arguments import find, replace
-from uqkernels.engines.errors import Refusal
-from uqkernels.engines.tables import spellings
-from uqkernels.engines.tracing import Trace, Value
+from uqkernels._core.trees import find, replace
+from uqkernels.tracing.errors import Refusal
+from uqkernels.tracing.tables import spellings
+from uqkernels.tracing.trace import Trace, Value
 
 # These reach the memory of their operand, where its derivatives are not.
 _READS_MEMORY = frozenset(spellings("as_strided as_strided_scatter as_subclass numpy __array__ __dlpack__"))

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from uqkernels.engines.arguments import find, replace
-from uqkernels.engines.calls import Call, Uncertain
-from uqkernels.engines.modules import replicate
+from uqkernels._core.trees import find, replace
 from uqkernels.engines.spread import Estimate, sample_moments
-from uqkernels.engines.variances import expanded
 from uqkernels.ops.noise import gaussian_noise
+from uqkernels.ops.variances import expanded
+from uqkernels.tracing.call import Call, Uncertain
+from uqkernels.tracing.replica import replicate
 
 # Dropout draws from torch's global generators, so seeded passes must take turns.
 _GENERATORS = threading.RLock()

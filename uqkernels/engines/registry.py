@@ -11,18 +11,18 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import handle_torch_function
 
-from uqkernels.engines.arguments import find, replace
-from uqkernels.engines.composites import COMPOSITES, RANDOM
-from uqkernels.engines.errors import Refusal
-from uqkernels.engines.modules import copy_tree
+from uqkernels._core.trees import find, replace
 from uqkernels.engines.moments.gaussian import REGISTERED, Gaussian
 from uqkernels.engines.moments.lineage import intersect
-from uqkernels.engines.overrides import OVERRIDES
-from uqkernels.engines.shapes import MOVES
-from uqkernels.engines.tables import CASTS, IN_PLACE, METADATA
-from uqkernels.engines.traced import Traced
 from uqkernels.moments import Moments
 from uqkernels.ops.operands import check_moments
+from uqkernels.tracing.composites import COMPOSITES, RANDOM
+from uqkernels.tracing.errors import Refusal
+from uqkernels.tracing.overrides import OVERRIDES
+from uqkernels.tracing.replica import copy_tree
+from uqkernels.tracing.shapes import MOVES
+from uqkernels.tracing.tables import CASTS, IN_PLACE, METADATA
+from uqkernels.tracing.traced import Traced
 
 Kind = Literal["moments", "rewrite"]
 

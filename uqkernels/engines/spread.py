@@ -7,8 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from uqkernels.backends.reference.products import without_autocast
-from uqkernels.ops.checks import variance_dtype
+from uqkernels._core.precision import variance_dtype, without_autocast
 
 # A covariance grows as the square of the outputs per example, so beyond this number it is not formed.
 MAX_JOINT_OUTPUTS = 128

@@ -11,10 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from uqkernels._core.checks import mean_and_var
+from uqkernels._core.precision import variance_dtype
 from uqkernels.backends.reference.convolution import convolution_moments
 from uqkernels.moments import Moments
 from uqkernels.nn.variational import Variational
-from uqkernels.ops.checks import mean_and_var, variance_dtype
 from uqkernels.ops.linear import linear_moments
 from uqkernels.ops.reparam import reparam_kl
 

@@ -14,15 +14,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from uqkernels.engines.draws import gaussian_draw
-from uqkernels.engines.overrides import OVERRIDES
+from uqkernels._core.precision import variance_dtype
 from uqkernels.moments import Moments
 from uqkernels.nn.tape import this_thread
 from uqkernels.nn.variational import Variational
 from uqkernels.ops.activations import gelu_moments, relu_moments, sigmoid_moments, silu_moments, tanh_moments
-from uqkernels.ops.checks import variance_dtype
 from uqkernels.ops.linear import linear_moments
 from uqkernels.ops.reparam import reparam_kl
+from uqkernels.tracing.overrides import OVERRIDES
+from uqkernels.tracing.randomness import gaussian_draw
 
 _ACTIVATIONS: dict[str, tuple[Callable[[Tensor], Tensor], Callable[..., Moments]]] = {
     "relu": (F.relu, relu_moments),

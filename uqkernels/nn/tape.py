@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from uqkernels import torch_internals
+from uqkernels._core import torch_internals
 from uqkernels.ops.reparam import Diagnostics
 
 

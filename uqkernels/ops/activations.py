@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from uqkernels._core import checks
 from uqkernels.backends.buffers import laid_out
 from uqkernels.backends.reference.activations import activation_moments
 from uqkernels.moments import Moments
-from uqkernels.ops import checks
 from uqkernels.ops.fused import FusedOp, Outputs
 
 _GELU_FORMS = {"none": "gelu", "tanh": "gelu_tanh"}

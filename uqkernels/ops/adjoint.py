@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from uqkernels._core import checks
 from uqkernels.backends.buffers import dense, optional_dense
 from uqkernels.backends.reference import adjoint as reference
-from uqkernels.ops import checks
 from uqkernels.ops.fused import FusedOp, Outputs
 
 

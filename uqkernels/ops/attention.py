@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from uqkernels._core.precision import product_dtype, result_var_dtype
 from uqkernels.backends.reference import attention as reference
-from uqkernels.backends.reference.products import product_dtype, result_var_dtype
 from uqkernels.moments import Moments
 from uqkernels.ops.fused import FusedOp, Outputs
 from uqkernels.ops.operands import check_broadcast, check_expands, check_factor, check_moments

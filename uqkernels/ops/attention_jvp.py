@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from uqkernels._core import checks
+from uqkernels._core.precision import product_dtype, variance_dtype, without_autocast
 from uqkernels.backends.reference.attention import causal_mask, mask_bias, with_heads
-from uqkernels.backends.reference.products import product_dtype, without_autocast
-from uqkernels.ops import checks
 from uqkernels.ops.attention import check_attention
 from uqkernels.ops.jvp import softmax_jvp
 
@@ -44,7 +44,7 @@ def attention_jvp(
 
     def spread(x: Tensor) -> Tensor:
         """[n, *shape] over the whole batch. In a half type, scores would lose what the softmax keeps."""
-        x = with_heads(x, heads).to(checks.variance_dtype(query))
+        x = with_heads(x, heads).to(variance_dtype(query))
         x = x[(slice(None), *[None] * (len(batch) + 3 - x.dim()))]
         return x.expand(-1, *batch, -1, -1)
 

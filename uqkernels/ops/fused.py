@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from uqkernels import torch_internals
+from uqkernels._core import torch_internals
 from uqkernels.backends.selection import choose, kernels, request
 
 Outputs = tuple[Any, ...]

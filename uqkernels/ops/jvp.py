@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from uqkernels._core import checks
 from uqkernels.backends.buffers import dense, optional_dense
 from uqkernels.backends.reference import jvp as reference
-from uqkernels.ops import checks
 from uqkernels.ops.activations import checked_slope, gelu_form, with_and_without_parameter
 from uqkernels.ops.fused import FusedOp, Outputs
 

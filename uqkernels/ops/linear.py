@@ -5,12 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from uqkernels._core.precision import product_dtype, result_var_dtype, variance_dtype, without_autocast
 from uqkernels.backends.reference import linear as reference
 from uqkernels.backends.reference.activations import WITHOUT_PARAMETER, activation_moments
-from uqkernels.backends.reference.products import product_dtype, result_var_dtype, without_autocast
 from uqkernels.backends.selection import request
 from uqkernels.moments import Moments
-from uqkernels.ops import checks
 from uqkernels.ops.activations import moments_by_name
 from uqkernels.ops.fused import FusedOp, Outputs, needs_grad
 from uqkernels.ops.operands import check_broadcast, check_operand, check_parameters, check_weight
@@ -70,7 +69,7 @@ def linear_moments(
     if activation is None:
         return out
     # A layer's mean and variance may have any two dtypes, and an activation's may not.
-    dtype = torch.promote_types(out.var.dtype, checks.variance_dtype(out.mean))
+    dtype = torch.promote_types(out.var.dtype, variance_dtype(out.mean))
     wide = out.mean.double() if dtype == torch.float64 else out.mean
     y = moments_by_name(activation, wide, out.var.to(dtype), None)
     return Moments(y.mean.to(out.mean.dtype), y.var.to(out.var.dtype))

@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
+from uqkernels._core import checks
+from uqkernels._core.precision import widened
 from uqkernels.backends.buffers import dense
 from uqkernels.backends.reference import philox
-from uqkernels.backends.reference.common import widened
-from uqkernels.ops import checks
 from uqkernels.ops.fused import FusedOp, Outputs
 
 
@@ -37,3 +37,8 @@ _OP = FusedOp(
     philox.gaussian_noise,
     _forward,
 )
+
+
+def normals(like: Tensor, seed: int, stream: int, first: int, count: int) -> Tensor:
+    """[count, *like.shape]. A seed, a stream and a sample's number fix that sample."""
+    return gaussian_noise(like.new_ones(like.shape), seed, stream, first, count)

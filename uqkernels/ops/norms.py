@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
+from uqkernels._core import checks
 from uqkernels.backends.buffers import dense, optional_dense
 from uqkernels.backends.reference.norms import norm_moments
 from uqkernels.moments import Moments
-from uqkernels.ops import checks
 from uqkernels.ops.fused import FusedOp, Outputs
 
 

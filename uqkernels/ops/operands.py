@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from uqkernels._core.checks import floating
+from uqkernels._core.precision import under_autocast
 from uqkernels.backends.reference.attention import Operand
-from uqkernels.backends.reference.products import under_autocast
-from uqkernels.ops.checks import floating
 
 
 def check_operand(name: str, x: Any, like: Tensor | None = None) -> None:

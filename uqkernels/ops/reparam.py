@@ -6,10 +6,10 @@ from typing import Any, Literal, NamedTuple, overload
 import torch
 from torch import Tensor
 
-from uqkernels import torch_internals
+from uqkernels._core import checks, torch_internals
+from uqkernels._core.precision import variance_dtype
 from uqkernels.backends.buffers import dense, strided_rows
 from uqkernels.backends.reference import reparam as reference
-from uqkernels.ops import checks
 from uqkernels.ops.fused import FusedOp, Outputs
 
 
@@ -97,7 +97,7 @@ def _standardized_kl(
     mean: Tensor, log_var: Tensor, prior_mean: Tensor | float, prior_var: Tensor | float, options: tuple
 ) -> Outputs:
     """The KL does not change when both Gaussians are shifted and scaled to make the prior N(0, 1)."""
-    dtype = checks.variance_dtype(mean)
+    dtype = variance_dtype(mean)
     log_prior = prior_var.to(dtype).log() if isinstance(prior_var, Tensor) else math.log(prior_var)
     mean, log_var = (
         (mean.to(dtype) - prior_mean) * math.e ** (-0.5 * log_prior),

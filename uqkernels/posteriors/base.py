@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from uqkernels import storage
+from uqkernels._core import storage
 
 _P = TypeVar("_P", bound="Posterior")
 

@@ -8,20 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from uqkernels.backends.reference.common import widened
-from uqkernels.data import Data, Distributed
-from uqkernels.engines.calls import Call, Output, check_count, check_model, named_parameters
+from uqkernels._core import checks
+from uqkernels._core.checks import check_count, positive
+from uqkernels._core.data import Data, Distributed
+from uqkernels._core.precision import variance_dtype, widened
+from uqkernels.curvature.solvers.diagonal import Curvature
 from uqkernels.engines.linearization import differentiating
-from uqkernels.engines.variances import RankOne, Variance, expanded
-from uqkernels.engines.wrappers import class_name
+from uqkernels.jacobians.subsets import Subset, chosen_parameters
 from uqkernels.likelihoods import likelihood_named
-from uqkernels.ops import checks
+from uqkernels.ops.variances import RankOne, Variance, expanded
 from uqkernels.posteriors.base import Posterior
-from uqkernels.posteriors.bayes import bayes_variances
-from uqkernels.posteriors.ivon import ivon_variances
-from uqkernels.posteriors.laplace import Curvature, positive
-from uqkernels.posteriors.subsets import Subset, chosen_parameters
-from uqkernels.posteriors.swag import SWAG, swag_variances
+from uqkernels.posteriors.sources.bayes import bayes_variances
+from uqkernels.posteriors.sources.ivon import ivon_variances
+from uqkernels.posteriors.sources.swag import SWAG, swag_variances
+from uqkernels.tracing.call import Call, Output, check_model, named_parameters
+from uqkernels.tracing.names import class_name
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _GPT2_LINEAR = "transformers.pytorch_utils.Conv1D"
@@ -248,4 +249,4 @@ def _checked_copy(name: str, var: Tensor) -> Tensor:
         raise ValueError(f"the variance of {name!r} has values that are not finite")
     if (var < 0).any():
         raise ValueError(f"the variance of {name!r} has negative values")
-    return var.detach().to(checks.variance_dtype(var), copy=True)
+    return var.detach().to(variance_dtype(var), copy=True)

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from uqkernels import torch_internals
-from uqkernels.backends.reference.common import widened
+from uqkernels._core import torch_internals
+from uqkernels._core.precision import widened
 from uqkernels.likelihoods import (
     Classification,
     Heteroscedastic,
@@ -18,8 +18,8 @@ from uqkernels.likelihoods import (
     likelihood_named,
 )
 from uqkernels.prediction import categorical, continuous
+from uqkernels.prediction.pieces import blocks
 from uqkernels.prediction.risks import RiskCurve
-from uqkernels.prediction.rows import blocks
 
 __all__ = ["Prediction", "RiskCurve"]
 

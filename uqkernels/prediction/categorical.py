@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.quasirandom import SobolEngine
 
-from uqkernels.backends.reference.products import without_autocast
-from uqkernels.prediction.rows import deviation, in_pieces
+from uqkernels._core.precision import without_autocast
+from uqkernels.prediction.pieces import deviation, in_pieces
 
 _NODES, _REACH, _KNEE = 64, 8.0, 4.0
 _MOST_DRAWS, _FEWEST_DRAWS, _MOST_SOBOL = 512, 64, 128

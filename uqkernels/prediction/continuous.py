@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from uqkernels.likelihoods import normal_log_prob
-from uqkernels.prediction.rows import deviation, in_pieces
+from uqkernels.prediction.pieces import deviation, in_pieces
 
 _NODES, _REACH = 65, 8.0
 

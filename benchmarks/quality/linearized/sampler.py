@@ -8,7 +8,7 @@ import dataclasses
 import torch
 from torch.func import functional_call, jvp, vjp, vmap
 
-from uqkernels.posteriors.linearized.forms import Draws
+from uqkernels.forms.drawn import Drawn
 
 
 def _product(model, weights, inputs):
@@ -55,12 +55,12 @@ def sample(model, names, loader, *, count, epochs, rate):
 
 def as_posterior(deltas, like):
     """The draws in place of those of `like`, so that the same code calibrates and scores both."""
-    scope, count = like._form.scope, len(next(iter(deltas.values())))
-    draws = torch.zeros(count, scope.size)
-    for view, delta in zip(scope.by_parameter(draws).values(), deltas.values(), strict=True):
+    subspace, count = like._form.subspace, len(next(iter(deltas.values())))
+    draws = torch.zeros(count, subspace.size)
+    for view, delta in zip(subspace.by_parameter(draws).values(), deltas.values(), strict=True):
         view.copy_(delta)
     posterior = dataclasses.replace(
-        like, _form=Draws(scope, draws / like.prior_precision**0.5), num_samples=count
+        like, _form=Drawn(subspace, draws / like.prior_precision**0.5), num_samples=count
     )
     posterior.likelihood, posterior.noise_var = like.likelihood, like.noise_var
     return posterior

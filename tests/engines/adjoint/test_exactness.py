@@ -19,11 +19,12 @@ from tests.engines.zoo import (
     on,
     true_covariance,
 )
-from uqkernels.engines.adjoint import gradients, graph
-from uqkernels.engines.errors import UnsupportedOpError
+from uqkernels._core import memory
+from uqkernels.engines.adjoint import graph
 from uqkernels.moments import Moments
 from uqkernels.posteriors.diagonal import DiagonalPosterior
 from uqkernels.predictor import Predictor
+from uqkernels.tracing.errors import UnsupportedOpError
 
 
 def predict(case, posterior, **options):
@@ -61,7 +62,7 @@ def test_a_small_workspace_changes_nothing(name, monkeypatch):
     case = build(name)
     posterior = everywhere(case.model).compress()
     expected = predict(case, posterior).cov
-    monkeypatch.setattr(gradients, "_WORKSPACE", 1)
+    monkeypatch.setattr(memory, "_WORKSPACE", 1)
     assert_close(predict(case, posterior).cov, expected)
 
 

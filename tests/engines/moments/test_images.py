@@ -12,9 +12,9 @@ from torch.testing import assert_close
 from tests.engines.moments.test_models import assert_agrees_with_monte_carlo, everywhere
 from tests.engines.moments.test_rules import Function
 from tests.nn.truth import assert_moments
-from uqkernels.engines.errors import UnsupportedOpError
 from uqkernels.moments import Moments
 from uqkernels.predictor import Predictor
+from uqkernels.tracing.errors import UnsupportedOpError
 
 
 def image(dtype=torch.float32):

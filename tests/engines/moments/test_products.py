@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-from tests.engines.test_cost import flops, peak_bytes
 from tests.engines.zoo import Net
+from tests.estimators.test_cost import flops, peak_bytes
 from uqkernels.moments import Moments
 from uqkernels.posteriors.diagonal import DiagonalPosterior
 from uqkernels.predictor import Predictor

@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from uqkernels.engines.errors import UnsupportedOpError
 from uqkernels.moments import Moments
 from uqkernels.predictor import Predictor
+from uqkernels.tracing.errors import UnsupportedOpError
 
 CONSTANT = torch.linspace(1, 2, 4)
 

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from uqkernels._core.precision import widened
 from uqkernels.backends.reference import logistic, points, rectifiers
-from uqkernels.backends.reference.common import variance, widened
+from uqkernels.backends.reference.common import variance
 
 
 class Formulas(NamedTuple):

@@ -6,8 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from uqkernels.backends.reference.common import widened
-from uqkernels.backends.reference.products import without_autocast
+from uqkernels._core.precision import widened, without_autocast
 
 _TILE = 2**21  # elements of the per-example gradients that exist at a time
 _BANDS, _LEAST_BAND = 4, 32

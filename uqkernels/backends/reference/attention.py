@@ -8,8 +8,9 @@ With A the softmax of the mean scores and s the variance of the scores:
 import torch
 from torch import Tensor
 
+from uqkernels._core.precision import without_autocast
+from uqkernels.backends.reference.common import nan_if_negative
 from uqkernels.backends.reference.linear import second_moment
-from uqkernels.backends.reference.products import nan_if_negative, without_autocast
 from uqkernels.moments import Moments
 
 Operand = tuple[Tensor, Tensor | None]

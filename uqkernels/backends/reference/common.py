@@ -5,10 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-
-def widened(x: Tensor) -> Tensor:
-    """Half types compute in float32."""
-    return x if x.dtype == torch.float64 else x.float()
+from uqkernels._core.precision import widened
 
 
 def variance(var: Tensor, scale: Tensor | None = None) -> Tensor:
@@ -34,3 +31,13 @@ def cdf(x: Tensor) -> Tensor:
 def lower_half(mu: Tensor) -> Tensor:
     """−|μ|, with slope 1 at zero, where `abs` has slope 0."""
     return torch.where(mu > 0, -mu, mu)
+
+
+def nan_if_negative(var: Tensor, dims: tuple[int, ...]) -> Tensor:
+    """NaN for each slice along `dims` that holds a negative variance, and 0 for the others.
+
+    A sum would hide a negative term behind positive ones. This reads `var` once, on its device.
+    """
+    var = var.detach()
+    lowest = var.amin(dims, keepdim=True) if var.numel() else var.sum(dims, keepdim=True)
+    return torch.zeros_like(lowest).masked_fill(lowest < 0, torch.nan)

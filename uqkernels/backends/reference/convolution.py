@@ -8,8 +8,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from uqkernels._core.precision import result_var_dtype, without_autocast
 from uqkernels.backends.reference.linear import second_moment
-from uqkernels.backends.reference.products import result_var_dtype, without_autocast
 from uqkernels.moments import Moments
 
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from uqkernels._core.precision import widened
 from uqkernels.backends.reference.activations import ACTIVATIONS
-from uqkernels.backends.reference.common import widened
 
 
 def _per_sample(vectors: Tensor, x: Tensor) -> Tensor:

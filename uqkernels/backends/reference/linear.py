@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from uqkernels.backends.reference.products import nan_if_negative, result_var_dtype, without_autocast
+from uqkernels._core.precision import result_var_dtype, without_autocast
+from uqkernels.backends.reference.common import nan_if_negative
 from uqkernels.moments import Moments
 
 

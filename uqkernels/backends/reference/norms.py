@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from uqkernels.backends.reference.common import variance, widened
+from uqkernels._core.precision import widened
+from uqkernels.backends.reference.common import variance
 
 
 def norm_moments(

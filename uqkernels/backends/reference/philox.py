@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from uqkernels.backends.reference.common import widened
+from uqkernels._core.precision import widened
 
 Word = Tensor | int  # 32 bits, held in int64
 _LOW = 0xFFFFFFFF

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from uqkernels.backends.reference.common import widened
+from uqkernels._core.precision import widened
 from uqkernels.backends.reference.philox import normals
 
 

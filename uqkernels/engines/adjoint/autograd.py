@@ -13,15 +13,15 @@ from torch import Tensor
 
 from uqkernels.engines.adjoint.gradients import Split
 from uqkernels.engines.adjoint.graph import Pull, Recorded
-from uqkernels.engines.errors import Refusal
 from uqkernels.engines.linearization import (
     NO_DERIVATIVE,
     Bound,
     continuous_results,
     with_values,
 )
-from uqkernels.engines.shapes import JOINS, Move
-from uqkernels.engines.tables import spellings
+from uqkernels.tracing.errors import Refusal
+from uqkernels.tracing.shapes import JOINS, Move
+from uqkernels.tracing.tables import spellings
 
 _POINTWISE = frozenset(
     spellings("relu relu6 leaky_relu elu selu gelu silu mish softplus tanh sigmoid hardtanh hardswish")

@@ -9,19 +9,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from uqkernels.engines.adjoint.gradients import (
-    Gradient,
-    Lookup,
-    Outer,
-    Patches,
-    Split,
-    factored,
-    parts,
-    stacked,
-)
+from uqkernels._core.memory import parts
+from uqkernels.engines.adjoint.gradients import Gradient, Lookup, Outer, Patches, Split, factored, stacked
 from uqkernels.engines.adjoint.grams import InputGrams, by_grams, multiplications
-from uqkernels.engines.variances import RankOne, Variance, as_matrix, expanded, rows_of
 from uqkernels.ops.adjoint import gradient_covariance
+from uqkernels.ops.variances import RankOne, Variance, as_matrix, expanded, rows_of
 
 
 def covariance(

@@ -7,22 +7,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from uqkernels.backends.reference.products import without_autocast
+from uqkernels._core.precision import variance_dtype, without_autocast
+from uqkernels._core.trees import find
 from uqkernels.engines.adjoint import autograd, products, views, zeros
 from uqkernels.engines.adjoint.covariance import covariance
 from uqkernels.engines.adjoint.gradients import Gradient, Split, total
 from uqkernels.engines.adjoint.grams import InputGrams
 from uqkernels.engines.adjoint.graph import Node, Recorded, record, sweep
-from uqkernels.engines.arguments import find
-from uqkernels.engines.calls import Call
-from uqkernels.engines.composites import norm_then_affine
 from uqkernels.engines.linearization import LinearizedTrace, differentiating
-from uqkernels.engines.shapes import Move
 from uqkernels.engines.spread import MAX_JOINT_OUTPUTS, Estimate, examples_and_outputs
-from uqkernels.engines.tables import CASTS
-from uqkernels.engines.tracing import Traced, cast_rule, mean_of
-from uqkernels.engines.variances import Variance
-from uqkernels.ops.checks import variance_dtype
+from uqkernels.ops.variances import Variance
+from uqkernels.tracing.call import Call
+from uqkernels.tracing.composites import norm_then_affine
+from uqkernels.tracing.shapes import Move
+from uqkernels.tracing.tables import CASTS
+from uqkernels.tracing.trace import Traced, cast_rule, mean_of
 
 # Where there is no covariance to form, this many outputs share a sweep.
 _OUTPUTS_PER_SWEEP = 16

@@ -13,10 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from uqkernels.backends.reference.common import widened
-
-# Patches and Gram matrices are formed about this many elements at a time, and at least one example's worth.
-_WORKSPACE = 1 << 22
+from uqkernels._core.memory import parts
+from uqkernels._core.precision import widened
 
 
 class Gradient(Protocol):
@@ -235,11 +233,25 @@ def stacked(gradients: Sequence[Gradient], examples: int) -> Iterator[Tensor]:
         yield from (total(gradients, b).unsqueeze(1) for b in range(examples))
 
 
-def parts(examples: int, size: int) -> Iterator[slice]:
-    """Runs of examples that fit the workspace, where one takes `size` elements."""
-    step = max(_WORKSPACE // max(size, 1), 1)
-    return (slice(first, first + step) for first in range(0, examples, step))
-
-
 def _joined(tensors: list[Tensor], dim: int) -> Tensor:
     return tensors[0] if len(tensors) == 1 else torch.cat(tensors, dim)
+
+
+def outers(gradients: Sequence[Gradient]) -> Iterator[Outer] | None:
+    """A linear or convolution weight's gradients, some examples at a time. None for any other."""
+    match gradients:
+        case [Patches(groups=1) as x]:
+            return x.outers()
+    outer, lookup = factored(gradients)
+    return iter([outer]) if outer and not lookup else None
+
+
+def whole(gradients: Sequence[Gradient], examples: int) -> Iterator[Tensor]:
+    """The gradients in full, [K, some examples, size of the block]."""
+    if (factors := outers(gradients)) is None:
+        yield from (x.reshape(*x.shape[:2], -1) for x in stacked(gradients, examples))
+        return
+    for x in factors:
+        for part in parts(len(x.inputs), len(x.grads) * x.grads.shape[-1] * x.inputs.shape[-1]):
+            spelled = "kbto,bti->kbio" if x.transposed else "kbto,bti->kboi"
+            yield torch.einsum(spelled, widened(x.grads[:, part]), widened(x.inputs[part])).flatten(2)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from uqkernels.engines.adjoint.gradients import Outer
-from uqkernels.engines.variances import RankOne
 from uqkernels.ops.adjoint import weighted_gram
+from uqkernels.ops.variances import RankOne
 
 # The kernels' tiles reach about this far over a Gram matrix's diagonal.
 _OVERHANG = 16

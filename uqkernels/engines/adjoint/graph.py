@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from uqkernels import torch_internals
+from uqkernels._core import torch_internals
 from uqkernels.engines.adjoint.gradients import Gradient, OnDemand, Split, total
-from uqkernels.engines.errors import UnsupportedOpError
-from uqkernels.engines.tracing import Value
+from uqkernels.tracing.errors import UnsupportedOpError
+from uqkernels.tracing.trace import Value
 
 # From a result's gradients to its operands'. None stands for those whose owners the rule cannot tell.
 Pull = Callable[[Split], Sequence[Gradient | None]]

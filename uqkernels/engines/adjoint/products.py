@@ -12,8 +12,8 @@ from torch.nn.grad import conv1d_input, conv2d_input, conv3d_input
 from uqkernels.engines.adjoint.gradients import Gradient, Lookup, Outer, Patches, Split
 from uqkernels.engines.adjoint.graph import Recorded, record, saved
 from uqkernels.engines.adjoint.zeros import live_rows, times, trimmed
-from uqkernels.engines.tables import by_spelling
-from uqkernels.engines.tracing import mean_of
+from uqkernels.tracing.tables import by_spelling
+from uqkernels.tracing.trace import mean_of
 
 
 def linear(input: Any, weight: Any, bias: Any = None) -> Recorded:

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from uqkernels._core.trees import find
 from uqkernels.engines.adjoint.gradients import Split
 from uqkernels.engines.adjoint.graph import Recorded, record
-from uqkernels.engines.arguments import find
 from uqkernels.engines.linearization import IDENTITIES
-from uqkernels.engines.shapes import VIEWS, Move
-from uqkernels.engines.tables import spellings
+from uqkernels.tracing.shapes import VIEWS, Move
+from uqkernels.tracing.tables import spellings
 
 _RESHAPES = IDENTITIES | set(spellings("view view_as reshape reshape_as flatten unflatten squeeze unsqueeze"))
 _EXPANSIONS = frozenset(spellings("expand expand_as broadcast_to"))

@@ -15,8 +15,8 @@ from torch import Tensor
 from uqkernels.engines.adjoint.autograd import differentiate
 from uqkernels.engines.adjoint.gradients import Outer, Split
 from uqkernels.engines.adjoint.graph import Recorded, saved
-from uqkernels.engines.composites import refuse_dropout
-from uqkernels.engines.tracing import mean_of
+from uqkernels.tracing.composites import refuse_dropout
+from uqkernels.tracing.trace import mean_of
 
 # Finding and gathering rows costs about this share of a product with them.
 _LEAST_SKIPPED = 1 / 8

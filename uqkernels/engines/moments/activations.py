@@ -11,11 +11,11 @@ from torch import Tensor
 from uqkernels.engines.moments import arithmetic
 from uqkernels.engines.moments.gaussian import Gaussian, Operand, lineage_of, var_of
 from uqkernels.engines.moments.scales import Scale
-from uqkernels.engines.tables import ACTIVATIONS, by_spelling
-from uqkernels.engines.tracing import has_tensor, mean_of
 from uqkernels.moments import Moments
 from uqkernels.ops import activations, jvp
 from uqkernels.ops.norms import layer_norm_moments, rms_norm_moments
+from uqkernels.tracing.tables import ACTIVATIONS, by_spelling
+from uqkernels.tracing.trace import has_tensor, mean_of
 
 # Times this, a variance vanishes from a norm's denominator. A power of two, so it divides out exactly.
 _NEGLIGIBLE = 2.0**-50

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from uqkernels.engines.draws import gaussian_draw
-from uqkernels.engines.errors import Refusal
+from uqkernels._core.precision import variance_dtype
 from uqkernels.engines.moments.gaussian import Gaussian, Operand, lineage_of, squared_mean_of
 from uqkernels.engines.moments.lineage import Lineage, meet, repeats_along
-from uqkernels.engines.tables import CASTS, by_spelling
-from uqkernels.engines.tracing import cast_rule, mean_of
-from uqkernels.ops.checks import variance_dtype
+from uqkernels.tracing.errors import Refusal
+from uqkernels.tracing.randomness import gaussian_draw
+from uqkernels.tracing.tables import CASTS, by_spelling
+from uqkernels.tracing.trace import cast_rule, mean_of
 
 Dims = int | tuple[int, ...] | list[int] | None
 

@@ -5,16 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from uqkernels._core.precision import product_dtype, without_autocast
 from uqkernels.backends.reference.attention import average_values
-from uqkernels.backends.reference.products import product_dtype, without_autocast
-from uqkernels.engines.composites import refuse_dropout
-from uqkernels.engines.errors import Refusal
 from uqkernels.engines.moments.gaussian import Gaussian, Operand, var_of
 from uqkernels.engines.moments.lineage import Lineage
-from uqkernels.engines.tables import by_spelling
-from uqkernels.engines.tracing import mean_of
 from uqkernels.moments import Moments
 from uqkernels.ops.attention import attention_moments
+from uqkernels.tracing.composites import refuse_dropout
+from uqkernels.tracing.errors import Refusal
+from uqkernels.tracing.tables import by_spelling
+from uqkernels.tracing.trace import mean_of
 
 
 class Softmax(Gaussian):

@@ -7,18 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from uqkernels.engines.calls import Call
-from uqkernels.engines.errors import Refusal
+from uqkernels._core.precision import variance_dtype
 from uqkernels.engines.moments import activations, arithmetic, attention, images, lineage, products
 from uqkernels.engines.moments.activations import Variant
 from uqkernels.engines.moments.gaussian import REGISTERED, Gaussian, lineage_of
 from uqkernels.engines.moments.scales import Fitted, Scales, Sites
 from uqkernels.engines.moments.weights import Parameter, Weight
-from uqkernels.engines.shapes import Move
 from uqkernels.engines.spread import Estimate
-from uqkernels.engines.tracing import Trace, mean_of
-from uqkernels.engines.variances import expanded
-from uqkernels.ops.checks import variance_dtype
+from uqkernels.ops.variances import expanded
+from uqkernels.tracing.call import Call
+from uqkernels.tracing.errors import Refusal
+from uqkernels.tracing.shapes import Move
+from uqkernels.tracing.trace import Trace, mean_of
 
 RULES = arithmetic.RULES | attention.RULES | images.RULES | products.RULES
 RULES |= activations.Rules(Variant(), lambda: None).table()

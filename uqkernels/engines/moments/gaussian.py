@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
+from uqkernels._core.precision import variance_dtype
 from uqkernels.engines.moments.lineage import Lineage, fresh
-from uqkernels.engines.tracing import Value
-from uqkernels.ops.checks import variance_dtype
+from uqkernels.tracing.trace import Value
 
 
 class Gaussian(Value):

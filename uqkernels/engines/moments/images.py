@@ -11,13 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from uqkernels.backends.reference.convolution import convolution_moments
-from uqkernels.engines.errors import Refusal
 from uqkernels.engines.moments import lineage
 from uqkernels.engines.moments.gaussian import Gaussian, Operand, var_of
 from uqkernels.engines.moments.products import check_independent
-from uqkernels.engines.tracing import mean_of
 from uqkernels.moments import Moments
 from uqkernels.ops.activations import relu_moments
+from uqkernels.tracing.errors import Refusal
+from uqkernels.tracing.trace import mean_of
 
 Size = int | tuple[int, ...] | list[int]
 

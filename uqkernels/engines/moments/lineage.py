@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from uqkernels import torch_internals
+from uqkernels._core import torch_internals
 
 NONE = -1
 _DEPENDENT = (

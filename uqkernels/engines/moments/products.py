@@ -12,10 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from uqkernels._core.precision import variance_dtype, without_autocast
 from uqkernels.backends.reference.attention import matmul_variance
 from uqkernels.backends.reference.linear import as_rows
-from uqkernels.backends.reference.products import without_autocast
-from uqkernels.engines.errors import Refusal
 from uqkernels.engines.moments import lineage
 from uqkernels.engines.moments.attention import Softmax, attend
 from uqkernels.engines.moments.gaussian import (
@@ -26,10 +25,10 @@ from uqkernels.engines.moments.gaussian import (
     var_of,
 )
 from uqkernels.engines.moments.weights import Parameter, Weight, squares_of
-from uqkernels.engines.tables import by_spelling
-from uqkernels.engines.tracing import mean_of
-from uqkernels.engines.variances import RankOne, Variance, as_matrix, rows_of
-from uqkernels.ops.checks import variance_dtype
+from uqkernels.ops.variances import RankOne, Variance, as_matrix, rows_of
+from uqkernels.tracing.errors import Refusal
+from uqkernels.tracing.tables import by_spelling
+from uqkernels.tracing.trace import mean_of
 
 # What is kept about each of a model's parameters, by the parameter's id.
 Kept = Mapping[int, Weight]

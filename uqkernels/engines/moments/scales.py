@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor, nn
 
-from uqkernels.engines.errors import paths_in
+from uqkernels.tracing.errors import paths_in
 
 Scale = Tensor | float | None
 

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
-from uqkernels import torch_internals
+from uqkernels._core import torch_internals
+from uqkernels._core.precision import variance_dtype
 from uqkernels.backends.reference.linear import second_moment
 from uqkernels.engines.moments import lineage
 from uqkernels.engines.moments.gaussian import Gaussian
-from uqkernels.engines.shapes import Move
-from uqkernels.engines.tables import getters, spellings
-from uqkernels.engines.variances import RankOne, Variance, as_matrix, expanded
-from uqkernels.ops.checks import variance_dtype
+from uqkernels.ops.variances import RankOne, Variance, as_matrix, expanded
+from uqkernels.tracing.shapes import Move
+from uqkernels.tracing.tables import getters, spellings
 
 _TRANSPOSES = frozenset(getters("T mT") + spellings("t"))
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from uqkernels.engines.tracing import Value
+from uqkernels.tracing.trace import Value
 
 # Weight perturbations are drawn this many elements at a time, or one sample at a time if that is more.
 _PIECE = 1 << 22

@@ -7,10 +7,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from uqkernels import torch_internals
-from uqkernels.backends.reference.common import widened
-from uqkernels.engines.calls import Call, Uncertain
-from uqkernels.engines.errors import Refusal
+from uqkernels._core import torch_internals
+from uqkernels._core.precision import widened
 from uqkernels.engines.linearization import (
     IDENTITIES,
     NO_DERIVATIVE,
@@ -21,14 +19,16 @@ from uqkernels.engines.linearization import (
     ordinary,
     with_values,
 )
-from uqkernels.engines.shapes import Move
 from uqkernels.engines.spread import MAX_JOINT_OUTPUTS, Estimate, Spread, examples_and_outputs
-from uqkernels.engines.tables import CASTS
 from uqkernels.engines.tangents import fused, products
 from uqkernels.engines.tangents.dual import Drawn, Dual, count_of, tangent_or_zeros
-from uqkernels.engines.tracing import cast_rule, mean_of
-from uqkernels.engines.variances import expanded, rows_of
 from uqkernels.ops.noise import gaussian_noise, noise_of_rows
+from uqkernels.ops.variances import expanded, rows_of
+from uqkernels.tracing.call import Call, Uncertain
+from uqkernels.tracing.errors import Refusal
+from uqkernels.tracing.shapes import Move
+from uqkernels.tracing.tables import CASTS
+from uqkernels.tracing.trace import cast_rule, mean_of
 
 # Each pass carries this many posterior samples. The ordinary pass that it repeats adds 3% to its products.
 _SAMPLES_PER_PASS = 16

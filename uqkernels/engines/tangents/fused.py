@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from uqkernels.backends.reference.products import product_dtype
-from uqkernels.engines.composites import refuse_dropout
-from uqkernels.engines.errors import Refusal
-from uqkernels.engines.tables import ACTIVATIONS, by_spelling
+from uqkernels._core.precision import product_dtype
 from uqkernels.engines.tangents.dual import Dual, count_of, tangent_of, tangent_or_zeros
-from uqkernels.engines.tracing import has_tensor, mean_of
 from uqkernels.ops import jvp
 from uqkernels.ops.attention_jvp import attention_jvp
+from uqkernels.tracing.composites import refuse_dropout
+from uqkernels.tracing.errors import Refusal
+from uqkernels.tracing.tables import ACTIVATIONS, by_spelling
+from uqkernels.tracing.trace import has_tensor, mean_of
 
 
 def _activation(op: Callable) -> Callable:

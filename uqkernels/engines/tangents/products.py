@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from uqkernels.engines.errors import Refusal
-from uqkernels.engines.tables import by_spelling
 from uqkernels.engines.tangents.dual import Dual, aligned, broadcast, count_of, tangent_of
-from uqkernels.engines.tracing import mean_of
+from uqkernels.tracing.errors import Refusal
+from uqkernels.tracing.tables import by_spelling
+from uqkernels.tracing.trace import mean_of
 
 
 def linear(input: Any, weight: Any, bias: Any = None) -> Dual:

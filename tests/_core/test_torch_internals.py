@@ -1,0 +1,183 @@
+"""What each private torch call does, so that a torch release which changes one fails here by name."""
+
+import collections
+import re
+import threading
+from concurrent import futures
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.autograd import forward_ad
+from torch.overrides import TorchFunctionMode
+from torch.utils.flop_counter import FlopCounterMode
+
+from uqkernels._core import torch_internals
+from uqkernels.moments import Moments
+
+X = torch.ones(2)
+
+
+def seen_inside(run, probe):
+    seen = []
+    run(lambda x: seen.append(probe()) or x.sum())
+    return seen
+
+
+def in_dual_level(func):
+    with forward_ad.dual_level():
+        func(X)
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda f: torch.vmap(f)(X),
+        lambda f: torch.func.grad(f)(X),
+        lambda f: torch.func.jvp(f, (X,), (X,)),
+        in_dual_level,
+    ],
+)
+def test_transform_active(run):
+    assert seen_inside(run, torch_internals.transform_active) == [True]
+    assert not torch_internals.transform_active()
+
+
+def test_dispatch_mode_active():
+    with FlopCounterMode(display=False):
+        assert torch_internals.dispatch_mode_active()
+    assert not torch_internals.dispatch_mode_active()
+
+
+@pytest.mark.parametrize("is_batched", [False, True])
+def test_any_batched(is_batched):
+    x, seen = X.clone().requires_grad_(), []
+    y = x * 2
+    y.register_hook(lambda grad: seen.append(torch_internals.any_batched([X, grad])))
+    torch.autograd.grad(y, x, torch.eye(2) if is_batched else X, is_grads_batched=is_batched)
+    assert seen == [is_batched]
+
+
+def test_below_autograd():
+    x = X.clone().requires_grad_()
+    with torch_internals.below_autograd():
+        assert (x * 2).grad_fn is None
+    assert (x * 2).grad_fn is not None
+
+
+def test_constant_when_compiled_marks_a_function_as_torch_does():
+    marks = vars(torch_internals.constant_when_compiled(lambda: 1))
+    assert marks == vars(torch.compiler.assume_constant_result(lambda: 1))
+
+
+def test_without_storage():
+    class Hollow(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, *_, **__):
+            raise LookupError
+
+    like = torch.ones((), dtype=torch.float64).expand(2**20, 2**20)
+    got = torch_internals.without_storage(Hollow, like)
+    assert (type(got), got.shape, got.dtype, got.device) == (Hollow, like.shape, like.dtype, like.device)
+    with pytest.raises(LookupError):
+        got.sum()
+
+
+def test_writes_to_counts_writes_through_views_but_not_through_data():
+    x = X.clone()
+    before = torch_internals.writes_to(x)
+    x.data.mul_(2)
+    assert torch_internals.writes_to(x) == before
+    x.detach()[0].mul_(2)
+    assert torch_internals.writes_to(x) == before + 1
+
+
+def test_the_tables_of_a_module_are_live():
+    model, child, weight = nn.Sequential(nn.Identity()), nn.Linear(2, 2), torch.eye(2)
+    torch_internals.own_children(model)["0"] = child
+    torch_internals.own_parameters(child).update(weight=weight, bias=None)
+    assert child.weight is weight
+    assert torch.equal(model(X), X)
+    assert model[0] is child
+
+
+def test_leaves_and_map_leaves():
+    pair, x = collections.namedtuple("Pair", "a b"), Moments(X, X)
+    tree = (pair(1, x), {"k": [2, None]})
+    assert torch_internals.leaves(tree, Moments) == [1, x, 2, None]
+    mapped = torch_internals.map_leaves(lambda leaf: leaf is x, tree, Moments)
+    assert (mapped[0].b, mapped[1]) == (True, {"k": [False, False]})
+
+
+def test_moving_a_module_goes_through_apply():
+    """Predictor overrides this private method."""
+    seen = []
+
+    class Watched(nn.Module):
+        def _apply(self, fn, recurse=True):
+            seen.append(fn(X).dtype)
+            return self
+
+    nn.Sequential(Watched()).double()
+    assert seen == [torch.float64]
+
+
+def test_no_other_file_reaches_into_torch():
+    package = Path(torch_internals.__file__).parents[1]
+    private = re.compile(
+        r"\b(torch|Tensor|forward_ad)(\.\w+)*\._[a-zA-Z]|from torch.* import _|\._(version|modules)\b"
+    )
+    assert [path.name for path in package.rglob("*.py") if private.search(path.read_text("utf-8"))] == [
+        "torch_internals.py"
+    ]
+
+
+def test_an_engines_forward_mode_is_not_another_threads():
+    asking = threading.Event()
+    with futures.ThreadPoolExecutor(1) as pool, torch_internals.FORWARD_MODE, forward_ad.dual_level():
+        seen = pool.submit(lambda: asking.set() or torch_internals.transform_active())
+        asking.wait()
+        with pytest.raises(futures.TimeoutError):
+            seen.result(0.05)
+    assert seen.result() is False
+
+
+def test_is_fake_and_require_later():
+    assert torch_internals.is_fake(FakeTensorMode().from_tensor(X))
+    assert not torch_internals.is_fake(X)
+    torch_internals.require_later(X.all(), "unused")
+    with pytest.raises(RuntimeError, match="the reason"):
+        torch_internals.require_later(~X.all(), "the reason")
+
+
+def test_a_mode_is_told_of_grad_modes_unless_they_are_unobserved():
+    seen = []
+
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(torch_internals.sets_grad_mode(func))
+            return func(*args, **(kwargs or {}))
+
+    with Watch():
+        with torch.no_grad():
+            X.neg()
+        with torch_internals.unobserved(), torch.no_grad():
+            X.neg()
+    assert seen == [True, False, True]
+
+
+def test_own_buffers_is_live():
+    module = nn.BatchNorm1d(2)
+    torch_internals.own_buffers(module)["running_mean"] = X
+    assert module.running_mean is X
+
+
+def test_modules_and_parameters_come_in_torchs_order():
+    shared = nn.Linear(2, 2, bias=False)
+    model = nn.Sequential(nn.Sequential(nn.Linear(2, 2), shared), nn.ModuleDict({"none": None}), shared)
+    model.append(nn.Linear(2, 2))
+    model[3].weight, model.own = shared.weight, nn.Parameter(X)
+    assert torch_internals.modules_of(model) == list(model.modules())
+    assert list(map(id, torch_internals.parameters_of(model))) == list(map(id, model.parameters()))

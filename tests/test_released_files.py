@@ -1,0 +1,40 @@
+"""What release ae3919d wrote with `save`, `state_dict` and `torch.export` still predicts the same."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+import uqkernels as uq
+from tests._core.test_storage import STORED, X, fixed_model
+
+EXPECTED = json.loads((STORED / "v1_predictions.json").read_text("utf-8"))
+
+
+def assert_as_released(name, prediction):
+    got = {"mean": prediction.mean, "var": prediction.var, "probs": prediction.probs()}
+    assert_close(got, {key: torch.tensor(x) for key, x in EXPECTED[name].items()}, rtol=1e-3, atol=1e-7)
+
+
+@pytest.mark.parametrize("name", ["Predictor", "MeanNetwork", "TemperatureScaling", "Streamlining"])
+def test_a_calibrated_file(name):
+    cls = getattr(uq.baselines, name, uq.Predictor)
+    assert_as_released(name, cls.load(STORED / f"v1_calibrated_{name}.safetensors", fixed_model())(X))
+
+
+def test_a_state_dict():
+    model = fixed_model()
+    posterior = uq.DiagonalPosterior.relative(model, 0.2)
+    predictor = uq.Predictor(model, posterior, "moments", likelihood="classification")
+    predictor.load_state_dict(load_file(STORED / "v1_state_dict.safetensors"))
+    assert_as_released("state_dict", predictor(X))
+
+
+def test_an_exported_program():
+    prediction = torch.export.load(STORED / "v1_exported.pt2").module()(
+        uq.Moments(X, torch.full_like(X, 0.01))
+    )
+    assert_as_released("exported", prediction)
+    assert not prediction.abstain(0.9).all()

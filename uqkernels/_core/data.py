@@ -1,0 +1,208 @@
+"""A user's loader as batches of arguments and targets, shared out among the ranks of a distributed job."""
+
+import itertools
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler, IterableDataset
+from tqdm.auto import tqdm
+
+from uqkernels._core.torch_internals import leaves, map_leaves
+from uqkernels.moments import Moments
+
+_T = TypeVar("_T")
+
+_LOADER_SETTINGS = (
+    *("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context"),
+    *("generator", "prefetch_factor", "persistent_workers"),
+)
+
+# True: every rank has the same loader, or one with a DistributedSampler. "sharded": each has its own part.
+Distributed = bool | Literal["sharded"]
+
+
+class Batch(NamedTuple):
+    args: tuple
+    kwargs: dict[str, Any]
+    targets: Any
+
+
+class Data:
+    """This rank's share of a loader, on the model's device.
+
+    Args:
+        loader: yields `(inputs, targets)` pairs, mappings with a `labels` key, or bare inputs. `inputs` is
+            a tensor, a sequence of positional arguments, or a mapping of keyword arguments.
+        labelled: whether targets are needed. They are then tensors, and otherwise None. A fit also needs
+            every example, so a DataLoader's `drop_last` is then set aside.
+        repeats: whether it will be read more than once, for which an iterator's batches must be kept.
+        distributed: how to share it out if a process group exists. With False, this process works alone.
+    """
+
+    def __init__(
+        self,
+        loader: Iterable[Any],
+        model: nn.Module,
+        *,
+        labelled: bool = True,
+        repeats: bool = False,
+        distributed: Distributed = True,
+    ) -> None:
+        if distributed not in (True, False, "sharded"):
+            raise ValueError(f'distributed must be True, False or "sharded", got {distributed!r}')
+        is_dataset = isinstance(loader, Dataset) and not isinstance(loader, IterableDataset)
+        if labelled and (is_dataset or isinstance(loader, (Tensor, Mapping))):
+            raise TypeError(
+                f"loader must yield batches, got a {type(loader).__name__}. Wrap a dataset in a DataLoader, "
+                "or a single batch in a list."
+            )
+        in_group = distributed and dist.is_available() and dist.is_initialized()
+        self.rank, self.ranks = (dist.get_rank(), dist.get_world_size()) if in_group else (0, 1)
+        self.device = next((x.device for x in itertools.chain(model.parameters(), model.buffers())), None)
+        self._labelled, self._passes = labelled, itertools.count()
+        self._deals = self.ranks > 1 and distributed != "sharded"
+        if self._deals and isinstance(loader, DataLoader) and isinstance(loader.sampler, DistributedSampler):
+            loader, self._deals = _without_padding(loader, loader.sampler), False
+        elif labelled and type(loader) is DataLoader:
+            loader = _with_last_batch(loader)
+        if repeats and isinstance(loader, Iterator):
+            loader = [_copied(self._parsed(item), None) for item in loader]
+        self._loader, self._has_yielded = loader, False
+
+    def batches(self, description: str | None = None) -> Iterator[Batch]:
+        """One pass, with a progress bar if it has a `description`. All ranks must read it to the end.
+
+        Batches are dealt in turn, so this rank's i-th is number `rank + ranks * i` of the loader.
+        """
+        source = self._loader
+        if description is not None and self.rank == 0:
+            source = tqdm(source, desc=description, disable=None, leave=False)
+        count = checksum = 0
+        for count, item in enumerate(_seeded(source, next(self._passes)) if self._deals else source, 1):
+            batch = self._parsed(item)
+            if self._deals:
+                checksum = _checksum(batch, checksum)
+                if (count - 1) % self.ranks != self.rank:
+                    continue
+            yield _copied(batch, self.device)
+        counts, checksums = zip(*self.gathered((count, checksum)), strict=True)
+        if not any(counts) and self._has_yielded:
+            raise ValueError("loader is read more than once, but was used up by one pass. Pass list(loader).")
+        if not any(counts):
+            raise ValueError("loader yielded no batches")
+        self._has_yielded = True
+        if len(set(checksums)) > 1:
+            raise ValueError(
+                "the ranks' loaders yield different batches. Give all the same loader or a "
+                'DistributedSampler, or pass distributed="sharded" if each holds its own part of the data.'
+            )
+
+    def total(self, x: Tensor) -> Tensor:
+        """The sum of `x` over the ranks. `x` may be overwritten."""
+        if self.ranks == 1:
+            return x
+        summed = x.to(self.device).contiguous()
+        dist.all_reduce(summed)
+        return summed.to(x.device)
+
+    def gathered(self, x: _T) -> list[_T]:
+        """Every rank's `x`, in their order."""
+        everyone = [x] * self.ranks
+        if self.ranks > 1:
+            dist.all_gather_object(everyone, x)
+        return everyone
+
+    def _parsed(self, item: Any) -> Batch:
+        if isinstance(item, Batch):
+            return item
+        inputs, targets = item, None
+        if _is_sequence(item):
+            if len(item) not in (1, 2):
+                raise ValueError(f"loader must yield (inputs, targets) pairs, got {len(item)} items")
+            inputs, targets = (*item, None)[:2]
+        args, kwargs = tuple(inputs) if _is_sequence(inputs) else (inputs,), {}
+        if isinstance(inputs, Mapping):
+            args, kwargs = (), dict(inputs)
+            labels = kwargs.pop("labels", None)
+            targets = labels if targets is None else targets
+        if not self._labelled:
+            return Batch(args, kwargs, None)
+        if targets is None:
+            got = f"a mapping of {', '.join(map(repr, kwargs))}" if kwargs else "inputs alone"
+            raise ValueError(
+                f"loader must yield (inputs, targets) pairs, or mappings with a 'labels' key, got {got}"
+            )
+        if isinstance(targets, Tensor):
+            return Batch(args, kwargs, targets)
+        try:
+            numbers = targets.copy() if isinstance(targets, np.ndarray) else targets  # It may be reversed.
+            return Batch(args, kwargs, torch.tensor(numbers, dtype=torch.float64, device="cpu"))
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise TypeError(f"targets must be a tensor or numbers, got {type(targets).__name__}") from error
+
+
+def _is_sequence(x: Any) -> bool:
+    return isinstance(x, (tuple, list)) and not isinstance(x, Moments)
+
+
+def _copied(batch: Batch, device: torch.device | None) -> Batch:
+    """A loader may overwrite its tensors, and a model its inputs. What was one object stays one."""
+    copies: dict[int, Any] = {}
+
+    def copy(x: Any) -> Any:
+        if id(x) not in copies and isinstance(x, Moments):
+            copies[id(x)] = Moments(*map(copy, x))
+        elif id(x) not in copies and isinstance(x, Tensor):
+            copies[id(x)] = x.to(device, copy=not isinstance(x, nn.Parameter))
+        return copies.get(id(x), x)
+
+    return Batch(*map_leaves(copy, tuple(batch), Moments))
+
+
+def _with_last_batch(loader: DataLoader) -> DataLoader:
+    batches = loader.batch_sampler
+    if type(batches) is not BatchSampler or not batches.drop_last:
+        return loader
+    sampler = None if isinstance(loader.dataset, IterableDataset) else batches.sampler
+    return _rebuilt(loader, sampler, batches.batch_size)
+
+
+def _without_padding(loader: DataLoader, sampler: DistributedSampler) -> DataLoader:
+    """A DistributedSampler repeats examples to make its shares equal, and a fit would count those twice."""
+    own = len(range(sampler.rank, len(loader.dataset), sampler.num_replicas))  # type: ignore[arg-type]
+    if sampler.drop_last:
+        sampler = DistributedSampler(sampler.dataset, sampler.num_replicas, sampler.rank, shuffle=False)
+    return _rebuilt(loader, list(sampler)[:own], loader.batch_size)
+
+
+def _rebuilt(loader: DataLoader, sampler: Any, batch_size: int | None) -> DataLoader:
+    return DataLoader(
+        loader.dataset, batch_size, sampler=sampler, **{x: getattr(loader, x) for x in _LOADER_SETTINGS}
+    )
+
+
+def _seeded(source: Iterable[_T], seed: int) -> Iterator[_T]:
+    """`source` on a random stream of its own, so that it shuffles alike on every rank."""
+    state, items = torch.Generator().manual_seed(seed).get_state(), itertools.chain.from_iterable([source])
+    while True:
+        with torch.random.fork_rng([]):
+            torch.set_rng_state(state)
+            following = list(itertools.islice(items, 1))
+            state = torch.get_rng_state()
+        if not following:
+            return
+        yield following[0]
+
+
+def _checksum(batch: Batch, previous: int) -> int:
+    for x in leaves(tuple(batch), Tensor):
+        if isinstance(x, Tensor):
+            previous = zlib.crc32(
+                x.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data, previous
+            )
+    return previous

@@ -1,0 +1,168 @@
+"""Every private torch call that the package makes. A test pins what each does."""
+
+import dataclasses
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.utils import _pytree as pytree
+
+F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T", bound=torch.Tensor)
+
+# The compiler's package and its wrapper of modules. They are named, as importing them would load Triton.
+COMPILER = "torch._dynamo."
+COMPILED_MODULE = f"{COMPILER}eval_frame.OptimizedModule"
+
+# Torch has one level of forward mode for the whole process, so threads must take turns with it.
+FORWARD_MODE = threading.RLock()
+
+
+def transform_active() -> bool:
+    """Inside a `torch.func` transform or a level of forward-mode differentiation."""
+    is_transformed = torch._C._are_functorch_transforms_active()
+    if is_transformed or forward_ad._current_level < 0:
+        return is_transformed
+    if torch.compiler.is_compiling():
+        return True
+    # The level may be that of an engine in another thread, which must not change this thread's results.
+    with FORWARD_MODE:
+        return forward_ad._current_level >= 0
+
+
+def dispatch_mode_active() -> bool:
+    """Inside a `TorchDispatchMode`: fake tensors, `make_fx`, a FLOP counter."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def any_batched(grads: Iterable[torch.Tensor]) -> bool:
+    """Whether these come from `torch.autograd.grad(..., is_grads_batched=True)`."""
+    return any(map(torch._C._functorch.is_legacy_batchedtensor, grads))
+
+
+def in_backward() -> bool:
+    """Inside a backward pass, where activation checkpointing repeats a forward one."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def below_autograd() -> AbstractContextManager[None]:
+    """A context in which calling a library op skips its autograd kernel."""
+    return torch._C._AutoDispatchBelowAutograd()
+
+
+def constant_when_compiled(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, which would import the compiler and Triton."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def without_storage(cls: type[T], like: torch.Tensor) -> T:
+    """An instance of a tensor subclass with the shape, dtype and device of `like`, and no memory."""
+    return torch.Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    """Whether it has no values, as the compiler is recording what is done to it."""
+    return isinstance(tensor, (FakeTensor, FunctionalTensor))
+
+
+def require_later(condition: torch.Tensor, message: str) -> None:
+    """Makes the program that is being recorded raise a RuntimeError unless `condition` holds."""
+    torch._assert_async(condition, message)
+
+
+def sets_grad_mode(func: Callable) -> bool:
+    """Whether a `TorchFunctionMode` is being told of `torch.set_grad_enabled` or its like."""
+    return func is torch._C._set_grad_enabled
+
+
+def unobserved() -> AbstractContextManager[None]:
+    """A context in which no mode or subclass sees torch's Python functions."""
+    return torch._C.DisableTorchFunction()
+
+
+def writes_to(tensor: torch.Tensor) -> int:
+    """The number of in-place writes that autograd has counted. An inference tensor has no count."""
+    return tensor._version
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    """The live table of a module's own parameters. It takes any tensor, and runs no hooks."""
+    return module._parameters
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    """The live table of a module's own buffers."""
+    return module._buffers
+
+
+def own_children(module: torch.nn.Module) -> dict[str, Any]:
+    """The live table of a module's children."""
+    return module._modules
+
+
+def modules_of(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """`model.modules()`, without the names and the nested generators that take most of its time."""
+    found: dict[int, torch.nn.Module] = {}
+    waiting: list[Any] = [model]
+    while waiting:
+        if (module := waiting.pop()) is not None and id(module) not in found:
+            found[id(module)] = module
+            waiting += reversed(module._modules.values())
+    return list(found.values())
+
+
+def parameters_of(model: torch.nn.Module) -> list[torch.Tensor]:
+    """`model.parameters()`, likewise."""
+    own = (module._parameters.values() for module in modules_of(model))
+    return list({id(x): x for table in own for x in table if x is not None}.values())
+
+
+def leaves(tree: Any, whole: type) -> list[Any]:
+    """What the containers known to torch hold, at any depth. Instances of `whole` are not opened."""
+    return pytree.tree_leaves(tree, is_leaf=lambda x: isinstance(x, whole))
+
+
+def map_leaves(func: Callable[[Any], Any], tree: Any, whole: type) -> Any:
+    """`tree` in new containers of the same types, with `func` applied to each of its `leaves`."""
+    return pytree.tree_map(func, tree, is_leaf=lambda x: isinstance(x, whole))
+
+
+def register_container(cls: type, name: str, settings: tuple[str, ...] = ()) -> None:
+    """Lets torch open a dataclass. Its `settings` are JSON values. Its other fields are leaves or None."""
+    fields = [field.name for field in dataclasses.fields(cls) if field.name not in settings]
+
+    def flatten(x: Any) -> tuple[list[tuple[Any, Any]], tuple]:
+        held = [field for field in fields if getattr(x, field) is not None]
+        context = *(getattr(x, setting) for setting in settings), *held
+        return [(pytree.GetAttrKey(field), getattr(x, field)) for field in held], context
+
+    def flatten_without_keys(x: Any) -> tuple[list[Any], tuple]:
+        pairs, context = flatten(x)
+        return [value for _, value in pairs], context
+
+    def unflatten(values: Iterable[Any], context: tuple) -> Any:
+        given = zip((*settings, *context[len(settings) :]), (*context[: len(settings)], *values), strict=True)
+        return cls(**dict(given))
+
+    pytree.register_pytree_node(
+        cls,
+        flatten_without_keys,
+        unflatten,
+        serialized_type_name=name,
+        to_dumpable_context=list,
+        from_dumpable_context=tuple,
+        flatten_with_keys_fn=flatten,
+    )
+
+
+def name_for_export(cls: type, name: str) -> None:
+    """Lets a saved program take or return a named tuple."""
+    pytree._register_namedtuple(cls, serialized_type_name=name)
+    # Its example inputs are pickled with it.
+    torch.serialization.add_safe_globals([cls])

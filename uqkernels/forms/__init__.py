@@ -1,0 +1,1 @@
+"""The forms in which a Gaussian over parameters is held."""

@@ -1,0 +1,1 @@
+"""A model's Jacobian in its uncertain parameters, on one batch."""

@@ -1,0 +1,47 @@
+"""Which of a model's parameters a posterior covers."""
+
+from collections.abc import Container, Iterable
+
+from torch import Tensor, nn
+
+from uqkernels.tracing.call import check_model, named_parameters
+from uqkernels.tracing.names import canonical_modules, canonical_parameters
+
+Subset = str | Iterable[str]
+
+
+def chosen_parameters(model: nn.Module, subset: Subset) -> dict[str, Tensor]:
+    """The floating-point parameters of `subset`, by their canonical names, in the model's order.
+
+    Args:
+        subset: "trainable" for those that require gradients, "all", or a collection of names of parameters
+            and of modules, frozen or not.
+    """
+    check_model(model, None)
+    parameters = {name: x for name, x in canonical_parameters(model).items() if x.is_floating_point()}
+    if isinstance(subset, str):
+        if subset not in ("trainable", "all"):
+            raise ValueError(f'subset must be "trainable", "all" or a list of names, got {subset!r}')
+        wanted = {id(x) for x in parameters.values() if x.requires_grad or subset == "all"}
+        if parameters and not wanted:
+            raise ValueError('every parameter of the model is frozen. Pass subset="all", or a list of names.')
+    else:
+        modules, wanted = dict(canonical_modules(model, remove_duplicate=False)), set()
+        modules |= model.named_modules(remove_duplicate=False)
+        for name in subset:
+            if not isinstance(name, str):
+                raise TypeError(f"subset must hold names, got a {type(name).__name__}")
+            if name in modules:
+                wanted.update(map(id, modules[name].parameters()))
+            else:
+                wanted.add(id(named_parameters(model, [name], "subset")[name]))
+    if not (chosen := {name: x for name, x in parameters.items() if id(x) in wanted}):
+        raise ValueError("subset holds no floating-point parameter")
+    return chosen
+
+
+def within(chosen: Iterable[str], known: Container[str], source: str) -> list[str]:
+    """Those of the `chosen` names that `source` has a variance for."""
+    if not (names := [name for name in chosen if name in known]):
+        raise ValueError(f"{source} holds none of the parameters in subset")
+    return names

@@ -1,0 +1,77 @@
+"""Which parameters are uncertain, and how they are laid out.
+
+Parameters are laid end to end in vectors, [S, P]. Each is a block, and the weight and the bias of a linear
+last layer make one block together, [classes, features + 1].
+"""
+
+import functools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from uqkernels.tracing.call import named_parameters
+
+
+@dataclass(frozen=True)
+class Subspace:
+    """The uncertain parameters.
+
+    Attributes:
+        is_head: whether they are the weight, and then any bias, of a linear layer that gives the output.
+        is_tied: whether that weight is also an embedding table, as which it stays certain.
+    """
+
+    shapes: dict[str, tuple[int, ...]]
+    is_head: bool = False
+    is_tied: bool = False
+
+    @classmethod
+    def of(cls, parameters: Mapping[str, Tensor], is_head: bool = False, is_tied: bool = False) -> "Subspace":
+        return cls({name: tuple(x.shape) for name, x in parameters.items()}, is_head, is_tied)
+
+    @functools.cached_property
+    def blocks(self) -> dict[str, tuple[int, int]]:
+        """Each block's shape as a matrix."""
+        if self.is_head:
+            name, (classes, width) = next(iter(self.shapes.items()))
+            return {name: (classes, width + len(self.shapes) - 1)}
+        return {name: (math.prod(x[:1]), math.prod(x[1:])) for name, x in self.shapes.items()}
+
+    @functools.cached_property
+    def size(self) -> int:
+        return sum(map(math.prod, self.blocks.values()))
+
+    def split(self, vectors: Tensor) -> dict[str, Tensor]:
+        """Views of the blocks, [S, rows, columns]."""
+        pieces = vectors.split([math.prod(x) for x in self.blocks.values()], 1)
+        return {name: x.unflatten(1, self.blocks[name]) for name, x in zip(self.blocks, pieces, strict=True)}
+
+    def by_parameter(self, vectors: Tensor) -> dict[str, Tensor]:
+        """Views of the parameters, [S, *shape]."""
+        pieces = list(self.split(vectors).values())
+        if self.is_head and len(self.shapes) == 2:
+            pieces = [pieces[0][..., :-1], pieces[0][..., -1]]
+        return {name: x.view(len(x), *self.shapes[name]) for name, x in zip(self.shapes, pieces, strict=True)}
+
+    def parameters(self, model: nn.Module) -> dict[str, Tensor]:
+        parameters = named_parameters(model, self.shapes, "the posterior")
+        for name, x in parameters.items():
+            if x.shape != self.shapes[name]:
+                raise ValueError(
+                    f"the posterior of {name!r} has shape {self.shapes[name]}, "
+                    f"but the parameter has shape {tuple(x.shape)}"
+                )
+        return parameters
+
+
+def packed(subspace: Subspace) -> dict[str, Any]:
+    return {"shapes": subspace.shapes, "is_head": subspace.is_head, "is_tied": subspace.is_tied}
+
+
+def unpacked(state: Mapping[str, Any]) -> Subspace:
+    return Subspace(
+        {name: tuple(x) for name, x in state["shapes"].items()}, state["is_head"], state["is_tied"]
+    )

@@ -1,0 +1,60 @@
+"""Enough of a model's tensors to tell, at loading, whether it is the model that was saved for."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from uqkernels.tracing.names import canonical_modules
+
+_PROBES = 8
+# Either side may have been cast to bfloat16 or float16, whose smallest step is 6e-8.
+_HALF_RTOL, _HALF_ATOL, _FULL_RTOL = 2.0**-7, 1e-7, 1e-6
+
+
+def fingerprint(model: nn.Module) -> dict[str, dict[str, Any]]:
+    """For each floating-point tensor: its shape, its root mean square, some elements and projections."""
+    stored = {id(x) for x in model.state_dict(keep_vars=True).values()}
+    return {
+        name: {"shape": list(x.shape), "is_half": x.element_size() < 4, **_summary(x.detach())}
+        for path, module in canonical_modules(model)
+        for name, x in (*module.named_parameters(path, False), *module.named_buffers(path, False))
+        if id(x) in stored and x.is_floating_point()
+    }
+
+
+def difference(saved: Mapping[str, Any], model: nn.Module, *, check_weights: bool) -> str | None:
+    """The first way in which `model` is not the one whose fingerprint was saved."""
+    found = fingerprint(model)
+    for name in {**saved, **found}:
+        if name not in found or name not in saved:
+            return f"{name!r} is {'missing from' if name in saved else 'only in'} this one"
+        a, b = saved[name], found[name]
+        if a["shape"] != b["shape"]:
+            return f"{name!r} had shape {tuple(a['shape'])}, and here has {tuple(b['shape'])}"
+        rtol, atol = (_HALF_RTOL, _HALF_ATOL) if a["is_half"] or b["is_half"] else (_FULL_RTOL, 0.0)
+        before, now = (torch.tensor(x["values"], dtype=torch.float64, device="cpu") for x in (a, b))
+        # Rounding errors add up in a projection as the elements do, however small their sum happens to be.
+        projections = zip(a.get("projections", ()), b["projections"], strict=False)
+        is_moved = any(abs(x - y) > atol + rtol * (a["values"][0] + abs(x)) for x, y in projections)
+        if check_weights and (is_moved or not torch.allclose(before, now, rtol, atol, equal_nan=True)):
+            return f"{name!r} has other values. Pass check_weights=False if that is intended"
+    return None
+
+
+def _summary(x: Tensor) -> dict[str, list[float]]:
+    """Projections see every element and its place, as when two classes of a head have been swapped."""
+    if not x.numel():
+        return {"values": [], "projections": []}
+    probes = torch.arange(_PROBES, device=x.device)
+    matrix, root = x.double().reshape(len(x) if x.dim() else 1, -1), x.numel() ** 0.5
+    left, right = (
+        (torch.arange(n, dtype=matrix.dtype, device=x.device).square() * (probes[:, None] + 1)).cos()
+        for n in matrix.shape
+    )
+    elements = x.take(probes * (x.numel() - 1) // (_PROBES - 1))
+    return {
+        "values": [float(torch.linalg.vector_norm(matrix)) / root, *elements.tolist()],
+        "projections": (torch.linalg.vecdot(left @ matrix, right) / root).tolist(),
+    }

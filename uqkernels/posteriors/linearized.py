@@ -1,0 +1,274 @@
+"""The Gaussian posterior of a model that is taken as linear in some of its parameters."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from uqkernels._core import checks
+from uqkernels._core.checks import check_count
+from uqkernels._core.data import Distributed
+from uqkernels._core.precision import without_autocast
+from uqkernels._core.trees import replace
+from uqkernels.curvature.fit import fit, least_free_energy
+from uqkernels.curvature.free_energy import Comparison, FreeEnergy
+from uqkernels.curvature.gauss_newton import SAMPLES_PER_PASS
+from uqkernels.curvature.options import Options
+from uqkernels.engines.linearization import differentiating
+from uqkernels.engines.spread import Estimate
+from uqkernels.forms.base import Closed, Form
+from uqkernels.forms.dense import Dense
+from uqkernels.forms.drawn import Drawn
+from uqkernels.forms.kernel import Kernel
+from uqkernels.forms.kronecker import Kronecker
+from uqkernels.jacobians.jacobian import jacobian_at
+from uqkernels.jacobians.subsets import Subset
+from uqkernels.jacobians.subspace import packed, unpacked
+from uqkernels.posteriors import predict
+from uqkernels.posteriors.base import Posterior
+from uqkernels.tracing.call import Call, Output
+
+_FORMS: dict[str, Any] = {form.name: form for form in (Dense, Kernel, Kronecker, Drawn)}
+# New draws are made about this many elements at a time. If that is all, they are kept for the next call.
+_DRAWN = 1 << 26
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class LinearizedPosterior(Posterior):
+    """N(θ, (JᵀΛJ + λI)⁻¹), where J is the Jacobian on the training data. Make one with `fit` or `load`.
+
+    Attributes:
+        prior_precision: λ.
+        free_energy: the negative log marginal likelihood and its error, or None if it was not estimated.
+        solver: the solver that ran.
+        residual: for "direct", the relative residual of a solve. For the iterative solvers, what `tolerance`
+            bounds. None where a Kronecker product stands for the curvature.
+        iterations: those of an iterative solver.
+        num_samples: the number of draws that a Predictor takes by default.
+    """
+
+    _form: Form
+    prior_precision: float
+    free_energy: FreeEnergy | None
+    solver: str
+    residual: float | None
+    iterations: int
+    num_samples: int
+    _outputs: int
+    _placed: tuple[torch.device, Form] | None = dataclasses.field(default=None, init=False)
+    _drawn: tuple[tuple, list[Tensor]] | None = dataclasses.field(default=None, init=False)
+
+    @classmethod
+    def fit(
+        cls,
+        model: nn.Module,
+        loader: Iterable[Any],
+        *,
+        likelihood: str,
+        output: Output = None,
+        subset: Subset = "last_layer",
+        num_samples: int = 32,
+        prior_precision: float | None = None,
+        noise_var: float | Tensor | None = None,
+        solver: str = "auto",
+        last_layer: str | None = None,
+        free_energy: str = "laplace",
+        tolerance: float | None = None,
+        max_iterations: int = 200,
+        probes: int = 8,
+        memory_limit: float | None = None,
+        seed: int = 0,
+        distributed: Distributed = True,
+    ) -> "LinearizedPosterior":
+        """Fits the posterior of a trained model, which is in evaluation mode and is not changed.
+
+        Args:
+            loader: the training data, as `(inputs, targets)` pairs or mappings with `labels`. It may shuffle.
+            likelihood: "classification", "multilabel", "regression" or "heteroscedastic".
+            output: maps the model's result to a tensor. The default is the result itself, or its `.logits`.
+            subset: "last_layer", "all", "trainable", or a list of names of parameters and modules.
+            num_samples: the draws that an iterative solver stores. The others store the covariance.
+            prior_precision: λ. With None, that of the least free energy.
+            noise_var: for regression, a number or one for each output. With None, one is chosen like λ.
+            solver: one of these, or "auto" to choose by size.
+
+                - "direct": exact, in parameter space or data space, whichever is smaller.
+                - "kronecker": one pass, for a Kronecker product in place of each layer's curvature.
+                - "cg": conjugate gradients, with that product as the preconditioner.
+                - "sgd": minibatch steps with momentum, corrected by a full pass after each epoch.
+                - "noise_free": the prior's draws, moved down ‖Jδ‖². Calibrate their scale afterwards.
+            last_layer: the name of the module to take as the last layer. By default it is found.
+            free_energy: "laplace" takes it at the model's own weights. "exact", for regression, is that of
+                the linear model with its weights fitted anew.
+            tolerance: where an iterative solver stops. The default is 0.1 posterior standard deviations, and
+                for "noise_free" 0.01 of the first ‖Jδ‖.
+            max_iterations: the most for an iterative solver, and again for its free energy.
+            probes: the random vectors with which "cg" and "sgd" estimate the free energy. With 0 there is
+                none, and what is not given is chosen by the Kronecker product.
+            memory_limit: in bytes. The default is half of the machine's memory, or 80% of a GPU's free part.
+            seed: decides the draws and the probes.
+            distributed: in a process group, True deals the batches of one loader out among the ranks,
+                "sharded" says that each rank has its own, and False fits alone.
+
+        Raises:
+            MemoryError: after one batch, if the fit would pass `memory_limit`. It names settings that fit.
+        """
+        options = Options(
+            *(likelihood, output, subset, num_samples, prior_precision, noise_var, solver, last_layer),
+            *(free_energy, tolerance, max_iterations, probes, memory_limit, seed, distributed),
+        )
+        plan, (choice, form, residual, iterations) = fit(model, loader, options)
+        posterior = cls(
+            form,
+            choice.precision,
+            choice.energy,
+            plan.solver,
+            residual,
+            iterations,
+            options.num_samples,
+            plan.outputs,
+        )
+        posterior.likelihood, posterior._had_output = likelihood, output is not None
+        if likelihood == "regression":
+            chosen = torch.tensor(choice.scale, dtype=torch.float64, device="cpu")
+            posterior.noise_var = chosen if noise_var is None else options.noise_var
+        return posterior
+
+    @staticmethod
+    def compare(model: nn.Module, loader: Iterable[Any], *, likelihood: str, **options: Any) -> Comparison:
+        """Is the last layer sufficient? The least free energy with it alone, and with all weights.
+
+        It takes the keyword arguments of `fit`, but `subset`. For regression `free_energy` is "exact" by
+        default, which also serves a model that is not trained. Give it data that the model was not trained
+        on: features that have seen the targets flatter the last layer.
+        """
+        if options.get("solver") == "noise_free" or options.get("probes") == 0:
+            raise ValueError('solver="noise_free" and probes=0 give no free energy to compare')
+        if likelihood == "regression" and options.get("solver") != "kronecker":
+            options.setdefault("free_energy", "exact")
+        last = Options(likelihood, subset="last_layer", **options)
+        whole = dataclasses.replace(last, subset="all", last_layer=None, num_samples=1)
+        loader = list(loader) if isinstance(loader, Iterator) else loader
+        return Comparison(*(least_free_energy(model, loader, each) for each in (last, whole)))
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Those of the uncertain parameters."""
+        return tuple(self._form.subspace.shapes)
+
+    def sample(self, num_samples: int | None = None, *, seed: int = 0) -> dict[str, Tensor]:
+        """Draws of the parameters' deviations from the model's own, [S, *shape] by name.
+
+        After an iterative solver these are the stored draws, or the first `num_samples` of them.
+        """
+        check_count("num_samples", num_samples)
+        with differentiating():
+            draws = self._draws(self._form, num_samples, int(checks.count("seed", seed)))
+            return self._form.subspace.by_parameter(torch.cat(list(draws)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_placed": None, "_drawn": None}
+
+    def __repr__(self) -> str:
+        subspace = self._form.subspace
+        where = (
+            ", ".join(subspace.shapes) if len(subspace.shapes) <= 2 else f"{len(subspace.shapes)} parameters"
+        )
+        facts = [f"{subspace.size:,} weights in {where}", f'solver="{self.solver}"']
+        facts += [f"prior_precision={self.prior_precision:.3g}"]
+        facts += [f"residual={self.residual:.2g}"] if self.residual is not None else []
+        facts += [f"free_energy={self.free_energy}"] if self.free_energy else []
+        return f"LinearizedPosterior({', '.join(facts)})"
+
+    @property
+    def _methods(self) -> tuple[str, ...]:
+        if not isinstance(self._form, Closed):
+            return "tangents", "mc"
+        # An output costs the adjoint what a draw costs the tangents.
+        is_cheap = self._form.subspace.is_head or self._outputs <= self.num_samples
+        return ("adjoint", "tangents", "mc") if is_cheap else ("tangents", "adjoint", "mc")
+
+    def _estimate(
+        self,
+        call: Call,
+        method: str,
+        num_samples: int | None,
+        seed: int,
+        top_k: int | None,
+        keep_samples: bool,
+    ) -> Estimate:
+        if call.inputs:
+            raise TypeError(
+                "a LinearizedPosterior takes certain inputs, not Moments. A DiagonalPosterior carries both."
+            )
+        subspace = self._form.subspace
+        parameters = subspace.parameters(call.model)
+        with differentiating():
+            form = self._on(next(iter(parameters.values())).device)
+            if method == "mc":
+                if (num_samples or self.num_samples) < 2:
+                    raise ValueError('num_samples must be at least 2 for method="mc"')
+                draws = self._draws(form, num_samples, seed, anew=num_samples is not None)
+                return predict.monte_carlo(call, subspace, parameters, draws, seed, keep_samples)
+            if method == "tangents":
+                draws = self._draws(form, num_samples, seed)
+                return predict.tangents(jacobian_at(subspace, call, parameters), draws, keep_samples)
+            assert isinstance(form, Closed)
+            return predict.exact(form, jacobian_at(subspace, call, parameters), top_k)
+
+    def _draws(self, form: Form, count: int | None, seed: int, *, anew: bool = False) -> Iterable[Tensor]:
+        """Chunks of draws: those that the form stores, if it does and they are not wanted `anew`."""
+        count = count or self.num_samples
+        if isinstance(form, Drawn) and not anew:
+            if count > self.num_samples:
+                raise ValueError(f"num_samples is {count}, but the posterior stores {self.num_samples} draws")
+            return form.draws[:count].split(SAMPLES_PER_PASS)
+        if (drawn := self._drawn) and drawn[0] == (form, count, seed):
+            return drawn[1]
+        step = max(min(_DRAWN // form.subspace.size, SAMPLES_PER_PASS), 1)
+
+        def draw(first: int) -> Tensor:
+            with without_autocast(form.device):
+                return form.draw(seed, first, min(step, count - first))
+
+        chunks = map(draw, range(0, count, step))
+        if count * form.subspace.size > _DRAWN:
+            return chunks
+        drawn = self._drawn = (form, count, seed), list(chunks)
+        return drawn[1]
+
+    def _on(self, device: torch.device) -> Form:
+        if self._form.device == device:
+            return self._form
+        if not (placed := self._placed) or placed[0] != device:
+            state = replace(Tensor, lambda x: x.to(device), self._form.state())
+            placed = self._placed = device, type(self._form)(self._form.subspace, **state)
+        return placed[1]
+
+    def _check(self, model: nn.Module) -> None:
+        self._form.subspace.parameters(model)
+
+    def _pack(self) -> dict[str, Any]:
+        return {
+            "scope": packed(self._form.subspace),
+            "form": self._form.name,
+            "state": self._form.state(),
+            "outputs": self._outputs,
+            "prior_precision": self.prior_precision,
+            "free_energy": self.free_energy,
+            "solver": self.solver,
+            "residual": self.residual,
+            "iterations": self.iterations,
+            "num_samples": self.num_samples,
+        }
+
+    @classmethod
+    def _unpack(cls, contents: dict[str, Any]) -> "LinearizedPosterior":
+        return cls(
+            _FORMS[contents["form"]](unpacked(contents["scope"]), **contents["state"]),
+            contents["prior_precision"],
+            contents["free_energy"] and FreeEnergy(*contents["free_energy"]),
+            *(contents[name] for name in ("solver", "residual", "iterations", "num_samples", "outputs")),
+        )

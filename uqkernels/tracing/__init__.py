@@ -1,0 +1,1 @@
+"""Runs an unmodified model, and hands each torch call on an uncertain value to an engine."""

@@ -1,0 +1,89 @@
+"""How the passes of a call get their key-value caches, and the caches that a caller passes in."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from uqkernels._core import torch_internals
+from uqkernels.tracing.errors import UnsupportedOpError
+from uqkernels.tracing.traced import Owner, Traced
+
+_CANNOT_HOLD = (
+    "the keys or values of this model are uncertain, and a cache that is passed in cannot hold their "
+    "uncertainty. Use uqkernels.generate, or pass the whole sequence without a cache."
+)
+
+
+class Caches:
+    """How a call's passes get their caches. Here they have none."""
+
+    # The number of steps of generation before this call.
+    step = 0
+
+    def hand_over(self, trace: Owner) -> None:
+        """Lets `trace`, which is about to make the next pass, read the uncertain values in its cache."""
+
+    def run(self, model: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
+        return model(*args, **kwargs)
+
+
+class GivenCaches(Caches):
+    """The caches among a call's arguments. They advance as in one ordinary pass, or not at all.
+
+    Each pass fills copies. Those replace the caller's contents only if they are certain: they hold no
+    `Traced`, and every pass fills them alike.
+    """
+
+    def __init__(self, caches: Sequence[Any], has_uncertain_parameters: bool) -> None:
+        for cache in caches:
+            # Cross-attention writes its keys once, so a later pass could not show that they are uncertain.
+            is_opaque = has_uncertain_parameters and hasattr(cache, "cross_attention_cache")
+            if is_opaque or _is_uncertain(cache):
+                raise UnsupportedOpError(_CANNOT_HOLD)
+        self._caches = {id(cache): (cache, copy.copy(cache)) for cache in caches}
+        self._filled: list[Tensor] | None = None
+
+    def run(self, model: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
+        copies = {
+            key: copy.deepcopy(before, {id(x): x.clone() for x in tensors_in(before)})
+            for key, (_, before) in self._caches.items()
+        }
+        args, kwargs = torch_internals.map_leaves(lambda x: copies.get(id(x), x), (args, kwargs), Tensor)
+        kept = {key: before for key, (_, before) in self._caches.items()}
+        try:
+            result, filled = model(*args, **kwargs), list(tensors_in(copies))
+            if _is_uncertain(filled) or not all(map(torch.equal, filled, self._filled or ())):
+                raise UnsupportedOpError(_CANNOT_HOLD)
+            self._filled, kept = filled, copies
+            return result
+        finally:
+            for key, (cache, _) in self._caches.items():
+                cache.__dict__ = dict(vars(kept[key]))
+
+
+def is_cache(x: Any) -> bool:
+    """Whether `x` is a cache of transformers, which need not be imported to tell."""
+    return hasattr(type(x), "get_seq_length")
+
+
+def is_overwritten(x: Tensor) -> bool:
+    """Inside a trace, whether a plain tensor took an uncertain value in place, which only the trace knows."""
+    return not isinstance(x, Traced) and isinstance(x.detach(), Traced)
+
+
+def _is_uncertain(cache: Any) -> bool:
+    return any(isinstance(x, Traced) or is_overwritten(x) for x in tensors_in(cache))
+
+
+def tensors_in(x: Any) -> Iterator[Tensor]:
+    """The tensors that `x` holds, in containers and in the attributes of objects."""
+    if isinstance(x, Tensor):
+        yield x
+    elif isinstance(x, (Mapping, tuple, list)):
+        for item in x.values() if isinstance(x, Mapping) else x:
+            yield from tensors_in(item)
+    elif hasattr(x, "__dict__") and not callable(x):
+        yield from tensors_in(vars(x))

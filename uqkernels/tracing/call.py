@@ -1,0 +1,139 @@
+"""One call of a model: its arguments, which of them are uncertain, and the tensor to describe."""
+
+import copy
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from uqkernels._core import torch_internals
+from uqkernels._core.precision import variance_dtype
+from uqkernels.moments import Moments
+from uqkernels.ops.operands import check_moments
+from uqkernels.ops.variances import Variance
+from uqkernels.tracing.caches import Caches, GivenCaches, is_cache
+from uqkernels.tracing.names import find_parameters
+
+Output = Callable[[Any], Tensor] | None
+
+
+@dataclass(frozen=True)
+class Uncertain:
+    """A parameter or an input with a variance. Its `stream` of random numbers is its own."""
+
+    mean: Tensor
+    var: Variance
+    stream: int
+
+
+class Call:
+    """`output(model(*args, **kwargs))`, where any argument may be or hold `Moments`.
+
+    One `Moments` object is one random variable, however often it is passed.
+
+    Attributes:
+        all_parameters: the model's parameters, in its order.
+        parameters: the uncertain parameters, by their id.
+        inputs: the uncertain inputs, by the id of their `Moments`.
+        caches: gives each pass its key-value caches.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        args: Any,
+        kwargs: Mapping[str, Any] | None,
+        output: Output,
+        variances: Mapping[int, Variance] | None = None,
+    ) -> None:
+        check_model(model, output)
+        self.model, self._output = model, output
+        self._arguments = (args,) if isinstance(args, Tensor) else tuple(args), dict(kwargs or {})
+        self._leaves = torch_internals.leaves(self._arguments, Moments)
+
+        self.all_parameters = torch_internals.parameters_of(model)
+        # Streams follow the model's order, so a parameter's draws do not depend on the rest of the posterior.
+        streams = itertools.count()
+        self.parameters = {
+            id(parameter): Uncertain(parameter, variances[id(parameter)], stream)
+            for parameter, stream in zip(self.all_parameters, streams, strict=False)
+            if variances and id(parameter) in variances
+        }
+        self.inputs: dict[int, Uncertain] = {}
+        self._means: dict[int, Tensor] = {}
+        for x in self._leaves:
+            if isinstance(x, Moments) and id(x) not in self._means:
+                mean, var = check_moments("input", x)
+                self._means[id(x)] = mean
+                if var is not None:
+                    var = var.to(variance_dtype(mean))
+                    self.inputs[id(x)] = Uncertain(mean, var.masked_fill(var < 0, torch.nan), next(streams))
+        self._given_caches = [x for x in self._leaves if is_cache(x)]
+        self.caches = (
+            GivenCaches(self._given_caches, bool(self.parameters)) if self._given_caches else Caches()
+        )
+
+    def wants_grad(self) -> bool:
+        tensors = (x for leaf in self._leaves for x in (leaf if isinstance(leaf, Moments) else [leaf]))
+        return torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in tensors)
+
+    def run(self, replica: nn.Module, inputs: Mapping[int, Tensor], *, repeats: bool = False) -> Tensor:
+        """The output of `replica`, with `inputs` in place of the arguments that have their ids.
+
+        A call that `repeats` gets copies of its other arguments, so no pass sees what another wrote to them.
+        """
+        given = {**self._means, **inputs}
+        args, kwargs = self._arguments
+        if repeats:
+            tensors = {id(x): x for x in self._leaves if isinstance(x, Tensor)} | self._means
+            copies = {key: x.clone() for key, x in tensors.items() if key not in inputs}
+            # A copied generator would give every pass the same noise.
+            generators = (x for x in self._leaves if isinstance(x, torch.Generator))
+            own = *torch_internals.modules_of(self.model), *self.all_parameters
+            shared = {id(x): x for x in (*own, *generators, *self._given_caches)}
+            args, kwargs = copy.deepcopy(self._arguments, given | copies | shared)
+        elif given:
+            args, kwargs = torch_internals.map_leaves(lambda x: given.get(id(x), x), self._arguments, Moments)
+        return self._select(self.caches.run(replica, args, kwargs))
+
+    def _select(self, result: Any) -> Tensor:
+        selected: Any
+        if self._output is not None:
+            selected = self._output(result)
+            if not isinstance(selected, Tensor):
+                raise TypeError(f"output must return a tensor, got {type(selected).__name__}")
+        else:
+            selected = result if isinstance(result, Tensor) else getattr(result, "logits", None)
+            if not isinstance(selected, Tensor):
+                raise TypeError(
+                    f"the model returned a {type(result).__name__} without .logits. Pass output=, a function "
+                    "from that result to the tensor to describe."
+                )
+        if not selected.is_floating_point():
+            raise TypeError(f"the output must be a floating-point tensor, got {selected.dtype}")
+        return selected
+
+
+def check_model(model: Any, output: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    if output is not None and not callable(output):
+        raise TypeError(f"output must be callable or None, got {type(output).__name__}")
+
+
+def named_parameters(model: nn.Module, names: Any, argument: str) -> dict[str, Tensor]:
+    """The floating-point parameters with these names, each named once. Errors blame `argument`."""
+    names = list(names)
+    parameters = find_parameters(model, names)
+    seen: dict[int, str] = {}
+    for name in names:
+        if name not in parameters:
+            raise ValueError(f"{argument} names {name!r}, which is not a parameter of the model")
+        if not parameters[name].is_floating_point():
+            raise TypeError(f"{name!r} is {parameters[name].dtype}, so it cannot be uncertain")
+        if (first := seen.setdefault(id(parameters[name]), name)) != name:
+            raise ValueError(f"{first!r} and {name!r} are one tied parameter: name only one of them")
+    return {name: parameters[name] for name in seen.values()}

@@ -1,0 +1,149 @@
+"""Torch functions written in terms of simpler ones, so that no engine needs a rule for them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from uqkernels.tracing.errors import Refusal
+from uqkernels.tracing.tables import spellings
+
+
+def refuse_dropout(p: float) -> None:
+    if p > 0:
+        raise Refusal(
+            "dropout is active, so the result would be one random draw. "
+            'Call model.eval() first, or use method="mc".'
+        )
+
+
+def dropout(
+    input: Tensor, p: float, training: bool = True, inplace: bool = False, train: bool = True
+) -> Tensor:
+    refuse_dropout(p if training and train else 0)
+    return input
+
+
+def masked_fill(input: Tensor, mask: Tensor, value: Any) -> Tensor:
+    return torch.where(mask, value, input).to(input.dtype)
+
+
+def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    product = mat1 @ mat2 if alpha == 1 else alpha * (mat1 @ mat2)
+    return product if beta == 0 else torch.add(product, input, alpha=beta)
+
+
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    if training or running_mean is None or running_var is None:
+        raise Refusal("batch statistics couple the examples. Use running statistics, with model.eval().")
+    channels = (-1,) + (1,) * (input.dim() - 2)
+    scale = (running_var + eps).rsqrt()
+    out = (input - running_mean.view(channels)) * (scale if weight is None else scale * weight).view(channels)
+    return (out if bias is None else out + bias.view(channels)).to(input.dtype)
+
+
+def norm_then_affine(
+    func: Callable,
+    input: Tensor,
+    over: Any,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    **options: Any,
+) -> Tensor:
+    """`F.layer_norm`, `F.rms_norm` or `F.group_norm`, with its weight and its bias as separate steps."""
+    out = normalized = func(input, over, **options)
+    for step, x in ((torch.mul, weight), (torch.add, bias)):
+        if x is not None:
+            out = step(out, x.view(-1, *[1] * (input.dim() - 2)) if func is F.group_norm else x)
+    return out.to(normalized.dtype)
+
+
+def multi_head_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    embed_dim_to_check: int,
+    num_heads: int,
+    in_proj_weight: Any,
+    in_proj_bias: Tensor | None,
+    bias_k: Tensor | None,
+    bias_v: Tensor | None,
+    add_zero_attn: bool,
+    dropout_p: float,
+    out_proj_weight: Tensor,
+    out_proj_bias: Tensor | None,
+    *,
+    training: bool,
+    key_padding_mask: Tensor | None,
+    need_weights: bool,
+    attn_mask: Tensor | None,
+    use_separate_proj_weight: bool,
+    q_proj_weight: Any,
+    k_proj_weight: Any,
+    v_proj_weight: Any,
+    static_k: Tensor | None,
+    static_v: Tensor | None,
+    average_attn_weights: bool,
+    is_causal: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """The whole of `nn.MultiheadAttention`, which arrives as one call on [T, E] or [T, N, E] tensors."""
+    refuse_dropout(dropout_p if training else 0)
+    if add_zero_attn or any(x is not None for x in (bias_k, bias_v, static_k, static_v)):
+        raise Refusal("there is no rule for add_bias_kv, add_zero_attn, static_k or static_v.")
+    if is_causal and attn_mask is None:
+        raise ValueError("is_causal is a hint about attn_mask, which is missing")
+
+    if query is key and key is value and not use_separate_proj_weight:
+        projected = F.linear(query, in_proj_weight, in_proj_bias).chunk(3, -1)
+    else:
+        separate = (q_proj_weight, k_proj_weight, v_proj_weight)
+        matrices = separate if use_separate_proj_weight else in_proj_weight.chunk(3)
+        biases = (None,) * 3 if in_proj_bias is None else in_proj_bias.chunk(3)
+        projected = tuple(map(F.linear, (query, key, value), matrices, biases))
+    q, k, v = (x.unflatten(-1, (num_heads, -1)).movedim(0, -2) for x in projected)
+
+    mask = None
+    if attn_mask is not None:
+        mask = _additive(attn_mask, q.dtype)
+        mask = mask.unflatten(0, q.shape[:-2]) if mask.dim() == 3 else mask
+    if key_padding_mask is not None:
+        padding = _additive(key_padding_mask, q.dtype)[..., None, None, :]
+        mask = padding if mask is None else mask + padding
+
+    weights = None
+    if need_weights:
+        scores = (q * q.shape[-1] ** -0.5) @ k.mT
+        weights = (scores if mask is None else scores + mask).softmax(-1)
+        heads = weights @ v
+        weights = weights.mean(-3) if average_attn_weights else weights
+    else:
+        heads = F.scaled_dot_product_attention(q, k, v, mask)
+    return F.linear(heads.movedim(-2, 0).flatten(-2), out_proj_weight, out_proj_bias), weights
+
+
+def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """In `nn.MultiheadAttention`, True hides a key."""
+    return (torch.where(mask, -torch.inf, 0.0) if mask.dtype == torch.bool else mask).to(dtype)
+
+
+# These draw noise in training mode, so they are checked on certain tensors too.
+RANDOM = frozenset(spellings("dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout"))
+
+COMPOSITES: dict[Callable, Callable] = {
+    **dict.fromkeys(RANDOM, dropout),
+    **dict.fromkeys(spellings("masked_fill"), masked_fill),
+    **dict.fromkeys(spellings("addmm"), addmm),
+    F.batch_norm: batch_norm,
+    F.multi_head_attention_forward: multi_head_attention,
+}

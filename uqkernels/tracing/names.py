@@ -1,0 +1,80 @@
+"""Names that are the same whether or not a model, or any part of it, is compiled or distributed."""
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from uqkernels._core import torch_internals
+
+# What each wrapper adds to a name.
+_PREFIXES = ("_orig_mod", "module")
+
+
+def class_name(module: nn.Module) -> str:
+    return f"{type(module).__module__}.{type(module).__qualname__}"
+
+
+def is_wrapper(module: nn.Module) -> bool:
+    """Whether it only changes how its one child runs. The compiler's class is named, so as not to load it."""
+    return (
+        isinstance(module, DistributedDataParallel) or class_name(module) == torch_internals.COMPILED_MODULE
+    )
+
+
+def canonical_modules(model: nn.Module, *, remove_duplicate: bool = True) -> Iterator[tuple[str, nn.Module]]:
+    """`model.named_modules()`, as it would be without the wrappers of `torch.compile` and DDP."""
+    # By a module's real path: its canonical one, and whether it is a wrapper.
+    seen: dict[str, tuple[str, bool]] = {}
+    for real, module in model.named_modules(remove_duplicate=remove_duplicate):
+        parent, _, name = real.rpartition(".")
+        above, is_wrapped = seen.get(parent, ("", True))
+        path, hidden = seen[real] = above if is_wrapped else _join(above, name), is_wrapper(module)
+        if not hidden:
+            yield path, module
+
+
+def canonical_parameters(model: nn.Module, *, remove_duplicate: bool = True) -> dict[str, Tensor]:
+    """`dict(model.named_parameters())`, as it would be without those wrappers."""
+    first: dict[int, str] = {}
+    return {
+        name: x
+        for path, module in canonical_modules(model, remove_duplicate=remove_duplicate)
+        for own, x in module.named_parameters(recurse=False, remove_duplicate=False)
+        if first.setdefault(id(x), name := _join(path, own)) == name or not remove_duplicate
+    }
+
+
+def find_parameters(model: nn.Module, names: Collection[str]) -> dict[str, Tensor]:
+    """The parameter that each name means, if any. They may come from the model wrapped in another way."""
+    real = {name: x for name in names if (x := _parameter_at(model, name)) is not None}
+    if all(name in real for name in names):
+        return real
+    canonical = canonical_parameters(model, remove_duplicate=False)
+    return {
+        name: canonical[meant]
+        for name in names
+        if isinstance(name, str) and (meant := next((x for x in _readings(name) if x in canonical), None))
+    }
+
+
+def _parameter_at(model: Any, name: str) -> Tensor | None:
+    """A call checks every name of its posterior, for which listing the whole model would be slow."""
+    *path, own = str(name).split(".")
+    for part in path:
+        if (model := torch_internals.own_children(model).get(part)) is None:
+            return None
+    return torch_internals.own_parameters(model).get(own)
+
+
+def _readings(name: str) -> list[str]:
+    """`name` less any of its prefixes, longest first: "module" may also be the name of an ordinary child."""
+    readings = [""]
+    for part in name.split("."):
+        readings = [_join(x, part) for x in readings] + (readings if part in _PREFIXES else [])
+    return sorted(readings, key=len, reverse=True)
+
+
+def _join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name

@@ -1,0 +1,67 @@
+"""The shape rules: functions that move or copy elements without changing them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from uqkernels._core.trees import find
+from uqkernels.tracing.errors import Refusal
+from uqkernels.tracing.tables import getters, spellings
+
+# The result of these may share memory with their first argument.
+VIEWS = frozenset(
+    getters("T mT")
+    + spellings("view view_as reshape reshape_as flatten unflatten squeeze unsqueeze contiguous detach")
+    + spellings("t transpose swapaxes swapdims permute movedim moveaxis expand expand_as broadcast_to")
+    + spellings("__getitem__ select narrow split chunk unbind tensor_split")
+)
+COPIES = frozenset(
+    spellings("clone flip roll repeat tile repeat_interleave index_select gather")
+    + spellings("pixel_shuffle pixel_unshuffle")
+)
+JOINS = frozenset(spellings("cat concat concatenate stack"))
+MOVES = VIEWS | COPIES | JOINS | frozenset(spellings("where"))
+
+# A mean and what travels with it need not be laid out alike, so only one of them might have a view.
+_ANY_STRIDES: dict[Callable, Callable] = {Tensor.view: Tensor.reshape, Tensor.view_as: Tensor.reshape_as}
+
+
+@dataclass(frozen=True, eq=False)
+class Move:
+    """A call of `func`, as a function of the moved tensors alone. `settings` are its other arguments."""
+
+    func: Callable
+    apply: Callable
+    settings: tuple[list[Any], dict[str, Any]]
+
+    def __call__(self, *tensors: Tensor) -> Any:
+        return self.apply(*tensors)
+
+
+def bind_move(func: Callable, args: tuple, kwargs: dict[str, Any]) -> tuple[Move, list[Any]]:
+    """Split a call into a move and the tensors that it moves."""
+    if func in (torch.where, Tensor.where):
+        return _bind_where(func, args, kwargs)
+    kwargs = dict(kwargs)
+    first, *rest = args or [kwargs.pop("tensors" if func in JOINS else "input")]
+    if find(torch.dtype, (rest, kwargs)):
+        raise Refusal("the bits of an uncertain value cannot be read as another dtype.")
+    if func in JOINS:
+        return Move(func, lambda *tensors: func(tensors, *rest, **kwargs), (rest, kwargs)), list(first)
+    if func in _ANY_STRIDES:
+        func, rest, kwargs = _ANY_STRIDES[func], [*rest, *kwargs.values()], {}
+    return Move(func, lambda tensor: func(tensor, *rest, **kwargs), (rest, kwargs)), [first]
+
+
+def _bind_where(func: Callable, args: tuple, kwargs: dict[str, Any]) -> tuple[Move, list[Any]]:
+    names = ("condition", "input", "other") if func is torch.where else ("input", "condition", "other")
+    given = dict(zip(names, args, strict=False)) | kwargs
+    tensors = [x for name in ("input", "other") if isinstance(x := given.get(name), Tensor)]
+    if not tensors:
+        raise Refusal("an index, a size or a condition cannot be uncertain.")
+    condition, branches = given["condition"], (given["input"], given["other"])
+    operands = [x if isinstance(x, Tensor) else tensors[0].new_full((), x) for x in branches]
+    return Move(func, lambda a, b: torch.where(condition, a, b), ([condition], {})), operands
