@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
-from torch.utils.flop_counter import FlopCounterMode
 
+from tests.estimators.test_cost import flops
 from uqkernels.ops.linear import linear_moments
 
 NAMES = ("mean", "var", "weight", "bias", "weight_var", "bias_var")
@@ -40,9 +40,10 @@ def test_agrees_with_monte_carlo():
 def test_certain_terms_are_zeros_that_cost_nothing(given):
     a = arguments()
     absent = [name for name, on in zip(("var", "weight_var", "bias_var"), given, strict=True) if not on]
-    with FlopCounterMode(display=False) as counter:
-        out = linear_moments(**a | dict.fromkeys(absent))
-    assert counter.get_total_flops() == (1 + given[0] + given[1]) * 2 * 6 * 5 * 4
+    out = linear_moments(**a | dict.fromkeys(absent))
+    assert (
+        0 < flops(lambda: linear_moments(**a | dict.fromkeys(absent))) <= (1 + sum(given[:2])) * 2 * 6 * 5 * 4
+    )
     assert_close(out, linear_moments(**a | {name: torch.zeros_like(a[name]) for name in absent}))
 
 

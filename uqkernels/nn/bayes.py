@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from uqkernels._core.checks import mean_and_var
 from uqkernels._core.precision import variance_dtype
-from uqkernels.backends.reference.convolution import convolution_moments
+from uqkernels.backends.reference.linear import layer_moments
 from uqkernels.moments import Moments
 from uqkernels.nn.variational import Variational
 from uqkernels.ops.linear import linear_moments
@@ -131,4 +131,4 @@ class BayesConv2d(BayesLayer, nn.Conv2d):
                 )
             x, x_var = mean_and_var(x, x_var)
             x_var = x_var.masked_fill(x_var < 0, torch.nan)
-        return convolution_moments(self._product, x, x_var, self.weight, self.bias, weight_var, bias_var)
+        return layer_moments(x, x_var, self.weight, self.bias, weight_var, bias_var, self._product)

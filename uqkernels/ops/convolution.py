@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from uqkernels.backends.reference.convolution import convolution_moments
+from uqkernels.backends.reference.linear import layer_moments
 from uqkernels.moments import Moments
 from uqkernels.ops.operands import check_broadcast, check_operand, check_parameters, check_weight
 
@@ -63,10 +63,8 @@ def conv2d_moments(
     def convolve(x: Tensor, w: Tensor, b: Tensor | None) -> Tensor:
         return F.conv2d(x, w, b if b is None else b.expand(w.shape[0]), strides, padding, dilations, groups)
 
-    var, weight_var, bias_var = (
-        x if x is None else x.masked_fill(x < 0, torch.nan) for x in (var, weight_var, bias_var)
-    )
-    return convolution_moments(convolve, mean, var, weight, bias, weight_var, bias_var)
+    var, weight_var = (x if x is None else x.masked_fill(x < 0, torch.nan) for x in (var, weight_var))
+    return layer_moments(mean, var, weight, bias, weight_var, bias_var, convolve)
 
 
 def _pair(name: str, x: object, least: int) -> tuple[int, ...]:

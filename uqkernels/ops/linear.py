@@ -14,9 +14,6 @@ from uqkernels.ops.activations import moments_by_name
 from uqkernels.ops.fused import FusedOp, Outputs, needs_grad
 from uqkernels.ops.operands import check_broadcast, check_operand, check_parameters, check_weight
 
-# The fused kernel runs where one of these is forced. No GPU has yet shown it to beat torch's products.
-_FUSING = ("triton", "cuda")
-
 
 def linear_moments(
     mean: Tensor,
@@ -61,11 +58,10 @@ def linear_moments(
         raise ValueError(f"activation must be None or one of {WITHOUT_PARAMETER}, got {activation!r}")
 
     tensors = mean, var, weight, bias, weight_var, bias_var
-    if request.name in _FUSING and not needs_grad(tensors):
+    if runs_fused(*tensors):
         dtypes = product_dtype(mean), result_var_dtype(mean, var, weight_var, bias_var)
-        if torch.float64 not in dtypes:
-            return Moments(*_OP(*tensors, activation, *dtypes))
-    out = reference.linear_moments(*tensors)
+        return Moments(*_OP(*tensors, activation, *dtypes))
+    out = reference.layer_moments(*tensors)
     if activation is None:
         return out
     # A layer's mean and variance may have any two dtypes, and an activation's may not.
@@ -75,11 +71,18 @@ def linear_moments(
     return Moments(y.mean.to(out.mean.dtype), y.var.to(out.var.dtype))
 
 
+def runs_fused(*tensors: Tensor | None) -> bool:
+    """The kernel runs only where it is forced, as no GPU has yet shown it to beat torch's products."""
+    if request.name not in ("triton", "cuda") or needs_grad(tensors):
+        return False
+    return all(x is None or x.dtype != torch.float64 for x in tensors)
+
+
 def _reference(*arguments: Any) -> Outputs:
     *tensors, activation, mean_dtype, var_dtype = arguments
     wide: list[Any] = [x if x is None else x.float() for x in tensors]
     with without_autocast(wide[0].device):
-        out = reference.linear_moments(*wide)
+        out = reference.layer_moments(*wide)
     y_mean, y_var = out if activation is None else activation_moments(*out, None, activation)
     return y_mean.to(mean_dtype), y_var.to(var_dtype)
 

@@ -11,7 +11,8 @@ from torch.nn.grad import conv1d_input, conv2d_input, conv3d_input
 
 from uqkernels.engines.adjoint.gradients import Gradient, Lookup, Outer, Patches, Split
 from uqkernels.engines.adjoint.graph import Recorded, record, saved
-from uqkernels.engines.adjoint.zeros import live_rows, times, trimmed
+from uqkernels.engines.adjoint.zeros import live_rows, trimmed
+from uqkernels.ops.product import Weight
 from uqkernels.tracing.tables import by_spelling
 from uqkernels.tracing.trace import mean_of
 
@@ -33,7 +34,7 @@ def _times_matrix(mean: Tensor, input: Any, weight: Any, bias: Any, transposed: 
     if isinstance(weight, Recorded) and weight.transposes is not None:
         weight, transposed = weight.transposes, not transposed
     wanted = [isinstance(x, Recorded) for x in (input, weight, bias)]
-    matrix = saved(mean_of(weight).T if transposed else mean_of(weight))
+    matrix = saved(mean_of(weight))
     inputs = saved(mean_of(input) if wanted[1] else None)
     shape, leading, bias_shape = mean_of(input).shape, mean.dim() - 1, bias.mean.shape if wanted[2] else ()
 
@@ -48,7 +49,7 @@ def _times_matrix(mean: Tensor, input: Any, weight: Any, bias: Any, transposed: 
 
         pulled: list[Gradient | None] = []
         if wanted[0]:
-            grad = times(grads, matrix().to(grads.dtype), is_live).view(count, *shape)
+            grad = Weight(matrix(), is_transposed=not transposed).times(grads, is_live).view(count, *shape)
             pulled.append(replace(g.with_rows(grad, leading), is_sparse=is_sparse))
         if wanted[1]:
             tokens = g.by_example(inputs().reshape(rows, shape[-1]), 0, block)

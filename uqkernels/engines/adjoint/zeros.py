@@ -33,15 +33,6 @@ def live_rows(grads: Tensor, least_skipped: float = _LEAST_SKIPPED) -> Tensor | 
     return is_live if int(is_live.sum()) <= (1 - least_skipped) * len(is_live) else None
 
 
-def times(grads: Tensor, matrix: Tensor, is_live: Tensor | None) -> Tensor:
-    """`grads`, [K, rows, O], times `matrix`."""
-    if is_live is None:
-        return grads @ matrix
-    rows = is_live.nonzero()[:, 0]
-    product = grads.index_select(1, rows) @ matrix
-    return grads.new_zeros(*grads.shape[:2], matrix.shape[1]).index_copy_(1, rows, product)
-
-
 def trimmed(outer: Outer, is_live: Tensor) -> Outer:
     """`outer`, with the spans of its live tokens, [B, T]. Where they are few, it holds no others."""
     counts, tokens = is_live.sum(1), is_live.shape[1]

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from uqkernels.backends.reference.convolution import convolution_moments
+from uqkernels.backends.reference.linear import layer_moments
 from uqkernels.engines.moments import lineage
 from uqkernels.engines.moments.gaussian import Gaussian, Operand, var_of
 from uqkernels.engines.moments.products import check_independent
@@ -31,14 +31,14 @@ _TAPS = {"linear": 2, "bilinear": 2, "trilinear": 2, "bicubic": 4}
 def _transposed(func: Callable) -> Callable:
     def rule(input: Operand, weight: Operand, bias: Any = None, *args: Any, **kwargs: Any) -> Gaussian:
         check_independent(input, weight)
-        out = convolution_moments(
-            lambda x, w, b: func(x, w, b, *args, **kwargs),
+        out = layer_moments(
             mean_of(input),
             var_of(input),
             mean_of(weight),
             mean_of(bias),
             var_of(weight),
             var_of(bias),
+            lambda x, w, b: func(x, w, b, *args, **kwargs),
         )
         return Gaussian(*out)
 

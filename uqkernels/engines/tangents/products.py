@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from uqkernels.engines.tangents.dual import Dual, aligned, broadcast, count_of, tangent_of
+from uqkernels.ops.product import Weight
 from uqkernels.tracing.errors import Refusal
 from uqkernels.tracing.tables import by_spelling
 from uqkernels.tracing.trace import mean_of
@@ -19,29 +20,30 @@ def linear(input: Any, weight: Any, bias: Any = None) -> Dual:
     mean = F.linear(mean_of(input), mean_of(weight), mean_of(bias))
     if not isinstance(input, Dual) and not isinstance(weight, Dual):
         return Dual(mean, bias.tangent)
-    return Dual(mean, _times_matrix(mean, input, weight, lambda w: w.mT), tangent_of(bias))
+    return Dual(mean, _times_matrix(mean, input, weight, False), tangent_of(bias))
 
 
 def matmul(input: Any, other: Any) -> Dual:
     if mean_of(other).dim() != 2:
         return _bilinear(torch.matmul, input, other)
     mean = mean_of(input) @ mean_of(other)
-    return Dual(mean, _times_matrix(mean, input, other, lambda w: w))
+    return Dual(mean, _times_matrix(mean, input, other, True))
 
 
-def _times_matrix(mean: Tensor, input: Any, weight: Any, orient: Callable[[Tensor], Tensor]) -> Tensor:
-    """The tangents of `mean` = input @ orient(weight), accumulated in one new buffer."""
-    w = orient(mean_of(weight)).to(mean.dtype)
-    count, rows, (width, outputs) = count_of(input, weight), mean.shape[:-1].numel(), w.shape
-    out = mean.new_empty(count, rows, outputs)
+def _times_matrix(mean: Tensor, input: Any, weight: Any, transposed: bool) -> Tensor:
+    """The tangents of `mean` = input @ W.T, in one new buffer. `weight` is W, or W.T if `transposed`."""
+    count, rows, width = count_of(input, weight), mean.shape[:-1].numel(), mean_of(input).shape[-1]
     if isinstance(input, Dual):
-        torch.mm(input.tangent.reshape(count * rows, width).to(mean.dtype), w, out=out.flatten(0, 1))
+        x_dot = input.tangent.reshape(count * rows, width).to(mean.dtype)
+        out = Weight(mean_of(weight), is_transposed=transposed).times(x_dot).view(count, rows, mean.shape[-1])
+    else:
+        out = mean.new_empty(count, rows, mean.shape[-1])
     if isinstance(weight, Dual):
         x = mean_of(input).reshape(rows, width).to(mean.dtype)
         for samples, w_dot in weight.pieces():
             # With beta = 0 the buffer's contents are not read.
-            beta = int(isinstance(input, Dual))
-            out[samples].baddbmm_(x.expand(len(w_dot), -1, -1), orient(w_dot).to(mean.dtype), beta=beta)
+            beta, w_dot = int(isinstance(input, Dual)), w_dot if transposed else w_dot.mT
+            out[samples].baddbmm_(x.expand(len(w_dot), -1, -1), w_dot.to(mean.dtype), beta=beta)
     return out.view(count, *mean.shape)
 
 

@@ -1,0 +1,129 @@
+"""The product with a weight. Every engine multiplies through `Weight`. Only `Kept` outlives a call."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+
+from uqkernels._core import torch_internals
+from uqkernels._core.precision import variance_dtype
+from uqkernels.backends.reference.linear import Convolve, Term, by_channel, layer_variance, second_moment
+from uqkernels.moments import Moments
+from uqkernels.ops.fused import needs_grad
+from uqkernels.ops.linear import linear_moments, runs_fused
+from uqkernels.ops.variances import RankOne, Variance, as_matrix
+
+
+class Kept:
+    """One parameter's W² + S, for as long as the parameter and its variance stay the same."""
+
+    def __init__(self) -> None:
+        # One attribute, as threads may race to replace it.
+        self._entry: tuple[tuple, Variance | None, Tensor, Tensor] | None = None
+
+    def squares(self, mean: Tensor, var: Variance | None) -> Tensor:
+        # What is kept lies outside the autograd graph, so it cannot serve a weight that needs a gradient.
+        if needs_grad((mean,)):
+            return _squares(mean, var)
+        state, entry = _state(mean), self._entry
+        if entry is None or entry[0] != state or entry[1] is not var:
+            entry = self._entry = None
+            # Tensors made in inference mode could not serve a later call that wants gradients.
+            with torch.inference_mode(False):
+                # Holding the storage keeps its address from being given to the parameter's next one.
+                entry = self._entry = state, var, _squares(mean.detach(), var), mean.detach()
+        return entry[2]
+
+
+class Weight(NamedTuple):
+    """A layer's W, [out, in, ...], and its variance S. If `is_transposed`, `mean` and `var` are [in, out]."""
+
+    mean: Tensor
+    var: Variance | None = None
+    kept: Kept | None = None
+    is_transposed: bool = False
+
+    def transpose(self) -> "Weight":
+        return Weight(self.mean, self.var, self.kept, not self.is_transposed)
+
+    def times(self, x: Tensor, is_live: Tensor | None = None) -> Tensor:
+        """x·Wᵀ in the dtype of x, [..., rows, in]. Rows that are not live count as zero, and cost nothing."""
+        matrix = (self.mean if self.is_transposed else self.mean.T).to(x.dtype)
+        if is_live is None:
+            return x @ matrix
+        rows = is_live.nonzero()[:, 0]
+        product = x.index_select(-2, rows) @ matrix
+        return x.new_zeros(*x.shape[:-1], matrix.shape[1]).index_copy_(-2, rows, product)
+
+    def oriented(self) -> tuple[Tensor, Variance | None]:
+        """W and S."""
+        if not self.is_transposed:
+            return self.mean, self.var
+        return self.mean.T, None if self.var is None else as_matrix(self.var, transposed=True)
+
+    def moments(
+        self,
+        mean: Tensor,
+        var: Tensor | None,
+        squared_mean: Callable[[], Tensor],
+        bias: Tensor | None,
+        bias_var: Tensor | None,
+        convolve: Convolve | None = None,
+    ) -> Moments:
+        """The layer's output, whose variance may only broadcast. Layers on one input can share its μ²."""
+        (weight, stored), terms = self.oriented(), []
+        is_plain = convolve is None and (bias is None or bias.dim() < 2)
+        if (
+            is_plain
+            and not isinstance(stored, RankOne)
+            and runs_fused(mean, var, weight, bias, stored, bias_var)
+        ):
+            return linear_moments(mean, var, weight, bias, weight_var=stored, bias_var=bias_var)
+        out = (convolve or F.linear)(mean, weight, bias)
+        if isinstance(stored, RankOne):
+            terms.append(Term(squared_mean(), stored.columns.reshape(weight.shape[1:]), stored.rows))
+        elif stored is not None:
+            terms.append(Term(squared_mean(), stored))
+        if var is not None:
+            squares = (self.kept.squares if self.kept else _squares)(self.mean, self.var)
+            terms.append(Term(var, squares.T if self.is_transposed else squares))
+        offset = bias_var if bias_var is None else by_channel(bias_var, weight)
+        return Moments(out, layer_variance(out, terms, offset, convolve))
+
+
+def _squares(mean: Tensor, var: Variance | None) -> Tensor:
+    """W² + S, without a second tensor of that size."""
+    mean = mean.to(variance_dtype(mean))
+    if not isinstance(var, RankOne):
+        return second_moment(mean, var)
+    rows = var.rows.view(-1, *[1] * (mean.dim() - 1))
+    return mean.square().addcmul_(rows, var.columns.reshape(mean.shape[1:]))
+
+
+class _FusedSteps:
+    """Marks the latest step of a fused optimizer, which writes weights without raising their version."""
+
+    def __init__(self) -> None:
+        self.latest = object()
+        register_optimizer_step_post_hook(self._note)
+
+    def _note(self, optimizer: Optimizer, *_: Any) -> None:
+        if any(group.get("fused") for group in optimizer.param_groups):
+            self.latest = object()
+
+
+@functools.cache
+def _fused_steps() -> _FusedSteps:
+    return _FusedSteps()
+
+
+def _state(x: Tensor) -> tuple:
+    if torch_internals.is_fake(x):
+        return (object(),)
+    # An inference tensor counts no writes, so its state equals no earlier one.
+    version = object() if x.is_inference() else torch_internals.writes_to(x)
+    return version, _fused_steps().latest, x.device, x.data_ptr(), x.dtype, x.shape, x.stride()
