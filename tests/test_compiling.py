@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from tests.engines.zoo import IDS, Net, everywhere
 from uqkernels.moments import Moments
-from uqkernels.prediction import Prediction
+from uqkernels.prediction.prediction import Prediction
 from uqkernels.predictor import Predictor
 
 

@@ -1,6 +1,7 @@
 """The package as a whole: its layers, its build without a compiler, and the examples in its docs."""
 
 import ast
+import graphlib
 import inspect
 import os
 import re
@@ -20,34 +21,74 @@ LAYERS = [
     {"_core", "moments"},
     {"backends"},
     {"ops", "reference"},
-    {"tracing", "likelihoods", "descent"},
+    {"tracing", "likelihoods"},
     {"engines", "nn"},
     {"jacobians"},
     {"forms"},
     {"curvature"},
-    {"posteriors"},
-    {"predictor", "prediction", "calibration", "compiling", "methods", "state_dicts"},
+    {"posteriors", "prediction"},
+    {"estimators", "calibration"},
+    {"predictor", "pipeline", "compiling"},
     {"baselines", "generation"},
     {"audit", "metrics", "plots"},
     {"__init__", "__main__"},
 ]
 
 
-def imported_modules(path):
-    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+SOURCES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path.read_text("utf-8")
+    for path in (ROOT / "uqkernels").rglob("*.py")
+}
+
+
+def imports(source):
+    """Each module of the package that it imports, with the name taken from it, also inside functions."""
+    for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            yield from ((alias.name, "") for alias in node.names if alias.name in SOURCES)
         elif isinstance(node, ast.ImportFrom):
-            assert node.level == 0, f"{path} has a relative import"
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            assert node.level == 0, "a relative import"
+            for alias in node.names if node.module in SOURCES else ():
+                whole = f"{node.module}.{alias.name}"
+                yield (whole, "") if whole in SOURCES else (node.module, alias.name)
 
 
-def test_imports_point_down():
+def layer_faults(sources):
     height = {name: i for i, names in enumerate(LAYERS) for name in names}
-    for path in (ROOT / "uqkernels").rglob("*.py"):
-        own = height[path.relative_to(ROOT).parts[1].removesuffix(".py")]
-        for package, part, *_ in (f"{module}.__init__".split(".") for module in imported_modules(path)):
-            assert package != "uqkernels" or height[part] <= own, f"{path} imports {part}"
+    graph = {module: {other for other, _ in imports(source)} for module, source in sources.items()}
+    for module, source in sources.items():
+        own, *others = (height[f"{x}.__init__".split(".")[1]] for x in (module, *graph[module]))
+        yield from [f"{module} imports upward"] * (max(others, default=0) > own)
+        taken = [name for _, name in imports(source)]
+        nodes = list(ast.walk(ast.parse(source)))
+        attributes = [x for x in nodes if isinstance(x, ast.Attribute)]
+        defined = {x.name for x in nodes if isinstance(x, ast.FunctionDef)}
+        defined |= {x.attr for x in attributes if ast.unparse(x.value) in ("self", "cls", "super()")}
+        if not module.endswith("torch_internals"):
+            taken += {x.attr for x in attributes} - defined - {"_replace", "_asdict", "_make", "_getframe"}
+        yield from (f"{module} takes the private {name}" for name in taken if re.match("_[^_]", name))
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        yield f"a circle: {error.args[1]}"
+
+
+def test_imports_point_down_with_no_circle_and_no_private_name():
+    assert list(layer_faults(SOURCES)) == []
+
+
+@pytest.mark.parametrize(
+    ("line", "fault"),
+    [
+        ("from uqkernels.predictor import Predictor", "upward"),
+        ("def f():\n    from uqkernels.forms.dense import Dense", "circle"),
+        ("from uqkernels.jacobians.terms import _inner", "private _inner"),
+        ("x = predictor._settings", "private _settings"),
+    ],
+)
+def test_the_layer_test_sees_each_fault(line, fault):
+    spoiled = {"uqkernels.forms.base": line, "uqkernels.forms.dense": SOURCES["uqkernels.forms.dense"]}
+    assert any(fault in found for found in layer_faults(spoiled))
 
 
 def test_every_op_has_a_reference_with_its_signature():

@@ -3,9 +3,11 @@
 from uqkernels import baselines, metrics, nn, plots, reference
 from uqkernels.audit import Audit, audit
 from uqkernels.backends.selection import active_backend, use_backend
+from uqkernels.calibration.result import Calibration
+from uqkernels.curvature.free_energy import Comparison, FreeEnergy
 from uqkernels.curvature.options import ConvergenceWarning
 from uqkernels.engines.batched import batched_jvp, batched_vjp
-from uqkernels.engines.registry import register_rule
+from uqkernels.engines.registry import Rule, register_rule
 from uqkernels.generation import Generation, generate
 from uqkernels.moments import Moments
 from uqkernels.ops.activations import (
@@ -36,7 +38,8 @@ from uqkernels.ops.reparam import Activity, Diagnostics, reparam_kl
 from uqkernels.posteriors.diagonal import DiagonalPosterior
 from uqkernels.posteriors.linearized import LinearizedPosterior
 from uqkernels.posteriors.sources.swag import SWAG
-from uqkernels.prediction import Prediction
+from uqkernels.prediction.prediction import Prediction
+from uqkernels.prediction.risks import RiskCurve
 from uqkernels.predictor import Predictor
 from uqkernels.tracing.errors import UnsupportedOpError
 
@@ -44,14 +47,19 @@ __all__ = [
     "SWAG",
     "Activity",
     "Audit",
+    "Calibration",
+    "Comparison",
     "ConvergenceWarning",
     "Diagnostics",
     "DiagonalPosterior",
+    "FreeEnergy",
     "Generation",
     "LinearizedPosterior",
     "Moments",
     "Prediction",
     "Predictor",
+    "RiskCurve",
+    "Rule",
     "UnsupportedOpError",
     "active_backend",
     "attention_jvp",

@@ -4,7 +4,7 @@ import functools
 import math
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from uqkernels._core import checks
 from uqkernels._core.data import Data
-from uqkernels.engines.monte_carlo import ordinary_pass
+from uqkernels.estimators.monte_carlo import MonteCarlo, ordinary_pass
 from uqkernels.predictor import Predictor
 
 _T = TypeVar("_T")
@@ -78,14 +78,15 @@ def audit(predictor: Predictor, loader: Iterable[Any], *, num_samples: int = 64,
     spent = plain = 0.0
     with torch.no_grad():
         for args, kwargs, _ in data.batches("audit"):
-            call = predictor._bind(args, kwargs)
+            request = replace(predictor.pipeline.request(predictor.model, args, kwargs), keeps_samples=False)
+            call = request.call.with_model(predictor.pipeline.estimator.sampled_model(request.call.model))
             if not variances:
                 predictor(*args, **kwargs)  # Choices and caches of the first call are no part of the cost.
             # Two independent halves, whose disagreement measures Monte Carlo's noise.
             halves = [
-                predictor._monte_carlo(
-                    call, count, int(torch.randint(2**62, (), generator=seeds, device="cpu"))
-                ).var
+                MonteCarlo(count, seed=int(torch.randint(2**62, (), generator=seeds, device="cpu")))
+                .estimate(replace(request, call=call))
+                .var
                 for count in (num_samples // 2, num_samples - num_samples // 2)
             ]
             with ordinary_pass(call) as run:

@@ -7,7 +7,8 @@ fake tensors and records each torch function that the rules make: the graph hold
 import contextlib
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -15,68 +16,70 @@ from torch.overrides import TorchFunctionMode
 
 from uqkernels._core import torch_internals
 from uqkernels._core.trees import find
-from uqkernels.engines.moments.engine import MomentsEngine
-from uqkernels.engines.spread import Estimate
 from uqkernels.moments import Moments
-from uqkernels.ops.variances import RankOne
-from uqkernels.prediction import Prediction
+from uqkernels.pipeline import Derived, Pipeline
+from uqkernels.prediction.estimate import Estimate
+from uqkernels.prediction.prediction import Prediction
 from uqkernels.tracing.call import Call
 from uqkernels.tracing.errors import UnsupportedOpError
 from uqkernels.tracing.replica import copy_tree
 
-if TYPE_CHECKING:
-    from uqkernels.predictor import Predictor
+
+class Served(Protocol):
+    """A Predictor."""
+
+    model: nn.Module
+    pipeline: Pipeline
+
 
 # A graph can hold a number but not an object.
-_PREDICTORS: weakref.WeakValueDictionary[int, "Predictor"] = weakref.WeakValueDictionary()
+_PREDICTORS: weakref.WeakValueDictionary[int, Served] = weakref.WeakValueDictionary()
 
 
-def predict(predictor: "Predictor", args: tuple, kwargs: dict[str, Any]) -> Prediction:
-    if predictor.method != "moments":
+def predict(
+    predictor: Served, eagerly: Callable[..., Prediction], args: tuple, kwargs: dict[str, Any]
+) -> Prediction:
+    pipeline = predictor.pipeline
+    if not pipeline.estimator.compiles(pipeline.posterior.form):
         if torch.compiler.is_exporting():
-            raise ValueError(f'only method="moments" can be exported, not "{predictor.method}"')
-        return _eagerly(predictor, args, kwargs)
+            raise ValueError(f'only method="moments" can be exported, not "{pipeline.estimator.name}"')
+        return _uncompiled(eagerly, args, kwargs)
     if torch.compiler.is_dynamo_compiling():
-        _place_variances(predictor)
+        _place_form(predictor)
     key = _register(predictor, id(predictor))
     # Dynamo compiles again when something that it has read changes.
-    watched = id(predictor.calibration), [module.training for module in predictor.model.modules()]
+    watched = id(pipeline.calibration), [module.training for module in predictor.model.modules()]
     inputs = [x for x in torch_internals.leaves((args, kwargs), Moments) if isinstance(x, Moments)]
     firsts = [[y is x for y in inputs].index(True) for x in inputs]
-    mean, var = _moments(key, watched, _tensors(predictor), args, kwargs, firsts)
-    return predictor._prediction(Estimate(mean, var))
+    return pipeline.prediction(Estimate(*_estimate(key, watched, _tensors(predictor), args, kwargs, firsts)))
 
 
 @torch.compiler.disable
-def _eagerly(predictor: "Predictor", args: tuple, kwargs: dict[str, Any]) -> Prediction:
-    return predictor._eagerly(args, kwargs)
+def _uncompiled(func: Callable[..., Prediction], *args: Any) -> Prediction:
+    return func(*args)
 
 
 @torch_internals.constant_when_compiled
-def _register(predictor: "Predictor", key: int) -> int:
+def _register(predictor: Served, key: int) -> int:
     _PREDICTORS[key] = predictor
     return key
 
 
 @torch_internals.constant_when_compiled
-def _place_variances(predictor: "Predictor") -> None:
-    """Otherwise the graph would move them to the model's device on every call."""
-    predictor._bind((), {})
+def _place_form(predictor: Served) -> None:
+    """Otherwise the graph would move it to the model's device on every call."""
+    predictor.pipeline.request(predictor.model, (), {})
 
 
-def _tensors(predictor: "Predictor") -> list[Tensor]:
+def _tensors(predictor: Served) -> list[Tensor]:
     """All that the graph reads on every call. So it follows the weights, and squares them each time."""
-    tensors = [*predictor.model.parameters(), *predictor.model.buffers()]
-    tensors += [
-        x for module in predictor.model.modules() for x in vars(module).values() if isinstance(x, Tensor)
-    ]
-    for var in predictor._placed.values():
-        tensors += [var.rows, var.columns] if isinstance(var, RankOne) else [var]
-    return tensors
+    model, placed = predictor.model, predictor.pipeline.derived.placed
+    attributes = [x for module in model.modules() for x in vars(module).values() if isinstance(x, Tensor)]
+    return [*model.parameters(), *model.buffers(), *attributes, *(placed[1].tensors() if placed else ())]
 
 
 @torch.compiler.allow_in_graph
-def _moments(
+def _estimate(
     key: int, watched: Any, tensors: list[Tensor], args: tuple, kwargs: dict[str, Any], firsts: list[int]
 ) -> tuple[Tensor, Tensor]:
     """`firsts` names, for each `Moments` among the arguments, the first that was the same random variable."""
@@ -90,11 +93,10 @@ def _moments(
     is_fake = any(map(torch_internals.is_fake, find(Tensor, (tensors, args, kwargs))))
     if is_fake and not Call(predictor.model, args, kwargs, None).wants_grad():
         tensors = [x.detach() if x.requires_grad else x for x in tensors]
-    own = _holding(predictor, tensors)
-    replaced = set(map(id, predictor.parameters())) - set(map(id, own.parameters()))
+    model, pipeline = _holding(predictor, tensors)
+    replaced = set(map(id, predictor.model.parameters())) - set(map(id, model.parameters()))
     with _Recording(replaced) if is_fake else contextlib.nullcontext():
-        prediction = own._predict(own._bind(args, kwargs), "moments")
-    return prediction.mean, prediction.var
+        return pipeline.estimate(pipeline.request(model, args, kwargs))[:2]
 
 
 class _Recording(TorchFunctionMode):
@@ -119,19 +121,15 @@ class _Recording(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _holding(predictor: "Predictor", tensors: list[Tensor]) -> "Predictor":
-    """A copy with `tensors` in place of its own, which keeps nothing for later calls."""
+def _holding(predictor: Served, tensors: list[Tensor]) -> tuple[nn.Module, Pipeline]:
+    """Copies with `tensors` in place of their own, which keep nothing for later calls."""
     given = dict(zip(map(id, _tensors(predictor)), tensors, strict=True))
 
-    def swap(x: Any) -> Any:
-        if isinstance(x, RankOne):
-            return RankOne(swap(x.rows), swap(x.columns), x.shape)
+    def swap(x: Tensor) -> Tensor:
         return given.get(id(x), x)
 
-    own: Any = copy_tree(list(predictor.modules()), swap)
-    for module in own.model.modules():
+    model, placed = copy_tree(list(predictor.model.modules()), swap), predictor.pipeline.derived.placed
+    for module in model.modules():
         for table in vars(module), torch_internals.own_buffers(module):
             table.update({name: swap(x) for name, x in table.items() if isinstance(x, Tensor)})
-    own._placed = {name: swap(var) for name, var in predictor._placed.items()}
-    own._moments = MomentsEngine()
-    return own
+    return model, replace(predictor.pipeline, derived=Derived(placed and (placed[0], placed[1].mapped(swap))))

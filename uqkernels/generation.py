@@ -1,10 +1,9 @@
 """Generating tokens from a causal language model, with the uncertainty of each."""
 
-import copy
 import inspect
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,8 +13,9 @@ from uqkernels._core import checks
 from uqkernels._core.checks import check_count
 from uqkernels._core.precision import widened
 from uqkernels.engines.generation_caches import RollingCaches
-from uqkernels.posteriors.linearized import LinearizedPosterior
-from uqkernels.prediction import Prediction
+from uqkernels.likelihoods import Classification
+from uqkernels.pipeline import Pipeline
+from uqkernels.prediction.prediction import Prediction
 from uqkernels.predictor import Predictor
 from uqkernels.tracing.names import canonical_modules
 
@@ -92,7 +92,7 @@ def generate(
     _check_length(model, seen, max_new_tokens)
     choose = _chooser(do_sample, temperature, top_k, top_p, seed, input_ids.device)
     ends, pad = _special_tokens(model, eos_token_id, pad_token_id, input_ids)
-    predictor, method = _for_next_tokens(predictor)
+    pipeline = _for_next_tokens(predictor.pipeline)
 
     caches, sequences, steps = RollingCaches(), input_ids, []
     is_running = torch.ones_like(input_ids[:, 0], dtype=torch.bool)
@@ -101,10 +101,11 @@ def generate(
         offered = {"attention_mask": seen, "use_cache": use_cache, "logits_to_keep": 1}
         # Padding shifts no position, so a prompt gets the same answer alone and in any batch.
         offered["position_ids"] = (seen.cumsum(1) - 1).clamp_min(0)[:, first:]
-        call = predictor._bind((sequences[:, first:],), {x: offered[x] for x in offered if x in accepted})
+        kwargs = {x: offered[x] for x in offered if x in accepted}
+        request = pipeline.request(predictor.model, (sequences[:, first:],), kwargs)
         if use_cache:
-            call.caches = caches
-        prediction = predictor._predict(call, method)
+            request.call.caches = caches
+        prediction = pipeline.prediction(pipeline.estimate(request))
         if use_cache:
             caches.advance()
 
@@ -123,23 +124,12 @@ def _measures(prediction: Prediction, token: Tensor) -> tuple[Tensor, ...]:
     return *chosen, prediction.entropy(), prediction.mutual_information()
 
 
-def _for_next_tokens(predictor: Predictor) -> tuple[Predictor, str]:
-    """A predictor of the last position's classes, sharing all else with the given one, and its method."""
-    if predictor.likelihood not in (None, "classification"):
-        raise ValueError(f"tokens are classes, but the predictor's likelihood is {predictor.likelihood!r}")
-    # The variance of a linear last layer has a closed form, which needs no backward pass.
-    is_head = (
-        isinstance(predictor.posterior, LinearizedPosterior) and predictor.posterior._form.subspace.is_head
-    )
-    if predictor._settings.get("method") == "adjoint" and not is_head:
-        raise ValueError(
-            'method="adjoint" would take a backward pass through the whole sequence for each word of the '
-            'vocabulary, at every step. Use method="tangents", which estimates the same variance.'
-        )
-    own = copy.copy(predictor)
-    own._likelihood, own._output, own._top_k = "classification", _last_logits, None
-    own._placed = predictor._placed
-    return own, "tangents" if predictor.method in ("auto", "adjoint") and not is_head else predictor.method
+def _for_next_tokens(pipeline: Pipeline) -> Pipeline:
+    """The pipeline for the classes of the last position."""
+    if pipeline.likelihood not in (None, Classification.name):
+        raise ValueError(f"tokens are classes, but the predictor's likelihood is {pipeline.likelihood!r}")
+    estimator = pipeline.estimator.for_generation(pipeline.posterior.form)
+    return replace(pipeline, estimator=estimator, likelihood=Classification.name, output=_last_logits)
 
 
 def _last_logits(result: Any) -> Tensor:

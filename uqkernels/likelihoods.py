@@ -81,10 +81,14 @@ class _SoftmaxRoot(HessianRoot):
 class Likelihood(ABC):
     """Every method but `targets` takes targets that `targets` has returned.
 
-    `noise_var` is read by "regression" alone, where None means 1.
+    Attributes:
+        has_noise: whether it reads `noise_var`, for which None means 1.
+        has_logits: whether its targets are classes or labels, and not real numbers.
+        couples_outputs: whether Λ has elements off its diagonal.
     """
 
     name: str
+    has_noise = has_logits = couples_outputs = False
 
     @abstractmethod
     def targets(self, output: Tensor, targets: Any) -> Tensor:
@@ -114,7 +118,7 @@ class Likelihood(ABC):
 class Classification(Likelihood):
     """Softmax over the last dimension. Targets are class numbers, with -100 for none, or one-hot."""
 
-    name = "classification"
+    name, has_logits, couples_outputs = "classification", True, True
 
     def classes(self, output: Tensor) -> int:
         if output.ndim < 2 or output.shape[-1] < 2:
@@ -161,7 +165,7 @@ class Classification(Likelihood):
 class Multilabel(Likelihood):
     """A sigmoid for each element. Targets lie from 0 to 1, with -100 for none."""
 
-    name = "multilabel"
+    name, has_logits = "multilabel", True
 
     def targets(self, output: Tensor, targets: Any) -> Tensor:
         targets = _shaped(_beside(targets, output), output.shape, output).to(
@@ -193,7 +197,7 @@ class Multilabel(Likelihood):
 class Regression(Likelihood):
     """Gaussian noise about each element. `noise_var` is a number, or a tensor that expands to the output."""
 
-    name = "regression"
+    name, has_noise = "regression", True
 
     def split(self, output: Tensor, noise_var: Noise = None) -> tuple[Tensor, Tensor]:
         """The mean and the variance of each decision's Gaussian."""
@@ -224,7 +228,7 @@ class Regression(Likelihood):
 class Heteroscedastic(Regression):
     """The last dimension holds D means, then their D log-variances."""
 
-    name = "heteroscedastic"
+    name, has_noise = "heteroscedastic", False
 
     def halves(self, output: Tensor) -> tuple[Tensor, Tensor]:
         if output.ndim < 2 or output.shape[-1] % 2:

@@ -1,37 +1,31 @@
 """A model and a posterior, called like the model, returning a mean and a variance."""
 
+import warnings
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from uqkernels import state_dicts
 from uqkernels._core import checks, storage
 from uqkernels._core.checks import check_count
 from uqkernels._core.data import Batch, Data, Distributed
-from uqkernels._core.precision import variance_dtype
-from uqkernels.calibration import Calibration, Problem, adjusted, as_tensors, calibrate, from_tensors
-from uqkernels.engines.adjoint.engine import adjoint
-from uqkernels.engines.moments.activations import Variant
-from uqkernels.engines.moments.engine import MomentsEngine
+from uqkernels.calibration.fit import Objective, calibrate
+from uqkernels.calibration.result import Calibration, as_tensors, from_tensors
 from uqkernels.engines.moments.scales import Scales
-from uqkernels.engines.monte_carlo import monte_carlo, ordinary_pass
-from uqkernels.engines.spread import Estimate, examples_and_outputs
-from uqkernels.engines.tangents.engine import sample_tangents
+from uqkernels.estimators.auto import Auto, estimator_for
+from uqkernels.estimators.base import Estimator
+from uqkernels.forms.diagonal import Diagonal
 from uqkernels.likelihoods import likelihood_named
-from uqkernels.methods import checked_method, correlated
-from uqkernels.ops.variances import Variance
-from uqkernels.posteriors.base import Posterior
-from uqkernels.posteriors.diagonal import DiagonalPosterior, match
+from uqkernels.pipeline import Derived, Pipeline
+from uqkernels.posteriors.base import Posterior, packed, unpacked
 from uqkernels.posteriors.fingerprint import difference, fingerprint
-from uqkernels.posteriors.sources.bayes import without_own_noise
-from uqkernels.prediction import Prediction
-from uqkernels.tracing.call import Call, check_model
+from uqkernels.prediction.estimate import Estimate
+from uqkernels.prediction.prediction import Prediction
+from uqkernels.tracing.call import check_model
 
 _P = TypeVar("_P", bound="Predictor")
-
-_DEFAULT_SAMPLES = 32
 
 
 class Predictor(nn.Module):
@@ -63,16 +57,11 @@ class Predictor(nn.Module):
         top_k: for "adjoint", describe only this many of the largest outputs along the last dimension.
     """
 
-    _likelihood: str | None = None
-    _calibration: Calibration | None = None
-    # What the baselines vary.
-    _variant, _knob, _per_layer = Variant(), "scale", True
-
     def __init__(
         self,
         model: nn.Module,
         posterior: Posterior | None = None,
-        method: str = "auto",
+        method: str | Estimator = "auto",
         *,
         likelihood: str | None = None,
         output: Callable[[Any], Tensor] | None = None,
@@ -98,26 +87,27 @@ class Predictor(nn.Module):
             "seed": seed,
             "top_k": top_k,
         }
-        self._method = checked_method(method, model, posterior, num_samples, top_k)
-        if posterior is not None:
-            posterior._check(model)
-            if likelihood is not None and posterior.likelihood not in (None, likelihood):
-                raise ValueError(
-                    f"likelihood is {likelihood!r}, but the posterior was fitted for {posterior.likelihood!r}"
-                )
-            likelihood = posterior.likelihood if likelihood is None else likelihood
-        self._likelihood = None if likelihood is None else likelihood_named(likelihood).name
+        self._posterior, posterior = posterior, posterior or Posterior(Diagonal.of({}))
+        form, origin = posterior.form, posterior.origin
+        options = {
+            "num_samples": num_samples,
+            "top_k": top_k,
+            "seed": seed,
+            "default_samples": origin.num_samples,
+        }
+        self._requested = estimator_for(method, form, **options)
+        form.subspace.parameters(model)
+        if likelihood is not None and posterior.likelihood not in (None, likelihood):
+            raise ValueError(
+                f"likelihood is {likelihood!r}, but the posterior was fitted for {posterior.likelihood!r}"
+            )
+        likelihood = posterior.likelihood if likelihood is None else likelihood_named(likelihood).name
         self.model = model
         self.training = model.training
-        self._posterior, self._output = posterior, output
-        self._num_samples, self._seed, self._top_k = num_samples, seed, top_k
-        self._moments = MomentsEngine()
-        self._placed: dict[tuple, Variance] = {}
-        state_dicts.register(self)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # `torch.load` may have moved the placed variances off the devices that their keys name.
-        super().__setstate__(state | {"_placed": {}})
+        estimator = self._requested.chosen(model, form, None, origin.outputs)
+        self.pipeline = Pipeline(posterior, estimator, likelihood, output)
+        self.register_state_dict_post_hook(_add_calibration)
+        self.register_load_state_dict_pre_hook(_take_calibration)
 
     @property
     def posterior(self) -> Posterior | None:
@@ -126,22 +116,22 @@ class Predictor(nn.Module):
     @property
     def method(self) -> str:
         """The method that calls use. A choice by the number of outputs stays "auto" until the first call."""
-        return self._method
+        return self.pipeline.estimator.name
 
     @property
     def likelihood(self) -> str | None:
-        return self._likelihood
+        return self.pipeline.likelihood
 
     @property
     def calibration(self) -> Calibration | None:
         """What `calibrate` found, or None before it."""
-        return self._calibration
+        return self.pipeline.calibration
 
     def forward(self, *args: Any, **kwargs: Any) -> Prediction:
         if torch.compiler.is_compiling():
             from uqkernels import compiling
 
-            return compiling.predict(self, args, kwargs)
+            return compiling.predict(self, self._eagerly, args, kwargs)
         return self._eagerly(args, kwargs)
 
     def calibrate(
@@ -158,28 +148,28 @@ class Predictor(nn.Module):
             distributed: under `torch.distributed`, every rank makes this call and takes a share of the
                 batches. Pass "sharded" if each rank's loader is its share already, or False to work alone.
         """
-        if self._likelihood is None:
+        if self.likelihood is None:
             raise ValueError("calibrate needs a likelihood: give the Predictor one, or a fitted posterior")
         if checks.count("max_steps", max_steps) < 0:
             raise ValueError(f"max_steps must not be negative, got {max_steps}")
-        method = self._method
-        per_layer = self._per_layer and method == "moments" and max_steps > 0
+        pipeline = self.pipeline
+        per_layer = pipeline.estimator.has_layer_scales and max_steps > 0
         data = Data(loader, self.model, repeats=per_layer, distributed=distributed)
 
         def estimate(batch: Batch, scales: Scales | None) -> Estimate:
-            nonlocal method
-            call = self._bind(batch.args, batch.kwargs)
-            method = self._chosen_method(call) if method == "auto" else method
-            return self._estimate(call, method, scales)
+            nonlocal pipeline
+            request = replace(pipeline.request(self.model, batch.args, batch.kwargs), layer_scales=scales)
+            pipeline = pipeline.chosen(request)
+            return pipeline.estimator.estimate(request)
 
-        found = calibrate(
-            Problem(estimate, self._likelihood, self._seed, self._knob, per_layer), data, max_steps
-        )
+        estimator = pipeline.estimator
+        objective = Objective(estimate, self.likelihood, estimator.seed, estimator.calibrates, per_layer)
+        found = calibrate(objective, data, max_steps)
         # A rank that got no batch has not chosen.
-        chosen = set(data.gathered(method)) - {"auto"}
+        chosen = set(data.gathered(pipeline.estimator.name)) - {Auto.name}
         if len(chosen) > 1:
             raise ValueError(f'"auto" chose differently on the ranks: name one of {sorted(chosen)} as method')
-        self._method, self._calibration = chosen.pop(), found
+        self._restore(chosen.pop(), found)
         return self
 
     def save(self, path: storage.PathLike) -> None:
@@ -190,11 +180,11 @@ class Predictor(nn.Module):
         posterior = self._posterior
         state = {
             "settings": self._settings,
-            "method": self._method,
-            "has_output": self._output is not None,
+            "method": self.method,
+            "has_output": self.pipeline.output is not None,
             "model": fingerprint(self.model),
-            "posterior": None if posterior is None else posterior._state(),
-            "calibration": None if self._calibration is None else as_tensors(self._calibration),
+            "posterior": None if posterior is None else packed(posterior),
+            "calibration": self.calibration and as_tensors(self.calibration),
         }
         storage.write(path, type(self).__name__, state)
 
@@ -222,10 +212,9 @@ class Predictor(nn.Module):
             raise ValueError(f"{path} was saved for a different model: {reason}")
         settings = state["settings"]
         if state["posterior"] is not None:
-            settings["posterior"] = Posterior._from_state(state["posterior"])
+            settings["posterior"] = unpacked(state["posterior"])
         predictor = cls(model, output=output, **settings)
-        predictor._method = state["method"]
-        predictor._calibration = None if state["calibration"] is None else from_tensors(state["calibration"])
+        predictor._restore(state["method"], state["calibration"] and from_tensors(state["calibration"]))
         return predictor
 
     def refresh(self) -> None:
@@ -233,77 +222,52 @@ class Predictor(nn.Module):
 
         Such writes go through `.data` or a NumPy view. Other changes are noticed on the next call.
         """
-        self._moments.refresh()
-        self._placed = {}
+        self.pipeline = replace(self.pipeline, derived=Derived())
 
     def _apply(self, fn: Callable, recurse: bool = True) -> "Predictor":
         # `.to()` ends here. Refreshing releases the memory of the old device at once.
         self.refresh()
         return super()._apply(fn, recurse)
 
-    def _bind(self, args: tuple, kwargs: dict[str, Any]) -> Call:
-        """The call, with each variance on its parameter's device. Variances are moved there once."""
-        placed, variances = {}, {}
-        posterior = self._posterior
-        for name, parameter, var in (
-            match(posterior, self.model) if isinstance(posterior, DiagonalPosterior) else ()
-        ):
-            key = name, parameter.device, variance_dtype(parameter)
-            if (moved := self._placed.get(key)) is None:
-                # Tensors made in inference mode could not serve a later call that wants gradients.
-                with torch.inference_mode(False):
-                    moved = var.to(*key[1:])
-            placed[key] = variances[id(parameter)] = moved
-        self._placed = placed
-        return Call(without_own_noise(self.model, variances), args, kwargs, self._output, variances)
-
-    def _chosen_method(self, call: Call) -> str:
-        if self._method != "auto":
-            return self._method
-        # An output costs the adjoint what a sample costs the tangents, and it has no sampling noise.
-        with ordinary_pass(call) as run:
-            _, outputs = examples_and_outputs(run())
-        return "adjoint" if outputs <= (self._num_samples or _DEFAULT_SAMPLES) else "tangents"
-
     def _eagerly(self, args: tuple, kwargs: dict[str, Any]) -> Prediction:
-        call = self._bind(args, kwargs)
-        prediction = self._predict(call, method := self._chosen_method(call))
-        # Only now, so that a call which fails decides nothing for "auto".
-        self._method = method
-        if self._posterior is not None and self._calibration is None:
-            self._posterior._check_noise(has_output=self._output is not None)
+        before = self.pipeline
+        request = before.request(self.model, args, kwargs)
+        pipeline = before.chosen(request)
+        prediction = pipeline.prediction(pipeline.estimate(request))
+        if pipeline is not before:  # Only now, so that a call which fails decides nothing for "auto".
+            self.pipeline = replace(self.pipeline, estimator=pipeline.estimator)
+        posterior, has_output = pipeline.posterior, pipeline.output is not None
+        if (
+            posterior.noise_var is not None
+            and not self.calibration
+            and posterior.origin.had_output == (not has_output)
+        ):
+            warnings.warn(
+                f"the posterior was fitted {'without' if has_output else 'with'} output=, unlike this "
+                "Predictor, so its noise_var may be in other units. Give both the same one, or calibrate.",
+                stacklevel=2,
+            )
         return prediction
 
-    def _predict(self, call: Call, method: str) -> Prediction:
-        found = self._calibration or Calibration()
-        estimate = self._estimate(call, method, found.layer_scales.get if found.layer_scales else None)
-        return self._prediction(adjusted(estimate, found.scale, found.temperature))
+    def _restore(self, method: str, calibration: Calibration | None) -> None:
+        if (estimator := self._requested.restored(method)) is None:
+            raise ValueError(f'the state was calibrated for method="{method}", not "{self.method}"')
+        self.pipeline = replace(self.pipeline, estimator=estimator, calibration=calibration)
 
-    def _prediction(self, estimate: Estimate) -> Prediction:
-        posterior = self._posterior
-        found = self._calibration or Calibration(noise_var=None if posterior is None else posterior.noise_var)
-        return Prediction(
-            **estimate._asdict(),
-            likelihood=self._likelihood,
-            noise_var=found.noise_var,
-            seed=self._seed,
-            risks=found.risks,
-        )
 
-    def _estimate(self, call: Call, method: str, scales: Scales | None = None) -> Estimate:
-        """Before the output's calibration. Draws are kept only where a likelihood can use them."""
-        keep = self._likelihood is not None
-        if (posterior := correlated(self._posterior)) is not None:
-            return posterior._estimate(call, method, self._num_samples, self._seed, self._top_k, keep)
-        if method == "moments":
-            return self._moments.run(call, self._variant, scales)
-        if method == "adjoint":
-            return adjoint(call, self._top_k)
-        sample = sample_tangents if method == "tangents" else monte_carlo
-        return sample(call, self._num_samples or _DEFAULT_SAMPLES, self._seed, keep)
+# The calibration is not held in buffers, which `.half()` would round. Its keys name the method.
+def _add_calibration(predictor: Predictor, state: dict[str, Any], prefix: str, _: Any) -> None:
+    flat = as_tensors(predictor.calibration) if predictor.calibration else {}
+    state.update({f"{prefix}calibration.{predictor.method}.{key}": x for key, x in flat.items()})
 
-    def _monte_carlo(self, call: Call, num_samples: int, seed: int) -> Estimate:
-        """What an audit compares with."""
-        if (posterior := correlated(self._posterior)) is not None:
-            return posterior._estimate(call, "mc", num_samples, seed, None, False)
-        return monte_carlo(call, num_samples, seed)
+
+def _take_calibration(predictor: Predictor, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    start, flat, missing = f"{prefix}calibration.", {}, rest[2]
+    for key in [key for key in state if key.startswith(start)]:
+        method, name = key.removeprefix(start).split(".", 1)
+        flat[name] = state.pop(key)
+    if flat:
+        predictor._restore(method, from_tensors(flat))
+    elif predictor.calibration is not None:
+        # Otherwise the present calibration would pass for that of the loaded weights.
+        missing.append(start + predictor.method)

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import uqkernels as uq
 from tests.processes import on_two_ranks
+from uqkernels.estimators.moments import MomentPropagation
 
 METHODS = ["moments", "adjoint", "tangents", "mc"]
 
@@ -230,11 +231,11 @@ def test_classes_masked_with_minus_infinity_change_nothing(method):
     assert_close(fitted(-math.inf), fitted(-1e4), rtol=1e-3, atol=1e-4)
 
 
-def test_a_gradient_that_is_not_finite_is_not_passed_over():
+def test_a_gradient_that_is_not_finite_is_not_passed_over(monkeypatch):
     model, x, y = overconfident(20)
 
     predictor = classifier(model)
-    estimate = predictor._estimate
+    estimate = MomentPropagation.estimate
 
     def poisoned(*args):
         found = estimate(*args)
@@ -242,7 +243,7 @@ def test_a_gradient_that_is_not_finite_is_not_passed_over():
             found.var.register_hook(lambda grad: grad * math.nan)
         return found
 
-    predictor._estimate = poisoned
+    monkeypatch.setattr(MomentPropagation, "estimate", poisoned)
     with pytest.warns(UserWarning, match="stopped short"):
         predictor.calibrate([(x, y)], max_steps=2)
 

@@ -59,7 +59,7 @@ def test_the_kernel_of_any_network_is_exact(network, storage, monkeypatch):
         monkeypatch.setattr(terms, "TILE", 40)
     posterior = fit(model, batches(x, y, 3), **GIVEN)
     truth, new = Truth(model, posterior.names, x, y, "classification"), x[:2].flip(-1)
-    assert posterior._form.name == "kernel"
+    assert posterior.form.name == "kernel"
     assert_near(covariance(model, posterior, new), truth.covariance(new, 0.7), 1e-6)
     assert posterior.free_energy.value == pytest.approx(truth.laplace(0.7))
     # Where the data have spoken, the draws have the posterior's variance, not the prior's.
@@ -74,7 +74,7 @@ def test_the_curvature_of_any_network_is_exact(network):
     x, y = torch.cat([x.roll(n, -1) for n in range(10)]), torch.cat([y] * 10)
     posterior = fit(model, batches(x, y, 24), **GIVEN | {"subset": names})
     truth = Truth(model, names, x, y, "classification")
-    assert posterior._form.name == "dense"
+    assert posterior.form.name == "dense"
     assert_near(covariance(model, posterior, x[:2]), truth.covariance(x[:2], 0.7), 1e-6)
 
 
@@ -90,7 +90,7 @@ def test_conjugate_gradients_solve_any_network(network):
 def dense(posterior):
     """The covariance that a Kronecker form stands for, with a block for each parameter."""
     blocks = []
-    for u, v, var in posterior._form.blocks.values():
+    for u, v, var in posterior.form.blocks.values():
         basis = torch.kron(
             *(torch.eye(n).double() if x is None else x for x, n in zip((u, v), var.shape, strict=True))
         )

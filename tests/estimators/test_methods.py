@@ -12,7 +12,8 @@ from torch.testing import assert_close
 
 from tests.engines.zoo import Net, assert_near, build, everywhere, in_float32, jacobians, true_covariance
 from tests.tracing.test_trace import ESCAPES, Step
-from uqkernels.engines.tangents import dual, engine
+from uqkernels.engines.tangents import dual
+from uqkernels.forms.diagonal import Diagonal
 from uqkernels.moments import Moments
 from uqkernels.nn import BayesLinear
 from uqkernels.posteriors.diagonal import DiagonalPosterior
@@ -76,7 +77,7 @@ def test_tangents_do_not_depend_on_the_chunks(name, monkeypatch):
     posterior = everywhere(case.model)
     expected = predict(case, posterior, "tangents", num_samples=5)
     monkeypatch.setattr(dual, "_PIECE", 1)
-    monkeypatch.setattr(engine, "_SAMPLES_PER_PASS", 3)
+    monkeypatch.setattr(Diagonal, "draws_per_pass", 3)
     assert_close(predict(case, posterior, "tangents", num_samples=5).cov, expected.cov)
 
 

@@ -30,7 +30,7 @@ def test_a_version_1_file_opens(form):
         uq.LinearizedPosterior.load(STORED / f"v1_linearized_{form}.safetensors"),
     )
     truth = Truth(model, posterior.names, *data(form), FILES[form][1]["likelihood"])
-    assert (posterior._form.name, posterior.likelihood) == (form, truth.likelihood)
+    assert (posterior.form.name, posterior.likelihood) == (form, truth.likelihood)
     assert abs(posterior.free_energy.value - truth.laplace(2)) < 1e-3 + 3 * posterior.free_energy.error
     expected = truth.covariance(X, 2)
     if form == "draws":

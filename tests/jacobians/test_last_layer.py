@@ -75,7 +75,7 @@ def test_the_last_layer_is_what_the_model_computes_last(ending, size):
     model, x = Ending(end), torch.randn(size, 3).double()
     y = torch.randn_like(model(x))
     posterior = fit(model, batches(x, y), **GIVEN)
-    assert (posterior.names, posterior._form.subspace.is_head) == (names, is_fast)
+    assert (posterior.names, posterior.form.subspace.is_head) == (names, is_fast)
     assert_near(
         covariance(model, posterior, x), Truth(model, names, x, y, "regression").covariance(x, 0.7, 0.2)
     )
@@ -89,7 +89,7 @@ def test_a_write_that_the_fast_path_would_miss_is_refused(end):
 
 def test_the_user_can_name_the_layer():
     model, x, y = problem("regression", 20)
-    assert fit(model, batches(x, y), last_layer="2", **GIVEN)._form.subspace.is_head
+    assert fit(model, batches(x, y), last_layer="2", **GIVEN).form.subspace.is_head
     posterior = fit(model, batches(x, y), last_layer="0", **GIVEN)
     truth = Truth(model, ["0.weight", "0.bias"], x, y, "regression")
     assert_near(covariance(model, posterior, x), truth.covariance(x, 0.7, 0.2))
@@ -110,7 +110,7 @@ def test_a_predictor_may_describe_another_function_of_the_head(likelihood):
 def test_a_squeezed_output_takes_the_fast_path():
     model, x, y = problem("regression", 20, 1)
     posterior = fit(model, batches(x, y[:, 0]), output=lambda y: y.squeeze(-1), **GIVEN)
-    assert posterior._form.subspace.is_head
+    assert posterior.form.subspace.is_head
     assert_near(
         covariance(model, posterior, x),
         Truth(model, posterior.names, x, y, "regression").covariance(x, 0.7, 0.2),

@@ -33,7 +33,7 @@ def fitted(request):
     size, options = FORMS[request.param]
     model, x, y = problem("classification", size, 3, torch.float32)
     posterior = fit(model, batches(x, y, 16), likelihood="classification", prior_precision=2000, **options)
-    assert posterior._form.name == request.param
+    assert posterior.form.name == request.param
     return model, posterior, 2 * torch.randn(40, 3)
 
 

@@ -8,7 +8,8 @@ import torch
 from scipy import integrate, special, stats
 from torch.testing import assert_close
 
-from uqkernels.prediction import Prediction, pieces
+from uqkernels.prediction import pieces
+from uqkernels.prediction.prediction import Prediction
 
 METHODS = ["probs", "probs_var", "max_prob", "entropy", "mutual_information", "aleatoric"]
 

@@ -8,7 +8,7 @@ import torch
 from scipy import stats
 from torch.testing import assert_close
 
-from uqkernels.prediction import Prediction
+from uqkernels.prediction.prediction import Prediction
 
 
 @pytest.mark.parametrize("shape", [(4,), (4, 1), (4, 3)])

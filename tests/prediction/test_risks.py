@@ -2,7 +2,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from uqkernels.prediction import Prediction, RiskCurve
+from uqkernels.prediction.prediction import Prediction
+from uqkernels.prediction.risks import RiskCurve
 
 
 @pytest.mark.parametrize("risk", [0.0, 0.1, 0.25, 0.4, 1.0])

@@ -106,6 +106,10 @@ def own_children(module: torch.nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
 def modules_of(model: torch.nn.Module) -> list[torch.nn.Module]:
     """`model.modules()`, without the names and the nested generators that take most of its time."""
     found: dict[int, torch.nn.Module] = {}

@@ -18,15 +18,13 @@ from uqkernels._core.precision import widened
 from uqkernels._core.torch_internals import leaves
 from uqkernels.curvature import extent
 from uqkernels.curvature.options import ITERATIVE, Options
+from uqkernels.engines.tangents.dual import SAMPLES_PER_PASS
 from uqkernels.jacobians.jacobian import Head, Jacobian, find_last_layer, jacobian_at
 from uqkernels.jacobians.subsets import chosen_parameters
 from uqkernels.jacobians.subspace import Subspace
 from uqkernels.likelihoods import HessianRoot, likelihood_named
 from uqkernels.ops.noise import normals
 from uqkernels.tracing.call import Call, Output
-
-# Vectors that go through the model together.
-SAMPLES_PER_PASS = 16
 
 
 class Step(NamedTuple):
@@ -177,7 +175,9 @@ class GaussNewton:
         return _Repeatable(self.model, batch, self.options.output, self._autocast)
 
     def _step(self, batch: Batch, number: int, head: Head | None = None) -> Step:
-        jacobian = head or jacobian_at(self.subspace, self._call(batch), self.parameters)
+        call = self._call(batch)
+        call.parameters = self.parameters
+        jacobian = head or jacobian_at(self.subspace, call)
         if jacobian.mean.dim() == 0:
             raise ValueError(
                 "the output needs a first dimension for the examples. Does the model squeeze it?"

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 import torch
 
 from uqkernels._core.precision import widened
-from uqkernels.curvature.gauss_newton import SAMPLES_PER_PASS, GaussNewton, Step
+from uqkernels.curvature.gauss_newton import GaussNewton, Step
 from uqkernels.curvature.options import ITERATIVE
 from uqkernels.curvature.solvers.direct import SWEEP
 from uqkernels.curvature.solvers.kronecker import LARGEST_FACTOR
+from uqkernels.engines.tangents.dual import SAMPLES_PER_PASS
 from uqkernels.jacobians.jacobian import Head
 from uqkernels.jacobians.terms import rows_of
 from uqkernels.ops.noise import normals

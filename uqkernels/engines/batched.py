@@ -99,8 +99,8 @@ def batched_vjp(
         raise TypeError("names must be a collection of parameter names, got one string")
     if names is None:
         names = [name for name, x in model.named_parameters() if x.is_floating_point()]
-    parameters = named_parameters(model, names, "names")
-    return pull_back(call, parameters, cotangents.detach(), chunk_size or len(cotangents))
+    call.parameters = named_parameters(model, names, "names")
+    return pull_back(call, cotangents.detach(), chunk_size or len(cotangents))
 
 
 def _certain_call(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None, output: Output) -> Call:

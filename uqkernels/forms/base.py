@@ -1,41 +1,39 @@
-"""The forms in which a posterior is stored."""
+"""What an estimator may ask of a posterior."""
 
+import functools
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor
 
-from uqkernels._core.trees import find
+from uqkernels._core.precision import without_autocast
+from uqkernels._core.trees import find, replace
+from uqkernels.engines.tangents.dual import SAMPLES_PER_PASS, LazyDual
 from uqkernels.jacobians.jacobian import Head, Jacobian
 from uqkernels.jacobians.subspace import Subspace
+from uqkernels.ops.variances import Variance
+from uqkernels.tracing.call import Call
+
+# Draws are made about this many elements at a time, and so many are kept for the next call.
+_DRAWN = 1 << 26
 
 
 @dataclass(frozen=True, eq=False)
 class Form(ABC):
-    """A Gaussian with mean zero over the vectors of a subspace. Its other fields are what a file holds."""
+    """A Gaussian with mean zero over a subspace. Its other fields are what a file holds.
+
+    A new form needs `draw` and `covariance`. The other methods are shortcuts, or have defaults that serve.
+    """
 
     name: ClassVar[str]
+    has_covariance: ClassVar[bool] = True
     subspace: Subspace
-
-    def state(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)[1:]}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"subspace": self.subspace, **self.state()}
-
-    @property
-    def device(self) -> torch.device:
-        return find(Tensor, self.state())[0].device
 
     @abstractmethod
     def draw(self, seed: int, first: int, count: int) -> Tensor:
         """[count, P]. A seed and a draw's number fix that draw."""
-
-
-class Closed(Form):
-    """A form that has the covariance itself."""
 
     @abstractmethod
     def covariance(self, jacobian: Jacobian, cotangents: Tensor) -> Tensor:
@@ -44,3 +42,49 @@ class Closed(Form):
     def of_head(self, head: Head, chosen: Tensor | None) -> Tensor | None:
         """A faster way to the variance of a head's output, or to the covariance of its `chosen`, [B, K]."""
         return None
+
+    def independent(self) -> Mapping[str, Variance] | None:
+        """The variance of each parameter by name, if all elements are independent."""
+        return None
+
+    def unlimited(self) -> "Form":
+        """A form with this covariance that can make any number of draws, from any seed."""
+        return self
+
+    @property
+    def draws_per_pass(self) -> int:
+        return max(min(_DRAWN // self.subspace.size, SAMPLES_PER_PASS), 1)
+
+    def perturbations(self, call: Call, seed: int, first: int, count: int) -> dict[str, LazyDual]:
+        """Each of the call's uncertain parameters by name, with those draws as its tangents."""
+        if seed not in self._kept_draws:
+            self._kept_draws.clear()
+        kept = self._kept_draws.setdefault(seed, {})
+        if (draws := kept.get((first, count))) is None:
+            with without_autocast(self.tensors()[0].device):
+                draws = self.draw(seed, first, count)
+            if (sum(map(len, list(kept.values()))) + count) * self.subspace.size <= _DRAWN:
+                kept[first, count] = draws
+        by_name = self.subspace.by_parameter(draws)
+        return {name: LazyDual.of(x, by_name[name]) for name, x in call.parameters.items()}
+
+    def state(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)[1:]}
+
+    def tensors(self) -> list[Tensor]:
+        return find(Tensor, self.state())
+
+    def mapped(self, func: Callable[[Tensor], Tensor]) -> "Form":
+        return type(self)(self.subspace, **replace(Tensor, func, self.state()))
+
+    def beside(self, parameters: Mapping[str, Tensor]) -> "Form":
+        """This form on the device of its parameters."""
+        device = next(iter(parameters.values())).device
+        return self if self.tensors()[0].device == device else self.mapped(lambda x: x.to(device))
+
+    @functools.cached_property
+    def _kept_draws(self) -> dict[int, dict[tuple[int, int], Tensor]]:
+        return {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"subspace": self.subspace, **self.state()}

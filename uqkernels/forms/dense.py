@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from uqkernels._core.memory import parts
-from uqkernels.forms.base import Closed
+from uqkernels.forms.base import Form
 from uqkernels.jacobians.jacobian import Head, Jacobian, full_rows
 from uqkernels.ops.noise import normals
 
 
 @dataclass(frozen=True, eq=False)
-class Dense(Closed):
+class Dense(Form):
     """The covariance is RRᵀ for this `root`, [P, P]."""
 
     name = "dense"

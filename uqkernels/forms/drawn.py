@@ -5,15 +5,29 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from uqkernels.forms.base import Form
+from uqkernels.jacobians.jacobian import Jacobian
 from uqkernels.ops.noise import normals
 
 
 @dataclass(frozen=True, eq=False)
 class Drawn(Form):
-    """S draws, [S, P]. New ones come from the Gaussian that has their covariance."""
+    """S draws, [S, P], which are the same for every seed."""
 
-    name = "draws"
+    name, has_covariance = "draws", False
     draws: Tensor
 
+    def draw(self, seed: int, first: int, count: int) -> Tensor:
+        if first + count > len(self.draws):
+            raise ValueError(f"num_samples is too large: the posterior stores {len(self.draws)} draws")
+        return self.draws[first : first + count]
+
+    def covariance(self, jacobian: Jacobian, cotangents: Tensor) -> Tensor:
+        raise TypeError("draws give a covariance only as tangents")
+
+    def unlimited(self) -> Form:
+        return _Combinations(self.subspace, self.draws)
+
+
+class _Combinations(Drawn):
     def draw(self, seed: int, first: int, count: int) -> Tensor:
         return normals(self.draws[:, 0], seed, 0, first, count) @ self.draws / len(self.draws) ** 0.5

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from uqkernels._core.trees import find
-from uqkernels.forms.base import Closed
+from uqkernels.forms.base import Form
 from uqkernels.jacobians import terms
 from uqkernels.jacobians.jacobian import Jacobian
 from uqkernels.jacobians.terms import Tiles
@@ -15,7 +15,7 @@ from uqkernels.ops.noise import normals
 
 
 @dataclass(frozen=True, eq=False)
-class Kernel(Closed):
+class Kernel(Form):
     """The covariance is (I − Gᵀ(LLᵀ)⁻¹G)/λ, where LLᵀ = GGᵀ + τ. That difference needs float64."""
 
     name = "kernel"
@@ -40,7 +40,7 @@ class Kernel(Closed):
     def covariance(self, jacobian: Jacobian, cotangents: Tensor) -> Tensor:
         count = len(cotangents)
         size = cotangents.shape[:2].numel()
-        queries, _ = terms.joined([(terms.rows_of(jacobian, cotangents), size)], self.device)
+        queries, _ = terms.joined([(terms.rows_of(jacobian, cotangents), size)], self.lower.device)
         step, results = max(terms.TILE // count, 1) * count, []
         for first in range(0, size, step):
             width, tiles = min(step, size - first), terms.tiled(terms.window(queries, first, first + step))

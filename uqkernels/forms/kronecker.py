@@ -10,13 +10,13 @@ from torch import Tensor
 from uqkernels._core.memory import parts
 from uqkernels.engines.adjoint.covariance import covariance
 from uqkernels.engines.adjoint.gradients import Gradient, Lookup, Outer, Stacked, factored, outers, whole
-from uqkernels.forms.base import Closed
+from uqkernels.forms.base import Form
 from uqkernels.jacobians.jacobian import Head, Jacobian
 from uqkernels.ops.noise import normals
 
 
 @dataclass(frozen=True, eq=False)
-class Kronecker(Closed):
+class Kronecker(Form):
     """Each block is U Z Vᵀ, for independent Z. `blocks` has U, V and the variances of Z. None is I."""
 
     name = "kronecker"

@@ -1,7 +1,9 @@
 """The model's Jacobian in a subspace of its parameters, on one batch."""
 
 import functools
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
+from types import MappingProxyType
 
 import torch
 import torch.nn.functional as F
@@ -16,11 +18,12 @@ from uqkernels.engines.adjoint.gradients import (
     total,
     whole,
 )
-from uqkernels.engines.tangents.dual import Dual
+from uqkernels.engines.tangents.dual import LazyDual
 from uqkernels.engines.tangents.engine import push_forward
 from uqkernels.jacobians.last_layer import HeadTracker, LastLayerSearch, Product
 from uqkernels.jacobians.subsets import chosen_parameters
 from uqkernels.jacobians.subspace import Subspace
+from uqkernels.moments import Moments
 from uqkernels.tracing.call import Call
 from uqkernels.tracing.errors import UnsupportedOpError
 from uqkernels.tracing.names import canonical_parameters
@@ -49,7 +52,38 @@ def find_last_layer(call: Call, name: str | None) -> tuple[Subspace, "Head | Non
     return Subspace.of(chosen_parameters(call.model, [names[key] for key in found])), None
 
 
-class Head:
+class Jacobian(ABC):
+    """The derivative of a call's output, its `mean`, in the vectors of a subspace.
+
+    Attributes:
+        inputs: the call's uncertain inputs. `gradients` gives theirs too, under their keys.
+        is_last_sweep: set it before the last use of `gradients`, which then frees memory as it goes.
+    """
+
+    mean: Tensor
+    inputs: Mapping[int, Moments] = MappingProxyType({})
+    is_last_sweep = False
+
+    @abstractmethod
+    def tangents(
+        self, parameters: Mapping[str, LazyDual], inputs: Mapping[int, LazyDual], count: int, *, repeats: bool
+    ) -> tuple[Tensor, Tensor]:
+        """The output and its tangents, from those of parameters and inputs."""
+
+    @abstractmethod
+    def push(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
+        """The output, and J times each vector."""
+
+    @abstractmethod
+    def pull(self, cotangents: Tensor, out: Tensor) -> None:
+        """Adds Jᵀ times each cotangent to `out`."""
+
+    @abstractmethod
+    def gradients(self, cotangents: Tensor) -> Iterator[Piece]:
+        """Jᵀ times each cotangent, for each example apart."""
+
+
+class Head(Jacobian):
     """The output is `features`, [B, T, D], times the block. No product here runs the model again."""
 
     def __init__(self, subspace: Subspace, mean: Tensor, features: Tensor) -> None:
@@ -64,66 +98,76 @@ class Head:
         features = features.clone() if product.bias is None else F.pad(features, (0, 1), value=1)
         return cls(subspace, output.detach(), features)
 
+    def tangents(
+        self, parameters: Mapping[str, LazyDual], inputs: Mapping[int, LazyDual], count: int, *, repeats: bool
+    ) -> tuple[Tensor, Tensor]:
+        pieces = [x.draw(0, count).view(count, self.shape[0], -1) for x in parameters.values()]
+        return self.push(torch.cat(pieces, 2) if len(pieces) > 1 else pieces[0])
+
     def push(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
-        """The output, and J times each vector."""
         with without_autocast(self.mean.device):
             rows = vectors.reshape(-1, self.shape[1]).to(self.features) @ self.features.flatten(0, 1).T
         return self.mean, rows.unflatten(0, (len(vectors), -1)).mT.reshape(len(vectors), *self.mean.shape)
 
     def pull(self, cotangents: Tensor, out: Tensor) -> None:
-        """Adds Jᵀ times each cotangent to `out`."""
         rows = cotangents.reshape(len(cotangents), -1, self.shape[0]).to(self.features)
         out += (rows.mT @ self.features.flatten(0, 1)).flatten(1)
 
     def gradients(self, cotangents: Tensor) -> Iterator[Piece]:
-        """Jᵀ times each cotangent, for each example apart."""
         grads = cotangents.reshape(len(cotangents), *self.features.shape[:2], self.shape[0])
         yield self.name, [Outer(grads, self.features)], 0, len(self.features)
 
 
-class Network:
-    """Any parameters, through the tangents and adjoint engines. It has the methods of `Head`."""
+class Network(Jacobian):
+    """Any parameters, through the tangents and adjoint engines."""
 
-    def __init__(self, subspace: Subspace, call: Call, parameters: Mapping[str, Tensor]) -> None:
-        self._scope, self._call, self._parameters = subspace, call, parameters
+    def __init__(self, subspace: Subspace, call: Call) -> None:
+        self._subspace, self._call, self.inputs = subspace, call, call.inputs
 
     @functools.cached_property
     def _recording(self) -> Recording:
-        return Recording(self._call, self._parameters)
+        return Recording(self._call)
 
     @property
-    def mean(self) -> Tensor:
+    def mean(self) -> Tensor:  # type: ignore[override]
         return self._recording.mean
 
+    def tangents(
+        self, parameters: Mapping[str, LazyDual], inputs: Mapping[int, LazyDual], count: int, *, repeats: bool
+    ) -> tuple[Tensor, Tensor]:
+        by_id = {id(x.mean): x for x in parameters.values()}
+        return push_forward(self._call, by_id, inputs, count, repeats=repeats)
+
     def push(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
-        tangents = self._scope.by_parameter(vectors)
-        duals = {id(x): Dual(x, tangents[name].contiguous()) for name, x in self._parameters.items()}
-        mean, pushed = push_forward(self._call, duals, {}, len(vectors), repeats=True)
+        by_name = self._subspace.by_parameter(vectors)
+        duals = {name: LazyDual.of(x, by_name[name]) for name, x in self._call.parameters.items()}
+        mean, pushed = self.tangents(duals, {}, len(vectors), repeats=True)
         return mean, widened(pushed)
 
     def pull(self, cotangents: Tensor, out: Tensor) -> None:
-        sums = self._scope.by_parameter(out)
+        sums = self._subspace.by_parameter(out)
         for name, gradients, *_ in self._sweep(cotangents, apart=False):
             sums[name] += total(gradients, 0)
 
     def gradients(self, cotangents: Tensor) -> Iterator[Piece]:
-        if not self._scope.is_head:
+        if not self._subspace.is_head:
             yield from self._sweep(cotangents, apart=True)
             return
         # A head whose result is worked on further. Its weight and bias come apart, and must be joined.
-        ((block, shape),), count, size = self._scope.blocks.items(), len(cotangents), len(self.mean)
-        joined = widened(self.mean).new_zeros(count * size, self._scope.size)
-        views = {name: x.unflatten(0, (count, size)) for name, x in self._scope.by_parameter(joined).items()}
+        ((block, shape),), count, size = self._subspace.blocks.items(), len(cotangents), len(self.mean)
+        joined = widened(self.mean).new_zeros(count * size, self._subspace.size)
+        views = {
+            name: x.unflatten(0, (count, size)) for name, x in self._subspace.by_parameter(joined).items()
+        }
         for name, gradients, first, examples in self._sweep(cotangents, apart=True):
             grads = torch.cat(list(whole(gradients, examples)), 1)
             views[name][:, first : first + examples] = grads.view(count, examples, *views[name].shape[2:])
         yield block, [Stacked(joined.view(count, size, *shape))], 0, size
 
     def _sweep(self, cotangents: Tensor, *, apart: bool) -> Iterator[Piece]:
-        return self._recording.gradients(cotangents.to(self.mean.dtype), release=False, apart=apart)
-
-
-Jacobian = Head | Network
+        return self._recording.gradients(
+            cotangents.to(self.mean.dtype), release=self.is_last_sweep, apart=apart
+        )
 
 
 def full_rows(subspace: Subspace, jacobian: Jacobian, cotangents: Tensor, dtype: torch.dtype) -> Tensor:
@@ -139,17 +183,17 @@ def full_rows(subspace: Subspace, jacobian: Jacobian, cotangents: Tensor, dtype:
     return rows.view(count, size, -1)
 
 
-def jacobian_at(subspace: Subspace, call: Call, parameters: Mapping[str, Tensor]) -> Jacobian:
+def jacobian_at(subspace: Subspace, call: Call) -> Jacobian:
     if not subspace.is_head:
-        return Network(subspace, call, parameters)
-    weight, bias = (*parameters.values(), None)[:2]
+        return Network(subspace, call)
+    weight, bias = (*call.parameters.values(), None)[:2]
     output, product = HeadTracker(weight).run(call)
     if product and product.bias is bias and (head := Head.of(subspace, output, product)):
         return head
-    network = Network(subspace, call, parameters)
+    network = Network(subspace, call)
     if subspace.is_tied or not torch.allclose(network.mean, output, 1e-2, 1e-2, equal_nan=True):
         raise UnsupportedOpError(
-            f"this output is not the result of {next(iter(parameters))!r}, as it was in the fit. "
+            f"this output is not the result of {next(iter(call.parameters))!r}, as it was in the fit. "
             "Pass the same output= here as there."
         )
     return network

@@ -8,7 +8,6 @@ import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -61,17 +60,7 @@ class Subspace:
         for name, x in parameters.items():
             if x.shape != self.shapes[name]:
                 raise ValueError(
-                    f"the posterior of {name!r} has shape {self.shapes[name]}, "
+                    f"the variance of {name!r} has shape {self.shapes[name]}, "
                     f"but the parameter has shape {tuple(x.shape)}"
                 )
         return parameters
-
-
-def packed(subspace: Subspace) -> dict[str, Any]:
-    return {"shapes": subspace.shapes, "is_head": subspace.is_head, "is_tied": subspace.is_tied}
-
-
-def unpacked(state: Mapping[str, Any]) -> Subspace:
-    return Subspace(
-        {name: tuple(x) for name, x in state["shapes"].items()}, state["is_head"], state["is_tied"]
-    )

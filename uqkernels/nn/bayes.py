@@ -15,7 +15,7 @@ from uqkernels._core.checks import mean_and_var
 from uqkernels._core.precision import variance_dtype
 from uqkernels.backends.reference.linear import layer_moments
 from uqkernels.moments import Moments
-from uqkernels.nn.variational import Variational
+from uqkernels.nn.variational import Variational, check_variances
 from uqkernels.ops.linear import linear_moments
 from uqkernels.ops.reparam import reparam_kl
 
@@ -28,6 +28,8 @@ class BayesLayer(Variational, ABC):
     weight_log_var: Tensor
     bias_log_var: Any
 
+    local_reparam: bool
+
     def __init__(
         self,
         *args: Any,
@@ -37,18 +39,7 @@ class BayesLayer(Variational, ABC):
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
-        self._add_posterior(prior_var, initial_var, local_reparam)
-
-    def _add_posterior(self, prior_var: float, initial_var: float, local_reparam: bool) -> None:
-        self._set_variances(prior_var, initial_var)
-        self.local_reparam = local_reparam
-        for name, mean in (("weight_log_var", self.weight), ("bias_log_var", self.bias)):
-            self.register_parameter(
-                name,
-                None
-                if mean is None
-                else nn.Parameter(torch.full_like(mean, math.log(initial_var)), mean.requires_grad),
-            )
+        add_posterior(self, prior_var, initial_var, local_reparam)
 
     def reset_parameters(self) -> None:
         super().reset_parameters()  # type: ignore[misc]
@@ -132,3 +123,16 @@ class BayesConv2d(BayesLayer, nn.Conv2d):
             x, x_var = mean_and_var(x, x_var)
             x_var = x_var.masked_fill(x_var < 0, torch.nan)
         return layer_moments(x, x_var, self.weight, self.bias, weight_var, bias_var, self._product)
+
+
+def add_posterior(layer: BayesLayer, prior_var: float, initial_var: float, local_reparam: bool) -> None:
+    check_variances(prior_var, initial_var)
+    layer.prior_var, layer.initial_var = float(prior_var), float(initial_var)
+    layer.local_reparam = local_reparam
+    for name, mean in (("weight_log_var", layer.weight), ("bias_log_var", layer.bias)):
+        layer.register_parameter(
+            name,
+            None
+            if mean is None
+            else nn.Parameter(torch.full_like(mean, math.log(initial_var)), mean.requires_grad),
+        )

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from uqkernels.nn.bayes import BayesConv2d, BayesLayer, BayesLinear
+from uqkernels._core import torch_internals
+from uqkernels.nn.bayes import BayesConv2d, BayesLayer, BayesLinear, add_posterior
 from uqkernels.nn.eve import EVE
 from uqkernels.nn.variational import Model, check_model, check_variances
 
@@ -98,7 +99,7 @@ def to_bayes(
     for layer in set(layers.values()):
         # Changing the class keeps the layer's hooks, and every reference to it or to its parameters.
         layer.__class__ = _BAYESIAN[type(layer)]
-        layer._add_posterior(prior_var, initial_var, local_reparam)
+        add_posterior(layer, prior_var, initial_var, local_reparam)
     _close_fast_paths(model, set(layers.values()))
     return model
 
@@ -142,7 +143,7 @@ def _as_eve(path: str, linear: Any, options: dict[str, Any]) -> EVE:
     is_transposed = _qualified(type(linear)) == _TRANSPOSED_LINEAR
     if type(linear) is not nn.Linear and not is_transposed:
         raise ValueError(f"{path!r} is a {type(linear).__name__}, not a plain linear layer. Exclude it.")
-    if linear._forward_hooks or linear._forward_pre_hooks:
+    if torch_internals.has_forward_hooks(linear):
         raise ValueError(f"{path!r} has forward hooks, which would be lost. Add them after converting.")
     weight = linear.weight.T if is_transposed else linear.weight
     units, features = weight.shape
@@ -151,7 +152,7 @@ def _as_eve(path: str, linear: Any, options: dict[str, Any]) -> EVE:
     eve.bias[:units] = 0 if linear.bias is None else linear.bias
     eve.weight.requires_grad = linear.weight.requires_grad
     eve.bias.requires_grad = (linear.weight if linear.bias is None else linear.bias).requires_grad
-    eve._host_needs_tensors = True
+    eve.host_needs_tensors = True
     return eve.train(linear.training)
 
 

@@ -18,7 +18,7 @@ class Variational(nn.Module):
     mode: Mode = "sample"
     prior_var: float
     initial_var: float
-    _host_needs_tensors = False
+    host_needs_tensors: bool
 
     def _set_variances(self, prior_var: float, initial_var: float) -> None:
         check_variances(prior_var, initial_var)
@@ -53,7 +53,7 @@ def set_mode(model: Model, mode: Mode) -> Model:
         raise ValueError(f'mode must be "sample", "mean" or "moments", not {mode!r}')
     layers = variational_layers(model)
     for path, layer in layers.items():
-        if mode == "moments" and layer._host_needs_tensors:
+        if mode == "moments" and getattr(layer, "host_needs_tensors", False):
             raise ValueError(
                 f'mode cannot be "moments": the Transformer around {path!r} cannot take a Moments. '
                 'Leave it in "sample" mode, and use Predictor(model, method="moments").'

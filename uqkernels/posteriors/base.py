@@ -1,17 +1,32 @@
 """What all posteriors share."""
 
-import warnings
-from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from uqkernels._core import storage
+from uqkernels.forms.base import Form
 
 _P = TypeVar("_P", bound="Posterior")
 
 
-class Posterior(ABC):
+@dataclass(frozen=True)
+class Origin:
+    """What a fit knew, beyond its result. None is for what it did not.
+
+    Attributes:
+        had_output: whether it was given `output`.
+        outputs: the number of outputs per example.
+        num_samples: the number of draws that a Predictor takes by default.
+    """
+
+    had_output: bool | None = None
+    outputs: int | None = None
+    num_samples: int = 32
+
+
+class Posterior:
     """A Gaussian over some of a model's parameters, whose mean is the model's own values.
 
     Attributes:
@@ -21,52 +36,48 @@ class Posterior(ABC):
 
     likelihood: str | None = None
     noise_var: Tensor | None = None
-    _had_output: bool | None = None  # Whether the fit was given `output`.
+
+    def __init__(self, form: Form) -> None:
+        self.form, self.origin = form, Origin()
 
     def save(self, path: storage.PathLike) -> None:
         """Writes a safetensors file. If that is interrupted, a file already at `path` stays whole."""
-        storage.write(path, self._kind(), self._state())
+        storage.write(path, _kind(type(self)), packed(self))
 
     @classmethod
     def load(cls: type[_P], path: storage.PathLike) -> _P:
         """The posterior that `save` wrote. No code in the file is run."""
-        return cls._from_state(storage.read(path, cls._kind()))
+        return unpacked(storage.read(path, _kind(cls)), cls)
 
-    def _check_noise(self, *, has_output: bool) -> None:
-        """Functions cannot be compared, so this sees only whether there is one."""
-        if self.noise_var is not None and self._had_output not in (None, has_output):
-            warnings.warn(
-                f"the posterior was fitted {'without' if has_output else 'with'} output=, unlike this "
-                "Predictor, so its noise_var may be in other units. Give both the same one, or calibrate.",
-                stacklevel=2,
-            )
-
-    def _state(self) -> dict[str, Any]:
-        fitted = {"likelihood": self.likelihood, "noise_var": self.noise_var, "had_output": self._had_output}
-        return {"kind": self._kind(), "contents": self._pack(), **fitted}
-
-    @classmethod
-    def _kind(cls) -> str:
-        """The name of the public class that this one is, or derives from."""
-        return next(x.__name__ for x in cls.__mro__ if Posterior in x.__bases__)
-
-    @classmethod
-    def _from_state(cls: type[_P], state: dict[str, Any]) -> _P:
-        kinds = {x._kind(): x for x in Posterior.__subclasses__()}
-        posterior: Any = (kinds[state["kind"]] if cls is Posterior else cls)._unpack(state["contents"])
-        posterior.likelihood, posterior.noise_var = state["likelihood"], state["noise_var"]
-        posterior._had_output = state.get("had_output")
-        return posterior
-
-    @abstractmethod
     def _pack(self) -> dict[str, Any]:
         """All but the attributes above, as JSON values and tensors, nested in any way."""
+        raise TypeError(f"a {type(self).__name__} has no file format")
 
     @classmethod
-    @abstractmethod
     def _unpack(cls: type[_P], contents: dict[str, Any]) -> _P:
         """The inverse of `_pack`. It must go on reading every layout that was ever released."""
+        raise TypeError(f"a {cls.__name__} has no file format")
 
-    @abstractmethod
-    def _check(self, model: nn.Module) -> None:
-        """Raises, naming the parameter, unless this posterior fits the model."""
+
+def packed(posterior: Posterior) -> dict[str, Any]:
+    fitted = {"likelihood": posterior.likelihood, "noise_var": posterior.noise_var}
+    contents = posterior._pack()
+    return {
+        "kind": _kind(type(posterior)),
+        "contents": contents,
+        **fitted,
+        "had_output": posterior.origin.had_output,
+    }
+
+
+def unpacked(state: dict[str, Any], cls: Any = None) -> Any:
+    cls = cls or {_kind(x): x for x in Posterior.__subclasses__()}[state["kind"]]
+    posterior = cls._unpack(state["contents"])
+    posterior.likelihood, posterior.noise_var = state["likelihood"], state["noise_var"]
+    posterior.origin = replace(posterior.origin, had_output=state.get("had_output"))
+    return posterior
+
+
+def _kind(cls: type) -> str:
+    """The name of the public class that this one is, or derives from."""
+    return next((x for x in cls.__mro__ if Posterior in x.__bases__), cls).__name__

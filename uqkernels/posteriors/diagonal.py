@@ -14,14 +14,15 @@ from uqkernels._core.data import Data, Distributed
 from uqkernels._core.precision import variance_dtype, widened
 from uqkernels.curvature.solvers.diagonal import Curvature
 from uqkernels.engines.linearization import differentiating
+from uqkernels.forms.diagonal import Diagonal
 from uqkernels.jacobians.subsets import Subset, chosen_parameters
 from uqkernels.likelihoods import likelihood_named
 from uqkernels.ops.variances import RankOne, Variance, expanded
-from uqkernels.posteriors.base import Posterior
+from uqkernels.posteriors.base import Origin, Posterior
 from uqkernels.posteriors.sources.bayes import bayes_variances
 from uqkernels.posteriors.sources.ivon import ivon_variances
 from uqkernels.posteriors.sources.swag import SWAG, swag_variances
-from uqkernels.tracing.call import Call, Output, check_model, named_parameters
+from uqkernels.tracing.call import Call, Output, check_model
 from uqkernels.tracing.names import class_name
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -40,6 +41,7 @@ class DiagonalPosterior(Posterior):
         prior_precision: that of `fit_laplace`, or None.
     """
 
+    form: Diagonal
     prior_precision: float | None = None
 
     def __init__(self, variances: Mapping[str, Tensor]) -> None:
@@ -47,9 +49,7 @@ class DiagonalPosterior(Posterior):
             raise TypeError(f"variances must map parameter names to tensors, got {type(variances).__name__}")
         # Tensors made in inference mode could not serve a later call that wants gradients.
         with torch.inference_mode(False):
-            self._variances: dict[str, Variance] = {
-                name: _checked_copy(name, var) for name, var in variances.items()
-            }
+            super().__init__(Diagonal.of({name: _checked_copy(name, x) for name, x in variances.items()}))
 
     @classmethod
     def relative(cls, model: nn.Module, scale: float) -> "DiagonalPosterior":
@@ -103,7 +103,7 @@ class DiagonalPosterior(Posterior):
         check_count("num_samples", checks.count("num_samples", num_samples))
         seed, family = int(checks.count("seed", seed)), likelihood_named(likelihood)
         given = positive("prior_precision", prior_precision), positive("noise_var", noise_var)
-        if noise_var is not None and likelihood != "regression":
+        if noise_var is not None and not family.has_noise:
             raise ValueError(f'noise_var is for likelihood="regression", not "{likelihood}"')
         parameters, data = chosen_parameters(model, subset), Data(loader, model, distributed=distributed)
         with differentiating():
@@ -114,8 +114,8 @@ class DiagonalPosterior(Posterior):
             variances, precision, noise = curvature.invert(*given)
             posterior = cls(variances)
             posterior.likelihood, posterior.prior_precision = likelihood, precision
-            posterior._had_output = output is not None
-            if likelihood == "regression":
+            posterior.origin = Origin(output is not None)
+            if family.has_noise:
                 posterior.noise_var = next(iter(variances.values())).new_tensor(noise)
         return posterior
 
@@ -158,47 +158,47 @@ class DiagonalPosterior(Posterior):
             raise ValueError(f"rank must be 1, got {rank!r}")
         compressed = copy.copy(self)
         with torch.inference_mode(False):
-            compressed._variances = {
+            variances: dict[str, Variance] = {
                 name: RankOne.fit(var) if isinstance(var, Tensor) and var.dim() > 1 else var
-                for name, var in self._variances.items()
+                for name, var in self.form.variances.items()
             }
+        compressed.form = Diagonal.of(variances)
         return compressed
 
     @property
     def variances(self) -> Mapping[str, Tensor]:
         """The variances by parameter name, each in its full shape. To change them, make a new posterior."""
-        return _Expanded(self._variances)
+        return _Expanded(self.form.variances)
 
     def __repr__(self) -> str:
-        count = sum(var.shape.numel() for var in self._variances.values())
-        form = ", at rank 1" if any(isinstance(var, RankOne) for var in self._variances.values()) else ""
-        return f"DiagonalPosterior({count:,} variances in {len(self._variances)} parameters{form})"
+        variances = self.form.variances
+        rank = ", at rank 1" if any(isinstance(var, RankOne) for var in variances.values()) else ""
+        return (
+            f"DiagonalPosterior({self.form.subspace.size:,} variances in {len(variances)} parameters{rank})"
+        )
 
     def _pack(self) -> dict[str, Any]:
         return {
             "variances": {
                 name: x if isinstance(x, Tensor) else {"rows": x.rows, "columns": x.columns, "shape": x.shape}
-                for name, x in self._variances.items()
+                for name, x in self.form.variances.items()
             },
             "prior_precision": self.prior_precision,
         }
 
     @classmethod
     def _unpack(cls, contents: dict[str, Any]) -> "DiagonalPosterior":
-        posterior = cls({})
-        posterior.prior_precision = contents.get("prior_precision")
-        for name, x in contents["variances"].items():
-            posterior._variances[name] = (
-                _checked_copy(name, x)
-                if isinstance(x, Tensor)
-                else RankOne(
-                    _checked_copy(name, x["rows"]), _checked_copy(name, x["columns"]), torch.Size(x["shape"])
-                )
+        def variance(name: str, x: Any) -> Variance:
+            if isinstance(x, Tensor):
+                return _checked_copy(name, x)
+            return RankOne(
+                _checked_copy(name, x["rows"]), _checked_copy(name, x["columns"]), torch.Size(x["shape"])
             )
-        return posterior
 
-    def _check(self, model: nn.Module) -> None:
-        match(self, model)
+        posterior = cls({})
+        posterior.form = Diagonal.of({name: variance(name, x) for name, x in contents["variances"].items()})
+        posterior.prior_precision = contents.get("prior_precision")
+        return posterior
 
 
 class _Expanded(Mapping[str, Tensor]):
@@ -218,20 +218,6 @@ class _Expanded(Mapping[str, Tensor]):
 
     def __repr__(self) -> str:
         return repr(dict(self))
-
-
-def match(posterior: DiagonalPosterior, model: nn.Module) -> list[tuple[str, Tensor, Variance]]:
-    """Each name with its parameter and its variance, after checking that they fit."""
-    matched = []
-    for name, parameter in named_parameters(model, posterior._variances, "the posterior").items():
-        var = posterior._variances[name]
-        if var.shape != parameter.shape:
-            raise ValueError(
-                f"the variance of {name!r} has shape {tuple(var.shape)}, "
-                f"but the parameter has shape {tuple(parameter.shape)}"
-            )
-        matched.append((name, parameter, var))
-    return matched
 
 
 def _product_weights(module: nn.Module) -> list[Any]:

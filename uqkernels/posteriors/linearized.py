@@ -11,28 +11,22 @@ from uqkernels._core import checks
 from uqkernels._core.checks import check_count
 from uqkernels._core.data import Distributed
 from uqkernels._core.precision import without_autocast
-from uqkernels._core.trees import replace
 from uqkernels.curvature.fit import fit, least_free_energy
 from uqkernels.curvature.free_energy import Comparison, FreeEnergy
-from uqkernels.curvature.gauss_newton import SAMPLES_PER_PASS
 from uqkernels.curvature.options import Options
 from uqkernels.engines.linearization import differentiating
-from uqkernels.engines.spread import Estimate
-from uqkernels.forms.base import Closed, Form
+from uqkernels.forms.base import Form
 from uqkernels.forms.dense import Dense
 from uqkernels.forms.drawn import Drawn
 from uqkernels.forms.kernel import Kernel
 from uqkernels.forms.kronecker import Kronecker
-from uqkernels.jacobians.jacobian import jacobian_at
 from uqkernels.jacobians.subsets import Subset
-from uqkernels.jacobians.subspace import packed, unpacked
-from uqkernels.posteriors import predict
-from uqkernels.posteriors.base import Posterior
-from uqkernels.tracing.call import Call, Output
+from uqkernels.jacobians.subspace import Subspace
+from uqkernels.likelihoods import likelihood_named
+from uqkernels.posteriors.base import Origin, Posterior
+from uqkernels.tracing.call import Output
 
 _FORMS: dict[str, Any] = {form.name: form for form in (Dense, Kernel, Kronecker, Drawn)}
-# New draws are made about this many elements at a time. If that is all, they are kept for the next call.
-_DRAWN = 1 << 26
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -49,16 +43,16 @@ class LinearizedPosterior(Posterior):
         num_samples: the number of draws that a Predictor takes by default.
     """
 
-    _form: Form
+    form: dataclasses.InitVar[Form]
     prior_precision: float
     free_energy: FreeEnergy | None
     solver: str
     residual: float | None
     iterations: int
     num_samples: int
-    _outputs: int
-    _placed: tuple[torch.device, Form] | None = dataclasses.field(default=None, init=False)
-    _drawn: tuple[tuple, list[Tensor]] | None = dataclasses.field(default=None, init=False)
+
+    def __post_init__(self, form: Form) -> None:
+        super().__init__(form)
 
     @classmethod
     def fit(
@@ -128,10 +122,10 @@ class LinearizedPosterior(Posterior):
             residual,
             iterations,
             options.num_samples,
-            plan.outputs,
         )
-        posterior.likelihood, posterior._had_output = likelihood, output is not None
-        if likelihood == "regression":
+        posterior.likelihood = likelihood
+        posterior.origin = Origin(output is not None, plan.outputs, options.num_samples)
+        if likelihood_named(likelihood).has_noise:
             chosen = torch.tensor(choice.scale, dtype=torch.float64, device="cpu")
             posterior.noise_var = chosen if noise_var is None else options.noise_var
         return posterior
@@ -146,7 +140,7 @@ class LinearizedPosterior(Posterior):
         """
         if options.get("solver") == "noise_free" or options.get("probes") == 0:
             raise ValueError('solver="noise_free" and probes=0 give no free energy to compare')
-        if likelihood == "regression" and options.get("solver") != "kronecker":
+        if likelihood_named(likelihood).has_noise and options.get("solver") != "kronecker":
             options.setdefault("free_energy", "exact")
         last = Options(likelihood, subset="last_layer", **options)
         whole = dataclasses.replace(last, subset="all", last_layer=None, num_samples=1)
@@ -156,7 +150,7 @@ class LinearizedPosterior(Posterior):
     @property
     def names(self) -> tuple[str, ...]:
         """Those of the uncertain parameters."""
-        return tuple(self._form.subspace.shapes)
+        return tuple(self.form.subspace.shapes)
 
     def sample(self, num_samples: int | None = None, *, seed: int = 0) -> dict[str, Tensor]:
         """Draws of the parameters' deviations from the model's own, [S, *shape] by name.
@@ -164,15 +158,17 @@ class LinearizedPosterior(Posterior):
         After an iterative solver these are the stored draws, or the first `num_samples` of them.
         """
         check_count("num_samples", num_samples)
-        with differentiating():
-            draws = self._draws(self._form, num_samples, int(checks.count("seed", seed)))
-            return self._form.subspace.by_parameter(torch.cat(list(draws)))
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_placed": None, "_drawn": None}
+        count, step, seed = (
+            num_samples or self.num_samples,
+            self.form.draws_per_pass,
+            int(checks.count("seed", seed)),
+        )
+        with differentiating(), without_autocast(self.form.tensors()[0].device):
+            draws = [self.form.draw(seed, first, min(step, count - first)) for first in range(0, count, step)]
+            return self.form.subspace.by_parameter(torch.cat(draws))
 
     def __repr__(self) -> str:
-        subspace = self._form.subspace
+        subspace = self.form.subspace
         where = (
             ", ".join(subspace.shapes) if len(subspace.shapes) <= 2 else f"{len(subspace.shapes)} parameters"
         )
@@ -182,80 +178,12 @@ class LinearizedPosterior(Posterior):
         facts += [f"free_energy={self.free_energy}"] if self.free_energy else []
         return f"LinearizedPosterior({', '.join(facts)})"
 
-    @property
-    def _methods(self) -> tuple[str, ...]:
-        if not isinstance(self._form, Closed):
-            return "tangents", "mc"
-        # An output costs the adjoint what a draw costs the tangents.
-        is_cheap = self._form.subspace.is_head or self._outputs <= self.num_samples
-        return ("adjoint", "tangents", "mc") if is_cheap else ("tangents", "adjoint", "mc")
-
-    def _estimate(
-        self,
-        call: Call,
-        method: str,
-        num_samples: int | None,
-        seed: int,
-        top_k: int | None,
-        keep_samples: bool,
-    ) -> Estimate:
-        if call.inputs:
-            raise TypeError(
-                "a LinearizedPosterior takes certain inputs, not Moments. A DiagonalPosterior carries both."
-            )
-        subspace = self._form.subspace
-        parameters = subspace.parameters(call.model)
-        with differentiating():
-            form = self._on(next(iter(parameters.values())).device)
-            if method == "mc":
-                if (num_samples or self.num_samples) < 2:
-                    raise ValueError('num_samples must be at least 2 for method="mc"')
-                draws = self._draws(form, num_samples, seed, anew=num_samples is not None)
-                return predict.monte_carlo(call, subspace, parameters, draws, seed, keep_samples)
-            if method == "tangents":
-                draws = self._draws(form, num_samples, seed)
-                return predict.tangents(jacobian_at(subspace, call, parameters), draws, keep_samples)
-            assert isinstance(form, Closed)
-            return predict.exact(form, jacobian_at(subspace, call, parameters), top_k)
-
-    def _draws(self, form: Form, count: int | None, seed: int, *, anew: bool = False) -> Iterable[Tensor]:
-        """Chunks of draws: those that the form stores, if it does and they are not wanted `anew`."""
-        count = count or self.num_samples
-        if isinstance(form, Drawn) and not anew:
-            if count > self.num_samples:
-                raise ValueError(f"num_samples is {count}, but the posterior stores {self.num_samples} draws")
-            return form.draws[:count].split(SAMPLES_PER_PASS)
-        if (drawn := self._drawn) and drawn[0] == (form, count, seed):
-            return drawn[1]
-        step = max(min(_DRAWN // form.subspace.size, SAMPLES_PER_PASS), 1)
-
-        def draw(first: int) -> Tensor:
-            with without_autocast(form.device):
-                return form.draw(seed, first, min(step, count - first))
-
-        chunks = map(draw, range(0, count, step))
-        if count * form.subspace.size > _DRAWN:
-            return chunks
-        drawn = self._drawn = (form, count, seed), list(chunks)
-        return drawn[1]
-
-    def _on(self, device: torch.device) -> Form:
-        if self._form.device == device:
-            return self._form
-        if not (placed := self._placed) or placed[0] != device:
-            state = replace(Tensor, lambda x: x.to(device), self._form.state())
-            placed = self._placed = device, type(self._form)(self._form.subspace, **state)
-        return placed[1]
-
-    def _check(self, model: nn.Module) -> None:
-        self._form.subspace.parameters(model)
-
     def _pack(self) -> dict[str, Any]:
         return {
-            "scope": packed(self._form.subspace),
-            "form": self._form.name,
-            "state": self._form.state(),
-            "outputs": self._outputs,
+            "scope": dataclasses.asdict(self.form.subspace),
+            "form": self.form.name,
+            "state": self.form.state(),
+            "outputs": self.origin.outputs,
             "prior_precision": self.prior_precision,
             "free_energy": self.free_energy,
             "solver": self.solver,
@@ -266,9 +194,14 @@ class LinearizedPosterior(Posterior):
 
     @classmethod
     def _unpack(cls, contents: dict[str, Any]) -> "LinearizedPosterior":
-        return cls(
-            _FORMS[contents["form"]](unpacked(contents["scope"]), **contents["state"]),
+        scope = contents["scope"] | {
+            "shapes": {name: tuple(x) for name, x in contents["scope"]["shapes"].items()}
+        }
+        posterior = cls(
+            _FORMS[contents["form"]](Subspace(**scope), **contents["state"]),
             contents["prior_precision"],
             contents["free_energy"] and FreeEnergy(*contents["free_energy"]),
-            *(contents[name] for name in ("solver", "residual", "iterations", "num_samples", "outputs")),
+            *(contents[name] for name in ("solver", "residual", "iterations", "num_samples")),
         )
+        posterior.origin = Origin(None, contents["outputs"], posterior.num_samples)
+        return posterior

@@ -1,9 +1,8 @@
 """One call of a model: its arguments, which of them are uncertain, and the tensor to describe."""
 
 import copy
-import itertools
+import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,20 +12,10 @@ from uqkernels._core import torch_internals
 from uqkernels._core.precision import variance_dtype
 from uqkernels.moments import Moments
 from uqkernels.ops.operands import check_moments
-from uqkernels.ops.variances import Variance
 from uqkernels.tracing.caches import Caches, GivenCaches, is_cache
 from uqkernels.tracing.names import find_parameters
 
 Output = Callable[[Any], Tensor] | None
-
-
-@dataclass(frozen=True)
-class Uncertain:
-    """A parameter or an input with a variance. Its `stream` of random numbers is its own."""
-
-    mean: Tensor
-    var: Variance
-    stream: int
 
 
 class Call:
@@ -36,8 +25,8 @@ class Call:
 
     Attributes:
         all_parameters: the model's parameters, in its order.
-        parameters: the uncertain parameters, by their id.
-        inputs: the uncertain inputs, by the id of their `Moments`.
+        parameters: the uncertain parameters, by name.
+        inputs: the uncertain inputs, by the id of the `Moments` that was passed.
         caches: gives each pass its key-value caches.
     """
 
@@ -47,7 +36,7 @@ class Call:
         args: Any,
         kwargs: Mapping[str, Any] | None,
         output: Output,
-        variances: Mapping[int, Variance] | None = None,
+        parameters: Mapping[str, Tensor] | None = None,
     ) -> None:
         check_model(model, output)
         self.model, self._output = model, output
@@ -55,14 +44,8 @@ class Call:
         self._leaves = torch_internals.leaves(self._arguments, Moments)
 
         self.all_parameters = torch_internals.parameters_of(model)
-        # Streams follow the model's order, so a parameter's draws do not depend on the rest of the posterior.
-        streams = itertools.count()
-        self.parameters = {
-            id(parameter): Uncertain(parameter, variances[id(parameter)], stream)
-            for parameter, stream in zip(self.all_parameters, streams, strict=False)
-            if variances and id(parameter) in variances
-        }
-        self.inputs: dict[int, Uncertain] = {}
+        self.parameters = dict(parameters or {})
+        self.inputs: dict[int, Moments] = {}
         self._means: dict[int, Tensor] = {}
         for x in self._leaves:
             if isinstance(x, Moments) and id(x) not in self._means:
@@ -70,11 +53,21 @@ class Call:
                 self._means[id(x)] = mean
                 if var is not None:
                     var = var.to(variance_dtype(mean))
-                    self.inputs[id(x)] = Uncertain(mean, var.masked_fill(var < 0, torch.nan), next(streams))
+                    self.inputs[id(x)] = Moments(mean, var.masked_fill(var < 0, torch.nan))
         self._given_caches = [x for x in self._leaves if is_cache(x)]
         self.caches = (
             GivenCaches(self._given_caches, bool(self.parameters)) if self._given_caches else Caches()
         )
+
+    @functools.cached_property
+    def streams(self) -> dict[int, int]:
+        """A stream of random numbers for each parameter and input, whatever else the posterior covers."""
+        return {key: n for n, key in enumerate([*map(id, self.all_parameters), *self.inputs])}
+
+    def with_model(self, replica: nn.Module) -> "Call":
+        call = copy.copy(self)
+        call.model = replica
+        return call
 
     def wants_grad(self) -> bool:
         tensors = (x for leaf in self._leaves for x in (leaf if isinstance(leaf, Moments) else [leaf]))

@@ -7,8 +7,7 @@ from torch import nn
 
 import uqkernels as uq
 from uqkernels import baselines
-from uqkernels.calibration import adjusted
-from uqkernels.engines.spread import Estimate
+from uqkernels.prediction.estimate import Estimate
 
 RISK = 0.05  # What `abstain` is asked for.
 REFERENCE_BATCHES = 8
@@ -78,7 +77,7 @@ def evaluate(predictor, task, pairs, max_steps):
 
 def unscaled(prediction, scale):
     """Undoes the one scale, which saves running the model again."""
-    estimate = adjusted(Estimate(*(getattr(prediction, name) for name in Estimate._fields)), 1 / scale)
+    estimate = Estimate(*(getattr(prediction, name) for name in Estimate._fields)).adjusted(1 / scale)
     return uq.Prediction(**estimate._asdict(), likelihood="classification", seed=prediction.seed)
 
 

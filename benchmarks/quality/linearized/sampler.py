@@ -55,12 +55,13 @@ def sample(model, names, loader, *, count, epochs, rate):
 
 def as_posterior(deltas, like):
     """The draws in place of those of `like`, so that the same code calibrates and scores both."""
-    subspace, count = like._form.subspace, len(next(iter(deltas.values())))
+    subspace, count = like.form.subspace, len(next(iter(deltas.values())))
     draws = torch.zeros(count, subspace.size)
     for view, delta in zip(subspace.by_parameter(draws).values(), deltas.values(), strict=True):
         view.copy_(delta)
     posterior = dataclasses.replace(
-        like, _form=Drawn(subspace, draws / like.prior_precision**0.5), num_samples=count
+        like, form=Drawn(subspace, draws / like.prior_precision**0.5), num_samples=count
     )
     posterior.likelihood, posterior.noise_var = like.likelihood, like.noise_var
+    posterior.origin = dataclasses.replace(like.origin, num_samples=count)
     return posterior

@@ -9,8 +9,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from uqkernels.curvature.gauss_newton import SAMPLES_PER_PASS, GaussNewton, finite
+from uqkernels.curvature.gauss_newton import GaussNewton, finite
 from uqkernels.curvature.progress import progress, warn
+from uqkernels.engines.tangents.dual import SAMPLES_PER_PASS
 from uqkernels.ops.noise import normals
 
 TOLERANCE = 0.1

@@ -29,7 +29,8 @@ class Curvature:
         self._decisions, self._squared_error = 0, 0.0
 
     def add(self, call: Call, batch: Batch, num_samples: int, seed: int) -> None:
-        recording = Recording(call, self._parameters)
+        call.parameters = dict(self._parameters)
+        recording = Recording(call)
         output = recording.mean
         if output.dim() == 0:
             raise ValueError("the output must have the examples in its first dimension, got a single number")

@@ -8,9 +8,10 @@ import math
 import torch
 from torch import Tensor
 
-from uqkernels.curvature.gauss_newton import SAMPLES_PER_PASS, GaussNewton, Step, finite
+from uqkernels.curvature.gauss_newton import GaussNewton, Step, finite
 from uqkernels.curvature.progress import progress, warn
 from uqkernels.curvature.solvers.conjugate_gradients import prior_draws
+from uqkernels.engines.tangents.dual import SAMPLES_PER_PASS
 
 MOMENTUM = 0.9
 NOISE_FREE_TOLERANCE = 0.01

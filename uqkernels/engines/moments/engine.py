@@ -13,8 +13,8 @@ from uqkernels.engines.moments.activations import Variant
 from uqkernels.engines.moments.gaussian import REGISTERED, Gaussian, lineage_of
 from uqkernels.engines.moments.scales import Fitted, Scales, Sites
 from uqkernels.engines.moments.weights import Parameter, Weight
-from uqkernels.engines.spread import Estimate
-from uqkernels.ops.variances import expanded
+from uqkernels.moments import Moments
+from uqkernels.ops.variances import Variance
 from uqkernels.tracing.call import Call
 from uqkernels.tracing.errors import Refusal
 from uqkernels.tracing.shapes import Move
@@ -80,17 +80,12 @@ class MomentsEngine:
     def __init__(self) -> None:
         self._weights: dict[int, Weight] = {}
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy has other parameters, for which the kept tensors would only take up space."""
-        return {"_weights": {}}
-
-    def refresh(self) -> None:
-        self._weights = {}
-
-    def run(self, call: Call, variant: Variant | None = None, scales: Scales | None = None) -> Estimate:
-        """With `Fitted` scales, the graph reaches those alone: the model is frozen."""
+    def run(
+        self, call: Call, variances: Mapping[int, Variance], variant: Variant, scales: Scales | None
+    ) -> Moments:
+        """`variances` are by the parameters' ids. With `Fitted` scales, the graph reaches those alone."""
         is_fitting = isinstance(scales, Fitted)
-        parameters = self._current(call)
+        parameters = self._current(call, variances)
         frozen = {id(x): x.detach() for x, _ in parameters} if is_fitting else {}
         rules = (
             RULES
@@ -103,18 +98,17 @@ class MomentsEngine:
             if weight.stored is not None
         }
         with torch.set_grad_enabled(is_fitting or call.wants_grad()):
-            inputs = {key: Gaussian(x.mean, expanded(x.var)) for key, x in call.inputs.items()}
+            inputs = {key: Gaussian(x.mean, x.var) for key, x in call.inputs.items()}
             trace = MomentsTrace(call.model, uncertain, rules, frozen)
-            if scales is not None or variant not in (None, Variant()):
-                trace.calibrate(variant or Variant(), scales)
+            if scales is not None or variant != Variant():
+                trace.calibrate(variant, scales)
             result = trace.run(call, inputs)
             if isinstance(result, Tensor):
-                return Estimate(result, torch.zeros_like(result, dtype=variance_dtype(result)))
+                return Moments(result, torch.zeros_like(result, dtype=variance_dtype(result)))
             # Rules pass tensors on where they can, so these may be the caller's or the posterior's own.
-            return Estimate(result.mean.clone(), result.var.clone())
+            return Moments(result.mean.clone(), result.var.clone())
 
-    def _current(self, call: Call) -> list[tuple[Tensor, Weight]]:
-        variances = {key: x.var for key, x in call.parameters.items()}
+    def _current(self, call: Call, variances: Mapping[int, Variance]) -> list[tuple[Tensor, Weight]]:
         weights = {}
         for parameter in call.all_parameters:
             weight, var = self._weights.get(id(parameter)), variances.get(id(parameter))

@@ -5,8 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
+from uqkernels.ops.noise import gaussian_noise, noise_of_rows
+from uqkernels.ops.variances import Variance, expanded, rows_of
 from uqkernels.tracing.trace import Value
 
+# Each pass carries this many samples. The ordinary pass that it repeats adds 3% to its products.
+SAMPLES_PER_PASS = 16
 # Weight perturbations are drawn this many elements at a time, or one sample at a time if that is more.
 _PIECE = 1 << 22
 # Chosen rows are drawn in plain PyTorch, at about this many times the fused kernel's work per element.
@@ -50,7 +54,7 @@ class Dual(Value):
         return out
 
 
-class Drawn(Dual):
+class LazyDual(Dual):
     """A parameter whose tangents are drawn again at each use, the same each time, and never kept."""
 
     def __init__(
@@ -61,11 +65,27 @@ class Drawn(Dual):
         draw_rows: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         """`draw(first, count)` gives those tangents, and `draw_rows(rows)` all of a matrix's `rows`."""
-        self.mean, self.count, self._draw, self._draw_rows = mean, count, draw, draw_rows
+        self.mean, self.count, self.draw, self._draw_rows = mean, count, draw, draw_rows
+
+    @classmethod
+    def of(cls, mean: Tensor, tangent: Tensor) -> "LazyDual":
+        return cls(mean, len(tangent), lambda first, count: tangent[first : first + count].contiguous())
+
+    @classmethod
+    def gaussian(
+        cls, mean: Tensor, var: Variance, seed: int, stream: int, offset: int, total: int
+    ) -> "LazyDual":
+        """With a stream's `total` samples from number `offset` on."""
+        return cls(
+            mean,
+            total,
+            lambda first, count: gaussian_noise(expanded(var), seed, stream, offset + first, count),
+            lambda rows: noise_of_rows(rows_of(var, rows), rows, seed, stream, offset, total),
+        )
 
     @property
     def tangent(self) -> Tensor:
-        return self._draw(0, self.count).to(self.mean.dtype)
+        return self.draw(0, self.count).to(self.mean.dtype)
 
     def parts(self) -> tuple[Tensor, Tensor | None]:
         return self.tangent, None
@@ -74,7 +94,7 @@ class Drawn(Dual):
         step = max(_PIECE // max(self.mean.numel(), 1), 1)
         for first in range(0, self.count, step):
             count = min(step, self.count - first)
-            yield slice(first, first + count), self._draw(first, count).to(self.mean.dtype)
+            yield slice(first, first + count), self.draw(first, count).to(self.mean.dtype)
 
     def rows(self, index: Tensor) -> Tensor:
         if self._draw_rows is None or index.numel() * _ROW_COST > len(self.mean):

@@ -2,38 +2,15 @@
 
 import math
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from uqkernels._core.precision import variance_dtype, without_autocast
-
-# A covariance grows as the square of the outputs per example, so beyond this number it is not formed.
-MAX_JOINT_OUTPUTS = 128
+from uqkernels.prediction.estimate import MAX_JOINT_OUTPUTS, Estimate, deviations, examples_and_outputs
 
 
-class Estimate(NamedTuple):
-    """What an engine returns: fields of a `Prediction`. `samples` are draws of the output, [S, *shape]."""
-
-    mean: Tensor
-    var: Tensor
-    cov: Tensor | None = None
-    indices: Tensor | None = None
-    samples: Tensor | None = None
-
-
-def examples_and_outputs(output: Tensor) -> tuple[int, int]:
-    """The size of the first dimension, and of all the others together."""
-    return math.prod(output.shape[:1]), math.prod(output.shape[1:])
-
-
-def deviations(samples: Tensor, mean: Tensor) -> Tensor:
-    """`samples - mean`, and zero for a logit that is masked with −inf in both."""
-    return (samples - mean).masked_fill_(samples == mean, 0)
-
-
-class Spread:
+class SecondMoments:
     """Sums of squares and of products of deviations from the mean."""
 
     def __init__(self, like: Tensor) -> None:
@@ -63,7 +40,7 @@ def sample_moments(outputs: Iterable[Tensor], keep_samples: bool) -> Estimate:
         if keep_samples:
             samples.append(y)
         if n == 0:
-            mean, spread = y.to(variance_dtype(y), copy=True), Spread(y)
+            mean, spread = y.to(variance_dtype(y), copy=True), SecondMoments(y)
             continue
         # Welford's update, in which nothing large cancels.
         deviation = deviations(y, mean)

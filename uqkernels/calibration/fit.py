@@ -1,22 +1,21 @@
 """Fitting variance scales, the observation noise and an abstention rule to held-out data."""
 
-import math
 import warnings
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, fields
-from typing import Any
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from uqkernels._core.data import Batch, Data
-from uqkernels._core.precision import widened
-from uqkernels.descent import Point, descend
+from uqkernels.calibration.descent import Point, descend
+from uqkernels.calibration.result import Calibration
 from uqkernels.engines.moments.scales import Fitted, Scales
-from uqkernels.engines.spread import Estimate, deviations
 from uqkernels.likelihoods import likelihood_named
-from uqkernels.prediction import Prediction, RiskCurve
+from uqkernels.prediction.estimate import Estimate
+from uqkernels.prediction.prediction import Prediction
+from uqkernels.prediction.risks import RiskCurve
 
 # Each log-scale has a normal prior this wide. It only keeps one that the data leave open from running away.
 _PRIOR_SD = 10.0
@@ -27,68 +26,8 @@ _OUTPUT_TOLERANCE, _LAYER_TOLERANCE = 1e-6, 1e-4
 _OUTPUT_STEPS = 60
 
 
-@dataclass(frozen=True, eq=False)
-class Calibration:
-    """What `Predictor.calibrate` found.
-
-    Attributes:
-        scale: multiplies the variance of the output.
-        layer_scales: for "moments", multiply the variance entering each activation and norm, by its path.
-        temperature: divides the logits. Only temperature scaling fits it.
-        noise_var: for "regression", the observation noise of each output along the last dimension.
-        risks: the held-out risk at each threshold of confidence, which `Prediction.abstain` reads.
-        nll: the held-out negative log-likelihood per decision.
-    """
-
-    scale: float = 1.0
-    layer_scales: Mapping[str, float] = field(default_factory=dict)
-    temperature: float = 1.0
-    noise_var: Tensor | None = None
-    risks: RiskCurve | None = field(default=None, repr=False)
-    nll: float = math.nan
-
-
-def as_tensors(calibration: Calibration) -> dict[str, Tensor]:
-    """The form in which files and state dicts hold a calibration."""
-    flat: dict[str, Any] = {x: getattr(calibration, x) for x in ("scale", "temperature", "noise_var", "nll")}
-    flat |= {f"layer_scales.{site}": x for site, x in calibration.layer_scales.items()}
-    if calibration.risks is not None:
-        flat |= {f"risks.{x.name}": getattr(calibration.risks, x.name) for x in fields(RiskCurve)}
-    return {
-        key: x if isinstance(x, Tensor) else torch.tensor(x, dtype=torch.float64, device="cpu")
-        for key, x in flat.items()
-        if x is not None
-    }
-
-
-def from_tensors(flat: Mapping[str, Tensor]) -> Calibration:
-    def under(prefix: str) -> dict[str, Tensor]:
-        return {key.removeprefix(prefix): x.clone() for key, x in flat.items() if key.startswith(prefix)}
-
-    return Calibration(
-        **{name: float(flat[name]) for name in ("scale", "temperature", "nll")},
-        layer_scales={site: float(x) for site, x in under("layer_scales.").items()},
-        noise_var=under("noise_var").get(""),
-        risks=RiskCurve(**risks) if (risks := under("risks.")) else None,
-    )
-
-
-def adjusted(estimate: Estimate, scale: Tensor | float = 1.0, temperature: Tensor | float = 1.0) -> Estimate:
-    """The estimate with its variance times `scale`, and then the whole output divided by `temperature`."""
-    mean, var, cov, indices, samples = estimate
-    if isinstance(scale, Tensor) or scale != 1:
-        var, cov = var * scale, None if cov is None else cov * scale
-        if samples is not None:
-            samples = mean + deviations(widened(samples), mean) * scale**0.5
-    if isinstance(temperature, Tensor) or temperature != 1:
-        # A logit of −inf would make the temperature's gradient NaN, and half precision would round it.
-        is_finite = mean.isfinite()
-        mean = (widened(mean).where(is_finite, 0) / temperature).to(mean.dtype).where(is_finite, mean)
-    return Estimate(mean, var, cov, indices, samples)
-
-
 @dataclass(frozen=True)
-class Problem:
+class Objective:
     """What to calibrate.
 
     Attributes:
@@ -104,9 +43,9 @@ class Problem:
     per_layer: bool
 
 
-def calibrate(problem: Problem, data: Data, max_steps: int) -> Calibration:
+def calibrate(objective: Objective, data: Data, max_steps: int) -> Calibration:
     with torch.inference_mode(False), torch.no_grad():
-        fit = _Fit(problem, data)
+        fit = _Fit(objective, data)
         fit.fit_output()
         if fit.sites and max_steps:
             fit.fit_layers(max_steps)
@@ -122,11 +61,11 @@ class _Fit:
     The unknowns are one vector of logarithms: the output's knob, the noise, and then the layers' scales.
     """
 
-    def __init__(self, problem: Problem, data: Data) -> None:
-        self._problem, self._data = problem, data
-        self._likelihood = likelihood_named(problem.likelihood)
+    def __init__(self, objective: Objective, data: Data) -> None:
+        self._objective, self._data = objective, data
+        self._likelihood = likelihood_named(objective.likelihood)
         sites: dict[str, None] = {}
-        recorder = sites.setdefault if problem.per_layer else None
+        recorder = sites.setdefault if objective.per_layer else None
         self._examples = [self._example(batch, recorder) for batch in data.batches("calibrate")]
         self.sites = list({site: None for each in data.gathered(sites) for site in each})
         self._count = sum(
@@ -134,7 +73,7 @@ class _Fit:
         )
         if not self._count:
             raise ValueError("loader holds no targets: every one is -100")
-        self._noise_unit = self._half_residual() if problem.likelihood == "regression" else None
+        self._noise_unit = self._half_residual() if self._likelihood.has_noise else None
         self._outputs = 1 + (0 if self._noise_unit is None else self._noise_unit.numel())
         self._logs = torch.zeros(self._outputs + len(self.sites), dtype=torch.float64, device="cpu")
 
@@ -172,7 +111,7 @@ class _Fit:
         )
         values = self._logs.exp().tolist()
         return Calibration(
-            **{self._problem.knob: values[0]},
+            **{self._objective.knob: values[0]},
             layer_scales=dict(zip(self.sites, values[self._outputs :], strict=True)),
             noise_var=self._noise_var(self._logs),
             risks=RiskCurve.fit(*pooled),
@@ -180,11 +119,11 @@ class _Fit:
         )
 
     def _example(self, batch: Batch, scales: Scales | None) -> _Example:
-        estimate = self._problem.estimate(batch, scales)
+        estimate = self._objective.estimate(batch, scales)
         is_partial = estimate.indices is not None and estimate.indices.shape != estimate.mean.shape
-        if is_partial and self._problem.likelihood != "classification":
+        if is_partial and not self._likelihood.couples_outputs:
             raise ValueError(
-                f'top_k leaves outputs without a variance, which "{self._problem.likelihood}" needs. '
+                f'top_k leaves outputs without a variance, which "{self._objective.likelihood}" needs. '
                 "Calibrate a Predictor without top_k."
             )
         return estimate, self._likelihood.targets(estimate.mean, batch.targets)
@@ -207,12 +146,12 @@ class _Fit:
         return None if unit is None else unit * logs[1 : self._outputs].exp().view(unit.shape).to(unit)
 
     def _prediction(self, estimate: Estimate, logs: Tensor) -> Prediction:
-        estimate = adjusted(estimate, **{self._problem.knob: logs[0].exp().to(estimate.var)})
+        estimate = estimate.adjusted(**{self._objective.knob: logs[0].exp().to(estimate.var)})
         return Prediction(
             **estimate._asdict(),
-            likelihood=self._problem.likelihood,
+            likelihood=self._objective.likelihood,
             noise_var=self._noise_var(logs),
-            seed=self._problem.seed,
+            seed=self._objective.seed,
         )
 
     def _penalty(self, logs: Tensor) -> float:

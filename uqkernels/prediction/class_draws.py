@@ -7,7 +7,7 @@ are innermost in memory, as loops over a few classes would not vectorize.
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.quasirandom import SobolEngine
 
-from uqkernels._core.precision import without_autocast
+from uqkernels._core.precision import widened, without_autocast
 from uqkernels.prediction.pieces import deviation, in_pieces
 
 _NODES, _REACH, _KNEE = 64, 8.0, 4.0
@@ -24,7 +24,7 @@ _MOST_DRAWS, _FEWEST_DRAWS, _MOST_SOBOL = 512, 64, 128
 Draws = tuple[Tensor, Tensor]
 
 
-class Categorical(NamedTuple):
+class Source(NamedTuple):
     """`draw(*tables)` gives the draws, which have `width` elements for each row."""
 
     draw: Callable[..., Draws]
@@ -41,16 +41,17 @@ class Categorical(NamedTuple):
         return in_pieces(work, self.width, *self.tables, *extras)
 
 
-def from_samples(logits: Tensor) -> Categorical:
-    """Logits [rows, S, C]. A single logit is that of the second of two classes."""
+def from_samples(samples: Tensor, shape: Sequence[int]) -> Source:
+    """S draws of logits of the shape [rows, C]. A single logit is that of the second of two classes."""
+    logits = widened(samples).reshape(len(samples), *shape).transpose(0, 1)
 
     def draw(logits: Tensor) -> Draws:
         return _equal(_both(logits) if logits.shape[-1] == 1 else logits.log_softmax(-1))
 
-    return Categorical(draw, math.prod(logits.shape[1:]), (logits,))
+    return Source(draw, math.prod(logits.shape[1:]), (logits,))
 
 
-def from_margin(mean: Tensor, var: Tensor) -> Categorical:
+def from_margin(mean: Tensor, var: Tensor) -> Source:
     """Two classes, with a Gaussian logit [rows] for the second. This is quadrature, and needs no seed."""
 
     def draw(mean: Tensor, var: Tensor) -> Draws:
@@ -58,10 +59,10 @@ def from_margin(mean: Tensor, var: Tensor) -> Categorical:
         nodes, log_weights = _quadrature(mean.detach()[:, None, None], sd.detach()[:, None, None])
         return _both(mean[:, None, None] + sd[:, None, None] * nodes), log_weights
 
-    return Categorical(draw, 2 * _NODES, (mean, var))
+    return Source(draw, 2 * _NODES, (mean, var))
 
 
-def from_gaussian(mean: Tensor, spread: Tensor, indices: Tensor | None, seed: int) -> Categorical:
+def from_gaussian(mean: Tensor, spread: Tensor, indices: Tensor | None, seed: int) -> Source:
     """Logits [rows, C], with variances [rows, K] or covariances [rows, K, K].
 
     `indices` [rows, K] names the uncertain classes. With None, all are.
@@ -84,12 +85,16 @@ def from_gaussian(mean: Tensor, spread: Tensor, indices: Tensor | None, seed: in
             noise = noise.new_zeros(len(mean), classes, count).scatter(1, places, noise)
         return _equal((mean[..., None] + noise).log_softmax(1).mT)
 
-    return Categorical(draw, count * classes, (mean, spread) if indices is None else (mean, spread, indices))
+    return Source(draw, count * classes, (mean, spread) if indices is None else (mean, spread, indices))
 
 
 def probs(log_probs: Tensor, log_weights: Tensor) -> Tensor:
     total = (log_probs + log_weights).exp().sum(1)
     return total / total.sum(-1, keepdim=True)
+
+
+def max_prob(log_probs: Tensor, log_weights: Tensor) -> Tensor:
+    return probs(log_probs, log_weights).amax(-1)
 
 
 def entropy(log_probs: Tensor, log_weights: Tensor) -> Tensor:

@@ -1,0 +1,1 @@
+"""Fitting a predictor to held-out data."""

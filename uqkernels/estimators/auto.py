@@ -1,0 +1,68 @@
+"""The methods by name, and the rule by which "auto" chooses among them."""
+
+import math
+from dataclasses import asdict, replace
+from typing import Any
+
+from torch import nn
+
+from uqkernels.estimators.adjoint import Adjoint
+from uqkernels.estimators.base import Estimator, Request
+from uqkernels.estimators.moments import MomentPropagation
+from uqkernels.estimators.monte_carlo import MonteCarlo, draws_noise, ordinary_pass
+from uqkernels.estimators.tangents import Tangents
+from uqkernels.forms.base import Form
+from uqkernels.prediction.estimate import Estimate, examples_and_outputs
+from uqkernels.tracing.call import Call
+
+_METHODS: dict[str, type[Estimator]] = {x.name: x for x in (MomentPropagation, Adjoint, Tangents, MonteCarlo)}
+
+
+class Auto(Estimator):
+    """The cheapest method that is faithful. If the number of outputs decides, the first call counts them."""
+
+    name = "auto"
+
+    def estimate(self, request: Request) -> Estimate:
+        return self.chosen(request.call.model, request.form, request.call).estimate(request)
+
+    def chosen(
+        self, model: nn.Module, form: Form, call: Call | None, outputs: int | None = None
+    ) -> Estimator:
+        if self.top_k is not None:
+            return self._as(Adjoint)
+        if not form.subspace.shapes:
+            return self._as(MonteCarlo if draws_noise(model) else MomentPropagation)
+        if outputs is None and call is not None:
+            with ordinary_pass(call) as run:
+                outputs = examples_and_outputs(run())[1]
+        able = [self._as(x) for x in _METHODS.values() if x().serves(form) and x().cost(form, 0) < math.inf]
+        few, many = (
+            min(able, key=lambda x: x.cost(form, n if outputs is None else outputs)) for n in (0, math.inf)
+        )
+        return few if few is many else self
+
+    def restored(self, name: str) -> Estimator | None:
+        return self._as(_METHODS[name]) if name in _METHODS else super().restored(name)
+
+    def for_generation(self, form: Form) -> Estimator:
+        return self._as(Adjoint).for_generation(form)
+
+    def _as(self, method: type[Estimator]) -> Estimator:
+        return method(**asdict(self) | {"is_chosen": True})
+
+
+def estimator_for(method: str | Estimator, form: Form, **options: Any) -> Estimator:
+    """The method with these options, after checking that it can use them and serves the form."""
+    methods: dict[str, type[Estimator]] = {Auto.name: Auto, **_METHODS}
+    if not isinstance(method, Estimator) and method not in tuple(methods):
+        raise ValueError(f"method must be one of {', '.join(map(repr, methods))}, got {method!r}")
+    estimator = replace(method if isinstance(method, Estimator) else methods[method](), **options)
+    if not estimator.serves(form):
+        served = " or ".join(repr(name) for name, x in _METHODS.items() if x().serves(form))
+        raise ValueError(f"this posterior serves method {served}, not {estimator.name!r}")
+    if estimator.num_samples is not None and not isinstance(estimator, (Auto, Tangents, MonteCarlo)):
+        raise ValueError(f'num_samples is for method="tangents" or "mc": "{estimator.name}" draws no samples')
+    if estimator.top_k is not None and not isinstance(estimator, (Auto, Adjoint)):
+        raise ValueError(f'top_k is for method="adjoint": "{estimator.name}" gives all outputs at one cost')
+    return estimator

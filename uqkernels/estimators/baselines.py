@@ -1,0 +1,70 @@
+"""The estimators of the baselines."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from uqkernels._core.precision import variance_dtype
+from uqkernels.engines.moments.activations import Variant
+from uqkernels.engines.moments.engine import MomentsTrace
+from uqkernels.estimators.base import Estimator, Request
+from uqkernels.estimators.moments import MomentPropagation
+from uqkernels.estimators.monte_carlo import DROPOUTS, MonteCarlo
+from uqkernels.estimators.sample_moments import sample_moments
+from uqkernels.prediction.estimate import Estimate
+from uqkernels.tracing.call import Call
+from uqkernels.tracing.replica import replicate
+
+
+class Mean(Estimator):
+    name = "mean"
+
+    def estimate(self, request: Request) -> Estimate:
+        mean = _certain_pass(request.call)
+        return Estimate(mean, torch.zeros_like(mean, dtype=variance_dtype(mean)))
+
+
+class Tempered(Mean):
+    name = calibrates = "temperature"
+
+
+@dataclass(frozen=True)
+class Streamlined(MomentPropagation):
+    variant: Variant = MomentPropagation.variant
+    has_layer_scales: bool = False  # type: ignore[misc]
+
+
+class Dropout(MonteCarlo):
+    def sampled_model(self, model: nn.Module) -> nn.Module:
+        replica = replicate(model, lambda x: x, may_draw=True)
+        for module in replica.modules():
+            # Attention layers read their dropout's rate, and apply it if they themselves are training.
+            module.training |= any(map(has_dropout, (module, *module.children())))
+        return replica
+
+
+class Ensemble(Estimator):
+    name = "ensemble"
+
+    def estimate(self, request: Request) -> Estimate:
+        members = request.call.model
+        assert isinstance(members, nn.ModuleList)
+        return sample_moments((_certain_pass(request.call.with_model(x)) for x in members), keep_samples=True)
+
+    def sampled_model(self, model: nn.Module) -> nn.Module:
+        raise TypeError("an ensemble has no posterior for Monte Carlo to sample")
+
+
+def has_dropout(module: nn.Module) -> bool:
+    if isinstance(module, DROPOUTS):
+        return module.p > 0
+    return any("dropout" in name and isinstance(x, float) and x > 0 for name, x in vars(module).items())
+
+
+@torch.no_grad()
+def _certain_pass(call: Call) -> Tensor:
+    """A trace with nothing uncertain, which still refuses a model that draws noise."""
+    if call.inputs:
+        raise TypeError("this baseline cannot carry the variance of an input: pass its mean")
+    return MomentsTrace(call.model, {}, {}).run(call, {}, repeats=True)

@@ -1,0 +1,21 @@
+"""A mean and a variance for each activation, in one pass. It drops the correlations between them."""
+
+from uqkernels.engines.moments.activations import Variant
+from uqkernels.estimators.base import Estimator, Request
+from uqkernels.forms.base import Form
+from uqkernels.prediction.estimate import Estimate
+
+
+class MomentPropagation(Estimator):
+    name, has_layer_scales, variant = "moments", True, Variant()
+
+    def serves(self, form: Form) -> bool:
+        return form.independent() is not None
+
+    def compiles(self, form: Form) -> bool:
+        return True
+
+    def estimate(self, request: Request) -> Estimate:
+        call, by_name = request.call, request.form.independent() or {}
+        variances = {id(x): by_name[name] for name, x in call.parameters.items()}
+        return Estimate(*request.moments.run(call, variances, self.variant, request.layer_scales))

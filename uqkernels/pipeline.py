@@ -1,0 +1,78 @@
+"""All that a Predictor is made of but its model, and the steps from a call's arguments to a Prediction."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from uqkernels.calibration.result import Calibration
+from uqkernels.engines.moments.engine import MomentsEngine
+from uqkernels.estimators.base import Estimator, Request
+from uqkernels.forms.base import Form
+from uqkernels.posteriors.base import Posterior
+from uqkernels.posteriors.sources.bayes import without_own_noise
+from uqkernels.prediction.estimate import Estimate
+from uqkernels.prediction.prediction import Prediction
+from uqkernels.tracing.call import Call, Output
+
+
+@dataclass
+class Derived:
+    """What calls derive and keep: the form with the devices and dtypes that it was placed for, and W² + S."""
+
+    placed: tuple[list[tuple], Form] | None = None
+    moments: MomentsEngine = field(default_factory=MomentsEngine)
+
+    def __reduce__(self) -> tuple:
+        """A copy has other parameters, maybe on other devices, so it starts afresh."""
+        return Derived, ()
+
+
+@dataclass(frozen=True, eq=False)
+class Pipeline:
+    """It never changes, so threads may share one, and an interrupted change leaves the old one whole."""
+
+    posterior: Posterior
+    estimator: Estimator
+    likelihood: str | None
+    output: Output
+    calibration: Calibration | None = None
+    derived: Derived = field(default_factory=Derived)
+
+    def request(self, model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Request:
+        parameters = self.posterior.form.subspace.parameters(model)
+        place, placed = [(x.device, x.dtype) for x in parameters.values()], self.derived.placed
+        if placed is None or placed[0] != place:
+            # Tensors made in inference mode could not serve a later call that wants gradients.
+            with torch.inference_mode(False):
+                placed = self.derived.placed = place, self.posterior.form.beside(parameters)
+        model = without_own_noise(model, set(map(id, parameters.values())))
+        call = Call(model, args, kwargs, self.output, parameters)
+        if call.inputs and placed[1].independent() is None:
+            raise TypeError(
+                "a LinearizedPosterior takes certain inputs, not Moments. A DiagonalPosterior carries both."
+            )
+        scales = self.calibration and self.calibration.layer_scales
+        return Request(
+            call, placed[1], self.likelihood is not None, self.derived.moments, scales.get if scales else None
+        )
+
+    def chosen(self, request: Request) -> "Pipeline":
+        """This pipeline, with the method that "auto" takes for the call."""
+        estimator = self.estimator.chosen(request.call.model, request.form, request.call)
+        return self if estimator is self.estimator else replace(self, estimator=estimator)
+
+    def estimate(self, request: Request) -> Estimate:
+        estimate, found = self.estimator.estimate(request), self.calibration
+        return estimate if found is None else estimate.adjusted(found.scale, found.temperature)
+
+    def prediction(self, estimate: Estimate) -> Prediction:
+        found = self.calibration or Calibration(noise_var=self.posterior.noise_var)
+        return Prediction(
+            **estimate._asdict(),
+            likelihood=self.likelihood,
+            noise_var=found.noise_var,
+            seed=self.estimator.seed,
+            risks=found.risks,
+        )

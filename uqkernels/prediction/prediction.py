@@ -1,0 +1,132 @@
+"""What a Predictor returns."""
+
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from uqkernels._core import torch_internals
+from uqkernels.likelihoods import (
+    Multilabel,
+    likelihood_named,
+)
+from uqkernels.prediction.estimate import Estimate
+from uqkernels.prediction.predictives import PREDICTIVES, Predictive
+from uqkernels.prediction.risks import RiskCurve
+
+
+@dataclass(frozen=True, eq=False)
+class Prediction:
+    """The distribution of a model's output, and the decisions that follow from it.
+
+    A decision is a row of class logits, one label of several, or one real number. Methods return an element
+    for each, in float32 or wider. They average over `samples` if there are any, and otherwise over a Gaussian
+    with `cov` or `var`. With `top_k`, a softmax holds the other logits at their means, and the other labels
+    or numbers get NaN.
+
+    Attributes:
+        mean: the expected output, in the output's shape and dtype. For "adjoint" and "tangents", that is
+            the model's ordinary output.
+        var: its variance from uncertain parameters and inputs, in float32 or wider. It does not include
+            observation noise. Outside `top_k` it is NaN.
+        cov: [B, K, K], the covariance within each example of the K elements of `mean.flatten(1)`, or of
+            those that `indices` names. It is None for "moments", and for K above 128 without `top_k`.
+        indices: with `top_k`, the [B, ..., top_k] indices of the largest means along the last dimension.
+        likelihood: "classification", "multilabel", "regression" or "heteroscedastic".
+        noise_var: for "regression", the variance of the observation noise.
+        samples: [S, *mean.shape], draws of the output.
+        seed: decides the Gaussian draws, which are the same for every example.
+        risks: what `abstain` takes its threshold from.
+    """
+
+    mean: Tensor
+    var: Tensor
+    cov: Tensor | None = None
+    indices: Tensor | None = None
+    _: KW_ONLY
+    likelihood: str | None = None
+    noise_var: Tensor | None = None
+    samples: Tensor | None = None
+    seed: int = 0
+    risks: RiskCurve | None = None
+
+    def probs(self) -> Tensor:
+        """The expected softmax or sigmoid, in the output's shape."""
+        return self._predictive("probs").statistic("probs")
+
+    def probs_var(self) -> Tensor:
+        """The variance of the softmax or sigmoid, in the output's shape."""
+        return self._predictive("probs_var").statistic("probs_var")
+
+    def max_prob(self) -> Tensor:
+        """The probability of the likeliest class, or of the likelier answer for each label."""
+        return self._predictive("max_prob").statistic("max_prob")
+
+    def entropy(self) -> Tensor:
+        """In nats: of `probs`, or of a Gaussian with a real target's predictive variance."""
+        return self._predictive("entropy").entropy()
+
+    def mutual_information(self) -> Tensor:
+        """Between the target and the parameters, in nats. A real target is taken to be Gaussian."""
+        return self._predictive("mutual_information").mutual_information()
+
+    def epistemic(self) -> Tensor:
+        """What more data could remove: the mutual information, or the variance of a real target's mean."""
+        return self._predictive("epistemic").epistemic()
+
+    def aleatoric(self) -> Tensor:
+        """What it could not: the expected entropy, or the expected variance of a real target's noise."""
+        return self._predictive("aleatoric").aleatoric()
+
+    def interval(self, level: float = 0.95, noise: bool = True) -> tuple[Tensor, Tensor]:
+        """The ends of a central interval for a real target.
+
+        With `noise=False` it is for the target's mean, and Gaussian. Logits have no noise, so for classes
+        and labels it is that of the logits either way.
+        """
+        if not 0 < level < 1:
+            raise ValueError(f"level must lie between 0 and 1, as 0.95 does, got {level}")
+        # The interval of the output itself is the same for every likelihood.
+        own = replace(self, likelihood=Multilabel.name) if self.likelihood is None and not noise else self
+        mixture, shape = own._predictive("interval").mixture(noise)
+        low, high = (mixture.quantile((1 - level) / 2, side).view(shape) for side in (-1, 1))
+        return low, high
+
+    def log_likelihood(self, targets: Any) -> Tensor:
+        """The log of each target's predictive probability or density, differentiably. Ignored ones get 0."""
+        return self._predictive("log_likelihood").log_likelihood(self._targets(targets))
+
+    def decision(self) -> Tensor:
+        """The likeliest class, whether each label is likelier than not, or a real target's mean."""
+        return self._predictive("decision").decision()
+
+    def confidence(self) -> Tensor:
+        """What abstention ranks by: `max_prob`, or minus a real target's predictive variance."""
+        return self._predictive("confidence").confidence()
+
+    def loss(self, targets: Any) -> Tensor:
+        """What risk averages: 1 for a wrong `decision`, or its squared error. Ignored targets get NaN."""
+        return self._predictive("loss").loss(self._targets(targets))
+
+    def abstain(self, risk: float) -> Tensor:
+        """True for the decisions to withhold, so that on held-out data the rest lost at most `risk` each."""
+        if self.risks is None:
+            raise ValueError("abstain needs a threshold from held-out data: call predictor.calibrate(loader)")
+        return ~(self.confidence() >= self.risks.threshold(risk))
+
+    def _predictive(self, method: str) -> Predictive:
+        if self.likelihood is None:
+            raise ValueError(
+                f"{method} needs to know what the output means: give the Predictor likelihood="
+                '"classification", "multilabel", "regression" or "heteroscedastic"'
+            )
+        output = Estimate(self.mean, self.var, self.cov, self.indices, self.samples)
+        return PREDICTIVES[likelihood_named(self.likelihood).name](output, self.noise_var, self.seed)
+
+    def _targets(self, targets: Any) -> Tensor:
+        return likelihood_named(self.likelihood).targets(self.mean, targets)
+
+
+# So that an exported program can return them.
+torch_internals.register_container(Prediction, "uqkernels.Prediction", ("likelihood", "seed"))
+torch_internals.register_container(RiskCurve, "uqkernels.RiskCurve")

@@ -1,0 +1,198 @@
+"""The predictive distribution of the targets, for each likelihood. `Prediction` documents the methods."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from uqkernels._core.precision import widened
+from uqkernels.likelihoods import Classification, Heteroscedastic, Multilabel, Regression
+from uqkernels.prediction import class_draws, mixtures
+from uqkernels.prediction.estimate import Estimate
+from uqkernels.prediction.pieces import blocks
+
+
+@dataclass(frozen=True)
+class Predictive(ABC):
+    """Methods take the targets that the likelihood has checked."""
+
+    output: Estimate
+    noise_var: Tensor | None
+    seed: int
+
+    def statistic(self, name: str) -> Tensor:
+        """One of those in `class_draws`, for each decision."""
+        raise ValueError(
+            f"{name} is for classes and labels. For real targets, use epistemic, aleatoric or interval"
+        )
+
+    def mixture(self, noise: bool) -> tuple[mixtures.Mixture, torch.Size]:
+        """What an interval is of, and the shape of its ends."""
+        mean = widened(self.output.mean)
+        return mixtures.equal_parts(mean[None], widened(self.output.var)[None]), mean.shape
+
+    def entropy(self) -> Tensor:
+        return self.statistic("entropy")
+
+    def mutual_information(self) -> Tensor:
+        return self.statistic("mutual_information")
+
+    def epistemic(self) -> Tensor:
+        return self.mutual_information()
+
+    def aleatoric(self) -> Tensor:
+        return self.statistic("expected_entropy")
+
+    def confidence(self) -> Tensor:
+        return self.statistic("max_prob")
+
+    @abstractmethod
+    def decision(self) -> Tensor: ...
+
+    @abstractmethod
+    def log_likelihood(self, targets: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def loss(self, targets: Tensor) -> Tensor: ...
+
+
+class Categorical(Predictive):
+    likelihood = Classification()
+
+    def statistic(self, name: str) -> Tensor:
+        return self._each(getattr(class_draws, name))
+
+    def decision(self) -> Tensor:
+        return self._each(lambda *draws: class_draws.probs(*draws).argmax(-1))
+
+    def log_likelihood(self, targets: Tensor) -> Tensor:
+        column = targets.reshape(-1, 1)
+        return self._each(class_draws.log_likelihood, column.clamp(min=0), self.likelihood.counted(column))
+
+    def loss(self, targets: Tensor) -> Tensor:
+        return widened(self.decision() != targets).where(self.likelihood.counted(targets), math.nan)
+
+    def _each(self, statistic: Callable[..., Tensor], *extras: Tensor) -> Tensor:
+        output = self.output
+        mean = widened(output.mean).reshape(-1, self.likelihood.classes(output.mean))
+        if output.samples is not None:
+            source = class_draws.from_samples(output.samples, mean.shape)
+        else:
+            var = output.var.to(mean.dtype).reshape(mean.shape)
+            indices = None if output.indices is None else output.indices.flatten(0, -2)
+            spread = var if indices is None else var.gather(1, indices)
+            if output.cov is not None:
+                spread = blocks(output.cov.to(mean.dtype), spread.shape[1])
+            source = class_draws.from_gaussian(mean, spread, indices, self.seed)
+        result = source.each(statistic, *extras)
+        return result.view(output.mean.shape[:-1] + result.shape[1:])
+
+
+class Bernoulli(Predictive):
+    """Each label is a pair of classes, of which the second is "yes"."""
+
+    likelihood = Multilabel()
+
+    def statistic(self, name: str) -> Tensor:
+        result = self._each(getattr(class_draws, name))
+        return result if result.shape == self.output.mean.shape else result[..., 1]
+
+    def decision(self) -> Tensor:
+        # Outside `top_k` the probability is NaN, but a Gaussian logit's mean still says which side wins.
+        return self.output.mean > 0 if self.output.samples is None else self.statistic("probs") > 0.5
+
+    def log_likelihood(self, targets: Tensor) -> Tensor:
+        column = targets.reshape(-1, 1)
+        labels = torch.arange(2, device=column.device).expand(len(column), 2)
+        shares = torch.cat([1 - column, column], 1) * self.likelihood.counted(column)
+        return self._each(class_draws.log_likelihood, labels, shares)
+
+    def loss(self, targets: Tensor) -> Tensor:
+        return (self.decision().byte() - targets).abs().where(self.likelihood.counted(targets), math.nan)
+
+    def _each(self, statistic: Callable[..., Tensor], *extras: Tensor) -> Tensor:
+        mean, samples = widened(self.output.mean).flatten(), self.output.samples
+        if samples is not None:
+            source = class_draws.from_samples(samples, (len(mean), 1))
+        else:
+            source = class_draws.from_margin(mean, self.output.var.to(mean.dtype).flatten())
+        result = source.each(statistic, *extras)
+        return result.view(self.output.mean.shape + result.shape[1:])
+
+
+class Gaussian(Predictive):
+    likelihood = Regression()
+
+    def mixture(self, noise: bool) -> tuple[mixtures.Mixture, torch.Size]:
+        mean = self.decision()
+        if not noise:
+            return mixtures.equal_parts(mean[None], self.epistemic()[None]), mean.shape
+        if self.output.samples is not None:
+            return mixtures.equal_parts(
+                *self.likelihood.split(self.output.samples, self._noise())
+            ), mean.shape
+        return self._gaussian_mixture(), mean.shape
+
+    def entropy(self) -> Tensor:
+        return (2 * math.pi * math.e * (self.epistemic() + self.aleatoric())).log() / 2
+
+    def mutual_information(self) -> Tensor:
+        return (self.epistemic() / self.aleatoric()).log1p() / 2
+
+    def epistemic(self) -> Tensor:
+        return self.likelihood.split(self.output.var)[0]
+
+    def aleatoric(self) -> Tensor:
+        return self.likelihood.split(self.output.mean, self._noise())[1]
+
+    def confidence(self) -> Tensor:
+        is_known = self.noise_var is not None or not self.likelihood.has_noise
+        return -(self.epistemic() + self.aleatoric()) if is_known else -self.epistemic()
+
+    def decision(self) -> Tensor:
+        return self.likelihood.split(self.output.mean)[0]
+
+    def log_likelihood(self, targets: Tensor) -> Tensor:
+        return self.mixture(True)[0].log_prob(targets.flatten()).view(targets.shape)
+
+    def loss(self, targets: Tensor) -> Tensor:
+        return (self.decision() - targets).square()
+
+    def _gaussian_mixture(self) -> mixtures.Mixture:
+        return mixtures.equal_parts(self.decision()[None], (self.epistemic() + self.aleatoric())[None])
+
+    def _noise(self) -> Tensor | None:
+        if self.noise_var is None and self.likelihood.has_noise:
+            raise ValueError(
+                "the observation noise is unknown until predictor.calibrate(loader) fits it. "
+                "epistemic() and interval(noise=False) work without it"
+            )
+        return self.noise_var
+
+
+class HeteroscedasticGaussian(Gaussian):
+    likelihood: Heteroscedastic = Heteroscedastic()
+
+    def aleatoric(self) -> Tensor:
+        if self.output.samples is not None:
+            return self.likelihood.split(self.output.samples)[1].mean(0)
+        return self.likelihood.split(self.output.mean + self.output.var / 2)[1]
+
+    def _gaussian_mixture(self) -> mixtures.Mixture:
+        output = self.output
+        (mean, log_var), (var, log_var_var) = map(self.likelihood.halves, (output.mean, output.var))
+        cov, half = torch.zeros_like(var), var.shape[-1]
+        if output.cov is not None and output.indices is None:
+            cov = blocks(output.cov, 2 * half).diagonal(half, 1, 2)
+        return mixtures.uncertain_noise(mean, var, log_var, log_var_var, cov)
+
+
+PREDICTIVES: dict[str, Callable[..., Predictive]] = {
+    Classification.name: Categorical,
+    Multilabel.name: Bernoulli,
+    Regression.name: Gaussian,
+    Heteroscedastic.name: HeteroscedasticGaussian,
+}
