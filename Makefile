@@ -37,9 +37,11 @@ toolchain-test: .venv/built
 static-check: .venv/built
 	$(BIN)/python -m tests.backends.static_check
 
-.venv/built: pyproject.toml setup.py $(wildcard csrc/*.* csrc/cpu/* csrc/cuda/* csrc/math/*.h)
+.venv/built: Makefile pyproject.toml setup.py $(wildcard csrc/*.* csrc/cpu/* csrc/cuda/* csrc/math/*.h)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	@# The oldest Triton that we support. It stays beside a CPU build of torch; a CUDA build brings its own.
 	$(BIN)/python -c "import triton" 2>/dev/null || $(BIN)/python -m pip install -q "triton==3.6.0; platform_system == 'Linux'"
 	$(BIN)/python -m pip install -q -e ".[dev]"
+	@# Tests compare with it. It requires torchvision without using it, and PyPI's breaks beside a CPU torch.
+	$(BIN)/python -m pip install -q --no-deps laplace-torch==0.5.1 curvlinops-for-pytorch==3.0.1
 	touch $@

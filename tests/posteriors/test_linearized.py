@@ -311,7 +311,8 @@ def test_two_ranks_give_the_single_process_result(tmp_path):
 @pytest.mark.parametrize("likelihood", ["regression", "classification"])
 @pytest.mark.parametrize("subset", ["last_layer", "all"])
 def test_it_agrees_with_laplace_torch(subset, likelihood):
-    laplace = pytest.importorskip("laplace")
+    import laplace  # Slow to import. The Makefile installs it.
+
     model, x, y = problem(likelihood, 40, 3, torch.float32)
     loader, noise = DataLoader(TensorDataset(x, y), 16), 0.25 if likelihood == "regression" else None
     posterior = fit(model, loader, likelihood=likelihood, subset=subset, prior_precision=0.7, noise_var=noise)
