@@ -133,7 +133,7 @@ def test_the_kernel_runs_only_where_triton_is_forced(monkeypatch):
     from uqkernels.backends import triton as backend
 
     a, calls = draw(TRITON[0].device), []
-    monkeypatch.setattr(backend, "linear_forward", lambda *arguments: calls.append(arguments[-1]))
+    monkeypatch.setattr(backend, "linear_forward", lambda a, *outputs: calls.append(a.activation))
     uq.linear_moments(**a, activation="relu")
     with uq.use_backend("triton"):
         uq.linear_moments(**a, activation="silu")

@@ -2,9 +2,6 @@
 
 This is the CPU's forward pass, and every backend's backward pass, which recomputes each block. The formula
 and the two ways in which it cancels are in `reference/attention.py`. Nothing here is differentiable.
-
-Operands are q, q_var, k, k_var, v, v_var and the mask, each [batch, heads, rows, columns] or None. Keys and
-values may have fewer heads than queries. The mask may have size 1 in any dimension.
 """
 
 import itertools
@@ -15,6 +12,11 @@ import torch
 from torch import Tensor
 
 from uqkernels._core.precision import without_autocast
+from uqkernels.backends.interface import (
+    Attention,
+    Wanted,
+)
+from uqkernels.backends.reference.attention import score_scale
 from uqkernels.backends.reference.linear import second_moment
 
 # The queries in a block, and the scores that it aims to hold: a CPU thread's share fits its own cache, and
@@ -26,30 +28,23 @@ GPU_QUERIES, GPU_SCORES = 1024, 2**25
 class _Block:
     """Some heads' queries, and the softmax over the keys that they may see. Tensors are [heads, ., .]."""
 
-    def __init__(
-        self,
-        operands: Sequence[Any],
-        shared: Sequence[Any],
-        at: tuple[slice, ...],
-        causal: bool,
-        scale: float,
-    ) -> None:
+    def __init__(self, a: Attention, shared: Sequence[Any], at: tuple[slice, ...]) -> None:
         """`at` picks examples, heads and queries. `shared` has their k, k_var, k² + k_var, v, v_var."""
-        self.at, self.scale = at, scale
+        self.at, self.scale, causal = at, score_scale(a.q, a.scale), a.is_causal
         self.keys = slice(at[2].stop if causal else None)
-        own: list[Any] = [x if x is None else _part(x, at).float() for x in operands[:2]]
+        own: list[Any] = [x if x is None else _part(x, at).float() for x in (a.q, a.q_var)]
         if causal and at[2].stop < shared[0].shape[1]:
             shared = [x if x is None else x[:, self.keys] for x in shared]
         self.q, self.q_var = own
         self.k, self.k_var, self.k_second, self.v, self.v_var = shared
-        scores = _product(self.q, self.k.mT, scale)
+        scores = _product(self.q, self.k.mT, self.scale)
         self.shape = (*(span.stop - span.start for span in at), scores.shape[2])
         self.blind: Tensor | None = None
         if causal:
             diagonal = scores[:, :, at[2].start :]
             diagonal += scores.new_full(diagonal.shape[1:], -torch.inf).triu_(1)
-        elif operands[6] is not None:
-            mask = self.part_of_mask(operands[6])
+        elif a.mask is not None:
+            mask = self.part_of_mask(a.mask)
             bias = torch.where(mask, 0.0, -torch.inf) if mask.dtype == torch.bool else mask
             scores.view(self.shape).add_(bias)
             blind = bias.amax(-1, keepdim=True).isneginf()
@@ -98,10 +93,10 @@ class _Block:
         return centre, centred, others.addcmul_(top_weight, top_value), top, gap
 
 
-def attention_forward(operands: Sequence[Any], mean: Tensor, var: Tensor, causal: bool, scale: float) -> None:
-    operands = [_nan_if_negative(x) if i in (1, 3, 5) else x for i, x in enumerate(operands)]
+def attention_forward(a: Attention, mean: Tensor, var: Tensor) -> None:
+    q_var, k_var, v_var = map(_nan_if_negative, (a.q_var, a.k_var, a.v_var))
     with without_autocast(mean.device):
-        for block in _blocks(operands, causal, scale):
+        for block in _blocks(a._replace(q_var=q_var, k_var=k_var, v_var=v_var)):
             out_mean, out_var = (_part(x, block.at) for x in (mean, var))
             if block.q_var is not None or block.k_var is not None:
                 (_one_query if mean.shape[2] == 1 else _many_queries)(block, out_mean, out_var)
@@ -139,17 +134,10 @@ def _many_queries(block: _Block, out_mean: Tensor, out_var: Tensor) -> None:
     torch.addcmul(var, top_w, gap.square_(), out=out_var)
 
 
-def attention_backward(
-    operands: Sequence[Any],
-    grad_mean: Tensor,
-    grad_var: Tensor,
-    grads: Sequence[Any],
-    causal: bool,
-    scale: float,
-) -> None:
+def attention_backward(a: Attention, grad_mean: Tensor, grad_var: Tensor, grads: Wanted) -> None:
     """Adds to `grads`: float32 or None for each operand. Those of keys and values have the queries' heads."""
     with without_autocast(grad_mean.device):
-        for block in _blocks(operands, causal, scale):
+        for block in _blocks(a):
             places = [block.at] * 2 + [(*block.at[:2], block.keys)] * 4
             own = [x if x is None else _part(x, at) for x, at in zip(grads, places, strict=False)]
             gm, gv = (_part(x, block.at).float() for x in (grad_mean, grad_var))
@@ -198,20 +186,19 @@ def _block_backward(block: _Block, gm: Tensor, gv: Tensor, grads: Sequence[Any])
     return by_score
 
 
-def _blocks(operands: Sequence[Any], causal: bool, scale: float) -> Iterator[_Block]:
+def _blocks(a: Attention) -> Iterator[_Block]:
     """A block spans several examples only with all their heads, so that its part of a result is a view."""
-    q, q_var, k = operands[:3]
-    batch, heads, queries, features = q.shape
+    batch, heads, queries, features = a.q.shape
     height, room = CPU_QUERIES, SCORES_PER_THREAD * torch.get_num_threads()
-    if not q.is_cpu:
+    if not a.q.is_cpu:
         height, room = GPU_QUERIES, GPU_SCORES
     # Few queries still need copies of the keys.
-    count = max(room // (max(min(height, queries), features) * max(k.shape[2], features)), 1)
+    count = max(room // (max(min(height, queries), features) * max(a.k.shape[2], features)), 1)
     for examples, some in itertools.product(_spans(batch, max(count // heads, 1)), _spans(heads, count)):
-        k, k_var, v, v_var = (_heads_of(x, examples, some, heads) for x in operands[2:6])
-        shared = k, k_var, None if q_var is None else second_moment(k, k_var), v, v_var
+        k, k_var, v, v_var = (_heads_of(x, examples, some, heads) for x in (a.k, a.k_var, a.v, a.v_var))
+        shared = k, k_var, None if a.q_var is None else second_moment(k, k_var), v, v_var
         for rows in _spans(queries, height):
-            yield _Block(operands, shared, (examples, some, rows), causal, scale)
+            yield _Block(a, shared, (examples, some, rows))
 
 
 def _spans(size: int, longest: int) -> list[slice]:

@@ -1,9 +1,14 @@
 """Memory as the compiled kernels need it."""
 
 import math
+from typing import TypeVar
 
 import torch
 from torch import Tensor
+
+from uqkernels.backends.interface import Diagnosed
+
+A = TypeVar("A", bound=tuple)
 
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
@@ -18,19 +23,23 @@ def dense(x: Tensor) -> Tensor:
     return x.contiguous().resolve_neg()
 
 
-def optional_dense(*tensors: Tensor | None) -> tuple[Tensor | None, ...]:
-    return tuple([x if x is None else dense(x) for x in tensors])
+def all_dense(a: A) -> A:
+    """An op's operands, with every tensor `dense`."""
+    for x in a:
+        if isinstance(x, Tensor) and (not x.is_contiguous() or x.is_neg()):
+            return type(a)(*[dense(x) if isinstance(x, Tensor) else x for x in a])
+    return a
 
 
 def strided_rows(x: Tensor) -> Tensor:
     """x as a matrix whose rows are dense, with any stride between them."""
-    x = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    x = x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     return x if x.stride(1) == 1 and not x.is_neg() else dense(x)
 
 
 def laid_out(x: Tensor, like: Tensor) -> Tensor:
     """x with its elements in the same order in memory as the dense tensor `like`."""
-    if (x.stride() == like.stride() or (x.is_contiguous() and like.is_contiguous())) and not x.is_neg():
+    if ((x.is_contiguous() and like.is_contiguous()) or x.stride() == like.stride()) and not x.is_neg():
         return x
     return torch.empty_like(like, dtype=x.dtype).copy_(x)
 
@@ -62,9 +71,7 @@ def ceil_div(a: int, b: int) -> int:
 class ReparamSums:
     """Where `reparam_kl`'s kernels sum: along each of a row's `spans`, and down `groups` of rows."""
 
-    def __init__(
-        self, kl: Tensor, diagnostics: tuple[Tensor, Tensor] | None, spans: int, groups: int
-    ) -> None:
+    def __init__(self, kl: Tensor, diagnostics: Diagnosed, spans: int, groups: int) -> None:
         self._kl, self._diagnostics = kl, diagnostics
         direct = spans == 1 and diagnostics is None
         self.along = kl if direct else kl.new_empty((*kl.shape, spans, 4 if diagnostics else 1))

@@ -1,4 +1,4 @@
-"""The C++ kernels. Tensors arrive dense and in one layout, with their outputs allocated."""
+"""The C++ kernels, as a `Backend`."""
 
 import importlib
 import math
@@ -9,6 +9,22 @@ from torch import Tensor
 
 from uqkernels.backends.blocked_attention import attention_backward, attention_forward  # noqa: F401
 from uqkernels.backends.buffers import ReparamSums, add_up, arrays, ceil_div, partial_sums, rows_and_width
+from uqkernels.backends.interface import (
+    Activation,
+    ActivationJvp,
+    Covariance,
+    Diagnosed,
+    Grads,
+    Gram,
+    Noise,
+    Norm,
+    NormJvp,
+    Reparam,
+    ReparamGrads,
+    SoftmaxJvp,
+    Squares,
+    Wanted,
+)
 
 _C = importlib.import_module("uqkernels._C")
 
@@ -33,195 +49,112 @@ def _column_sum_groups(rows: int, width: int, threads: int) -> int:
     return max(1, min(max(2 * threads, rows // 256), rows // 16, rows * width // _C.TASK_SIZE))
 
 
-def activation_forward(
-    activation: str, tensors: tuple[Tensor, ...], var_scale: Tensor | None, parameter: float = 0.0
-) -> None:
-    """tensors: mean, var; then the outputs, mean and var."""
-    _native.activation_forward(
-        _ACTIVATIONS[activation],
-        parameter,
-        *arrays(*tensors),
-        _scale(var_scale),
-        tensors[0].numel(),
+def activation_forward(a: Activation, out_mean: Tensor, out_var: Tensor) -> None:
+    arguments = (
+        *arrays(a.mean, a.var, out_mean, out_var),
+        _scale(a.var_scale),
+        a.mean.numel(),
         torch.get_num_threads(),
     )
+    _native.activation_forward(_ACTIVATIONS[a.activation], a.parameter, *arguments)
 
 
-def activation_backward(
-    activation: str,
-    tensors: tuple[Tensor, ...],
-    var_scale: Tensor | None,
-    grad_scale: Tensor | None,
-    parameter: float = 0.0,
-) -> None:
-    """tensors: the gradients of the two outputs, mean, var; then the gradients of mean and var."""
-    size = tensors[0].numel()
+def activation_backward(a: Activation, grads: Grads, grad_scale: Tensor | None) -> None:
+    size = a.mean.numel()
     sums = partial_sums(grad_scale, ceil_div(size, _C.TASK_SIZE))
-    _native.activation_backward(
-        _ACTIVATIONS[activation],
-        parameter,
-        *arrays(*tensors, sums),
-        _scale(var_scale),
-        size,
-        torch.get_num_threads(),
-    )
+    arguments = *arrays(*grads.around(a), sums), _scale(a.var_scale), size, torch.get_num_threads()
+    _native.activation_backward(_ACTIVATIONS[a.activation], a.parameter, *arguments)
     add_up(sums, grad_scale)
 
 
-def norm_forward(
-    tensors: tuple[Tensor, ...],
-    parameters: tuple[Tensor | None, ...],
-    var_scale: Tensor | None,
-    eps: float,
-    centered: bool,
-) -> None:
-    """tensors: as for `activation_forward`. parameters: weight, bias, weight_var, bias_var."""
-    rows, width = rows_and_width(tensors[0])
-    _native.norm_forward(
-        *arrays(*tensors, *parameters),
-        _scale(var_scale),
-        eps,
-        centered,
-        rows,
-        width,
-        torch.get_num_threads(),
-    )
+def norm_forward(a: Norm, out_mean: Tensor, out_var: Tensor) -> None:
+    pointers = arrays(a.mean, a.var, out_mean, out_var, a.weight, a.bias, a.weight_var, a.bias_var)
+    sizes = *rows_and_width(a.mean), torch.get_num_threads()
+    _native.norm_forward(*pointers, _scale(a.var_scale), a.eps, a.centered, *sizes)
 
 
-def norm_backward(
-    tensors: tuple[Tensor, ...],
-    parameters: tuple[Tensor | None, ...],
-    var_scale: Tensor | None,
-    grads: tuple[Tensor | None, ...],
-    eps: float,
-    centered: bool,
-) -> None:
-    """tensors: as for `activation_backward`. parameters: weight, weight_var.
-
-    grads: those wanted of weight, bias, weight_var, bias_var and var_scale.
-    """
-    rows, width = rows_and_width(tensors[0])
-    threads = torch.get_num_threads()
+def norm_backward(a: Norm, grads: Grads, others: Wanted) -> None:
+    (rows, width), threads = rows_and_width(a.mean), torch.get_num_threads()
     tasks = _column_sum_groups(rows, width, threads)
-    sums = [partial_sums(grad, tasks) for grad in grads]
-    _native.norm_backward(
-        *arrays(*tensors, *parameters, *sums), _scale(var_scale), eps, centered, rows, width, tasks, threads
-    )
-    for partial, grad in zip(sums, grads, strict=True):
+    sums = [partial_sums(grad, tasks) for grad in others]
+    pointers = arrays(*grads.around(a), a.weight, a.weight_var, *sums)
+    _native.norm_backward(*pointers, _scale(a.var_scale), a.eps, a.centered, rows, width, tasks, threads)
+    for partial, grad in zip(sums, others, strict=True):
         add_up(partial, grad)
 
 
-def _reparam_arguments(
-    mean: Tensor, log_var: Tensor, z: Tensor, seed: Tensor | None, prior_mean: float, prior_var: float
-) -> tuple[float, ...]:
-    key = 0 if seed is None else seed.item()
-    return mean.stride(0), log_var.stride(0), key, z.shape[0], prior_mean, math.log(prior_var), 1 / prior_var
+def _reparam_arguments(a: Reparam) -> tuple[float, ...]:
+    return *a.strides(), 0 if a.seed is None else a.seed.item(), a.samples, *a.prior_and_bounds()
 
 
-def reparam_forward(
-    mean: Tensor,
-    log_var: Tensor,
-    z: Tensor,
-    kl: Tensor,
-    diagnostics: tuple[Tensor, Tensor] | None,
-    seed: Tensor | None,
-    prior_mean: float,
-    prior_var: float,
-    *intervals: float,
-) -> None:
-    """mean and log_var are matrices with strided rows. intervals: the bounds on log_var, then the band."""
-    rows, width = rows_and_width(mean)
-    threads = torch.get_num_threads()
-    groups = _column_sum_groups(rows, width, threads) if diagnostics else ceil_div(rows * width, _C.TASK_SIZE)
-    sums = ReparamSums(kl, diagnostics, ceil_div(mean.shape[1], _C.SPAN), groups)
-    _native.reparam_forward(
-        *arrays(mean, log_var, z, sums.along, sums.down),
-        *_reparam_arguments(mean, log_var, z, seed, prior_mean, prior_var),
-        *intervals,
-        rows,
-        width,
-        ceil_div(rows, groups) if rows else 1,
-        threads,
-    )
-    sums.add_up()
+def reparam_forward(a: Reparam, z: Tensor, kl: Tensor, sums: Diagnosed) -> None:
+    (rows, width), threads = rows_and_width(a.mean), torch.get_num_threads()
+    groups = _column_sum_groups(rows, width, threads) if sums else ceil_div(rows * width, _C.TASK_SIZE)
+    partial = ReparamSums(kl, sums, ceil_div(a.mean.shape[1], _C.SPAN), groups)
+    pointers = arrays(a.mean, a.log_var, z, partial.along, partial.down)
+    sizes = rows, width, ceil_div(rows, groups) if rows else 1, threads
+    _native.reparam_forward(*pointers, *_reparam_arguments(a), a.band_low, a.band_high, *sizes)
+    partial.add_up()
 
 
-def reparam_backward(
-    tensors: tuple[Tensor, ...], seed: Tensor | None, prior_mean: float, prior_var: float, *bounds: float
-) -> None:
-    """tensors: mean, log_var, the gradients of z and of the KL; then the gradients of mean and log_var."""
-    mean, log_var, grad_z = tensors[:3]
-    _native.reparam_backward(
-        *arrays(*tensors),
-        *_reparam_arguments(mean, log_var, grad_z, seed, prior_mean, prior_var),
-        *bounds,
-        *rows_and_width(mean),
-        torch.get_num_threads(),
-    )
+def reparam_backward(a: Reparam, grads: ReparamGrads) -> None:
+    sizes = *rows_and_width(a.mean), torch.get_num_threads()
+    _native.reparam_backward(*arrays(a.mean, a.log_var, *grads), *_reparam_arguments(a), *sizes)
 
 
-def noise_forward(var: Tensor, out: Tensor, seed: int, stream: int, first_sample: int) -> None:
-    _native.noise_forward(
-        *arrays(var, out), seed, stream, first_sample, out.shape[0], var.numel(), torch.get_num_threads()
-    )
+def noise_forward(a: Noise, out: Tensor) -> None:
+    sizes = a.samples, a.var.numel(), torch.get_num_threads()
+    _native.noise_forward(*arrays(a.var, out), a.seed, a.stream, a.first_sample, *sizes)
 
 
-def _jvp_sizes(tensors: tuple[Tensor, ...]) -> tuple[int, ...]:
-    return tensors[1].shape[0], *rows_and_width(tensors[0]), torch.get_num_threads()
+def _jvp_sizes(a: ActivationJvp | NormJvp | SoftmaxJvp) -> tuple[int, ...]:
+    return a.x_dot.shape[0], *rows_and_width(a.x), torch.get_num_threads()
 
 
-def activation_jvp(
-    activation: str, tensors: tuple[Tensor, ...], bias_dot: Tensor | None, parameter: float = 0.0
-) -> None:
-    """tensors: x, x_dot; then y, y_dot."""
-    samples, rows, width, threads = _jvp_sizes(tensors)
-    if bias_dot is None and rows:
+def activation_jvp(a: ActivationJvp, y: Tensor, y_dot: Tensor) -> None:
+    samples, rows, width, threads = _jvp_sizes(a)
+    if a.bias_dot is None and rows:
         rows, width = 1, rows * width
-    _native.activation_jvp(
-        _ACTIVATIONS[activation], parameter, *arrays(*tensors, bias_dot), samples, rows, width, threads
-    )
+    pointers = arrays(a.x, a.x_dot, y, y_dot, a.bias_dot)
+    _native.activation_jvp(_ACTIVATIONS[a.activation], a.parameter, *pointers, samples, rows, width, threads)
 
 
-def norm_jvp(
-    tensors: tuple[Tensor, ...], parameters: tuple[Tensor | None, ...], eps: float, centered: bool
-) -> None:
-    """parameters: weight, bias, weight_dot, bias_dot."""
-    _native.norm_jvp(*arrays(*tensors, *parameters), eps, centered, *_jvp_sizes(tensors))
+def norm_jvp(a: NormJvp, y: Tensor, y_dot: Tensor) -> None:
+    pointers = arrays(a.x, a.x_dot, y, y_dot, a.weight, a.bias, a.weight_dot, a.bias_dot)
+    _native.norm_jvp(*pointers, a.eps, a.centered, *_jvp_sizes(a))
 
 
-def softmax_jvp(tensors: tuple[Tensor, ...]) -> None:
-    _native.softmax_jvp(*arrays(*tensors), *_jvp_sizes(tensors))
+def softmax_jvp(a: SoftmaxJvp, y: Tensor, y_dot: Tensor) -> None:
+    _native.softmax_jvp(*arrays(a.x, a.x_dot, y, y_dot), *_jvp_sizes(a))
 
 
-def covariance_forward(
-    grads: Tensor, inputs: Tensor, weight_var: Tensor, spans: Tensor | None, covariance: Tensor
-) -> None:
-    outputs, batch = grads.shape[:2]
-    pieces, threads = _pieces(weight_var), torch.get_num_threads()
+def covariance_forward(a: Covariance, covariance: Tensor) -> None:
+    outputs, batch = a.grads.shape[:2]
+    pieces, threads = _pieces(a.weight_var), torch.get_num_threads()
     scratch = _tile_scratch(min(threads, batch * pieces), outputs)
     sums = covariance.new_zeros((batch, pieces, outputs, outputs))
-    pointers = *arrays(grads, inputs, weight_var, sums, scratch), _address(spans)
-    _native.gradient_covariance(*pointers, *grads.shape, inputs.shape[2], threads)
+    pointers = *arrays(a.grads, a.inputs, a.weight_var, sums, scratch), _address(a.spans)
+    _native.gradient_covariance(*pointers, *a.grads.shape, a.inputs.shape[2], threads)
     torch.sum(sums, 1, out=covariance)
 
 
-def squares_forward(grads: Tensor, inputs: Tensor, spans: Tensor | None, squares: Tensor) -> None:
-    outputs, batch = grads.shape[:2]
+def squares_forward(a: Squares, squares: Tensor) -> None:
+    outputs, batch = a.grads.shape[:2]
     pieces, threads = _pieces(squares), torch.get_num_threads()
     # A weight with too few pieces to balance the threads is summed in several shares of the batch.
     shares = max(min(ceil_div(2 * threads - 1, max(pieces, 1)), batch), 1)
     scratch = _tile_scratch(min(threads, shares * pieces), outputs)
     sums = squares.zero_() if shares == 1 else partial_sums(squares, shares)
-    pointers = *arrays(grads, inputs, sums, scratch), _address(spans)
-    _native.gradient_squares(*pointers, *grads.shape, inputs.shape[2], shares, threads)
+    pointers = *arrays(a.grads, a.inputs, sums, scratch), _address(a.spans)
+    _native.gradient_squares(*pointers, *a.grads.shape, a.inputs.shape[2], shares, threads)
     if shares > 1:
         add_up(sums, squares)
 
 
-def gram_forward(x: Tensor, weights: Tensor, spans: Tensor | None, gram: Tensor) -> None:
-    x, weights, threads = x.float(), weights.float(), torch.get_num_threads()
+def gram_forward(a: Gram, gram: Tensor) -> None:
+    x, weights, threads = a.x.float(), a.weights.float(), torch.get_num_threads()
     scratch = gram.new_empty((threads, x.shape[2], _C.GRAM_STRIP))
-    _native.weighted_gram(*arrays(x, weights, gram, scratch), _address(spans), *x.shape, threads)
+    _native.weighted_gram(*arrays(x, weights, gram, scratch), _address(a.spans), *x.shape, threads)
 
 
 def _pieces(weight: Tensor) -> int:

@@ -1,7 +1,6 @@
-"""The CUDA kernels, with the interface of `backends/cpu.py`. Triton runs the ops that they do not cover."""
+"""The CUDA kernels, as a `Backend`. Triton runs the ops that they do not cover."""
 
 import importlib
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +9,15 @@ from torch import Tensor
 
 from uqkernels.backends import selection
 from uqkernels.backends.buffers import ReparamSums, add_up, arrays, ceil_div, partial_sums, rows_and_width
+from uqkernels.backends.interface import (
+    Activation,
+    Diagnosed,
+    Grads,
+    Norm,
+    Reparam,
+    ReparamGrads,
+    Wanted,
+)
 
 _native = importlib.import_module("uqkernels._CUDA")
 
@@ -42,87 +50,48 @@ def _parts(rows: int, width: int, device: torch.device) -> int:
     return min(ceil_div(rows, 8), _multiprocessors(device) * ceil_div(_native.RESIDENT, padded))
 
 
-def activation_forward(
-    activation: str, tensors: tuple[Tensor, ...], var_scale: Tensor | None, parameter: float = 0.0
-) -> None:
-    arguments = _ACTIVATIONS[activation], parameter, *arrays(*tensors, var_scale), tensors[0].numel()
-    _launch(_native.activation_forward, tensors[0].device, *arguments)
+def activation_forward(a: Activation, out_mean: Tensor, out_var: Tensor) -> None:
+    arguments = *arrays(a.mean, a.var, out_mean, out_var, a.var_scale), a.mean.numel()
+    _launch(_native.activation_forward, a.mean.device, _ACTIVATIONS[a.activation], a.parameter, *arguments)
 
 
-def activation_backward(
-    activation: str,
-    tensors: tuple[Tensor, ...],
-    var_scale: Tensor | None,
-    grad_scale: Tensor | None,
-    parameter: float = 0.0,
-) -> None:
-    size = tensors[0].numel()
-    sums = partial_sums(grad_scale, ceil_div(size, _native.THREADS))
-    arguments = _ACTIVATIONS[activation], parameter, *arrays(*tensors, sums, var_scale), size
-    _launch(_native.activation_backward, tensors[0].device, *arguments)
+def activation_backward(a: Activation, grads: Grads, grad_scale: Tensor | None) -> None:
+    sums = partial_sums(grad_scale, ceil_div(a.mean.numel(), _native.THREADS))
+    arguments = *arrays(*grads.around(a), sums, a.var_scale), a.mean.numel()
+    _launch(_native.activation_backward, a.mean.device, _ACTIVATIONS[a.activation], a.parameter, *arguments)
     add_up(sums, grad_scale)
 
 
-def norm_forward(
-    tensors: tuple[Tensor, ...],
-    parameters: tuple[Tensor | None, ...],
-    var_scale: Tensor | None,
-    eps: float,
-    centered: bool,
-) -> None:
-    arguments = *arrays(*tensors, *parameters, var_scale), eps, centered, *rows_and_width(tensors[0])
-    _launch(_native.norm_forward, tensors[0].device, *arguments)
+def norm_forward(a: Norm, out_mean: Tensor, out_var: Tensor) -> None:
+    pointers = arrays(
+        a.mean, a.var, out_mean, out_var, a.weight, a.bias, a.weight_var, a.bias_var, a.var_scale
+    )
+    _launch(_native.norm_forward, a.mean.device, *pointers, a.eps, a.centered, *rows_and_width(a.mean))
 
 
-def norm_backward(
-    tensors: tuple[Tensor, ...],
-    parameters: tuple[Tensor | None, ...],
-    var_scale: Tensor | None,
-    grads: tuple[Tensor | None, ...],
-    eps: float,
-    centered: bool,
-) -> None:
-    device, (rows, width) = tensors[0].device, rows_and_width(tensors[0])
-    parts = _parts(rows, width, device) if any(grad is not None for grad in grads[:4]) else rows
-    sums = [partial_sums(grad, parts) for grad in grads]
-    arguments = *arrays(*tensors, *parameters, *sums, var_scale), eps, centered, rows, width, parts
-    _launch(_native.norm_backward, device, *arguments)
-    for partial, grad in zip(sums, grads, strict=True):
+def norm_backward(a: Norm, grads: Grads, others: Wanted) -> None:
+    device, (rows, width) = a.mean.device, rows_and_width(a.mean)
+    parts = _parts(rows, width, device) if any(grad is not None for grad in others[:4]) else rows
+    sums = [partial_sums(grad, parts) for grad in others]
+    pointers = arrays(*grads.around(a), a.weight, a.weight_var, *sums, a.var_scale)
+    _launch(_native.norm_backward, device, *pointers, a.eps, a.centered, rows, width, parts)
+    for partial, grad in zip(sums, others, strict=True):
         add_up(partial, grad)
 
 
-def _reparam_arguments(
-    mean: Tensor, log_var: Tensor, z: Tensor, seed: Tensor | None, prior_mean: float, prior_var: float
-) -> tuple[float, ...]:
-    key = 0 if seed is None else seed.data_ptr()
-    return mean.stride(0), log_var.stride(0), key, z.shape[0], prior_mean, math.log(prior_var), 1 / prior_var
+def _reparam_arguments(a: Reparam) -> tuple[float, ...]:
+    return *a.strides(), 0 if a.seed is None else a.seed.data_ptr(), a.samples, *a.prior_and_bounds()
 
 
-def reparam_forward(
-    mean: Tensor,
-    log_var: Tensor,
-    z: Tensor,
-    kl: Tensor,
-    diagnostics: tuple[Tensor, Tensor] | None,
-    seed: Tensor | None,
-    prior_mean: float,
-    prior_var: float,
-    *intervals: float,
-) -> None:
-    rows, width = rows_and_width(mean)
-    parts = _parts(rows, width, mean.device) if diagnostics else rows
-    sums = ReparamSums(kl, diagnostics, ceil_div(mean.shape[1], _native.SPAN), parts)
-    arguments = (
-        *arrays(mean, log_var, z, sums.along, sums.down),
-        *_reparam_arguments(mean, log_var, z, seed, prior_mean, prior_var),
-    )
-    _launch(_native.reparam_forward, mean.device, *arguments, *intervals, rows, width, parts)
-    sums.add_up()
+def reparam_forward(a: Reparam, z: Tensor, kl: Tensor, sums: Diagnosed) -> None:
+    rows, width = rows_and_width(a.mean)
+    parts = _parts(rows, width, z.device) if sums else rows
+    partial = ReparamSums(kl, sums, ceil_div(a.mean.shape[1], _native.SPAN), parts)
+    arguments = *arrays(a.mean, a.log_var, z, partial.along, partial.down), *_reparam_arguments(a)
+    _launch(_native.reparam_forward, z.device, *arguments, a.band_low, a.band_high, rows, width, parts)
+    partial.add_up()
 
 
-def reparam_backward(
-    tensors: tuple[Tensor, ...], seed: Tensor | None, prior_mean: float, prior_var: float, *bounds: float
-) -> None:
-    mean, log_var, grad_z = tensors[:3]
-    arguments = *arrays(*tensors), *_reparam_arguments(mean, log_var, grad_z, seed, prior_mean, prior_var)
-    _launch(_native.reparam_backward, mean.device, *arguments, *bounds, *rows_and_width(mean))
+def reparam_backward(a: Reparam, grads: ReparamGrads) -> None:
+    arguments = *arrays(a.mean, a.log_var, *grads), *_reparam_arguments(a), *rows_and_width(a.mean)
+    _launch(_native.reparam_backward, a.mean.device, *arguments)

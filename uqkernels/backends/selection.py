@@ -7,11 +7,13 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import ModuleType
 
 import torch
 
 from uqkernels._core.torch_internals import constant_when_compiled
+from uqkernels.backends.interface import (
+    Backend,
+)
 
 NAMES = ("cpu", "triton", "cuda", "reference")
 # By device type. The CUDA kernels have yet to pass on a GPU and beat Triton there, so they are only forced.
@@ -32,7 +34,7 @@ request = _Request()
 
 
 @functools.cache
-def kernels(name: str) -> ModuleType:
+def kernels(name: str) -> Backend:
     """A compiled backend's module, imported on first use."""
     return importlib.import_module(f"uqkernels.backends.{name}")
 

@@ -4,16 +4,21 @@ In each op `mean` and `var` broadcast, `var=None` means certain, and the scalar 
 """
 
 import numbers
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from uqkernels._core import checks
 from uqkernels.backends.buffers import laid_out
+from uqkernels.backends.interface import (
+    Activation,
+    Backend,
+    Grads,
+)
 from uqkernels.backends.reference.activations import activation_moments
 from uqkernels.moments import Moments
-from uqkernels.ops.fused import FusedOp, Outputs
+from uqkernels.ops.fused import Outputs, fused_op
 
 _GELU_FORMS = {"none": "gelu", "tanh": "gelu_tanh"}
 
@@ -64,14 +69,6 @@ def checked_slope(negative_slope: float) -> float:
     return float(negative_slope)
 
 
-def with_and_without_parameter(name: str, tensors: list[str], *functions: Any) -> tuple[FusedOp, FusedOp]:
-    """Two ops, indexed by the number of parameters: exported programs hold the schema of the first."""
-    return (
-        FusedOp(name, tensors, ["str activation"], 2, *functions),
-        FusedOp(f"parametric_{name}", tensors, ["str activation", "float parameter"], 2, *functions),
-    )
-
-
 def moments_by_name(
     activation: str, mean: Tensor, var: Tensor | None, var_scale: Tensor | float | None, *parameter: float
 ) -> Moments:
@@ -79,40 +76,28 @@ def moments_by_name(
     return Moments(*_OPS[len(parameter)](mean, var, checks.scale(var_scale, mean), activation, *parameter))
 
 
-def _forward(
-    backend: Any, mean: Tensor, var: Tensor, var_scale: Tensor | None, activation: str, *parameter: float
-) -> Outputs:
+def _laid_out(a: Activation, like: Tensor) -> Activation:
+    mean, var = laid_out(a.mean, like), laid_out(a.var, like)
+    return a if mean is a.mean and var is a.var else a._replace(mean=mean, var=var)
+
+
+def _forward(backend: Backend, a: Activation) -> Outputs:
     # As in torch's own elementwise ops, the outputs keep the input's layout, such as channels-last.
-    out_mean = torch.empty_like(mean)
-    out_var = torch.empty_like(mean, dtype=var.dtype)
-    tensors = laid_out(mean, out_mean), laid_out(var, out_mean), out_mean, out_var
-    backend.activation_forward(activation, tensors, var_scale, *parameter)
+    out_mean, out_var = torch.empty_like(a.mean), torch.empty_like(a.mean, dtype=a.var.dtype)
+    backend.activation_forward(_laid_out(a, out_mean), out_mean, out_var)
     return out_mean, out_var
 
 
-def _backward(
-    backend: Any,
-    grad_out_mean: Tensor,
-    grad_out_var: Tensor,
-    mean: Tensor,
-    var: Tensor,
-    var_scale: Tensor | None,
-    activation: str,
-    *rest: Any,
-) -> Outputs:
-    *parameter, needed = rest
-    grad_mean = torch.empty_like(mean)
-    grad_var = torch.empty_like(mean, dtype=var.dtype)
-    grad_scale = torch.empty_like(var_scale) if needed[2] and var_scale is not None else None
-    inputs = (laid_out(x, grad_mean) for x in (grad_out_mean, grad_out_var, mean, var))
-    backend.activation_backward(activation, (*inputs, grad_mean, grad_var), var_scale, grad_scale, *parameter)
-    return grad_mean, grad_var, grad_scale
+def _backward(backend: Backend, a: Activation, given: Sequence[Tensor], needed: list[bool]) -> Outputs:
+    mean, var = torch.empty_like(a.mean), torch.empty_like(a.mean, dtype=a.var.dtype)
+    scale = torch.empty_like(a.var_scale) if needed[2] and a.var_scale is not None else None
+    grads = Grads(laid_out(given[0], mean), laid_out(given[1], mean), mean, var)
+    backend.activation_backward(_laid_out(a, mean), grads, scale)
+    return mean, var, scale
 
 
-_OPS = with_and_without_parameter(
-    "activation_moments",
-    ["Tensor mean", "Tensor var", "Tensor? var_scale"],
-    activation_moments,
-    _forward,
-    _backward,
-)
+# By the number of parameters. Exported programs hold the schema that has none.
+_OPS = [
+    fused_op(f"{prefix}activation_moments", Activation, 2, activation_moments, _forward, _backward, omitted)
+    for prefix, omitted in (("", (0.0,)), ("parametric_", ()))
+]

@@ -4,15 +4,14 @@ Each takes `spans`: None, or int64 [B, 2], where each example's tokens start and
 zero, and the kernels neither read nor multiply them.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from uqkernels._core import checks
-from uqkernels.backends.buffers import dense, optional_dense
+from uqkernels.backends.buffers import all_dense
+from uqkernels.backends.interface import Backend, Covariance, Gram, Squares
 from uqkernels.backends.reference import adjoint as reference
-from uqkernels.ops.fused import FusedOp, Outputs
+from uqkernels.ops.fused import Outputs, fused_op
 
 
 def gradient_covariance(
@@ -58,31 +57,26 @@ def _checked(spans: Tensor | None, **arguments: tuple[Tensor, str]) -> list[Tens
     return [x.double() for x in tensors] if any(x.dtype == torch.float64 for x in tensors) else tensors
 
 
-def _covariance(backend: Any, grads: Tensor, *others: Tensor | None) -> Outputs:
-    outputs, batch = grads.shape[:2]
-    covariance = grads.new_empty((batch, outputs, outputs), dtype=torch.float32)
-    backend.covariance_forward(*optional_dense(grads, *others), covariance)
+def _covariance(backend: Backend, a: Covariance) -> Outputs:
+    outputs, batch = a.grads.shape[:2]
+    covariance = a.grads.new_empty((batch, outputs, outputs), dtype=torch.float32)
+    backend.covariance_forward(all_dense(a), covariance)
     return (covariance,)
 
 
-def _squares(backend: Any, grads: Tensor, inputs: Tensor, spans: Tensor | None) -> Outputs:
-    squares = grads.new_empty((grads.shape[3], inputs.shape[2]), dtype=torch.float32)
-    backend.squares_forward(*optional_dense(grads, inputs, spans), squares)
+def _squares(backend: Backend, a: Squares) -> Outputs:
+    squares = a.grads.new_empty((a.grads.shape[3], a.inputs.shape[2]), dtype=torch.float32)
+    backend.squares_forward(all_dense(a), squares)
     return (squares,)
 
 
-def _gram(backend: Any, x: Tensor, weights: Tensor, spans: Tensor | None) -> Outputs:
-    allocate = x.new_empty if spans is None else x.new_zeros
-    gram = allocate((*x.shape[:2], x.shape[1]), dtype=torch.float32)
-    backend.gram_forward(dense(x), *optional_dense(weights, spans), gram)
+def _gram(backend: Backend, a: Gram) -> Outputs:
+    allocate = a.x.new_empty if a.spans is None else a.x.new_zeros
+    gram = allocate((*a.x.shape[:2], a.x.shape[1]), dtype=torch.float32)
+    backend.gram_forward(all_dense(a), gram)
     return (gram,)
 
 
-def _op(name: str, tensors: str, forward: Any) -> FusedOp:
-    schema = [*(f"Tensor {x}" for x in tensors.split()), "Tensor? spans"]
-    return FusedOp(name, schema, [], 1, getattr(reference, name), forward)
-
-
-_COVARIANCE = _op("gradient_covariance", "grads inputs weight_var", _covariance)
-_SQUARES = _op("gradient_squares", "grads inputs", _squares)
-_GRAM = _op("weighted_gram", "x weights", _gram)
+_COVARIANCE = fused_op("gradient_covariance", Covariance, 1, reference.gradient_covariance, _covariance)
+_SQUARES = fused_op("gradient_squares", Squares, 1, reference.gradient_squares, _squares)
+_GRAM = fused_op("weighted_gram", Gram, 1, reference.weighted_gram, _gram)

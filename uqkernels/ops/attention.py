@@ -1,15 +1,19 @@
 """Moments of scaled dot-product attention."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from uqkernels._core.precision import product_dtype, result_var_dtype
+from uqkernels.backends.interface import (
+    Attention,
+    Backend,
+)
 from uqkernels.backends.reference import attention as reference
 from uqkernels.moments import Moments
-from uqkernels.ops.fused import FusedOp, Outputs
+from uqkernels.ops.fused import Outputs, fused_op
 from uqkernels.ops.operands import check_broadcast, check_expands, check_factor, check_moments
 
 
@@ -116,31 +120,24 @@ def _check_shapes(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[in
     return batch
 
 
-def _forward(backend: Any, *arguments: Any) -> Outputs:
-    *operands, is_causal, scale, mean_dtype, var_dtype = arguments
-    q, v = operands[0], operands[4]
-    mean, var = (q.new_empty((*q.shape[:3], v.shape[3]), dtype=dtype) for dtype in (mean_dtype, var_dtype))
-    if mean.numel() == 0 or v.numel() == 0:
+def _forward(backend: Backend, a: Attention) -> Outputs:
+    mean, var = (a.q.new_empty((*a.q.shape[:3], a.v.shape[3]), dtype=x) for x in (a.mean_dtype, a.var_dtype))
+    if mean.numel() == 0 or a.v.numel() == 0:
         return mean.zero_(), var.zero_()
-    backend.attention_forward(operands, mean, var, is_causal, reference.score_scale(q, scale))
+    backend.attention_forward(a, mean, var)
     return mean, var
 
 
-def _backward(backend: Any, grad_mean: Tensor, grad_var: Tensor, *arguments: Any) -> Outputs:
-    *operands, is_causal, scale, _, _, needed = arguments
-    q, v, mask = operands[0], operands[4], operands[6]
-    shapes = [x if x is None else (*q.shape[:2], *x.shape[2:]) for x in operands[:6]]
-    shapes.append(mask if mask is None else mask.shape)
-    grads = [
-        q.new_zeros(shape, dtype=torch.float32) if need else None
-        for shape, need in zip(shapes, needed, strict=True)
-    ]
-    if grad_mean.numel() != 0 and v.numel() != 0:
-        scale = reference.score_scale(q, scale)
-        backend.attention_backward(operands, grad_mean, grad_var, grads, is_causal, scale)
+def _backward(backend: Backend, a: Attention, given: Sequence[Tensor], needed: list[bool]) -> Outputs:
+    tensors: list[Any] = [a.q, a.q_var, a.k, a.k_var, a.v, a.v_var, a.mask]
+    shapes = [x if x is None else (*a.q.shape[:2], *x.shape[2:]) for x in tensors[:-1]]
+    shapes.append(a.mask if a.mask is None else a.mask.shape)
+    grads = [a.q.new_zeros(x, dtype=torch.float32) if x and needed[i] else None for i, x in enumerate(shapes)]
+    if given[0].numel() != 0 and a.v.numel() != 0:
+        backend.attention_backward(a, given[0], given[1], grads)
     return tuple(
         None if grad is None else _over_groups(grad, x.shape[1]).to(x.dtype)
-        for grad, x in zip(grads, operands, strict=True)
+        for grad, x in zip(grads, tensors, strict=True)
     )
 
 
@@ -149,12 +146,4 @@ def _over_groups(grad: Tensor, heads: int) -> Tensor:
     return grad if grad.shape[1] == heads else grad.unflatten(1, (heads, grad.shape[1] // heads)).sum(2)
 
 
-_OP = FusedOp(
-    "attention_moments",
-    [*(x for name in "qkv" for x in (f"Tensor {name}", f"Tensor? {name}_var")), "Tensor? mask"],
-    ["bool is_causal", "float? scale", "ScalarType mean_dtype", "ScalarType var_dtype"],
-    2,
-    reference.attention_moments,
-    _forward,
-    _backward,
-)
+_OP = fused_op("attention_moments", Attention, 2, reference.attention_moments, _forward, _backward)

@@ -13,61 +13,86 @@ fused backward of its own, so second and higher derivatives take the first route
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar, get_type_hints
 
 import torch
 from torch import Tensor
 
 from uqkernels._core import torch_internals
+from uqkernels.backends.interface import Backend, Size
 from uqkernels.backends.selection import choose, kernels, request
 
+A = TypeVar("A", bound=tuple)
 Outputs = tuple[Any, ...]
 
 _LIBRARY = torch.library.Library("uqkernels", "FRAGMENT")
 _PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None)})
+_TYPES: dict[Any, str] = {kind: kind.__name__ for kind in (Tensor, bool, float, int, str)}
+_TYPES |= {kind | None: f"{name}?" for kind, name in _TYPES.items()} | {
+    Size: "SymInt",
+    torch.dtype: "ScalarType",
+}
 
 
 class _NoKernels:
     """A backend that computes nothing. Launching on it gives an op's shapes, strides and dtypes."""
 
-    def __getattr__(self, name: str) -> Callable[..., None]:
+    def __getattr__(self, name: str) -> Any:
         return lambda *arguments: None
 
 
-class FusedOp:
-    """An op of tensors, then plain options. The first tensor decides the backend.
+def fused_op(
+    name: str,
+    operands: type[A],
+    outputs: int,
+    reference: Callable[..., Outputs],
+    forward: Callable[[Backend, A], Outputs],
+    backward: Callable[[Backend, A, Sequence[Tensor], list[bool]], Outputs] | None = None,
+    omitted: tuple = (),
+) -> "FusedOp":
+    """An op that takes the fields of `operands`. The first tensor decides the backend.
 
     Args:
-        tensors, options: its arguments, as in a `torch.library` schema.
-        reference: `(*arguments) -> outputs` in differentiable PyTorch.
-        forward: `(backend, *arguments) -> outputs`. Allocates, and calls the backend's kernel.
-        backward: `(backend, *output_gradients, *arguments, needed) -> a gradient or None per tensor`.
+        reference: takes the same arguments, in differentiable PyTorch.
+        forward: allocates the outputs, and calls the backend's kernel.
+        backward: also takes the outputs' gradients, and which are needed. Gives one or None for each tensor.
+        omitted: the values of the last fields, if the op is not to take those.
     """
+    fields = [f"{_TYPES[kind]} {x}" for x, kind in get_type_hints(operands, include_extras=True).items()]
+    fields = fields[: len(fields) - len(omitted)]
+
+    def launch(backend: Backend, arguments: tuple) -> Outputs:
+        # The class's own constructor costs three times as much.
+        return forward(backend, tuple.__new__(operands, arguments + omitted))
+
+    op = FusedOp(name, fields, ["Tensor"] * outputs, reference, launch)
+    op.backward = backward and FusedOp(
+        f"{name}_backward",
+        [*(f"Tensor grad_{i}" for i in range(outputs)), *fields, "bool[] needed"],
+        ["Tensor?"] * op.tensor_count,
+        functools.partial(_differentiate, reference, outputs),
+        lambda backend, x: backward(backend, operands(*x[outputs:-1], *omitted), x[:outputs], x[-1]),
+    )
+    return op
+
+
+class FusedOp:
+    """The routes of one op. `fields` and `outputs` are as in a `torch.library` schema."""
 
     def __init__(
         self,
         name: str,
-        tensors: Sequence[str],
-        options: Sequence[str],
-        outputs: int,
+        fields: Sequence[str],
+        outputs: Sequence[str],
         reference: Callable[..., Outputs],
-        forward: Callable[..., Outputs],
-        backward: Callable[..., Outputs] | None = None,
-        output_type: str = "Tensor",
+        launch: Callable[[Backend, tuple], Outputs],
     ) -> None:
-        self.tensor_count, self.reference, self.forward = len(tensors), reference, forward
-        self.backward = backward and FusedOp(
-            f"{name}_backward",
-            [*(f"Tensor grad_{i}" for i in range(outputs)), *tensors],
-            [*options, "bool[] needed"],
-            len(tensors),
-            functools.partial(_differentiate, reference, outputs),
-            backward,
-            output_type="Tensor?",
-        )
+        self.tensor_count = sum(field.startswith("Tensor") for field in fields)
+        self.reference, self.launch = reference, launch
+        self.backward: FusedOp | None = None
         # A schema has no tuple of one.
-        returns = ", ".join([output_type] * outputs) if outputs > 1 else "Tensor[]"
-        schema = f"{name}(str backend, {', '.join([*tensors, *options])}) -> ({returns})"
+        returns = ", ".join(outputs) if len(outputs) > 1 else "Tensor[]"
+        schema = f"{name}(str backend, {', '.join(fields)}) -> ({returns})"
         _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         _LIBRARY.impl(name, self._below_autograd, "CompositeExplicitAutograd")
         _LIBRARY.impl(name, self._at_autograd, "Autograd")
@@ -86,8 +111,8 @@ class FusedOp:
         if _observed(tensors):
             return self.library_op(requested, *arguments)
         if needs_grad(tensors):
-            return self._with_grad(backend, functools.partial(self.forward, kernels(backend)), arguments)
-        return self.forward(kernels(backend), *arguments)
+            return self._with_grad(backend, functools.partial(self.launch, kernels(backend)), arguments)
+        return self.launch(kernels(backend), arguments)
 
     def _with_grad(self, backend: str, call: Callable[..., Outputs], arguments: tuple[Any, ...]) -> Outputs:
         if self.backward is None:
@@ -97,7 +122,7 @@ class FusedOp:
     def _at_autograd(self, requested: str, *arguments: Any) -> Outputs:
         # Exported and traced programs enter here. `torch.library.register_autograd` would give them silent
         # zeros in forward mode.
-        def redispatch(*arguments: Any) -> Outputs:
+        def redispatch(arguments: tuple) -> Outputs:
             with torch_internals.below_autograd():
                 return self.library_op(requested, *arguments)
 
@@ -106,12 +131,12 @@ class FusedOp:
             return self.reference(*arguments)
         if needs_grad(arguments[: self.tensor_count]):
             return self._with_grad(backend, redispatch, arguments)
-        return redispatch(*arguments)
+        return redispatch(arguments)
 
     def _below_autograd(self, requested: str, *arguments: Any) -> Outputs:
         backend = _backend(requested, arguments[0])
         if backend != "reference":
-            return self.forward(kernels(backend), *arguments)
+            return self.launch(kernels(backend), arguments)
         # A program compiled where the kernels exist relies on their strides.
         buffers = self._fake(requested, *arguments)
         return tuple(
@@ -119,7 +144,7 @@ class FusedOp:
         )
 
     def _fake(self, requested: str, *arguments: Any) -> Outputs:
-        return self.forward(_NoKernels(), *arguments)
+        return self.launch(_NoKernels(), arguments)
 
 
 class _FusedFunction(torch.autograd.Function):
@@ -130,7 +155,7 @@ class _FusedFunction(torch.autograd.Function):
         ctx.op, ctx.backend, call = route
         ctx.save_for_backward(*arguments[: ctx.op.tensor_count])
         ctx.options = arguments[ctx.op.tensor_count :]
-        return call(*arguments)
+        return call(arguments)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Outputs:

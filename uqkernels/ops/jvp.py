@@ -4,18 +4,24 @@ Each op returns (y, y_dot). A tangent has its tensor's shape behind a leading di
 no fused backward: a call that needs gradients runs on the reference.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
-import torch
 from torch import Tensor
 
 from uqkernels._core import checks
-from uqkernels.backends.buffers import dense, optional_dense
+from uqkernels.backends.buffers import all_dense
+from uqkernels.backends.interface import (
+    ActivationJvp,
+    Backend,
+    NormJvp,
+    SoftmaxJvp,
+)
 from uqkernels.backends.reference import jvp as reference
-from uqkernels.ops.activations import checked_slope, gelu_form, with_and_without_parameter
-from uqkernels.ops.fused import FusedOp, Outputs
+from uqkernels.ops.activations import checked_slope, gelu_form
+from uqkernels.ops.fused import Outputs, fused_op
 
+A = TypeVar("A", ActivationJvp, NormJvp, SoftmaxJvp)
 Pair = tuple[Tensor, Tensor]
 
 
@@ -125,42 +131,22 @@ def _norm(
     return (y, y_dot) if len(shape) == 1 else (y.view(x.shape), y_dot.view(x_dot.shape))
 
 
-def _buffers(x: Tensor, x_dot: Tensor) -> tuple[Tensor, ...]:
-    outputs = (torch.empty_like(t, memory_format=torch.contiguous_format) for t in (x, x_dot))
-    return dense(x), dense(x_dot), *outputs
+def _launch(kernel: Callable[[A, Tensor, Tensor], None], a: A) -> Outputs:
+    y, y_dot = a.x.new_empty(a.x.shape), a.x_dot.new_empty(a.x_dot.shape)
+    kernel(all_dense(a), y, y_dot)
+    return y, y_dot
 
 
-def _launch_activation(
-    backend: Any, x: Tensor, x_dot: Tensor, bias_dot: Tensor | None, activation: str, *parameter: float
-) -> Outputs:
-    tensors = _buffers(x, x_dot)
-    backend.activation_jvp(activation, tensors, *optional_dense(bias_dot), *parameter)
-    return tensors[2:]
+def _launch_activation(backend: Backend, a: ActivationJvp) -> Outputs:
+    return _launch(backend.activation_jvp, a)
 
 
-def _launch_norm(backend: Any, x: Tensor, x_dot: Tensor, *rest: Any) -> Outputs:
-    *parameters, eps, centered = rest
-    tensors = _buffers(x, x_dot)
-    backend.norm_jvp(tensors, optional_dense(*parameters), eps, centered)
-    return tensors[2:]
-
-
-def _launch_softmax(backend: Any, x: Tensor, x_dot: Tensor) -> Outputs:
-    tensors = _buffers(x, x_dot)
-    backend.softmax_jvp(tensors)
-    return tensors[2:]
-
-
-_PAIR = "Tensor x", "Tensor x_dot"
-_ACTIVATIONS = with_and_without_parameter(
-    "activation_jvp", [*_PAIR, "Tensor? bias_dot"], reference.activation_jvp, _launch_activation
+# By the number of parameters. Exported programs hold the schema that has none.
+_ACTIVATIONS = [
+    fused_op(name, ActivationJvp, 2, reference.activation_jvp, _launch_activation, omitted=omitted)
+    for name, omitted in (("activation_jvp", (0.0,)), ("parametric_activation_jvp", ()))
+]
+_NORM = fused_op("norm_jvp", NormJvp, 2, reference.norm_jvp, lambda backend, a: _launch(backend.norm_jvp, a))
+_SOFTMAX = fused_op(
+    "softmax_jvp", SoftmaxJvp, 2, reference.softmax_jvp, lambda backend, a: _launch(backend.softmax_jvp, a)
 )
-_NORM = FusedOp(
-    "norm_jvp",
-    [*_PAIR, *(f"Tensor? {name}" for name in ("weight", "bias", "weight_dot", "bias_dot"))],
-    ["float eps", "bool centered"],
-    2,
-    reference.norm_jvp,
-    _launch_norm,
-)
-_SOFTMAX = FusedOp("softmax_jvp", _PAIR, [], 2, reference.softmax_jvp, _launch_softmax)

@@ -6,12 +6,16 @@ import torch
 from torch import Tensor
 
 from uqkernels._core.precision import product_dtype, result_var_dtype, variance_dtype, without_autocast
+from uqkernels.backends.interface import (
+    Backend,
+    Linear,
+)
 from uqkernels.backends.reference import linear as reference
 from uqkernels.backends.reference.activations import WITHOUT_PARAMETER, activation_moments
 from uqkernels.backends.selection import request
 from uqkernels.moments import Moments
 from uqkernels.ops.activations import moments_by_name
-from uqkernels.ops.fused import FusedOp, Outputs, needs_grad
+from uqkernels.ops.fused import Outputs, fused_op, needs_grad
 from uqkernels.ops.operands import check_broadcast, check_operand, check_parameters, check_weight
 
 
@@ -87,27 +91,17 @@ def _reference(*arguments: Any) -> Outputs:
     return y_mean.to(mean_dtype), y_var.to(var_dtype)
 
 
-def _forward(backend: Any, *arguments: Any) -> Outputs:
-    mean, var, weight, bias, weight_var, bias_var, activation, mean_dtype, var_dtype = arguments
-    if var is not None:
-        mean, var = torch.broadcast_tensors(mean, var)
-    shape = *mean.shape[:-1], weight.shape[0]
-    out = mean.new_empty(shape, dtype=mean_dtype), mean.new_empty(shape, dtype=var_dtype)
+def _forward(backend: Backend, a: Linear) -> Outputs:
+    mean, var = (a.mean, None) if a.var is None else torch.broadcast_tensors(a.mean, a.var)
+    shape = *mean.shape[:-1], a.weight.shape[0]
+    out = mean.new_empty(shape, dtype=a.mean_dtype), mean.new_empty(shape, dtype=a.var_dtype)
     if out[0].numel() != 0:
-        matrices = [
-            *(x if x is None else reference.as_rows(x) for x in (mean, var)),
-            *(x if x is None else x.expand_as(weight) for x in (weight, weight_var)),
-            *(x if x is None else x.expand(1, shape[-1]) for x in (bias, bias_var)),
-        ]
-        backend.linear_forward(matrices, *out, activation)
+        mean, var = reference.as_rows(mean), var if var is None else reference.as_rows(var)
+        bias, bias_var = (x if x is None else x.expand(1, shape[-1]) for x in (a.bias, a.bias_var))
+        weight_var = a.weight_var if a.weight_var is None else a.weight_var.expand_as(a.weight)
+        matrices = a._replace(mean=mean, var=var, bias=bias, weight_var=weight_var, bias_var=bias_var)
+        backend.linear_forward(matrices, *out)
     return out
 
 
-_OP = FusedOp(
-    "linear_moments",
-    ["Tensor mean", "Tensor? var", "Tensor weight", "Tensor? bias", "Tensor? weight_var", "Tensor? bias_var"],
-    ["str? activation", "ScalarType mean_dtype", "ScalarType var_dtype"],
-    2,
-    _reference,
-    _forward,
-)
+_OP = fused_op("linear_moments", Linear, 2, _reference, _forward)

@@ -1,14 +1,13 @@
 """Weight perturbations that can be drawn again, a few samples at a time."""
 
-from typing import Any
-
 from torch import Tensor
 
 from uqkernels._core import checks
 from uqkernels._core.precision import widened
-from uqkernels.backends.buffers import dense
+from uqkernels.backends.buffers import all_dense
+from uqkernels.backends.interface import Backend, Noise
 from uqkernels.backends.reference import philox
-from uqkernels.ops.fused import FusedOp, Outputs
+from uqkernels.ops.fused import Outputs, fused_op
 
 
 def gaussian_noise(var: Tensor, seed: int, stream: int, first_sample: int, num_samples: int) -> Tensor:
@@ -23,20 +22,13 @@ def noise_of_rows(var: Tensor, rows: Tensor, seed: int, stream: int, first_sampl
     return (sd * philox.normals_of_rows(sd, rows, seed % 2**63, stream, first_sample, count)).to(var.dtype)
 
 
-def _forward(backend: Any, var: Tensor, seed: int, stream: int, first_sample: int, samples: int) -> Outputs:
-    out = var.new_empty((samples, *var.shape))
-    backend.noise_forward(dense(var), out, seed, stream, first_sample)
+def _forward(backend: Backend, a: Noise) -> Outputs:
+    out = a.var.new_empty((a.samples, *a.var.shape))
+    backend.noise_forward(all_dense(a), out)
     return (out,)
 
 
-_OP = FusedOp(
-    "gaussian_noise",
-    ["Tensor var"],
-    ["int seed", "int stream", "SymInt first_sample", "SymInt samples"],
-    1,
-    philox.gaussian_noise,
-    _forward,
-)
+_OP = fused_op("gaussian_noise", Noise, 1, philox.gaussian_noise, _forward)
 
 
 def normals(like: Tensor, seed: int, stream: int, first: int, count: int) -> Tensor:

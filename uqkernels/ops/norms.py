@@ -1,15 +1,19 @@
 """Moments through LayerNorm and RMSNorm, with the sample variance replaced by its expectation."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
 from uqkernels._core import checks
-from uqkernels.backends.buffers import dense, optional_dense
+from uqkernels.backends.buffers import all_dense, dense
+from uqkernels.backends.interface import (
+    Backend,
+    Grads,
+    Norm,
+)
 from uqkernels.backends.reference.norms import norm_moments
 from uqkernels.moments import Moments
-from uqkernels.ops.fused import FusedOp, Outputs
+from uqkernels.ops.fused import Outputs, fused_op
 
 
 def layer_norm_moments(
@@ -63,39 +67,18 @@ def _moments(
     return Moments(out_mean.view(mean.shape), out_var.view(mean.shape))
 
 
-def _forward(backend: Any, mean: Tensor, var: Tensor, *rest: Any) -> Outputs:
-    *parameters, var_scale, eps, centered = rest
-    outputs = mean.new_empty(mean.shape), var.new_empty(var.shape)
-    backend.norm_forward(
-        (dense(mean), dense(var), *outputs), optional_dense(*parameters), var_scale, eps, centered
-    )
+def _forward(backend: Backend, a: Norm) -> Outputs:
+    outputs = a.mean.new_empty(a.mean.shape), a.var.new_empty(a.var.shape)
+    backend.norm_forward(all_dense(a), *outputs)
     return outputs
 
 
-def _backward(
-    backend: Any, grad_out_mean: Tensor, grad_out_var: Tensor, mean: Tensor, var: Tensor, *rest: Any
-) -> Outputs:
-    *small, eps, centered, needed = rest
-    weight, _, weight_var, _, var_scale = small
-    large_grads = mean.new_empty(mean.shape), var.new_empty(var.shape)
-    small_grads = tuple(
-        x.new_empty(x.shape) if need else None for x, need in zip(small, needed[2:], strict=True)
-    )
-    tensors = *optional_dense(grad_out_mean, grad_out_var, mean, var), *large_grads
-    backend.norm_backward(tensors, optional_dense(weight, weight_var), var_scale, small_grads, eps, centered)
-    return *large_grads, *small_grads
+def _backward(backend: Backend, a: Norm, given: Sequence[Tensor], needed: list[bool]) -> Outputs:
+    mean, var = a.mean.new_empty(a.mean.shape), a.var.new_empty(a.var.shape)
+    small = zip((a.weight, a.bias, a.weight_var, a.bias_var, a.var_scale), needed[2:], strict=True)
+    others = [x.new_empty(x.shape) if need and x is not None else None for x, need in small]
+    backend.norm_backward(all_dense(a), Grads(dense(given[0]), dense(given[1]), mean, var), others)
+    return mean, var, *others
 
 
-_OP = FusedOp(
-    "norm_moments",
-    [
-        "Tensor mean",
-        "Tensor var",
-        *(f"Tensor? {name}" for name in ("weight", "bias", "weight_var", "bias_var", "var_scale")),
-    ],
-    ["float eps", "bool centered"],
-    2,
-    norm_moments,
-    _forward,
-    _backward,
-)
+_OP = fused_op("norm_moments", Norm, 2, norm_moments, _forward, _backward)

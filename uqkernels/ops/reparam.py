@@ -1,6 +1,7 @@
 """The reparameterisation trick and its KL term, in one pass."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, overload
 
 import torch
@@ -9,8 +10,13 @@ from torch import Tensor
 from uqkernels._core import checks, torch_internals
 from uqkernels._core.precision import variance_dtype
 from uqkernels.backends.buffers import dense, strided_rows
+from uqkernels.backends.interface import (
+    Backend,
+    Reparam,
+    ReparamGrads,
+)
 from uqkernels.backends.reference import reparam as reference
-from uqkernels.ops.fused import FusedOp, Outputs
+from uqkernels.ops.fused import Outputs, fused_op
 
 
 class Activity(NamedTuple):
@@ -141,37 +147,24 @@ def _seed(generator: torch.Generator | None, device: torch.device) -> Tensor:
     return torch.randint(2**62, (), device=generator.device, generator=generator).to(device)
 
 
-def _forward(
-    backend: Any, mean: Tensor, log_var: Tensor, seed: Tensor | None, samples: int, *rest: Any
-) -> Outputs:
-    *options, diagnose = rest
-    z = mean.new_empty((samples, *mean.shape))
-    kl = mean.new_empty(mean.shape[:-1], dtype=torch.float32)
-    by_example = kl.new_empty((4, *kl.shape) if diagnose else 0)
-    by_unit = kl.new_empty((4, mean.shape[-1]) if diagnose else 0)
-    sums = (by_example, by_unit) if diagnose else None
-    backend.reparam_forward(strided_rows(mean), strided_rows(log_var), z, kl, sums, seed, *options)
+def _by_rows(a: Reparam) -> Reparam:
+    mean, log_var = strided_rows(a.mean), strided_rows(a.log_var)
+    return a if mean is a.mean and log_var is a.log_var else a._replace(mean=mean, log_var=log_var)
+
+
+def _forward(backend: Backend, a: Reparam) -> Outputs:
+    z = a.mean.new_empty((a.samples, *a.mean.shape))
+    kl = a.mean.new_empty(a.mean.shape[:-1], dtype=torch.float32)
+    by_example = kl.new_empty((4, *kl.shape) if a.diagnose else 0)
+    by_unit = kl.new_empty((4, a.mean.shape[-1]) if a.diagnose else 0)
+    backend.reparam_forward(_by_rows(a), z, kl, (by_example, by_unit) if a.diagnose else None)
     return z, kl, by_example, by_unit
 
 
-def _backward(backend: Any, grad_z: Tensor, grad_kl: Tensor, *arguments: Any) -> Outputs:
-    _, _, mean, log_var, seed, _, prior_mean, prior_var, low, high, *_ = arguments
-    grads = mean.new_empty(mean.shape), log_var.new_empty(mean.shape)
-    tensors = strided_rows(mean), strided_rows(log_var), dense(grad_z), dense(grad_kl), *grads
-    backend.reparam_backward(tensors, seed, prior_mean, prior_var, low, high)
+def _backward(backend: Backend, a: Reparam, given: Sequence[Tensor], needed: list[bool]) -> Outputs:
+    grads = a.mean.new_empty(a.mean.shape), a.log_var.new_empty(a.mean.shape)
+    backend.reparam_backward(_by_rows(a), ReparamGrads(dense(given[0]), dense(given[1]), *grads))
     return *grads, None
 
 
-_OP = FusedOp(
-    "reparam_kl",
-    ["Tensor mean", "Tensor log_var", "Tensor? seed"],
-    [
-        "SymInt samples",
-        *(f"float {name}" for name in ("prior_mean", "prior_var", "low", "high", "band_low", "band_high")),
-        "bool diagnose",
-    ],
-    4,
-    reference.reparam_kl,
-    _forward,
-    _backward,
-)
+_OP = fused_op("reparam_kl", Reparam, 4, reference.reparam_kl, _forward, _backward)

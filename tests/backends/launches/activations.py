@@ -3,15 +3,16 @@ import torch
 import uqkernels as uq
 from tests.backends.launches import backward, tensors
 from uqkernels.backends import triton as backend
+from uqkernels.backends.interface import Activation, ActivationJvp, Grads
 
 
 def typical():
     """Straight from the table, so that a new activation is covered."""
     x, x_dot = torch.zeros(32, 768), torch.zeros(2, 32, 768)
     for name in backend.formulas.ACTIVATIONS:
-        backend.activation_forward(name, (x,) * 4, None)
-        backend.activation_backward(name, (x,) * 6, None, None)
-        backend.activation_jvp(name, (x, x_dot) * 2, x_dot[:, 0])
+        backend.activation_forward(Activation(x, x, None, name), x, x)
+        backend.activation_backward(Activation(x, x, None, name), Grads(x, x, x, x), None)
+        backend.activation_jvp(ActivationJvp(x, x_dot, x_dot[:, 0], name), x, x_dot)
     backward(uq.relu_moments(x.bfloat16(), x, var_scale=tensors(1)[0]))
 
 

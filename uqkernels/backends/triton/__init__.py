@@ -1,4 +1,4 @@
-"""The Triton kernels, with the interface of `backends/cpu.py`."""
+"""The Triton kernels, as a `Backend`."""
 
 # ruff: noqa: F401
 

@@ -5,6 +5,10 @@ import triton.language as tl
 from torch import Tensor
 
 from uqkernels.backends.buffers import add_up, ceil_div, partial_sums
+from uqkernels.backends.interface import (
+    Activation,
+    Grads,
+)
 from uqkernels.backends.triton.formulas import ACTIVATIONS, if_taken
 from uqkernels.backends.triton.launch import launch
 from uqkernels.backends.triton.tiles import TILE, load, load_scale, nan_unless
@@ -12,26 +16,27 @@ from uqkernels.backends.triton.tiles import TILE, load, load_scale, nan_unless
 BLOCK, WARPS = TILE, 4
 
 
-def activation_forward(
-    activation: str, tensors: tuple[Tensor, ...], var_scale: Tensor | None, parameter: float = 0.0
-) -> None:
-    size, moments = tensors[0].numel(), ACTIVATIONS[activation][0]
-    arguments = *tensors, var_scale, if_taken(activation, parameter), size, moments, BLOCK
-    launch(activation_fwd_kernel, ceil_div(size, BLOCK), tensors[0].device, *arguments, num_warps=WARPS)
+def activation_forward(a: Activation, out_mean: Tensor, out_var: Tensor) -> None:
+    size, moments = a.mean.numel(), ACTIVATIONS[a.activation][0]
+    arguments = (
+        a.mean,
+        a.var,
+        out_mean,
+        out_var,
+        a.var_scale,
+        if_taken(a.activation, a.parameter),
+        size,
+        moments,
+    )
+    launch(activation_fwd_kernel, ceil_div(size, BLOCK), a.mean.device, *arguments, BLOCK, num_warps=WARPS)
 
 
-def activation_backward(
-    activation: str,
-    tensors: tuple[Tensor, ...],
-    var_scale: Tensor | None,
-    grad_scale: Tensor | None,
-    parameter: float = 0.0,
-) -> None:
-    size, gradients = tensors[0].numel(), ACTIVATIONS[activation][1]
+def activation_backward(a: Activation, grads: Grads, grad_scale: Tensor | None) -> None:
+    size, gradients = a.mean.numel(), ACTIVATIONS[a.activation][1]
     programs = ceil_div(size, BLOCK)
     sums = partial_sums(grad_scale, programs)
-    arguments = *tensors, sums, var_scale, if_taken(activation, parameter), size, gradients, BLOCK
-    launch(activation_bwd_kernel, programs, tensors[0].device, *arguments, num_warps=WARPS)
+    arguments = *grads.around(a), sums, a.var_scale, if_taken(a.activation, a.parameter), size, gradients
+    launch(activation_bwd_kernel, programs, a.mean.device, *arguments, BLOCK, num_warps=WARPS)
     add_up(sums, grad_scale)
 
 

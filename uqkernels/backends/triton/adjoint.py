@@ -11,6 +11,10 @@ import triton.language as tl
 from torch import Tensor
 
 from uqkernels.backends.buffers import ceil_div
+from uqkernels.backends.interface import (
+    Covariance,
+    Squares,
+)
 from uqkernels.backends.triton.launch import INTERPRETED, launch, resident_programs
 from uqkernels.backends.triton.tiles import Values, load
 
@@ -19,33 +23,29 @@ HEIGHT, LENGTH, DEPTH, WARPS = 64, 128, 32, 4
 PRECISION = "ieee" if INTERPRETED or torch.version.hip else "tf32x3"
 
 
-def covariance_forward(
-    grads: Tensor, inputs: Tensor, weight_var: Tensor, spans: Tensor | None, covariance: Tensor
-) -> None:
-    outputs, batch, tokens = grads.shape[:3]
-    rows, columns = weight_var.shape
+def covariance_forward(a: Covariance, covariance: Tensor) -> None:
+    (outputs, batch, tokens), (rows, columns) = a.grads.shape[:3], a.weight_var.shape
     group = min(triton.next_power_of_2(max(outputs, 1)), HEIGHT)
     groups = ceil_div(outputs, group)
     jobs = batch * groups**2
     tiles = ceil_div(rows, HEIGHT // group) * ceil_div(columns, LENGTH)
-    parts = min(tiles, ceil_div(2 * resident_programs(grads.device, WARPS), max(jobs, 1)))
+    parts = min(tiles, ceil_div(2 * resident_programs(a.grads.device, WARPS), max(jobs, 1)))
     sums = covariance.new_empty((parts, batch, outputs, outputs))
-    arguments = grads, inputs, weight_var, spans, sums, outputs, batch, tokens, rows, columns, parts
+    arguments = *a, sums, outputs, batch, tokens, rows, columns, parts
     tile = group, groups > 1, HEIGHT, LENGTH, DEPTH, PRECISION
-    launch(covariance_fwd_kernel, jobs * parts, grads.device, *arguments, *tile, num_warps=WARPS)
+    launch(covariance_fwd_kernel, jobs * parts, a.grads.device, *arguments, *tile, num_warps=WARPS)
     torch.sum(sums, 0, out=covariance)
 
 
-def squares_forward(grads: Tensor, inputs: Tensor, spans: Tensor | None, squares: Tensor) -> None:
-    outputs, batch, tokens = grads.shape[:3]
-    rows, columns = squares.shape
+def squares_forward(a: Squares, squares: Tensor) -> None:
+    (outputs, batch, tokens), (rows, columns) = a.grads.shape[:3], squares.shape
     tiles = ceil_div(rows, HEIGHT) * ceil_div(columns, LENGTH)
-    shares = max(min(batch, resident_programs(grads.device, WARPS) // max(tiles, 1)), 1)
+    shares = max(min(batch, resident_programs(a.grads.device, WARPS) // max(tiles, 1)), 1)
     sums = squares if shares == 1 else squares.new_empty((shares, rows, columns))
-    arguments = grads, inputs, spans, sums, outputs, batch, tokens, rows, columns, shares
+    arguments = *a, sums, outputs, batch, tokens, rows, columns, shares
     tile = HEIGHT, LENGTH, DEPTH, PRECISION
     # Two tiles are live, so twice the warps share them.
-    launch(squares_fwd_kernel, tiles * shares, grads.device, *arguments, *tile, num_warps=2 * WARPS)
+    launch(squares_fwd_kernel, tiles * shares, a.grads.device, *arguments, *tile, num_warps=2 * WARPS)
     if shares > 1:
         torch.sum(sums, 0, out=squares)
 

@@ -11,14 +11,16 @@ An operand is a tuple: its pointer, its four strides, and how many heads of the 
 """
 
 import functools
-from collections.abc import Sequence
-from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from uqkernels.backends.buffers import ceil_div
+from uqkernels.backends.interface import (
+    Attention,
+)
+from uqkernels.backends.reference.attention import score_scale
 from uqkernels.backends.triton.launch import generation, launch
 from uqkernels.backends.triton.tiles import Values, as_variance, precision, product, strided, strided_tile
 
@@ -33,19 +35,16 @@ _TILES = {
 }
 
 
-def attention_forward(operands: Sequence[Any], mean: Tensor, var: Tensor, causal: bool, scale: float) -> None:
-    """operands: as in `blocked_attention.py`, with any strides."""
-    q, q_var, k, k_var, *_, mask = operands
-    batch, heads, queries, width = mean.shape
-    keys = k.shape[2]
-    mask = mask if mask is None else mask.expand(batch, heads, queries, keys)
-    operands = [x if x is None else (*strided(x), heads // x.shape[1]) for x in (*operands[:6], mask)]
-    tile = _tiling(
-        q.shape[3], width, generation(q.device), q_var is not None or k_var is not None, queries <= _LEAST
-    )
+def attention_forward(a: Attention, mean: Tensor, var: Tensor) -> None:
+    (batch, heads, queries, width), keys = mean.shape, a.k.shape[2]
+    mask = a.mask if a.mask is None else a.mask.expand(batch, heads, queries, keys)
+    tensors = a.q, a.q_var, a.k, a.k_var, a.v, a.v_var, mask
+    operands = [x if x is None else (*strided(x), heads // x.shape[1]) for x in tensors]
+    uncertain_scores = a.q_var is not None or a.k_var is not None
+    tile = _tiling(a.q.shape[3], width, generation(mean.device), uncertain_scores, queries <= _LEAST)
     programs = batch * heads * ceil_div(queries, tile["QUERIES"]) * ceil_div(width, tile["COLUMNS"])
-    arguments = *operands, mean, var, heads, queries, keys, float(scale), causal, precision()
-    launch(attention_fwd_kernel, programs, q.device, *arguments, **tile)
+    arguments = *operands, mean, var, heads, queries, keys, float(score_scale(a.q, a.scale)), a.is_causal
+    launch(attention_fwd_kernel, programs, mean.device, *arguments, precision(), **tile)
 
 
 @functools.cache

@@ -5,6 +5,9 @@ import triton.language as tl
 from torch import Tensor
 
 from uqkernels.backends.buffers import ceil_div
+from uqkernels.backends.interface import (
+    Gram,
+)
 from uqkernels.backends.triton.adjoint import DEPTH, PRECISION, WARPS, tokens_of
 from uqkernels.backends.triton.launch import launch
 from uqkernels.backends.triton.tiles import load
@@ -12,11 +15,10 @@ from uqkernels.backends.triton.tiles import load
 SIDE = 32
 
 
-def gram_forward(x: Tensor, weights: Tensor, spans: Tensor | None, gram: Tensor) -> None:
-    batch, tokens, width = x.shape
-    programs = batch * ceil_div(tokens, SIDE) ** 2
-    arguments = x, weights, spans, gram, tokens, width, SIDE, DEPTH, PRECISION
-    launch(gram_fwd_kernel, programs, x.device, *arguments, num_warps=WARPS)
+def gram_forward(a: Gram, gram: Tensor) -> None:
+    batch, tokens, width = a.x.shape
+    arguments = *a, gram, tokens, width, SIDE, DEPTH, PRECISION
+    launch(gram_fwd_kernel, batch * ceil_div(tokens, SIDE) ** 2, gram.device, *arguments, num_warps=WARPS)
 
 
 @triton.jit(do_not_specialize=["tokens"])

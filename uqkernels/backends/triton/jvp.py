@@ -5,6 +5,11 @@ import triton.language as tl
 from torch import Tensor
 
 from uqkernels.backends.buffers import ceil_div, rows_and_width
+from uqkernels.backends.interface import (
+    ActivationJvp,
+    NormJvp,
+    SoftmaxJvp,
+)
 from uqkernels.backends.triton.formulas import ACTIVATIONS, FLT_MAX, LOG2E, if_taken
 from uqkernels.backends.triton.launch import launch
 from uqkernels.backends.triton.norms import statistics
@@ -14,31 +19,26 @@ WARPS = 4
 SHAPE = 8192, 256  # the widest block, and elements per warp
 
 
-def activation_jvp(
-    activation: str, tensors: tuple[Tensor, ...], bias_dot: Tensor | None, parameter: float = 0.0
-) -> None:
-    x, x_dot = tensors[:2]
-    width = 1 if bias_dot is None else rows_and_width(x)[1]
-    parameters = bias_dot, if_taken(activation, parameter)
-    arguments = *tensors, *parameters, x_dot.shape[0], x.numel(), ACTIVATIONS[activation][2], width, TILE
-    launch(activation_jvp_kernel, ceil_div(x.numel(), TILE), x.device, *arguments, num_warps=WARPS)
+def activation_jvp(a: ActivationJvp, y: Tensor, y_dot: Tensor) -> None:
+    size, width = y.numel(), 1 if a.bias_dot is None else rows_and_width(y)[1]
+    arguments = a.x, a.x_dot, y, y_dot, a.bias_dot, if_taken(a.activation, a.parameter), len(y_dot), size
+    constants = ACTIVATIONS[a.activation][2], width, TILE
+    launch(activation_jvp_kernel, ceil_div(size, TILE), y.device, *arguments, *constants, num_warps=WARPS)
 
 
-def norm_jvp(
-    tensors: tuple[Tensor, ...], parameters: tuple[Tensor | None, ...], eps: float, centered: bool
-) -> None:
-    rows, width = rows_and_width(tensors[0])
+def norm_jvp(a: NormJvp, y: Tensor, y_dot: Tensor) -> None:
+    rows, width = rows_and_width(y)
     tile = tiling(width, *SHAPE)
-    arguments = *tensors, *parameters, eps, tensors[1].shape[0], rows, centered
-    launch(norm_jvp_kernel, ceil_div(rows, tile["ROWS"]), tensors[0].device, *arguments, **tile)
+    arguments = a.x, a.x_dot, y, y_dot, a.weight, a.bias, a.weight_dot, a.bias_dot, a.eps, len(y_dot), rows
+    launch(norm_jvp_kernel, ceil_div(rows, tile["ROWS"]), y.device, *arguments, a.centered, **tile)
 
 
-def softmax_jvp(tensors: tuple[Tensor, ...]) -> None:
-    rows, width = rows_and_width(tensors[0])
+def softmax_jvp(a: SoftmaxJvp, y: Tensor, y_dot: Tensor) -> None:
+    rows, width = rows_and_width(y)
     # The width of a softmax is a sequence length, so only its next power of two is compiled in.
     tile = tiling(triton.next_power_of_2(width), *SHAPE)
-    arguments = *tensors, tensors[1].shape[0], rows, width
-    launch(softmax_jvp_kernel, ceil_div(rows, tile["ROWS"]), tensors[0].device, *arguments, **tile)
+    arguments = *a, y, y_dot, len(y_dot), rows, width
+    launch(softmax_jvp_kernel, ceil_div(rows, tile["ROWS"]), y.device, *arguments, **tile)
 
 
 @triton.jit(do_not_specialize=["samples"])

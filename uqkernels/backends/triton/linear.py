@@ -5,14 +5,12 @@ to the accumulators, so none of the three is ever in memory. The squares are for
 that reads them, which is what this kernel pays against torch's products on squares that are kept.
 """
 
-from collections.abc import Sequence
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from uqkernels.backends.buffers import ceil_div
+from uqkernels.backends.interface import Linear
 from uqkernels.backends.triton.formulas import ACTIVATIONS
 from uqkernels.backends.triton.launch import generation, launch
 from uqkernels.backends.triton.tiles import (
@@ -31,28 +29,15 @@ COLUMNS, BAND = 64, 8
 _TILES = {"sm_80": (128, 16, 8), "sm_90": (128, 32, 8), "sm_100": (64, 16, 4), "gfx942": (128, 32, 8)}
 
 
-def linear_forward(matrices: Sequence[Any], mean: Tensor, var: Tensor, activation: str | None) -> None:
-    """matrices: x, its variance, W, its variance, b and its variance, with any strides, or None."""
-    rows, (width, features) = len(matrices[0]), matrices[2].shape
+def linear_forward(a: Linear, mean: Tensor, var: Tensor) -> None:
+    rows, (width, features) = len(a.mean), a.weight.shape
     height, depth, warps = _TILES[generation(mean.device)]
     programs = ceil_div(rows, height) * ceil_div(width, COLUMNS)
-    moments = None if activation is None else ACTIVATIONS[activation][0]
-    operands = (x if x is None else strided(x) for x in matrices)
-    arguments = (
-        *operands,
-        mean,
-        var,
-        rows,
-        features,
-        width,
-        moments,
-        precision(),
-        height,
-        COLUMNS,
-        depth,
-        BAND,
-    )
-    launch(linear_fwd_kernel, programs, mean.device, *arguments, num_warps=warps, num_stages=2)
+    moments = None if a.activation is None else ACTIVATIONS[a.activation][0]
+    tensors = a.mean, a.var, a.weight, a.weight_var, a.bias, a.bias_var
+    arguments = *(x if x is None else strided(x) for x in tensors), mean, var, rows, features, width, moments
+    tile = precision(), height, COLUMNS, depth, BAND
+    launch(linear_fwd_kernel, programs, mean.device, *arguments, *tile, num_warps=warps, num_stages=2)
 
 
 @triton.jit(do_not_specialize=["rows"])

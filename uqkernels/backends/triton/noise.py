@@ -5,14 +5,17 @@ import triton.language as tl
 from torch import Tensor
 
 from uqkernels.backends.buffers import ceil_div
+from uqkernels.backends.interface import (
+    Noise,
+)
 from uqkernels.backends.triton import fits
 from uqkernels.backends.triton.launch import launch
 from uqkernels.backends.triton.tiles import TILE, Values, load
 
 
-def noise_forward(var: Tensor, out: Tensor, seed: int, stream: int, first_sample: int) -> None:
-    arguments = var, out, var.numel(), seed, stream, first_sample, out.shape[0], TILE
-    launch(noise_fwd_kernel, ceil_div(var.numel(), TILE), var.device, *arguments, num_warps=4)
+def noise_forward(a: Noise, out: Tensor) -> None:
+    arguments = a.var, out, a.var.numel(), a.seed, a.stream, a.first_sample, a.samples, TILE
+    launch(noise_fwd_kernel, ceil_div(a.var.numel(), TILE), out.device, *arguments, num_warps=4)
 
 
 @triton.jit

@@ -10,6 +10,11 @@ import triton.language as tl
 from torch import Tensor
 
 from uqkernels.backends.buffers import add_up, ceil_div, partial_sums, rows_and_width
+from uqkernels.backends.interface import (
+    Grads,
+    Norm,
+    Wanted,
+)
 from uqkernels.backends.triton.launch import launch, resident_programs
 from uqkernels.backends.triton.tiles import (
     Values,
@@ -27,37 +32,35 @@ FORWARD = 8192, 256  # the widest block, and elements per warp
 BACKWARD = 4096, 512
 
 
-def norm_forward(
-    tensors: tuple[Tensor, ...],
-    parameters: tuple[Tensor | None, ...],
-    var_scale: Tensor | None,
-    eps: float,
-    centered: bool,
-) -> None:
-    rows, width = rows_and_width(tensors[0])
+def norm_forward(a: Norm, out_mean: Tensor, out_var: Tensor) -> None:
+    rows, width = rows_and_width(a.mean)
     tile = tiling(width, *FORWARD)
-    arguments = *tensors, *parameters, var_scale, eps, rows, centered
-    launch(norm_fwd_kernel, ceil_div(rows, tile["ROWS"]), tensors[0].device, *arguments, **tile)
+    arguments = (
+        a.mean,
+        a.var,
+        out_mean,
+        out_var,
+        a.weight,
+        a.bias,
+        a.weight_var,
+        a.bias_var,
+        a.var_scale,
+        a.eps,
+    )
+    launch(norm_fwd_kernel, ceil_div(rows, tile["ROWS"]), a.mean.device, *arguments, rows, a.centered, **tile)
 
 
-def norm_backward(
-    tensors: tuple[Tensor, ...],
-    parameters: tuple[Tensor | None, ...],
-    var_scale: Tensor | None,
-    grads: tuple[Tensor | None, ...],
-    eps: float,
-    centered: bool,
-) -> None:
-    rows, width = rows_and_width(tensors[0])
-    device, tile = tensors[0].device, tiling(width, *BACKWARD)
+def norm_backward(a: Norm, grads: Grads, others: Wanted) -> None:
+    rows, width = rows_and_width(a.mean)
+    device, tile = a.mean.device, tiling(width, *BACKWARD)
     programs = ceil_div(rows, tile["ROWS"])
-    if any(grad is not None for grad in grads[:4]):
+    if any(grad is not None for grad in others[:4]):
         # Each program keeps its own sums, so there are only enough to fill the device.
         programs = min(programs, resident_programs(device, tile["num_warps"]), ceil_div(rows, 8))
-    sums = [partial_sums(grad, programs) for grad in grads]
-    arguments = *tensors, *parameters, *sums, var_scale, eps, rows, centered
+    sums = [partial_sums(grad, programs) for grad in others]
+    arguments = *grads.around(a), a.weight, a.weight_var, *sums, a.var_scale, a.eps, rows, a.centered
     launch(norm_bwd_kernel, programs, device, *arguments, **tile)
-    for partial, grad in zip(sums, grads, strict=True):
+    for partial, grad in zip(sums, others, strict=True):
         add_up(partial, grad)
 
 

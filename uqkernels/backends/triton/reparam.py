@@ -3,13 +3,12 @@
 A program takes one block of columns. A width that is no multiple of four runs Philox four times as often.
 """
 
-import math
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from uqkernels.backends.buffers import ReparamSums, ceil_div, rows_and_width
+from uqkernels.backends.interface import Diagnosed, Reparam, ReparamGrads
 from uqkernels.backends.triton.formulas import LOG2E
 from uqkernels.backends.triton.launch import launch, resident_programs
 from uqkernels.backends.triton.noise import normals
@@ -18,50 +17,25 @@ from uqkernels.backends.triton.tiles import TILE, Values, flush, load, locate, t
 SHAPE = TILE, 256  # the widest block, and elements per warp
 
 
-def reparam_forward(
-    mean: Tensor,
-    log_var: Tensor,
-    z: Tensor,
-    kl: Tensor,
-    diagnostics: tuple[Tensor, Tensor] | None,
-    seed: Tensor | None,
-    prior_mean: float,
-    prior_var: float,
-    *intervals: float,
-) -> None:
-    rows, width = rows_and_width(mean)
+def reparam_forward(a: Reparam, z: Tensor, kl: Tensor, sums: Diagnosed) -> None:
+    rows, width = rows_and_width(a.mean)
     tile = tiling(width, *SHAPE)
-    spans, groups = ceil_div(mean.shape[1], tile["BLOCK"]), ceil_div(rows, tile["ROWS"])
-    if diagnostics:
-        groups = min(groups, ceil_div(resident_programs(mean.device, tile["num_warps"]), max(spans, 1)))
-    sums = ReparamSums(kl, diagnostics, spans, groups)
-    prior = prior_mean, math.log(prior_var), 1 / prior_var
-    arguments = (
-        mean,
-        log_var,
-        z,
-        sums.along,
-        sums.down,
-        seed,
-        mean.stride(0),
-        log_var.stride(0),
-        *prior,
-        *intervals,
-    )
-    launch(reparam_fwd_kernel, groups * spans, mean.device, *arguments, z.shape[0], rows, **tile)
-    sums.add_up()
+    spans, groups = ceil_div(a.mean.shape[1], tile["BLOCK"]), ceil_div(rows, tile["ROWS"])
+    if sums:
+        groups = min(groups, ceil_div(resident_programs(z.device, tile["num_warps"]), max(spans, 1)))
+    partial = ReparamSums(kl, sums, spans, groups)
+    arguments = a.mean, a.log_var, z, partial.along, partial.down, a.seed, *a.strides(), *a.prior_and_bounds()
+    band = a.band_low, a.band_high
+    launch(reparam_fwd_kernel, groups * spans, z.device, *arguments, *band, a.samples, rows, **tile)
+    partial.add_up()
 
 
-def reparam_backward(
-    tensors: tuple[Tensor, ...], seed: Tensor | None, prior_mean: float, prior_var: float, *bounds: float
-) -> None:
-    mean, log_var, grad_z = tensors[:3]
-    rows, width = rows_and_width(mean)
+def reparam_backward(a: Reparam, grads: ReparamGrads) -> None:
+    rows, width = rows_and_width(a.mean)
     tile = tiling(width, *SHAPE)
     programs = ceil_div(rows, tile["ROWS"]) * ceil_div(width, tile["BLOCK"])
-    prior = prior_mean, math.log(prior_var), 1 / prior_var
-    arguments = *tensors, seed, mean.stride(0), log_var.stride(0), *prior, *bounds
-    launch(reparam_bwd_kernel, programs, mean.device, *arguments, grad_z.shape[0], rows, **tile)
+    arguments = a.mean, a.log_var, *grads, a.seed, *a.strides(), *a.prior_and_bounds(), a.samples, rows
+    launch(reparam_bwd_kernel, programs, a.mean.device, *arguments, **tile)
 
 
 @triton.jit

@@ -1,0 +1,181 @@
+"""What a compiled backend offers, and the operands of each op.
+
+An op's `torch.library` schema is made from its operands here. Exported programs hold the schemas, so no field
+may change its name, its type or its place. Tensors come first.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Annotated, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+Size = Annotated[int, "may vary in a compiled program"]
+# A gradient to write for each of some operands, or None where it is not needed.
+Wanted = Sequence[Tensor | None]
+# The diagnostics' sums by example and by unit.
+Diagnosed = tuple[Tensor, Tensor] | None
+
+
+class Activation(NamedTuple):
+    mean: Tensor
+    var: Tensor
+    var_scale: Tensor | None
+    activation: str
+    parameter: float = 0.0
+
+
+class Norm(NamedTuple):
+    mean: Tensor
+    var: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+    weight_var: Tensor | None
+    bias_var: Tensor | None
+    var_scale: Tensor | None
+    eps: float
+    centered: bool
+
+
+class Grads(NamedTuple):
+    """The gradients of the two outputs, which are given, and of the two inputs, which are written."""
+
+    out_mean: Tensor
+    out_var: Tensor
+    mean: Tensor
+    var: Tensor
+
+    def around(self, a: Activation | Norm) -> tuple[Tensor, ...]:
+        """The order in which every backward kernel takes them."""
+        return self.out_mean, self.out_var, a.mean, a.var, self.mean, self.var
+
+
+class Reparam(NamedTuple):
+    mean: Tensor  # Kernels get this and log_var as matrices with strided rows.
+    log_var: Tensor
+    seed: Tensor | None
+    samples: Size
+    prior_mean: float
+    prior_var: float
+    low: float  # the bounds on log_var
+    high: float
+    band_low: float
+    band_high: float
+    diagnose: bool
+
+    def strides(self) -> tuple[int, int]:
+        return self.mean.stride(0), self.log_var.stride(0)
+
+    def prior_and_bounds(self) -> tuple[float, ...]:
+        return self.prior_mean, math.log(self.prior_var), 1 / self.prior_var, self.low, self.high
+
+
+class ReparamGrads(NamedTuple):
+    z: Tensor
+    kl: Tensor
+    mean: Tensor
+    log_var: Tensor
+
+
+class Noise(NamedTuple):
+    var: Tensor
+    seed: int
+    stream: int
+    first_sample: Size
+    samples: Size
+
+
+class Linear(NamedTuple):
+    mean: Tensor  # Kernels get every tensor as a matrix, with any strides.
+    var: Tensor | None
+    weight: Tensor
+    bias: Tensor | None
+    weight_var: Tensor | None
+    bias_var: Tensor | None
+    activation: str | None
+    mean_dtype: torch.dtype
+    var_dtype: torch.dtype
+
+
+class Attention(NamedTuple):
+    q: Tensor  # Each is [batch, heads, rows, columns], with any strides.
+    q_var: Tensor | None
+    k: Tensor  # Keys and values may have fewer heads than queries.
+    k_var: Tensor | None
+    v: Tensor
+    v_var: Tensor | None
+    mask: Tensor | None  # It may have size 1 in any dimension.
+    is_causal: bool
+    scale: float | None
+    mean_dtype: torch.dtype
+    var_dtype: torch.dtype
+
+
+class ActivationJvp(NamedTuple):
+    x: Tensor
+    x_dot: Tensor
+    bias_dot: Tensor | None
+    activation: str
+    parameter: float = 0.0
+
+
+class NormJvp(NamedTuple):
+    x: Tensor
+    x_dot: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+    weight_dot: Tensor | None
+    bias_dot: Tensor | None
+    eps: float
+    centered: bool
+
+
+class SoftmaxJvp(NamedTuple):
+    x: Tensor
+    x_dot: Tensor
+
+
+class Covariance(NamedTuple):
+    grads: Tensor
+    inputs: Tensor
+    weight_var: Tensor
+    spans: Tensor | None
+
+
+class Squares(NamedTuple):
+    grads: Tensor
+    inputs: Tensor
+    spans: Tensor | None
+
+
+class Gram(NamedTuple):
+    x: Tensor
+    weights: Tensor
+    spans: Tensor | None
+
+
+class Backend(Protocol):
+    """A module of kernels. Each fills outputs that its op has allocated. Tensors are dense, unless noted."""
+
+    DEVICE_TYPES: tuple[str, ...]
+
+    def activation_forward(self, a: Activation, out_mean: Tensor, out_var: Tensor) -> None: ...
+    def activation_backward(self, a: Activation, grads: Grads, grad_scale: Tensor | None) -> None: ...
+    def norm_forward(self, a: Norm, out_mean: Tensor, out_var: Tensor) -> None: ...
+    def norm_backward(self, a: Norm, grads: Grads, others: Wanted) -> None: ...
+    def reparam_forward(self, a: Reparam, z: Tensor, kl: Tensor, sums: Diagnosed) -> None: ...
+    def reparam_backward(self, a: Reparam, grads: ReparamGrads) -> None: ...
+    def noise_forward(self, a: Noise, out: Tensor) -> None: ...
+    def attention_forward(self, a: Attention, mean: Tensor, var: Tensor) -> None: ...
+    def attention_backward(
+        self, a: Attention, grad_mean: Tensor, grad_var: Tensor, grads: Wanted
+    ) -> None: ...
+    def activation_jvp(self, a: ActivationJvp, y: Tensor, y_dot: Tensor) -> None: ...
+    def norm_jvp(self, a: NormJvp, y: Tensor, y_dot: Tensor) -> None: ...
+    def softmax_jvp(self, a: SoftmaxJvp, y: Tensor, y_dot: Tensor) -> None: ...
+    def covariance_forward(self, a: Covariance, covariance: Tensor) -> None: ...
+    def squares_forward(self, a: Squares, squares: Tensor) -> None: ...
+    def gram_forward(self, a: Gram, gram: Tensor) -> None: ...
+    # The CPU has none, as it uses torch's products.
+    def linear_forward(self, a: Linear, mean: Tensor, var: Tensor) -> None: ...
