@@ -8,9 +8,9 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from uqkernels.engines.moments import weights
 from uqkernels.moments import Moments
 from uqkernels.nn import EVE
+from uqkernels.ops import product
 from uqkernels.posteriors.diagonal import DiagonalPosterior
 from uqkernels.predictor import Predictor
 from uqkernels.tracing.errors import UnsupportedOpError
@@ -71,8 +71,8 @@ def test_refresh_picks_up_a_write_through_data():
 
 
 def test_squares_are_computed_once(monkeypatch):
-    shapes, original = [], weights.second_moment
-    monkeypatch.setattr(weights, "second_moment", lambda w, s: shapes.append(w.shape) or original(w, s))
+    shapes, original = [], product.second_moment
+    monkeypatch.setattr(product, "second_moment", lambda w, s: shapes.append(w.shape) or original(w, s))
     predictor = build()
     predictor(X)
     predictor(X)

@@ -6,8 +6,10 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
+from tests.conftest import TRITON
 from tests.engines.zoo import Net
 from tests.estimators.test_cost import flops, peak_bytes
+from uqkernels.backends.selection import use_backend
 from uqkernels.moments import Moments
 from uqkernels.posteriors.diagonal import DiagonalPosterior
 from uqkernels.predictor import Predictor
@@ -79,6 +81,22 @@ def test_rank_one_takes_two_products(name):
         costs[compress] = flops(lambda p=predictor: p(x)) / flops(lambda p=predictor: p.model(x.mean))
     # A convolution adds one output channel to each group.
     assert costs == {False: 3, True: pytest.approx(2 + {"conv2d": 1 / 4, "groups": 2 / 6}.get(name, 0))}
+
+
+@pytest.mark.skipif(not TRITON, reason="needs Triton")
+@pytest.mark.parametrize("name", ["linear", "linear of a vector", "addmm", "transposed", "sliced"])
+def test_a_predictor_runs_the_linear_kernel_where_triton_is_forced(name, monkeypatch):
+    from uqkernels.backends import triton
+
+    function, shape, *parameters = LAYERS[name]
+    predictor, x = predictor_of(function, *parameters, compress=False), moments(shape)
+    expected, launches, kernel = by_definition(function, x, predictor), [], triton.linear_forward
+    monkeypatch.setattr(triton, "linear_forward", lambda *a: launches.append(kernel(*a)))
+    place = TRITON[0].device, torch.float32
+    with use_backend("triton"):
+        got = predictor.to(*place)(Moments(*(t.to(*place) for t in x)))
+    assert len(launches) == 1
+    assert_close((got.mean, got.var), expected, rtol=1e-5, atol=1e-5, check_dtype=False, check_device=False)
 
 
 WIDE = {

@@ -12,8 +12,9 @@ from uqkernels.engines.moments import activations, arithmetic, attention, images
 from uqkernels.engines.moments.activations import Variant
 from uqkernels.engines.moments.gaussian import REGISTERED, Gaussian, lineage_of
 from uqkernels.engines.moments.scales import Fitted, Scales, Sites
-from uqkernels.engines.moments.weights import Parameter, Weight
+from uqkernels.engines.moments.weights import Parameter
 from uqkernels.moments import Moments
+from uqkernels.ops.product import Kept, Weight
 from uqkernels.ops.variances import Variance
 from uqkernels.tracing.call import Call
 from uqkernels.tracing.errors import Refusal
@@ -78,25 +79,22 @@ class MomentsEngine:
     """
 
     def __init__(self) -> None:
-        self._weights: dict[int, Weight] = {}
+        self._kept: dict[int, Kept] = {}
 
     def run(
         self, call: Call, variances: Mapping[int, Variance], variant: Variant, scales: Scales | None
     ) -> Moments:
         """`variances` are by the parameters' ids. With `Fitted` scales, the graph reaches those alone."""
         is_fitting = isinstance(scales, Fitted)
-        parameters = self._current(call, variances)
-        frozen = {id(x): x.detach() for x, _ in parameters} if is_fitting else {}
-        rules = (
-            RULES
-            | products.rules({id(frozen.get(id(x), x)): weight for x, weight in parameters})
-            | REGISTERED
-        )
-        uncertain = {
-            id(x): Parameter(frozen.get(id(x), x), weight)
-            for x, weight in parameters
-            if weight.stored is not None
+        kept = self._kept = {key: self._kept.get(key) or Kept() for key in map(id, call.all_parameters)}
+        frozen = {id(x): x.detach() for x in call.all_parameters} if is_fitting else {}
+        weights = {
+            id(x): Weight(frozen.get(id(x), x), variances.get(id(x)), kept[id(x)])
+            for x in call.all_parameters
         }
+        certain = {id(weight.mean): weight for weight in weights.values() if weight.var is None}
+        uncertain = {key: Parameter(weight) for key, weight in weights.items() if weight.var is not None}
+        rules = RULES | products.rules(certain) | REGISTERED
         with torch.set_grad_enabled(is_fitting or call.wants_grad()):
             inputs = {key: Gaussian(x.mean, x.var) for key, x in call.inputs.items()}
             trace = MomentsTrace(call.model, uncertain, rules, frozen)
@@ -107,16 +105,6 @@ class MomentsEngine:
                 return Moments(result, torch.zeros_like(result, dtype=variance_dtype(result)))
             # Rules pass tensors on where they can, so these may be the caller's or the posterior's own.
             return Moments(result.mean.clone(), result.var.clone())
-
-    def _current(self, call: Call, variances: Mapping[int, Variance]) -> list[tuple[Tensor, Weight]]:
-        weights = {}
-        for parameter in call.all_parameters:
-            weight, var = self._weights.get(id(parameter)), variances.get(id(parameter))
-            if weight is None or not weight.describes(parameter, var):
-                weight = Weight(parameter, var)
-            weights[id(parameter)] = weight
-        self._weights = weights
-        return list(zip(call.all_parameters, weights.values(), strict=True))
 
 
 def _piece(func: Callable, index: int, *tensors: Tensor) -> Tensor:
