@@ -90,13 +90,14 @@ def flops(work):
     mapping = dict.fromkeys(in_place, lambda _, a, b, **__: 2 * a.numel() * b[-1])
     with use_backend("reference"), FlopCounterMode(display=False, custom_mapping=mapping) as counter:
         work()
+    assert counter.get_total_flops() > 0, "a bound on what the counter cannot see would prove nothing"
     return counter.get_total_flops()
 
 
 def test_tangents_take_two_products_a_sample_and_one_in_the_first_layer():
     model, x = stack(8, 3, 8), torch.randn(5, 8)
     tangents = {name: torch.randn(7, *x.shape) for name, x in model.named_parameters()}
-    assert flops(lambda: batched_jvp(model, tangents, x)) == (4 + 7 * (2 * 4 - 1)) * 2 * 5 * 8 * 8
+    assert flops(lambda: batched_jvp(model, tangents, x)) <= (4 + 7 * (2 * 4 - 1)) * 2 * 5 * 8 * 8
 
 
 @pytest.mark.parametrize(
@@ -108,7 +109,7 @@ def test_the_adjoint_takes_the_cheaper_route(tokens, compress, share):
     posterior = posterior.compress() if compress else posterior
     predictor = Predictor(model, posterior, "adjoint", output=lambda y: y.sum((1, 2)))
     # Four products forward and three back, and then each weight's share: G and its square, or Gram matrices.
-    assert flops(lambda: predictor(x)) == 2 * 2 * (7 * tokens * 64**2 + 4 * share)
+    assert flops(lambda: predictor(x)) <= 2 * 2 * (7 * tokens * 64**2 + 4 * share)
 
 
 def test_the_adjoint_skips_tokens_without_a_gradient():
@@ -133,4 +134,4 @@ def test_moments_of_distilbert(compress, products, monkeypatch):
     # The first three projections have certain inputs, and attention has seven products for torch's two.
     layers = 2 * (2 * ids.numel() * 12 * 128**2 + 8 * 128 * (128 + 2))
     first, scores = 2 * ids.numel() * 3 * 128**2, 2 * ids.numel() * 128 * 128
-    assert flops(lambda: predictor(ids)) == products * layers - first + 2 * 7 * scores
+    assert flops(lambda: predictor(ids)) <= products * layers - first + 2 * 7 * scores

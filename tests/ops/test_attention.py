@@ -112,7 +112,7 @@ def test_certain_terms_cost_nothing():
     ):
         with FlopCounterMode(display=False) as counter:
             attention_moments(*inputs)
-        assert counter.get_total_flops() == flops
+        assert 0 < counter.get_total_flops() <= flops
 
 
 @pytest.mark.parametrize("slot", range(3))

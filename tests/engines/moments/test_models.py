@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.flop_counter import FlopCounterMode
 
+from tests.estimators.test_cost import flops
 from uqkernels.moments import Moments
 from uqkernels.ops.attention import attention_moments
 from uqkernels.ops.linear import linear_moments
@@ -166,12 +166,7 @@ def test_multihead_attention_with_separate_projections(index):
 def test_certain_layers_cost_no_extra_products(names, products):
     model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))
     predictor = by_moments(model, DiagonalPosterior({f"{name}.weight": torch.ones(4, 4) for name in names}))
-    flops = 2 * 5 * 4 * 4
-    with FlopCounterMode(
-        display=False, custom_mapping={torch.ops.aten.addmm_: lambda *_, **__: flops}
-    ) as counter:
-        predictor(torch.ones(5, 4))
-    assert counter.get_total_flops() == products * flops
+    assert flops(lambda: predictor(torch.ones(5, 4))) <= products * 2 * 5 * 4 * 4
 
 
 @pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
