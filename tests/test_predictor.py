@@ -10,7 +10,6 @@ from torch.testing import assert_close
 
 from uqkernels.moments import Moments
 from uqkernels.nn import EVE
-from uqkernels.ops import product
 from uqkernels.posteriors.diagonal import DiagonalPosterior
 from uqkernels.predictor import Predictor
 from uqkernels.tracing.errors import UnsupportedOpError
@@ -48,6 +47,7 @@ CHANGES = {
     "fused optimizer step": lambda model: step(model, fused=True),
     "load_state_dict": lambda model: model.load_state_dict({k: 2 * v for k, v in model.state_dict().items()}),
     "rebound data": rebind,
+    "write through data": lambda model: model[4].weight.data.mul_(2),
     "new parameter": replace_parameter,
     "round trip through bfloat16": lambda model: model.bfloat16().float(),
 }
@@ -60,23 +60,6 @@ def test_follows_changes_to_the_weights(change):
     change(predictor.model)
     assert not torch.equal(predictor(X).var, before.var)
     assert_up_to_date(predictor)
-
-
-def test_refresh_picks_up_a_write_through_data():
-    predictor = build()
-    predictor(X)
-    predictor.model[4].weight.data.mul_(2)
-    predictor.refresh()
-    assert_up_to_date(predictor)
-
-
-def test_squares_are_computed_once(monkeypatch):
-    shapes, original = [], product.second_moment
-    monkeypatch.setattr(product, "second_moment", lambda w, s: shapes.append(w.shape) or original(w, s))
-    predictor = build()
-    predictor(X)
-    predictor(X)
-    assert shapes == [(8, 8), (2, 8)]
 
 
 def test_to_and_deepcopy():

@@ -218,10 +218,7 @@ class Predictor(nn.Module):
         return predictor
 
     def refresh(self) -> None:
-        """Forget what was derived from the weights. Call it after a write that torch does not count.
-
-        Such writes go through `.data` or a NumPy view. Other changes are noticed on the next call.
-        """
+        """Free what is kept between calls. Changes to the weights are noticed without it."""
         self.pipeline = replace(self.pipeline, derived=Derived())
 
     def _apply(self, fn: Callable, recurse: bool = True) -> "Predictor":

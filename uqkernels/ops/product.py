@@ -1,13 +1,11 @@
 """The product with a weight. Every engine multiplies through `Weight`. Only `Kept` outlives a call."""
 
-import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from uqkernels._core import torch_internals
 from uqkernels._core.precision import variance_dtype
@@ -17,25 +15,28 @@ from uqkernels.ops.fused import needs_grad
 from uqkernels.ops.linear import linear_moments, runs_fused
 from uqkernels.ops.variances import RankOne, Variance, as_matrix
 
+# A checksum adds up _FOLD elements that lie _STRIDE apart. An odd count shows a change of every sign. The
+# stride is a prime, so it is no multiple of a layer's width, and it leaves one element beyond whole vectors.
+_FOLD, _STRIDE = 31, 1153
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
 
 class Kept:
-    """One parameter's W² + S, for as long as the parameter and its variance stay the same."""
+    """One parameter's W² + S. Each use reads W, as torch counts no write through `.data` or NumPy."""
 
     def __init__(self) -> None:
         # One attribute, as threads may race to replace it.
-        self._entry: tuple[tuple, Variance | None, Tensor, Tensor] | None = None
+        self._entry: tuple[tuple, Variance | None, Tensor] | None = None
 
     def squares(self, mean: Tensor, var: Variance | None) -> Tensor:
-        # What is kept lies outside the autograd graph, so it cannot serve a weight that needs a gradient.
-        if needs_grad((mean,)):
-            return _squares(mean, var)
-        state, entry = _state(mean), self._entry
+        state, entry = _checksums(mean) if _may_keep(mean) else None, self._entry
         if entry is None or entry[0] != state or entry[1] is not var:
             entry = self._entry = None
+            if state is None:
+                return _squares(mean, var)
             # Tensors made in inference mode could not serve a later call that wants gradients.
             with torch.inference_mode(False):
-                # Holding the storage keeps its address from being given to the parameter's next one.
-                entry = self._entry = state, var, _squares(mean.detach(), var), mean.detach()
+                entry = self._entry = state, var, _squares(mean.detach(), var)
         return entry[2]
 
 
@@ -104,26 +105,17 @@ def _squares(mean: Tensor, var: Variance | None) -> Tensor:
     return mean.square().addcmul_(rows, var.columns.reshape(mean.shape[1:]))
 
 
-class _FusedSteps:
-    """Marks the latest step of a fused optimizer, which writes weights without raising their version."""
-
-    def __init__(self) -> None:
-        self.latest = object()
-        register_optimizer_step_post_hook(self._note)
-
-    def _note(self, optimizer: Optimizer, *_: Any) -> None:
-        if any(group.get("fused") for group in optimizer.param_groups):
-            self.latest = object()
+def _may_keep(x: Tensor) -> bool:
+    """A small weight is squared sooner than checked. A check on a GPU would make the host wait for it."""
+    is_plain = type(x) in (Tensor, torch.nn.Parameter) and x.is_cpu and x.numel() >= _FOLD * _STRIDE
+    # What is kept lies outside every graph, autograd's among them.
+    return is_plain and not (needs_grad((x,)) or torch_internals.transform_active() or torch.jit.is_tracing())
 
 
-@functools.cache
-def _fused_steps() -> _FusedSteps:
-    return _FusedSteps()
-
-
-def _state(x: Tensor) -> tuple:
-    if torch_internals.is_fake(x):
-        return (object(),)
-    # An inference tensor counts no writes, so its state equals no earlier one.
-    version = object() if x.is_inference() else torch_internals.writes_to(x)
-    return version, _fused_steps().latest, x.device, x.data_ptr(), x.dtype, x.shape, x.stride()
+def _checksums(x: Tensor) -> tuple:
+    """Sums of x's bits as integers, in one pass. A change shows unless it cancels exactly in every sum."""
+    order = sorted(range(x.dim()), key=x.stride, reverse=True)
+    words = x.detach().permute(order).reshape(-1).view(_INTEGERS[x.element_size()])
+    whole = len(words) - len(words) % (_FOLD * _STRIDE)
+    sums = words[:whole].view(-1, _FOLD, _STRIDE).sum(1, dtype=words.dtype)
+    return x.dtype, x.shape, order, sums.numpy().tobytes(), words[whole:].numpy().tobytes()
