@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from tests.engines.zoo import CASES, IDS, Net, assert_near, build, in_float32, jacobians
 from tests.estimators.test_cost import peak_bytes, size, stack
 from tests.processes import on_two_ranks
-from uqkernels.curvature.evidence import maximize_evidence
+from uqkernels.curvature.evidence import Measure
 from uqkernels.posteriors.diagonal import DiagonalPosterior
 from uqkernels.tracing.errors import UnsupportedOpError
 
@@ -189,10 +189,11 @@ def test_a_compiled_model_gives_the_plain_names():
     assert_close(dict(fit(torch.compile(model), **options).variances), dict(fit(model, **options).variances))
 
 
-def test_a_spectrum_with_counts_stands_for_its_repeats():
-    values, counts = torch.tensor([0.5, 4.0, 64.0]), torch.tensor([5, 2, 1])
-    repeated = maximize_evidence([values.repeat_interleave(counts)], 3.0, errors=(2.0, 20))
-    assert maximize_evidence([values], 3.0, counts=counts, errors=(2.0, 20)) == pytest.approx(repeated)
+def test_a_binned_spectrum_stands_for_the_whole():
+    values, ridges = (5 * torch.randn(100_000)).exp().double(), torch.tensor([1e-3, 1, 1e3]).double()
+    binned = Measure.binning(values.split(30_000))
+    assert len(binned.nodes) < 10_000
+    assert_close(binned.log_determinant(ridges), (values / ridges[:, None]).log1p().sum(1), rtol=1e-5, atol=0)
 
 
 def test_half_precision_models_get_float32_variances():

@@ -1,75 +1,129 @@
-"""The prior precision λ and the noise σ² that maximize Laplace's approximation of the marginal likelihood.
+"""The prior precision and the noise that make the linear model's free energy least.
 
-With curvatures h, which are a Gauss-Newton matrix's diagonal or its eigenvalues, its logarithm is
+With the ridge τ = λs, the eigenvalues e of H, and N regression targets, that is
 
-    log p(data | θ, σ²) − λ‖θ‖²/2 − ½ Σ log(1 + h/(λσ²))
+    F = c + Q(τ)/2s + (N/2) log s + ½ Σ log(1 + e/τ)
 
-That is concave in log λ and log σ². At its top, λ‖θ‖² = γ and σ²(N − γ) is the squared error of the N
-targets, where γ = Σ h/(h + λσ²) counts the parameters that the data determine (MacKay, 1992).
+where c is the NLL at s = 1 without its squared errors, and Q is those errors plus τ‖θ‖². Laplace's form takes
+Q at the model's own weights, and the exact form at the linear model's best. At Laplace's least,
+λ‖θ‖² is γ = Σ e/(e + τ), the number of parameters that the data determine (MacKay, 1992).
 """
 
 import math
 from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-# Curvatures that share their float32 exponent and first 7 bits count as their mean. That moves γ by under
-# 1e-5 of itself, and the search then costs the same for any number of parameters.
+from uqkernels.curvature.free_energy import FreeEnergy
+from uqkernels.curvature.gauss_newton import GaussNewton
+
+# Of very many eigenvalues, those that share their float32 exponent and first 7 bits count as their mean. That
+# moves γ by under 1e-5 of itself, and the search then costs the same for any number of parameters.
 _DROPPED_BITS = 16
-_BINS = 1 << (31 - _DROPPED_BITS)
-_CHUNK = 1 << 20
-_LOG_RANGE = 200.0
 
 
-def maximize_evidence(
-    curvatures: Iterable[Tensor],
-    squared_norm: float,
-    *,
-    counts: Tensor | None = None,
-    prior_precision: float | None = None,
-    errors: tuple[float, int] | None = None,
-) -> tuple[float, float]:
-    """λ and σ². A `prior_precision` is kept, and σ² is 1 unless there are `errors` to fit it to.
+class Measure(NamedTuple):
+    """Eigenvalues of H in float64, each with a weight."""
 
-    Args:
-        curvatures: finite and not negative, in any shapes, at σ² = 1.
-        squared_norm: ‖θ‖², the squared distance from the prior's mean.
-        counts: how often each curvature occurs, if they are one vector. These may be fractions.
-        errors: the sum of the squared errors, and their number.
-    """
-    if prior_precision is not None and errors is None:
-        return prior_precision, 1.0
-    spectrum = _histogram(curvatures) if counts is None else (*curvatures, counts)
-    means, repeats = (x.cpu().double().numpy() for x in spectrum)
-    weighted = means * repeats
-    if prior_precision is None and not (squared_norm > 0 and means.any()):
-        cause = "the output does not depend on them" if squared_norm > 0 else "they are all zero"
-        raise ValueError(f"the parameters cannot decide their prior, as {cause}. Pass prior_precision.")
-    if errors is not None and errors[0] == 0:
-        raise ValueError("the model fits every target exactly, so the noise is unknown. Pass noise_var.")
+    nodes: Tensor
+    weights: Tensor
 
-    def best(product: float) -> tuple[float, float]:
-        """The λ and σ² that the conditions give if λσ² is `product`. Both fall as it rises."""
-        determined = float((weighted / (means + product)).sum())
-        precision = determined / squared_norm if prior_precision is None else prior_precision
-        if errors is None:
-            return precision, 1.0
-        return precision, errors[0] / (errors[1] - determined) if determined < errors[1] else math.inf
+    @classmethod
+    def counting(cls, eigenvalues: Tensor) -> "Measure":
+        nodes = eigenvalues.flatten().cpu().clamp_min(0)
+        return cls(nodes, torch.ones_like(nodes))
 
-    low, high = -_LOG_RANGE, _LOG_RANGE
-    for _ in range(56):
-        middle = (low + high) / 2
-        low, high = (middle, high) if math.prod(best(math.exp(middle))) > math.exp(middle) else (low, middle)
-    precision, _ = best(math.exp(high))
-    # N − γ cancels when the model has many more parameters than targets. The product does not.
-    return precision, 1.0 if errors is None else math.exp(high) / precision
+    @classmethod
+    def binning(cls, eigenvalues: Iterable[Tensor]) -> "Measure":
+        sums, counts = torch.zeros(2, 1 << (31 - _DROPPED_BITS), dtype=torch.float64, device="cpu")
+        for chunk in (chunk.cpu() for x in eigenvalues for chunk in x.flatten().split(1 << 20)):
+            bins = chunk.float().abs().view(torch.int32) >> _DROPPED_BITS
+            sums += bins.bincount(chunk.double(), len(sums))
+            counts += bins.bincount(minlength=len(sums))
+        return cls((sums / counts)[counts > 0], counts[counts > 0])
+
+    def inverse(self, ridges: Tensor) -> Tensor:
+        return (self.weights / (self.nodes + ridges[:, None])).sum(1)
+
+    def log_determinant(self, ridges: Tensor) -> Tensor:
+        return (self.weights * (self.nodes / ridges[:, None]).log1p()).sum(1)
 
 
-def _histogram(curvatures: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
-    sums, counts = torch.zeros(2, _BINS, dtype=torch.float64, device="cpu")
-    for chunk in (chunk.cpu() for x in curvatures for chunk in x.flatten().split(_CHUNK)):
-        bins = chunk.float().abs().view(torch.int32) >> _DROPPED_BITS
-        sums += bins.bincount(chunk.double(), _BINS)
-        counts += bins.bincount(minlength=_BINS)
-    return (sums / counts)[counts > 0], counts[counts > 0]
+class Refit(NamedTuple):
+    """For the exact form: ‖z‖², the squares of Gᵀz along the eigenvectors, and the dtype of that vector."""
+
+    squares: float
+    projections: Measure
+    dtype: torch.dtype
+
+    def least(self, ridges: Tensor) -> tuple[Tensor, Tensor]:
+        """Q, and about how far rounding may have moved it. It is a difference that cancels as τ falls."""
+        nodes, weights = self.projections
+        solution = (weights / (nodes + ridges[:, None]).square()).sum(1)
+        rounding = 4 * torch.finfo(self.dtype).eps * (self.squares + (weights.sum() * solution).sqrt())
+        return (self.squares - self.projections.inverse(ridges)).clamp_min(0), rounding
+
+
+class Hyperparameters(NamedTuple):
+    """λ, the factor s on the noise with which H was formed, and the free energy there."""
+
+    precision: float
+    scale: float
+    energy: FreeEnergy | None = None
+
+    @property
+    def ridge(self) -> float:
+        return self.precision * self.scale
+
+
+class Evidence(NamedTuple):
+    """Chooses λ unless a `precision` is given, and s if it `fits_noise`, at the least free energy."""
+
+    operator: GaussNewton
+    precision: float | None
+    fits_noise: bool
+    is_exact: bool
+
+    @property
+    def given(self) -> Hyperparameters | None:
+        """The user's own λ and noise, if nothing is left to choose."""
+        return None if self.precision is None or self.fits_noise else Hyperparameters(self.precision, 1.0)
+
+    def choose(self, eigenvalues: Measure, refit: Refit | None = None) -> Hyperparameters:
+        chosen = self.given or self._search(eigenvalues, refit)
+        ridge = torch.tensor([chosen.ridge], dtype=torch.float64, device="cpu")
+        return self.at(chosen, float(eigenvalues.log_determinant(ridge)), refit and refit.least(ridge))
+
+    def at(self, chosen: Hyperparameters, log_determinant: float, least: Any = None) -> Hyperparameters:
+        """`chosen` with its free energy. `least` is the exact form's Q with its rounding."""
+        (nll, squares, count), scale = self.operator.batches.loss, chosen.scale
+        q, error = map(float, least or (squares + chosen.ridge * self.operator.squared_norm, 0))
+        value = nll + (q / scale - squares + count * math.log(scale) + log_determinant) / 2
+        return chosen._replace(energy=FreeEnergy(value, error / scale / 2))
+
+    def _search(self, eigenvalues: Measure, refit: Refit | None) -> Hyperparameters:
+        """On ever finer grids, as the exact form may have several minima in τ."""
+        (_, squares, count), norm = self.operator.batches.loss, self.operator.squared_norm
+        precision, largest = self.precision, float(eigenvalues.nodes.max())
+        if not largest > 0 and (refit or precision is None):
+            raise ValueError(
+                "the output does not depend on the parameters. Pass prior_precision, and any noise_var."
+            )
+        if not (refit or precision or norm > 0):
+            raise ValueError(
+                "the parameters cannot decide their prior, as they are all zero. Pass prior_precision."
+            )
+        if self.fits_noise and not (refit or squares):
+            raise ValueError("the model fits every target exactly, so the noise is unknown. Pass noise_var.")
+        low, high = (math.log(largest * 1e-12), math.log(largest * 1e6)) if refit else (-200, 200)
+        while high - low > 2e-5:
+            logs = torch.linspace(low, high, 65, dtype=torch.float64, device="cpu")
+            ridges = logs.exp()
+            # Counted against it, rounding cannot pass for a perfect fit.
+            q = torch.add(*refit.least(ridges)) if refit else squares * self.fits_noise + ridges * norm
+            scales = ridges / precision if precision else q / count if self.fits_noise else torch.ones_like(q)
+            best = int((q / scales + count * scales.log() + eigenvalues.log_determinant(ridges)).argmin())
+            low, high = float(logs[max(best - 1, 0)]), float(logs[min(best + 1, 64)])
+        return Hyperparameters(precision or float(ridges[best] / scales[best]), float(scales[best]))

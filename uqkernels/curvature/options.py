@@ -22,7 +22,7 @@ class ConvergenceWarning(UserWarning):
 
 @dataclass
 class Options:
-    """The keyword arguments of `LinearizedPosterior.fit`."""
+    """The keyword arguments of `LinearizedPosterior.fit`, of which the diagonal fit has some."""
 
     likelihood: str
     output: Output = None
@@ -41,7 +41,6 @@ class Options:
     distributed: Distributed = True
 
     def __post_init__(self) -> None:
-        likelihood_named(self.likelihood)
         for name, allowed in ("solver", ("auto", *SOLVERS)), ("free_energy", ("laplace", "exact")):
             if (value := getattr(self, name)) not in allowed:
                 raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, got {value!r}")
@@ -71,14 +70,15 @@ class Options:
             raise ValueError('last_layer is for subset="last_layer"')
 
     def _check_regression(self) -> None:
-        if self.likelihood != "regression" and self.noise_var is not None:
+        has_noise = likelihood_named(self.likelihood).has_noise
+        if not has_noise and self.noise_var is not None:
             raise ValueError(f'noise_var is for likelihood="regression", not {self.likelihood!r}')
         if self.noise_var is not None:
             self.noise_var = torch.as_tensor(self.noise_var, dtype=torch.float64).detach().cpu().clone()
             if not (self.noise_var.isfinite() & (self.noise_var > 0)).all():
                 raise ValueError(f"noise_var must be positive and finite, got {self.noise_var.tolist()}")
         if self.free_energy == "exact":
-            if self.likelihood != "regression":
+            if not has_noise:
                 raise ValueError('free_energy="exact" is for likelihood="regression": no other has one')
             if self.solver in ("kronecker", "noise_free") or not self.probes:
                 raise ValueError('free_energy="exact" needs solver="direct", or "cg" or "sgd" with probes')

@@ -1,161 +1,73 @@
-"""Which solver a problem gets, and the memory that it will take, from its first batch alone."""
+"""Which solver a fit gets, from its sizes and the memory that each would take."""
 
 import math
 import os
-from dataclasses import dataclass
 
 import torch
 
-from uqkernels._core.precision import widened
-from uqkernels.curvature.gauss_newton import GaussNewton, Step
-from uqkernels.curvature.options import ITERATIVE
-from uqkernels.curvature.solvers.direct import SWEEP
-from uqkernels.curvature.solvers.kronecker import LARGEST_FACTOR
-from uqkernels.engines.tangents.dual import SAMPLES_PER_PASS
-from uqkernels.jacobians.jacobian import Head
-from uqkernels.jacobians.terms import rows_of
-from uqkernels.ops.noise import normals
+from uqkernels.curvature.evidence import Evidence
+from uqkernels.curvature.gauss_newton import GaussNewton
+from uqkernels.curvature.options import ITERATIVE, Options
+from uqkernels.curvature.sizes import Sizes
+from uqkernels.curvature.solvers.base import Settings, Solver
+from uqkernels.curvature.solvers.conjugate_gradients import ConjugateGradients
+from uqkernels.curvature.solvers.direct import InDataSpace, InParameterSpace
+from uqkernels.curvature.solvers.kronecker import ExactFactors, Factors
+from uqkernels.curvature.solvers.sgd import SGD, NoiseFree
 
 # "auto" solves directly up to this order. It stops sooner for the last layer, whose factors are cheap.
 _DIRECT_ORDER, _LAST_LAYER_ORDER = 8192, 4096
 # From so many examples on, "auto" takes minibatch steps.
 _MANY_EXAMPLES = 100_000
-# A recorded pass holds about this many times the inputs and outputs of its layers.
-_ACTIVATIONS = 4
 
 
-@dataclass(frozen=True)
-class _FirstBatch:
-    """Its examples, outputs and rows of G, and the elements that one cotangent's gradients take as terms."""
-
-    examples: int
-    outputs: int
-    rows: int
-    terms: int
-
-    @classmethod
-    def of(cls, step: Step) -> "_FirstBatch":
-        jacobian, mean = step.jacobian, step.jacobian.mean
-        if isinstance(jacobian, Head):
-            terms = jacobian.features.numel() + mean.numel()
-        else:
-            probed = rows_of(jacobian, normals(widened(mean), 0, 0, 0, 1)).values()
-            terms = sum(x.numel() for each in probed for term in each for x in term if x is not None)
-        return cls(len(mean), mean[0].numel(), len(mean) * step.root.rank, terms)
-
-
-class Plan:
-    """Raises MemoryError, before anything large is allocated, if no acceptable solver fits.
-
-    Attributes:
-        route: the solver. For "direct" it is "parameters", "data", or "factors" for a regression head, whose
-            curvature is exactly a Kronecker product.
-        rows: about how many rows G has.
-        per_sweep: the cotangents that share a backward pass.
-    """
-
-    def __init__(self, problem: GaussNewton) -> None:
-        self._problem, options = problem, problem.options
-        self._first: _FirstBatch = problem.agreed(problem.first and _FirstBatch.of(problem.first))
-        self.outputs, self.rows = self._first.outputs, self._first.rows * problem.extent.targets
-        self.per_sweep = max(
-            min(SWEEP // max(int(self._first.terms * problem.extent.largest), 1), SAMPLES_PER_PASS), 1
+def planned(operator: GaussNewton, evidence: Evidence, sizes: Sizes, options: Options) -> Solver:
+    """Raises MemoryError, before anything large is allocated, if no acceptable solver fits."""
+    iterative = options.probes, options.max_iterations, options.tolerance, sizes.rows
+    settings = Settings(sizes.per_sweep, options.num_samples, options.seed, *iterative)
+    direct, order = _direct(operator, sizes, options)
+    solvers = {x.name: x(operator, settings) for x in (direct, ConjugateGradients, SGD, Factors, NoiseFree)}
+    needs = {name: x.memory(sizes, evidence) for name, x in solvers.items()}
+    limit = min(operator.gathered(options.memory_limit or _default_limit(operator.device)))
+    wanted = _automatic(sizes, order, options) if options.solver == "auto" else [options.solver]
+    if name := next((name for name in wanted if needs[name] <= limit), None):
+        features = (sizes.terms + 4 * sizes.examples * sizes.outputs) * sizes.extent.inputs * sizes.item
+        operator.batches.keeps = (
+            sizes.subspace.is_head and name in ITERATIVE and needs[name] + features <= limit
         )
-        limit = min(problem.data.gathered(options.memory_limit or _default_limit(problem.device)))
+        return solvers[name]
 
-        wanted = self._automatic() if options.solver == "auto" else [options.solver]
-        needs = {solver: self.bytes(solver, options.num_samples) for solver in wanted}
-        if (solver := next((solver for solver, need in needs.items() if need <= limit), None)) is None:
-            solver = min(needs, key=needs.__getitem__)
-            raise MemoryError(
-                f'solver="{solver}" needs about {_size(needs[solver])} for {problem.subspace.size:,} '
-                f"weights, and memory_limit is {_size(limit)}. {self._remedy(solver, limit)}"
-            )
-        self.solver, self.memory = solver, needs[solver]
-        self.route = self._space() if solver == "direct" else solver
-        features = (self._first.terms + 4 * self._first.examples * self.outputs) * problem.extent.inputs
-        self.keeps_features = (
-            problem.subspace.is_head
-            and solver in ITERATIVE
-            and self.memory + features * problem.dtype.itemsize <= limit
-        )
+    name = min(wanted, key=needs.__getitem__)
+    others = ["direct"] + ["cg", "sgd"] * math.isfinite(sizes.rows) + ["kronecker"] * (not evidence.is_exact)
+    remedies = [f'solver="{x}" ({_size(needs[x])})' for x in others if needs[x] <= limit]
+    for n in range(min(options.num_samples, 1024), 1, -1):
+        if type(solvers[name])(operator, settings._replace(num_samples=n)).memory(sizes, evidence) <= limit:
+            remedies.append(f"num_samples={n}")
+            break
+    smaller = "" if options.is_last_layer else 'subset="last_layer", '
+    remedy = f"No solver fits. Use {smaller}smaller batches, or memory_limit={math.ceil(needs[name]):_}."
+    remedy = f"It fits with {', or with '.join(remedies)}." if remedies else remedy
+    raise MemoryError(
+        f'solver="{name}" needs about {_size(needs[name])} for {sizes.subspace.size:,} weights, and '
+        f"memory_limit is {_size(limit)}. {remedy}"
+    )
 
-    def _space(self) -> str:
-        subspace, options = self._problem.subspace, self._problem.options
-        if subspace.is_head and options.likelihood == "regression":
-            ((outputs, width),) = subspace.blocks.values()
-            is_shared = options.noise_var is None or options.noise_var.dim() <= 1
-            if outputs > 1 and is_shared and width <= self.rows:
-                return "factors"
-        return "parameters" if subspace.size <= self.rows else "data"
 
-    def _order(self) -> float:
-        subspace = self._problem.subspace
-        return {
-            "parameters": subspace.size,
-            "data": self.rows,
-            "factors": next(iter(subspace.blocks.values()))[1],
-        }[self._space()]
+def _direct(operator: GaussNewton, sizes: Sizes, options: Options) -> tuple[type[Solver], float]:
+    """The exact solver with the smallest matrix, and the order of that."""
+    subspace, noise = sizes.subspace, options.noise_var
+    if subspace.is_head and operator.likelihood.has_noise and (noise is None or noise.dim() <= 1):
+        ((outputs, width),) = subspace.blocks.values()
+        if outputs > 1 and width <= sizes.rows:
+            return ExactFactors, width
+    return (InParameterSpace, subspace.size) if subspace.size <= sizes.rows else (InDataSpace, sizes.rows)
 
-    def _automatic(self) -> list[str]:
-        options = self._problem.options
-        is_exact = options.free_energy == "exact"
-        if options.is_last_layer and not is_exact:
-            return ["direct", "kronecker"] if self._order() <= _LAST_LAYER_ORDER else ["kronecker"]
-        is_large = self._first.examples * self._problem.extent.targets >= _MANY_EXAMPLES
-        iterative = ["sgd"] if is_large else ["cg", "sgd"]
-        return ["direct", *iterative] if self._order() <= _DIRECT_ORDER else iterative
 
-    def bytes(self, solver: str, samples: int) -> float:
-        """What the fit allocates at its peak, beyond the model and its ordinary pass."""
-        problem, first, options = self._problem, self._first, self._problem.options
-        size, item = problem.subspace.size, problem.dtype.itemsize
-        activations = first.terms * problem.extent.largest * item * _ACTIVATIONS
-        sweep = activations * (1 + min(self.per_sweep, first.rows / first.examples))
-        route = self._space() if solver == "direct" else solver
-        # A matrix, its factor or eigenvectors, and the workspace of their routine.
-        matrix = 32 * self._order() ** 2
-        if route == "parameters":
-            return (
-                matrix + sweep + (0 if problem.subspace.is_head else max(SWEEP, first.examples * size) * item)
-            )
-        if route == "data":
-            terms = first.terms * problem.extent.inputs * first.rows / first.examples
-            return matrix + sweep + 2 * item * terms
-        if route == "factors":
-            return matrix + activations + 24 * size
-        sides = [
-            n * n if n <= LARGEST_FACTOR else n for shape in problem.subspace.blocks.values() for n in shape
-        ]
-        largest = max(map(math.prod, problem.subspace.blocks.values()))
-        factors = 8 * sum(sides) + 24 * max(sides) + size * item + 16 * largest
-        if route == "kronecker":
-            return factors + (4 * activations if problem.subspace.is_head else sweep)
-        # The solution, right side and residual, two search directions with their products, and spares.
-        vectors = max(samples * (4 if route == "noise_free" else 9), 4 * options.probes) * size * item
-        is_chosen = options.prior_precision is None and (route == "noise_free" or not options.probes)
-        passes = activations * (1 + min(max(samples, options.probes), SAMPLES_PER_PASS))
-        return vectors + passes + factors * (route == "cg" or is_chosen)
-
-    def _remedy(self, refused: str, limit: float) -> str:
-        options = self._problem.options
-        others = ["direct", "cg", "sgd"] + ["kronecker"] * (options.free_energy != "exact")
-        remedies = [
-            f'solver="{solver}" ({_size(need)})'
-            for solver in others
-            if math.isfinite(self.rows) or solver not in ITERATIVE
-            if (need := self.bytes(solver, options.num_samples)) <= limit
-        ]
-        if refused in ITERATIVE:
-            fewer = (
-                n for n in range(min(options.num_samples, 1024), 1, -1) if self.bytes(refused, n) <= limit
-            )
-            remedies += [f"num_samples={n}" for n in [next(fewer, None)] if n]
-        if remedies:
-            return f"It fits with {', or with '.join(remedies)}."
-        need = math.ceil(self.bytes(refused, options.num_samples))
-        smaller = "" if options.is_last_layer else 'subset="last_layer", '
-        return f"No solver fits. Use {smaller}smaller batches, or memory_limit={need:_}."
+def _automatic(sizes: Sizes, order: float, options: Options) -> list[str]:
+    if options.is_last_layer and options.free_energy != "exact":
+        return ["direct"] * (order <= _LAST_LAYER_ORDER) + ["kronecker"]
+    is_small = sizes.examples * sizes.extent.targets < _MANY_EXAMPLES
+    return ["direct"] * (order <= _DIRECT_ORDER) + ["cg"] * is_small + ["sgd"]
 
 
 def _default_limit(device: torch.device) -> float:

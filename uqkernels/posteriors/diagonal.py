@@ -3,26 +3,24 @@
 import copy
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from uqkernels._core import checks
-from uqkernels._core.checks import check_count, positive
-from uqkernels._core.data import Data, Distributed
+from uqkernels._core.data import Distributed
 from uqkernels._core.precision import variance_dtype, widened
-from uqkernels.curvature.solvers.diagonal import Curvature
-from uqkernels.engines.linearization import differentiating
+from uqkernels.curvature.fit import fit_diagonal
+from uqkernels.curvature.options import Options
 from uqkernels.forms.diagonal import Diagonal
-from uqkernels.jacobians.subsets import Subset, chosen_parameters
+from uqkernels.jacobians.subsets import Subset
 from uqkernels.likelihoods import likelihood_named
 from uqkernels.ops.variances import RankOne, Variance, expanded
 from uqkernels.posteriors.base import Origin, Posterior
 from uqkernels.posteriors.sources.bayes import bayes_variances
 from uqkernels.posteriors.sources.ivon import ivon_variances
 from uqkernels.posteriors.sources.swag import SWAG, swag_variances
-from uqkernels.tracing.call import Call, Output, check_model
+from uqkernels.tracing.call import Output
 from uqkernels.tracing.names import class_name
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -99,24 +97,22 @@ class DiagonalPosterior(Posterior):
             distributed: how the ranks of a process group share the loader. True deals out its batches,
                 unless it has a `DistributedSampler`. "sharded" says that each rank has its own part.
         """
-        check_model(model, output)
-        check_count("num_samples", checks.count("num_samples", num_samples))
-        seed, family = int(checks.count("seed", seed)), likelihood_named(likelihood)
-        given = positive("prior_precision", prior_precision), positive("noise_var", noise_var)
-        if noise_var is not None and not family.has_noise:
-            raise ValueError(f'noise_var is for likelihood="regression", not "{likelihood}"')
-        parameters, data = chosen_parameters(model, subset), Data(loader, model, distributed=distributed)
-        with differentiating():
-            curvature = Curvature(parameters, family)
-            for batch in data.batches("Laplace"):
-                curvature.add(Call(model, batch.args, batch.kwargs, output), batch, num_samples, seed)
-            curvature.add_ranks(data)
-            variances, precision, noise = curvature.invert(*given)
-            posterior = cls(variances)
-            posterior.likelihood, posterior.prior_precision = likelihood, precision
-            posterior.origin = Origin(output is not None)
-            if family.has_noise:
-                posterior.noise_var = next(iter(variances.values())).new_tensor(noise)
+        options = Options(
+            likelihood,
+            output,
+            subset,
+            num_samples,
+            prior_precision,
+            noise_var,
+            seed=seed,
+            distributed=distributed,
+        )
+        chosen, form, *_ = fit_diagonal(model, loader, options)
+        posterior = cls({})
+        posterior.form, posterior.prior_precision = cast(Diagonal, form), chosen.precision
+        posterior.likelihood, posterior.origin = likelihood, Origin(output is not None)
+        if likelihood_named(likelihood).has_noise:
+            posterior.noise_var = form.tensors()[0].new_tensor(noise_var or chosen.scale)
         return posterior
 
     @classmethod

@@ -113,21 +113,15 @@ class LinearizedPosterior(Posterior):
             *(likelihood, output, subset, num_samples, prior_precision, noise_var, solver, last_layer),
             *(free_energy, tolerance, max_iterations, probes, memory_limit, seed, distributed),
         )
-        plan, (choice, form, residual, iterations) = fit(model, loader, options)
+        (chosen, form, residual, iterations), solver, outputs = fit(model, loader, options)
         posterior = cls(
-            form,
-            choice.precision,
-            choice.energy,
-            plan.solver,
-            residual,
-            iterations,
-            options.num_samples,
+            form, chosen.precision, chosen.energy, solver, residual, iterations, options.num_samples
         )
         posterior.likelihood = likelihood
-        posterior.origin = Origin(output is not None, plan.outputs, options.num_samples)
+        posterior.origin = Origin(output is not None, outputs, options.num_samples)
         if likelihood_named(likelihood).has_noise:
-            chosen = torch.tensor(choice.scale, dtype=torch.float64, device="cpu")
-            posterior.noise_var = chosen if noise_var is None else options.noise_var
+            scale = torch.tensor(chosen.scale, dtype=torch.float64, device="cpu")
+            posterior.noise_var = scale if noise_var is None else options.noise_var
         return posterior
 
     @staticmethod

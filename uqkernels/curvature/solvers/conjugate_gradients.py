@@ -4,73 +4,108 @@ Here ε ~ N(0, Λ) and z ~ N(0, I). The right side is formed once, so a loader m
 their search directions (block conjugate gradients, O'Leary, 1980), which removes S eigenvalues at a step.
 """
 
+import functools
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from uqkernels.curvature.gauss_newton import GaussNewton, finite
-from uqkernels.curvature.progress import progress, warn
+from uqkernels._core.precision import widened
+from uqkernels.curvature.evidence import Evidence, Hyperparameters
+from uqkernels.curvature.gauss_newton import finite
+from uqkernels.curvature.sizes import Sizes
+from uqkernels.curvature.solvers import lanczos
+from uqkernels.curvature.solvers.base import Solution, Solver
+from uqkernels.curvature.solvers.kronecker import Factors, factor_bytes
 from uqkernels.engines.tangents.dual import SAMPLES_PER_PASS
+from uqkernels.forms.drawn import Drawn
 from uqkernels.ops.noise import normals
 
 TOLERANCE = 0.1
 
 
-def prior_draws(problem: GaussNewton) -> Tensor:
-    return normals(problem.zeros(1)[0], problem.options.seed, 0, 0, problem.options.num_samples)
+class ConjugateGradients(Solver):
+    """Its `_vectors` per draw are the solution, right side, residual, search directions and products."""
 
+    name, _vectors, _always_factors = "cg", 9, True
 
-def solve(
-    problem: GaussNewton, ridge: float, precondition: Callable[[Tensor], Tensor], directions: float
-) -> tuple[Tensor, float, int]:
-    """The draws, their residual, and the number of iterations.
+    def memory(self, sizes: Sizes, evidence: Evidence) -> float:
+        samples, probes = self.settings.num_samples, self.settings.probes
+        vectors = max(samples * self._vectors, 4 * probes) * sizes.subspace.size * sizes.item
+        passes = sizes.recorded(min(max(samples, probes), SAMPLES_PER_PASS))
+        factors = self._always_factors or (evidence.precision is None and not probes)
+        return vectors + passes + factor_bytes(sizes) * factors
 
-    An error e has eᵀ(H + τ)e ≤ ‖r‖²/τ. So ‖r‖/√(τ·directions), the residual reported, bounds the worst
-    draw's error in posterior standard deviations, as a root mean square over so many `directions`.
+    def choose(self, evidence: Evidence) -> Hyperparameters:
+        if self.settings.probes:
+            return lanczos.estimate(self, evidence)
+        return evidence.given or self._factors.choose(evidence)._replace(energy=None)
 
-    Args:
-        precondition: an approximation of (H + τ)⁻¹ times each vector. It may differ from call to call.
-    """
-    options = problem.options
-    tolerance = options.tolerance or TOLERANCE
-    target = torch.zeros_like(x := prior_draws(problem).div_(ridge**0.5))
-    for step in problem.steps():
-        for n, out in enumerate(target.split(SAMPLES_PER_PASS)):
-            step.jacobian.pull(step.noise(options.seed, n * SAMPLES_PER_PASS, len(out)), out)
-    target = finite(problem.data.total(target)).add_(x, alpha=ridge)
+    def solve(self, evidence: Evidence) -> Solution:
+        chosen = self.choose(evidence)
+        draws, residual, iterations = self._draws(chosen.ridge)
+        return Solution(
+            chosen, Drawn(self.operator.subspace, draws.mul_(chosen.scale**0.5)), residual, iterations
+        )
 
-    def size(missed: Tensor) -> float:
-        return float(missed.norm(dim=1).max()) / (ridge * directions) ** 0.5
+    @functools.cached_property
+    def _factors(self) -> Factors:
+        return Factors(self.operator, self.settings)
 
-    def true_residual() -> Tensor:
-        return problem.product(x, ridge).neg_().add_(target)
+    def _preconditioner(self, ridge: float) -> Callable[[Tensor], Tensor]:
+        """An approximation of (H + τ)⁻¹ times each vector. It may differ from call to call."""
+        return self._factors.inverse(ridge).times
 
-    missed, previous = true_residual(), None
-    with progress(problem, options.solver) as bar:
-        for iteration in bar:
-            search = precondition(missed)
-            if previous is not None:
-                search.addmm_(search @ previous[1].T, previous[0], alpha=-1)
-            previous = None
-            search = _orthonormal(search)
-            previous = search, curved = _conjugate(search, problem.product(search, ridge))
-            lengths = missed @ search.T
-            x.addmm_(lengths, search)
-            missed.addmm_(lengths, curved, alpha=-1)
-            if (residual := size(missed)) <= tolerance or iteration == options.max_iterations:
-                # The updated residual drifts from the true one by rounding.
-                missed, previous = true_residual(), None
-                residual = size(missed)
-            bar.set_postfix(residual=residual, refresh=False)
-            if residual <= tolerance:
-                break
-        else:
-            warn(
-                problem,
-                f"the draws have a residual of {residual:.3g}, above the tolerance of {tolerance:.3g}",
-            )
-    return x, residual, iteration
+    def _prior_draws(self) -> Tensor:
+        return normals(self.operator.zeros(1)[0], self.settings.seed, 0, 0, self.settings.num_samples)
+
+    def _draws(self, ridge: float) -> tuple[Tensor, float, int]:
+        """The draws at s = 1, their residual, and the number of iterations.
+
+        An error e has eᵀ(H + τ)e ≤ ‖r‖²/τ. So ‖r‖/√(τ·directions), the residual reported, bounds the worst
+        draw's error in posterior standard deviations, as a root mean square over the informed directions.
+        """
+        operator, settings, precondition = self.operator, self.settings, self._preconditioner(ridge)
+        tolerance, directions = settings.tolerance or TOLERANCE, min(operator.subspace.size, settings.rows)
+        target = torch.zeros_like(x := self._prior_draws().div_(ridge**0.5))
+        for jacobian, _, root, _, place in operator.batches():
+            for n, out in enumerate(target.split(SAMPLES_PER_PASS)):
+                noise = normals(
+                    widened(jacobian.mean), settings.seed, 2 + place, n * SAMPLES_PER_PASS, len(out)
+                )
+                jacobian.pull(root.apply(noise), out)
+        target = finite(operator.total(target)).add_(x, alpha=ridge)
+
+        def size(missed: Tensor) -> float:
+            return float(missed.norm(dim=1).max()) / (ridge * directions) ** 0.5
+
+        def true_residual() -> Tensor:
+            return operator.product(x, ridge).neg_().add_(target)
+
+        missed, previous = true_residual(), None
+        with self.progress(self.name) as bar:
+            for iteration in bar:
+                search = precondition(missed)
+                if previous is not None:
+                    search.addmm_(search @ previous[1].T, previous[0], alpha=-1)
+                previous = None
+                search = _orthonormal(search)
+                previous = search, curved = _conjugate(search, operator.product(search, ridge))
+                lengths = missed @ search.T
+                x.addmm_(lengths, search)
+                missed.addmm_(lengths, curved, alpha=-1)
+                if (residual := size(missed)) <= tolerance or iteration == settings.max_iterations:
+                    # The updated residual drifts from the true one by rounding.
+                    missed, previous = true_residual(), None
+                    residual = size(missed)
+                bar.set_postfix(residual=residual, refresh=False)
+                if residual <= tolerance:
+                    break
+            else:
+                self.warn(
+                    f"the draws have a residual of {residual:.3g}, above the tolerance of {tolerance:.3g}"
+                )
+        return x, residual, iteration
 
 
 def _orthonormal(vectors: Tensor) -> Tensor:

@@ -9,21 +9,25 @@ That is exact wherever the sum is a Kronecker product, and a token without a gra
 effect. Any other parameter enters through its whole gradients G, as Σ GGᵀ and Σ GᵀG.
 """
 
-from collections.abc import Iterator, Sequence
+import functools
+import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from uqkernels._core.memory import parts
 from uqkernels._core.precision import widened
-from uqkernels.curvature import free_energy as energy
-from uqkernels.curvature.free_energy import Hyperparameters, Measure, Refit, Spectrum
-from uqkernels.curvature.gauss_newton import GaussNewton, Step, finite
-from uqkernels.curvature.progress import progress
-from uqkernels.curvature.solvers.direct import column_chunks
+from uqkernels.curvature.evidence import Evidence, Hyperparameters, Measure, Refit
+from uqkernels.curvature.gauss_newton import finite
+from uqkernels.curvature.linear_model import LinearBatch
+from uqkernels.curvature.sizes import Sizes
+from uqkernels.curvature.solvers.base import Solution, Solver
+from uqkernels.curvature.solvers.direct import matrix_bytes
 from uqkernels.engines.adjoint.gradients import Gradient, factored, outers, whole
 from uqkernels.forms.kronecker import Kronecker, rotated
 from uqkernels.jacobians.jacobian import Head
+from uqkernels.likelihoods import Likelihood
 
 # A larger factor, such as that of a vocabulary, is kept as its diagonal.
 LARGEST_FACTOR = 4096
@@ -56,64 +60,83 @@ class _Factor:
         return values.clamp_min_(0), basis.to(dtype).contiguous()
 
 
-class Factors:
-    """The curvature of a problem, from one pass. With `is_exact`, no factor is cut to its diagonal."""
+class Factors(Solver):
+    """The factors, from one pass. Unless `_is_whole`, a wide factor of inputs is cut to its diagonal."""
 
-    def __init__(self, problem: GaussNewton, per_sweep: int, is_exact: bool = False) -> None:
-        self._problem, subspace = problem, problem.subspace
-        has_independent_outputs = subspace.is_head and problem.options.likelihood != "classification"
-        sums = {
-            name: (
-                _Factor(rows, rows == 1 or rows > LARGEST_FACTOR or has_independent_outputs, problem.device),
-                _Factor(columns, columns == 1 or (columns > LARGEST_FACTOR and not is_exact), problem.device),
-            )
-            for name, (rows, columns) in subspace.blocks.items()
-        }
-        for step in problem.steps("fit"):
-            if isinstance(step.jacobian, Head):
-                _add_head(*sums[step.jacobian.name], step.jacobian, problem, step)
-                continue
-            for columns in _columns(step, per_sweep, problem.options.seed):
-                for name, gradients, _, examples in step.jacobian.gradients(columns):
-                    _add(*sums[name], gradients, examples)
-        self._blocks = {}
-        with progress(problem, "factors", list(sums)) as names:
-            for name in names:
-                left, right = sums.pop(name)
-                for factor in left, right:
-                    factor.sum.copy_(problem.data.total(factor.sum))
-                (a, u), (b, v) = left.eigen(problem.dtype), right.eigen(problem.dtype)
-                self._blocks[name] = u, v, a / a.sum().clamp_min(1e-300), b
+    name, _is_whole = "kronecker", False
 
-    def choose(self) -> Hyperparameters:
-        if self._problem.options.free_energy != "exact" or not self._problem.subspace.is_head:
-            return energy.choose(self._problem, Spectrum(self._eigenvalues))
-        squares, pulled = self._problem.refit()
-        ((u, v, a, b),) = self._blocks.values()
-        spectrum = energy.counted(torch.outer(a, b))
+    def memory(self, sizes: Sizes, evidence: Evidence) -> float:
+        return factor_bytes(sizes) + sizes.recorded(3 if sizes.subspace.is_head else None)
+
+    def solve(self, evidence: Evidence) -> Solution:
+        chosen = self.choose(evidence)
+        return Solution(chosen, self.inverse(chosen.ridge, chosen.scale))
+
+    def choose(self, evidence: Evidence) -> Hyperparameters:
+        blocks = self._blocks.values()
+        if not (evidence.is_exact and self.operator.subspace.is_head):
+            rows = ((a[part], b) for *_, a, b in blocks for part in parts(len(a), len(b)))
+            return evidence.choose(Measure.binning(torch.outer(*x) for x in rows))
+        (squares, pulled), ((u, v, a, b),) = self.operator.refit, blocks
+        spectrum = Measure.counting(torch.outer(a, b))
         weights = rotated(pulled.view(1, len(a), len(b)), u, v).double().square().flatten().cpu()
-        refit = Refit(squares, Measure(spectrum.nodes, weights), pulled.dtype)
-        return energy.choose(self._problem, Spectrum(spectrum, refit))
+        return evidence.choose(spectrum, Refit(squares, Measure(spectrum.nodes, weights), pulled.dtype))
 
     def inverse(self, ridge: float, scale: float = 1.0) -> Kronecker:
         """s(H + τ)⁻¹."""
         blocks = {
-            name: [u, v, (scale / torch.outer(a, b).add_(ridge)).to(self._problem.dtype)]
+            name: [u, v, (scale / torch.outer(a, b).add_(ridge)).to(self.operator.dtype)]
             for name, (u, v, a, b) in self._blocks.items()
         }
-        return Kronecker(self._problem.subspace, blocks)
+        return Kronecker(self.operator.subspace, blocks)
 
-    def _eigenvalues(self) -> Iterator[Tensor]:
-        return (
-            torch.outer(a[part], b) for *_, a, b in self._blocks.values() for part in parts(len(a), len(b))
-        )
+    @functools.cached_property
+    def _blocks(self) -> dict[str, tuple]:
+        """The eigenvectors of each block's two factors, and then their eigenvalues."""
+        operator, (per_sweep, _, seed, *_) = self.operator, self.settings
+        has_independent_outputs = operator.subspace.is_head and not operator.likelihood.couples_outputs
+        sums = {
+            name: (
+                _Factor(m, m == 1 or m > LARGEST_FACTOR or has_independent_outputs, operator.device),
+                _Factor(n, n == 1 or (n > LARGEST_FACTOR and not self._is_whole), operator.device),
+            )
+            for name, (m, n) in operator.subspace.blocks.items()
+        }
+        for batch in operator.batches("fit"):
+            if isinstance(batch.jacobian, Head):
+                _add_head(*sums[batch.jacobian.name], batch.jacobian, operator.likelihood, batch)
+                continue
+            random = batch.random_columns(per_sweep, _RANDOM_COLUMNS, seed)
+            for columns in batch.columns(per_sweep) if batch.root.rank <= _MOST_COLUMNS else random:
+                for name, gradients, _, examples in batch.jacobian.gradients(columns):
+                    _add(*sums[name], gradients, examples)
+        blocks = {}
+        with self.progress("factors", list(sums)) as names:
+            for name in names:
+                left, right = sums.pop(name)
+                for factor in left, right:
+                    factor.sum.copy_(operator.total(factor.sum))
+                (a, u), (b, v) = left.eigen(operator.dtype), right.eigen(operator.dtype)
+                blocks[name] = u, v, a / a.sum().clamp_min(1e-300), b
+        return blocks
 
 
-def _columns(step: Step, count: int, seed: int) -> Iterator[Tensor]:
-    if step.root.rank <= _MOST_COLUMNS:
-        return column_chunks(step, count)
-    firsts = range(0, _RANDOM_COLUMNS, count)
-    return (step.noise(seed + 1, n, min(count, _RANDOM_COLUMNS - n)) / _RANDOM_COLUMNS**0.5 for n in firsts)
+class ExactFactors(Factors):
+    """For a regression head, whose curvature is exactly a Kronecker product."""
+
+    name, _is_whole = "direct", True
+
+    def memory(self, sizes: Sizes, evidence: Evidence) -> float:
+        ((_, width),) = sizes.subspace.blocks.values()
+        return matrix_bytes(width) + sizes.recorded(0) + 24 * sizes.subspace.size
+
+
+def factor_bytes(sizes: Sizes) -> float:
+    shapes = sizes.subspace.blocks.values()
+    sides = [n * n if n <= LARGEST_FACTOR else n for shape in shapes for n in shape]
+    return (
+        8 * sum(sides) + 24 * max(sides) + sizes.subspace.size * sizes.item + 16 * max(map(math.prod, shapes))
+    )
 
 
 def _add(left: _Factor, right: _Factor, gradients: Sequence[Gradient], examples: int) -> None:
@@ -136,15 +159,15 @@ def _add(left: _Factor, right: _Factor, gradients: Sequence[Gradient], examples:
         (left if x.transposed else right).add(inputs, grads.square().sum((0, 3)))
 
 
-def _add_head(left: _Factor, right: _Factor, head: Head, problem: GaussNewton, step: Step) -> None:
+def _add_head(left: _Factor, right: _Factor, head: Head, likelihood: Likelihood, batch: LinearBatch) -> None:
     """The same sums from Λ itself, which is diagonal, or that less ppᵀ. Its columns are never formed."""
     classes, features = head.shape[0], head.features.flatten(0, 1).double()
-    is_softmax = problem.options.likelihood == "classification"
-    rows = (head.mean if is_softmax else step.root.apply(torch.ones_like(head.mean))).reshape(-1, classes)
+    is_softmax = likelihood.couples_outputs
+    rows = (head.mean if is_softmax else batch.root.apply(torch.ones_like(head.mean))).reshape(-1, classes)
     for part in parts(len(features), classes):
         norms = features[part].square().sum(1)
         if is_softmax:
-            is_counted = problem.likelihood.counted(step.targets).reshape(-1, 1)[part]
+            is_counted = likelihood.counted(batch.targets).reshape(-1, 1)[part]
             probs = rows[part].double().softmax(1).where(is_counted, 0)
             diagonal = probs * (1 - probs)
             if left.sum.dim() == 2:

@@ -1,0 +1,100 @@
+"""A model as linear in some of its parameters, one batch at a time."""
+
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from uqkernels._core.data import Batch
+from uqkernels._core.precision import widened
+from uqkernels._core.torch_internals import leaves
+from uqkernels.jacobians.jacobian import Head, Jacobian, jacobian_at
+from uqkernels.jacobians.subspace import Subspace
+from uqkernels.likelihoods import HessianRoot, Likelihood
+from uqkernels.tracing.call import Call, Output
+
+
+class LinearBatch(NamedTuple):
+    """J and Λ^½ on the batch `source`. `place` is its number among the batches of all ranks."""
+
+    jacobian: Jacobian
+    targets: Tensor
+    root: HessianRoot
+    source: Batch
+    place: int
+
+    def keys(self, seed: int) -> list[int]:
+        """A hash of each example's own bytes, which does not depend on its batch, its turn or its rank."""
+        keys = [seed % 2**32] * len(self.targets)
+        for x in leaves(tuple(self.source._replace(targets=self.targets)), Tensor):
+            if isinstance(x, Tensor):
+                is_by_example = x.shape[:1] == (len(keys),)
+                flat = torch.empty(x.shape, dtype=x.dtype, device="cpu").copy_(x).flatten().view(torch.uint8)
+                rows: Any = flat.view(len(keys) if is_by_example else 1, -1).numpy()
+                # A tensor that is laid out otherwise cannot tell the examples apart, so their places do.
+                own = rows if is_by_example else [b"%d %d" % (zlib.crc32(rows), b) for b in range(len(keys))]
+                keys = list(map(zlib.crc32, own, keys))
+        return keys
+
+    def columns(self, per_sweep: int) -> Iterator[Tensor]:
+        """Those of Λ^½, so many at a time."""
+        return (self.root.columns(first, first + per_sweep) for first in range(0, self.root.rank, per_sweep))
+
+    def random_columns(self, per_sweep: int, count: int, seed: int) -> Iterator[Tensor]:
+        """Combinations of them by random ±1, which give Λ with less noise than labels or Gaussians do."""
+        output = widened(self.jacobian.mean)
+        generators = [torch.Generator(output.device).manual_seed(key) for key in self.keys(seed)]
+        for first in range(0, count, per_sweep):
+            bits = output.new_empty(min(per_sweep, count - first), *output.shape)
+            for row, generator in zip(bits.flatten(0, 1), generators * len(bits), strict=True):
+                row.random_(2, generator=generator)
+            yield self.root.apply(bits.mul_(2).sub_(1)) / count**0.5
+
+
+class _Repeatable(Call):
+    """Every pass gets its own copy of the arguments, and the autocast under which the fit was called."""
+
+    def __init__(self, model: nn.Module, batch: Batch, output: Output, autocast: torch.autocast) -> None:
+        super().__init__(model, batch.args, batch.kwargs, output)
+        if self.inputs:
+            raise TypeError("a model is linearized at one point: the loader cannot yield Moments")
+        self._autocast = autocast
+
+    def run(self, replica: nn.Module, inputs: Mapping[int, Tensor], **_: Any) -> Tensor:
+        with self._autocast:
+            return super().run(replica, inputs, repeats=True)
+
+
+class LinearModel:
+    """The only part of a fit that runs the model. `vary` says which parameters it is linear in."""
+
+    def __init__(
+        self, model: nn.Module, output: Output, likelihood: Likelihood, noise: Tensor | None, device: Any
+    ) -> None:
+        self._model, self._output, self.likelihood = model, output, likelihood
+        self.device: torch.device = device or torch.device("cpu")
+        self.noise = None if noise is None else noise.to(self.device)
+        self._autocast = torch.autocast(self.device.type, enabled=torch.is_autocast_enabled(self.device.type))
+
+    def vary(self, subspace: Subspace) -> None:
+        self.subspace, self.parameters = subspace, subspace.parameters(self._model)
+
+    def call(self, batch: Batch) -> Call:
+        return _Repeatable(self._model, batch, self._output, self._autocast)
+
+    def at(self, batch: Batch, place: int, head: Head | None = None) -> LinearBatch:
+        """`head` is the batch's Jacobian, if that is known already."""
+        call = self.call(batch)
+        call.parameters = self.parameters
+        jacobian = head or jacobian_at(self.subspace, call)
+        if jacobian.mean.dim() == 0:
+            raise ValueError(
+                "the output needs a first dimension for the examples. Does the model squeeze it?"
+            )
+        targets = self.likelihood.targets(jacobian.mean, batch.targets)
+        return LinearBatch(jacobian, targets, self.root(jacobian.mean, targets), batch, place)
+
+    def root(self, output: Tensor, targets: Tensor) -> HessianRoot:
+        return self.likelihood.root(output, targets, self.noise)

@@ -1,0 +1,98 @@
+"""How large a fit is, from its first batch and the lengths of the others."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from uqkernels._core.data import Batch, Data
+from uqkernels._core.precision import widened
+from uqkernels._core.torch_internals import leaves
+from uqkernels.curvature.linear_model import LinearBatch
+from uqkernels.engines.tangents.dual import SAMPLES_PER_PASS
+from uqkernels.jacobians.jacobian import Head
+from uqkernels.jacobians.subspace import Subspace
+from uqkernels.jacobians.terms import rows_of
+from uqkernels.ops.noise import normals
+
+# Cotangents that share a sweep hold about this many elements of the Jacobian, or of its factors.
+SWEEP = 1 << 24
+# A recorded pass holds about this many times the inputs and outputs of its layers.
+_ACTIVATIONS = 4
+
+
+class Extent(NamedTuple):
+    """All `targets`, all `inputs`, and the `largest` batch's, in first batches. Unknown is infinite."""
+
+    targets: float = math.inf
+    inputs: float = math.inf
+    largest: float = 1.0
+
+    @classmethod
+    def from_length(cls, loader: Any, first: Batch | None) -> "Extent | None":
+        """That of a DataLoader with a length, whose batches may be too dear to read twice."""
+        if first is None or not isinstance(loader, DataLoader):
+            return None
+        try:
+            count = len(loader.sampler) / len(first.targets) if loader.batch_size else len(loader)  # type: ignore[arg-type]
+        except TypeError:
+            return None
+        return cls(count, count)
+
+    @classmethod
+    def from_reading(cls, data: Data, first: Batch | None, rest: Iterable[Batch]) -> "Extent":
+        """Over all ranks. The first batch is that of the first rank that has one."""
+        own = [_elements(first), *map(_elements, rest)] if first else []
+        if not (sizes := [size for each in data.gathered(own) for size in each]):
+            raise ValueError("loader yielded no examples")
+        targets, inputs = zip(*sizes, strict=True)
+        return cls(sum(targets) / targets[0], sum(inputs) / inputs[0], max(inputs) / inputs[0])
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """The first batch's `examples`, and the elements that one cotangent's gradients take there as `terms`.
+
+    Each example has so many `outputs`, and `rank` rows of G. An element takes `item` bytes.
+    """
+
+    subspace: Subspace
+    extent: Extent
+    item: int
+    examples: int
+    outputs: int
+    rank: int
+    terms: int
+
+    @classmethod
+    def of(cls, first: LinearBatch, subspace: Subspace, extent: Extent, item: int) -> "Sizes":
+        jacobian, mean = first.jacobian, first.jacobian.mean
+        if isinstance(jacobian, Head):
+            terms = jacobian.features.numel() + mean.numel()
+        else:
+            probed = rows_of(jacobian, normals(widened(mean), 0, 0, 0, 1)).values()
+            terms = sum(x.numel() for each in probed for term in each for x in term if x is not None)
+        return cls(subspace, extent, item, len(mean), mean[0].numel(), first.root.rank, terms)
+
+    @property
+    def rows(self) -> float:
+        """About how many G has."""
+        return self.examples * self.rank * self.extent.targets
+
+    @property
+    def per_sweep(self) -> int:
+        """The cotangents that share a backward pass."""
+        return max(min(SWEEP // max(int(self.terms * self.extent.largest), 1), SAMPLES_PER_PASS), 1)
+
+    def recorded(self, cotangents: int | None = None) -> float:
+        """The bytes of a recorded pass with so many cotangents. The default is those of one sweep."""
+        cotangents = min(self.per_sweep, self.rank) if cotangents is None else cotangents
+        return self.terms * self.extent.largest * self.item * _ACTIVATIONS * (1 + cotangents)
+
+
+def _elements(batch: Batch) -> tuple[int, int]:
+    inputs = sum(x.numel() for x in leaves((batch.args, batch.kwargs), Tensor) if isinstance(x, Tensor))
+    return batch.targets.numel(), inputs or batch.targets.numel()
