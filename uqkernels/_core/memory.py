@@ -1,12 +1,51 @@
 """How much memory a piece of work may take."""
 
+import math
+import os
+import resource
 from collections.abc import Iterator
+from pathlib import Path
+
+import torch
 
 # Patches and Gram matrices are formed about this many elements at a time, and at least one example's worth.
 _WORKSPACE = 1 << 22
+_PROCESS, _CGROUPS = Path("/proc/self"), Path("/sys/fs/cgroup")
 
 
 def parts(examples: int, size: int) -> Iterator[slice]:
     """Runs of examples that fit the workspace, where one takes `size` elements."""
     step = max(_WORKSPACE // max(size, 1), 1)
     return (slice(first, first + step) for first in range(0, examples, step))
+
+
+def available_bytes(device: torch.device) -> float:
+    """How much more this process may allocate on the device. It reads some small files, so ask rarely.
+
+    On the host that is the least of the machine's memory, its container's limit and `ulimit -v`, less what
+    the process holds already. What other processes hold is not counted, as it comes and goes.
+    """
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    page, addresses = os.sysconf("SC_PAGE_SIZE"), resource.getrlimit(resource.RLIMIT_AS)[0]
+    mapped, resident = (int(x) * page for x in (_text(_PROCESS / "statm") or "0 0").split()[:2])
+    room = min([os.sysconf("SC_PHYS_PAGES") * page, *_cgroup_limits()]) - resident
+    return max(min(room, math.inf if addresses == resource.RLIM_INFINITY else addresses - mapped), 0)
+
+
+def _cgroup_limits() -> Iterator[int]:
+    """Of the process's group and of those above it. In a container, the top one may be its own."""
+    for line in _text(_PROCESS / "cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or "memory" in controllers.split(","):
+            group, name = Path(path.lstrip("/")), "memory.limit_in_bytes" if controllers else "memory.max"
+            limits = (_text(_CGROUPS / controllers / x / name) for x in (group, *group.parents))
+            yield from (int(x) for x in limits if x.isdecimal())
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

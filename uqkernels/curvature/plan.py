@@ -1,10 +1,8 @@
 """Which solver a fit gets, from its sizes and the memory that each would take."""
 
 import math
-import os
 
-import torch
-
+from uqkernels._core.memory import available_bytes
 from uqkernels.curvature.evidence import Evidence
 from uqkernels.curvature.gauss_newton import GaussNewton
 from uqkernels.curvature.options import ITERATIVE, Options
@@ -28,7 +26,8 @@ def planned(operator: GaussNewton, evidence: Evidence, sizes: Sizes, options: Op
     direct, order = _direct(operator, sizes, options)
     solvers = {x.name: x(operator, settings) for x in (direct, ConjugateGradients, SGD, Factors, NoiseFree)}
     needs = {name: x.memory(sizes, evidence) for name, x in solvers.items()}
-    limit = min(operator.gathered(options.memory_limit or _default_limit(operator.device)))
+    share = 0.8 if operator.device.type == "cuda" else 0.5
+    limit = min(operator.gathered(options.memory_limit or share * available_bytes(operator.device)))
     wanted = _automatic(sizes, order, options) if options.solver == "auto" else [options.solver]
     if name := next((name for name in wanted if needs[name] <= limit), None):
         features = (sizes.terms + 4 * sizes.examples * sizes.outputs) * sizes.extent.inputs * sizes.item
@@ -68,12 +67,6 @@ def _automatic(sizes: Sizes, order: float, options: Options) -> list[str]:
         return ["direct"] * (order <= _LAST_LAYER_ORDER) + ["kronecker"]
     is_small = sizes.examples * sizes.extent.targets < _MANY_EXAMPLES
     return ["direct"] * (order <= _DIRECT_ORDER) + ["cg"] * is_small + ["sgd"]
-
-
-def _default_limit(device: torch.device) -> float:
-    if device.type == "cuda":
-        return 0.8 * torch.cuda.mem_get_info(device)[0]
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2
 
 
 def _size(count: float) -> str:

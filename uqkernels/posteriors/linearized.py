@@ -101,7 +101,7 @@ class LinearizedPosterior(Posterior):
             max_iterations: the most for an iterative solver, and again for its free energy.
             probes: the random vectors with which "cg" and "sgd" estimate the free energy. With 0 there is
                 none, and what is not given is chosen by the Kronecker product.
-            memory_limit: in bytes. The default is half of the machine's memory, or 80% of a GPU's free part.
+            memory_limit: in bytes. The default is half of what the process may still take, or 80% on a GPU.
             seed: decides the draws and the probes.
             distributed: in a process group, True deals the batches of one loader out among the ranks,
                 "sharded" says that each rank has its own, and False fits alone.
