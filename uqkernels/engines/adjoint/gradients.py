@@ -97,6 +97,32 @@ class Split:
 
 
 @dataclass(frozen=True)
+class Placed:
+    """A `Split` of this `shape` that is zero but for `grad`, at the place of the view `window`.
+
+    A loop over time takes many slices of one tensor, whose gradients can then share one buffer.
+    """
+
+    grad: Tensor
+    window: Tensor
+    shape: torch.Size
+    examples: int
+    block: int
+
+    @staticmethod
+    def together(slices: Sequence["Placed"]) -> Split:
+        first = slices[0]
+        grad = first.grad.new_zeros(len(first.grad), *first.shape)
+        for x in slices:
+            strides = first.shape.numel(), *x.window.stride()
+            grad.as_strided(x.grad.shape, strides, x.window.storage_offset()).add_(x.grad)
+        return Split(grad, first.examples, first.block, is_sparse=True)
+
+    def example(self, b: int) -> Tensor:
+        return self.together([self]).example(b)
+
+
+@dataclass(frozen=True)
 class Stacked:
     """Gradients, [K, B, *shape], of a small tensor that all examples share, such as a bias."""
 

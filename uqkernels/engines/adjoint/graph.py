@@ -9,14 +9,13 @@ import functools
 import heapq
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from uqkernels._core import torch_internals
 from uqkernels.engines.adjoint.gradients import Gradient, OnDemand, Split, total
+from uqkernels.engines.adjoint.routing import Owned, Routed, groups_of, owners_of_sum, placed, probed
 from uqkernels.tracing.errors import UnsupportedOpError
 from uqkernels.tracing.trace import Value
 
@@ -109,9 +108,9 @@ def sweep(pending: dict[Node, list[Gradient]], examples: int, *, release: bool) 
         if node.shape.numel() == 0:
             del pending[node]
         elif node.parents or node in waiting:
-            step(node, pending.pop(node))
+            step(node, placed(pending.pop(node)))
         else:
-            yield Finished(node, pending.pop(node), 0, examples)
+            yield Finished(node, placed(pending.pop(node)), 0, examples)
 
     for b in range(examples if postponed else 0):
         own: dict[Node, list[Gradient]] = {node: [_only(x, b)] for node, x in postponed.items() if x}
@@ -123,63 +122,25 @@ def _only(gradients: list[Gradient], b: int) -> Gradient:
     return OnDemand(lambda _: total(gradients, b))
 
 
-def _merged(gradients: list[Gradient], node: Node, examples: int) -> Split | None:
+def _merged(gradients: list[Gradient], node: Node, examples: int) -> Owned | None:
     """The sum of a node's gradients, if each element still has one owner."""
-    splits = [x for x in gradients if isinstance(x, Split)]
-    all_split = len(splits) == len(gradients)
-    if examples > 1 and not (all_split and len({x.block for x in splits}) == 1):
+    owned = [x for x in gradients if isinstance(x, Owned)]
+    all_owned = len(owned) == len(gradients)
+    with_owners: Any = Split.whole
+    if examples > 1 and not (with_owners := all_owned and owners_of_sum(owned, examples)):
         return None
-    is_sparse = all_split and all(x.is_sparse for x in splits)
-    grads = [x.grad if isinstance(x, Split) else x.example(0) for x in gradients]
+    grads = [groups_of(x).grad if isinstance(x, Owned) else x.example(0) for x in gradients]
     grad, *others = (x.to(node.device, node.dtype) for x in grads)
     # The first sum is a tensor of our own, which can take the rest in place.
     grad = functools.reduce(Tensor.add_, others[1:], grad + others[0]) if others else grad
-    return (
-        Split.whole(grad, is_sparse) if examples == 1 else Split(grad, examples, splits[0].block, is_sparse)
-    )
+    return with_owners(grad, all_owned and all(groups_of(x).is_sparse for x in owned))
 
 
-def _pulled(node: Node, g: Split) -> list[Gradient]:
-    pull = node.pull
-    assert pull is not None
-
-    def plain(index: int, grad: Tensor) -> Tensor:
-        gradient = pull(Split.whole(grad))[index]
-        assert gradient is not None
-        return gradient.example(0)
-
-    return [
-        _probed(functools.partial(plain, index), g, parent.shape) if gradient is None else gradient
-        for index, (parent, gradient) in enumerate(zip(node.parents, pull(g), strict=True))
-    ]
-
-
-def _probed(pull: Callable[[Tensor], Tensor], g: Split, shape: torch.Size) -> Gradient:
-    """An operand's gradients, where no rule tells their owners.
-
-    Any two examples differ in some bit of their number. So pulling back each half of the batch, for each
-    bit, shows by its exact zeros whether a layout gives every element to one example.
-    """
-    count, examples, device = len(g.grad), g.examples, g.grad.device
-    blocks = [
-        run * shape[dim + 1 :].numel()
-        for dim, size in enumerate(shape)
-        if size % examples == 0 and shape.numel() > 0
-        for run in {1, size // examples}
-    ]
-    # Unequal weights keep the gradients of different examples from cancelling.
-    weights = (1 + torch.rand(examples, generator=torch.Generator().manual_seed(0), device="cpu")).to(g.grad)
-    numbers = torch.arange(examples, device=device)
-    for bit, side in itertools.product(range((examples - 1).bit_length()), (0, 1)):
-        if not blocks:
-            break
-        outside = (numbers >> bit) & 1 == side
-        half = g.grad.reshape(count, -1, examples, g.block) * weights[:, None]
-        reached = pull(half.masked_fill_(outside[:, None], 0).reshape(g.grad.shape)).ne(0).any(0)
-        blocks = [
-            n for n in blocks if not reached.reshape(-1, examples, n)[:, outside.to(reached.device)].any()
-        ]
-    if blocks:
-        # Picking one token of each example by its index ends here.
-        return replace(g, grad=pull(g.grad), block=blocks[0], is_sparse=True)
-    return OnDemand(lambda b: pull(g.example(b)))
+def _pulled(node: Node, g: Owned) -> list[Gradient]:
+    assert node.pull is not None
+    pulled = node.pull(groups_of(g))
+    if isinstance(g, Routed):
+        pulled = list(map(g.regrouped, pulled))
+    unknown = [i for i, gradient in enumerate(pulled) if gradient is None]
+    found = probed(node.pull, g, unknown) if unknown else {}
+    return [found[i] if gradient is None else gradient for i, gradient in enumerate(pulled)]

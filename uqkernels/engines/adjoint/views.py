@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from uqkernels._core.trees import find
-from uqkernels.engines.adjoint.gradients import Split
+from uqkernels.engines.adjoint.gradients import Placed, Split
 from uqkernels.engines.adjoint.graph import Recorded, record
 from uqkernels.engines.linearization import IDENTITIES
 from uqkernels.tracing.shapes import VIEWS, Move
@@ -44,11 +44,11 @@ def view(move: Move, input: Recorded) -> Any:
     return out
 
 
-def _undo(source: Tensor, window: Tensor) -> Callable[[Split], Split | None]:
+def _undo(source: Tensor, window: Tensor) -> Callable[[Split], Split | Placed | None]:
     """The pull of a view that slices and permutes the dimensions of `source`."""
     size, strides = source.numel(), window.stride()
 
-    def pull(g: Split) -> Split | None:
+    def pull(g: Split) -> Split | Placed | None:
         block = size
         if g.examples > 1:
             if (place := g.locate()) is None:
@@ -62,8 +62,6 @@ def _undo(source: Tensor, window: Tensor) -> Callable[[Split], Split | None]:
             order = sorted(range(window.dim()), key=lambda d: -strides[d])
             grad = g.grad.permute(0, *(1 + d for d in order)).reshape(count, *source.shape)
             return replace(g, grad=grad, block=block)
-        grad = g.grad.new_zeros(count, *source.shape)
-        grad.as_strided((count, *window.shape), (size, *strides), window.storage_offset()).copy_(g.grad)
-        return Split(grad, g.examples, block, is_sparse=True)
+        return Placed(g.grad, window, source.shape, g.examples, block)
 
     return pull
