@@ -20,6 +20,7 @@ from uqkernels.moments import Moments
 from uqkernels.pipeline import Derived, Pipeline
 from uqkernels.prediction.estimate import Estimate
 from uqkernels.prediction.prediction import Prediction
+from uqkernels.tracing.aliases import Aliases, contains
 from uqkernels.tracing.call import Call
 from uqkernels.tracing.errors import UnsupportedOpError
 from uqkernels.tracing.replica import copy_tree
@@ -95,16 +96,16 @@ def _estimate(
         tensors = [x.detach() if x.requires_grad else x for x in tensors]
     model, pipeline = _holding(predictor, tensors)
     replaced = set(map(id, predictor.model.parameters())) - set(map(id, model.parameters()))
-    with _Recording(replaced) if is_fake else contextlib.nullcontext():
+    with _Recording(replaced, Aliases(predictor.model.parameters())) if is_fake else contextlib.nullcontext():
         return pipeline.estimate(pipeline.request(model, args, kwargs))[:2]
 
 
 class _Recording(TorchFunctionMode):
     """Stands between the rules and the compiler."""
 
-    def __init__(self, replaced: set[int]) -> None:
+    def __init__(self, replaced: set[int], aliases: Aliases) -> None:
         super().__init__()
-        self._replaced = replaced
+        self._replaced, self._aliases = replaced, aliases
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Export would make a nested graph of each change, and cannot load all of those. Detached weights
@@ -113,7 +114,11 @@ class _Recording(TorchFunctionMode):
             with torch_internals.unobserved():
                 return func(*args, **(kwargs or {}))
         # Only the copy's parameters have variances.
-        if any(type(x) is nn.Parameter or id(x) in self._replaced for x in find(Tensor, (args, kwargs))):
+        tensors = find(Tensor, (args, kwargs))
+        real = (x for x in tensors if not torch_internals.is_fake(x))
+        if any(type(x) is nn.Parameter or id(x) in self._replaced for x in tensors) or any(
+            map(self._aliases.behind, real)
+        ):
             raise UnsupportedOpError(
                 "the model reaches a parameter through a closure or a bound method, which cannot be "
                 "compiled. Read it from its module."
@@ -124,6 +129,11 @@ class _Recording(TorchFunctionMode):
 def _holding(predictor: Served, tensors: list[Tensor]) -> tuple[nn.Module, Pipeline]:
     """Copies with `tensors` in place of their own, which keep nothing for later calls."""
     given = dict(zip(map(id, _tensors(predictor)), tensors, strict=True))
+    # Inputs of a graph share no memory, so a view of a weight is taken again.
+    aliases = Aliases(predictor.model.parameters())
+    for x, weights in ((x, aliases.behind(x)) for x in _tensors(predictor)):
+        if len(weights) == 1 and contains(weights[0], x) and x.dtype == weights[0].dtype:
+            given[id(x)] = given[id(weights[0])].as_strided(x.shape, x.stride(), x.storage_offset())
 
     def swap(x: Tensor) -> Tensor:
         return given.get(id(x), x)

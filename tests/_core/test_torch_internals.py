@@ -181,3 +181,32 @@ def test_modules_and_parameters_come_in_torchs_order():
     model[3].weight, model.own = shared.weight, nn.Parameter(X)
     assert torch_internals.modules_of(model) == list(model.modules())
     assert list(map(id, torch_internals.parameters_of(model))) == list(map(id, model.parameters()))
+
+
+def test_storage_id():
+    same = {torch_internals.storage_id(x) for x in (X, X[1:], X.data, nn.Parameter(X))}
+    assert len(same) == 1
+    assert torch_internals.storage_id(X.clone()) not in {None, *same}
+    assert torch_internals.storage_id(X.to_sparse()) is None
+
+
+def test_transform_level():
+    assert torch_internals.transform_level() is None
+    assert seen_inside(lambda f: torch.vmap(torch.func.grad(f))(X), torch_internals.transform_level) == [2]
+
+
+def test_the_private_functions_behind_public_ones():
+    seen = set()
+
+    class Spy(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.add(func)
+            return func(*args, **(kwargs or {}))
+
+    with Spy(), forward_ad.dual_level():
+        forward_ad.unpack_dual(forward_ad.make_dual(X, X))
+        nn.utils.rnn.pad_packed_sequence(nn.utils.rnn.pack_sequence([X]))
+        nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))(X)
+        nn.functional.grouped_mm(torch.ones(1, 4, 4), torch.ones(1, 4, 4))
+    assert seen >= {torch_internals.PACK, torch_internals.UNPACK, *torch_internals.DUALS}
+    assert seen >= {torch_internals.WEIGHT_NORM, torch_internals.GROUPED_MM}

@@ -100,14 +100,14 @@ def test_a_wrong_rule_is_refused_at_every_call(rule, message):
 
 
 class Centred(nn.Module):
-    """An RMSNorm that is spelled out, with its weight stored less one."""
+    """An RMSNorm in a spelling that has no rules, with its weight stored less one."""
 
     def __init__(self):
         super().__init__()
         self.weight = nn.Parameter(torch.randn(4))
 
     def forward(self, x):
-        return x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt() * (1 + self.weight)
+        return x * (-0.5 * (x.square().mean(-1, keepdim=True) + 1e-6).log()).exp() * (1 + self.weight)
 
 
 class Inherits(Centred):

@@ -179,7 +179,7 @@ def test_a_layer_that_samples_is_refused_although_nothing_else_is_uncertain(meth
 
 # To first order, masks and indices are constants.
 LOSSES = {name: escape for name, escape in ESCAPES.items() if name not in ("compare", "argmax")} | {
-    "unlisted in-place function": lambda x: (x + 1).exp_(),
+    "unlisted in-place function": lambda x: (x + 1).erfinv_(),
     "write under an unlisted view": lambda x: ((y := x + 1).diagonal().mul_(2), y)[1],
     "strides": lambda x: x.as_strided((2,), (1,)),
     "complex": torch.fft.fft,
@@ -248,6 +248,7 @@ def test_threads_get_the_single_thread_answers(method, request):
     request.addfinalizer(functools.partial(sys.setswitchinterval, sys.getswitchinterval()))
     sys.setswitchinterval(1e-5)
     model = noisy() if method == "mc" else nn.Sequential(nn.Linear(4, 4), nn.Softplus(), nn.Linear(4, 2))
+    model.training = False  # Its layers alone are in training mode, so their noise is meant.
     options = {} if method == "adjoint" else {"num_samples": 3}
     predictor, inputs = Predictor(model, everywhere(model), method, **options), torch.randn(32, 3, 2, 4)
     with ThreadPoolExecutor(4) as pool:

@@ -64,6 +64,7 @@ ENDINGS = {
     "learned scale": (lambda m, h: m.head(h) * m.scale, ("scale", *HEAD), False),
     "matmul": (lambda m, h: h @ m.head.weight.T + m.head.bias, HEAD, False),
     "two heads": (lambda m, h: torch.cat([m.head(h), m.other(h)], 1), (*HEAD, *OTHER), False),
+    "written through a view": (through_a_view, HEAD, False),
     "used twice": (lambda m, h: m.head(m.head(h).repeat(1, 2)), HEAD, False),
 }
 
@@ -81,10 +82,9 @@ def test_the_last_layer_is_what_the_model_computes_last(ending, size):
     )
 
 
-@pytest.mark.parametrize("end", [through_a_view, features_overwritten])
-def test_a_write_that_the_fast_path_would_miss_is_refused(end):
+def test_a_write_that_the_fast_path_would_miss_is_refused():
     with pytest.raises(uq.UnsupportedOpError, match="in place"):
-        fit(Ending(end), [(torch.randn(9, 3).double(), torch.randn(9, 2))], **GIVEN)
+        fit(Ending(features_overwritten), [(torch.randn(9, 3).double(), torch.randn(9, 2))], **GIVEN)
 
 
 def test_the_user_can_name_the_layer():

@@ -40,37 +40,7 @@ def test_error_names_the_function_and_the_module():
         Predictor(nn.Identity(), output=torch.exp)(moments())
 
 
-def assign(x):
-    plain = torch.zeros(4, 4)
-    plain[:] = x
-    return plain
-
-
-def accumulate(x):
-    plain = torch.zeros(4, 4)
-    view = plain.T
-    plain += x
-    return view
-
-
-def write_through_view(x):
-    y = x * 2
-    y[0].mul_(3)
-    return y
-
-
-def write_under_view(x):
-    y = x * 2
-    view = y.T
-    y += 1
-    return view + 1
-
-
 ESCAPES = {
-    "setitem": assign,
-    "iadd under a view": accumulate,
-    "add_ through a view": lambda x: ((plain := torch.zeros(2, 4, 4))[0].add_(x), plain + 1)[1],
-    "copy_": lambda x: torch.zeros(4, 4).copy_(x),
     "out": lambda x: torch.add(x, 1, out=torch.zeros(4, 4)),
     "out is uncertain": lambda x: torch.add(torch.ones(4, 4), 1, out=x),
     "item": lambda x: x[0, 0].item(),
@@ -78,22 +48,21 @@ ESCAPES = {
     "bool": lambda x: bool(x[0, 0]),
     "tolist": lambda x: x.tolist(),
     "numpy": lambda x: x.detach().numpy(),
-    "data": lambda x: x.data,
     "tensor": lambda x: torch.tensor(x),
     "tensor of a list": lambda x: torch.tensor([x[0, 0]]),
     "new_tensor": lambda x: torch.ones(1).new_tensor(x),
     "fill value": lambda x: torch.full_like(torch.ones(2), x[0, 0]),
     "constructor": torch.Tensor,
-    "new parameter": nn.Parameter,
     "as_subclass": lambda x: x.as_subclass(torch.Tensor),
     "vmap": torch.vmap(torch.neg),
     "compare": lambda x: x > 0,
     "argmax": lambda x: x.argmax(),
     "integer": lambda x: x.to(torch.int64),
     "bits": lambda x: x.view(torch.int32),
+    "integer target": lambda x: torch.zeros(4, 4, dtype=torch.long).copy_(x),
+    "uncertain index": lambda x: torch.ones(4).__setitem__(x[0], 0),
+    "through what may be a copy": lambda x: ((y := x * 2).flatten().mul_(3), y)[1],
     "slice bound": lambda x: torch.ones(4)[: x[0, 0]],
-    "through a view": write_through_view,
-    "under a view": write_under_view,
 }
 
 
@@ -141,6 +110,8 @@ def test_a_certain_tensor_takes_an_uncertain_value_in_place(method):
 
 MOVES = {
     "view": lambda x: x.T.contiguous().view(2, -1),
+    "data": lambda x: x.data,
+    "new parameter": nn.Parameter,
     "view_as": lambda x: x.view_as(torch.empty(16)),
     "permute": lambda x: x.unflatten(1, (2, 2)).permute(2, 0, 1).flatten(1),
     "keywords": lambda x: torch.transpose(input=x, dim0=0, dim1=1),

@@ -2,8 +2,6 @@
 
 import copy
 import gc
-import random
-import warnings
 import weakref
 
 import pytest
@@ -208,26 +206,26 @@ def test_noise_before_the_first_uncertain_layer_is_refused(method, draw):
 
 class LayerDrop(nn.Linear):
     def forward(self, x):
-        return x if self.training and random.random() < 0.5 else super().forward(x)
+        return x if self.training else F.dropout(super().forward(x), 0.5, self.training)
 
 
 @EVERY_METHOD
-def test_a_branch_on_training_mode_is_named(method):
-    model, x = nn.Sequential(nn.Linear(3, 3), LayerDrop(3, 3)), torch.ones(2, 3)
-    with pytest.warns(UserWarning, match=r"1 \(LayerDrop\).*model\.eval\(\)"):
-        Predictor(model, everywhere(model), method)(x)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        Predictor(model[:1], everywhere(model[:1]), method)(x)
-        Predictor(model.eval(), everywhere(model), method)(x)
+def test_a_branch_on_training_mode_takes_the_side_of_evaluation(method):
+    model, x = nn.Sequential(nn.Linear(3, 3), nn.Dropout(0), LayerDrop(3, 3)), torch.ones(2, 3)
+    posterior = everywhere(model)
+    got = Predictor(model, posterior, method)(x)
+    assert all(module.training for module in model.modules())
+    expected = Predictor(model.eval(), posterior, method)(x)
+    assert_close((got.mean, got.var), (expected.mean, expected.var))
 
 
-def test_monte_carlo_warns_of_dropout_only_where_it_may_be_a_mistake():
+def test_monte_carlo_samples_dropout_only_where_that_is_meant():
+    own = Net(lambda m, x: F.dropout(x, 0.5, m.training))
     model, x = nn.Sequential(nn.Linear(3, 3), nn.Dropout()), torch.ones(2, 3)
-    with pytest.warns(UserWarning, match=r"1 \(Dropout\)"):
+    with pytest.raises(UnsupportedOpError, match=r"1 \(Dropout\).*model\.eval\(\)"):
         Predictor(model, everywhere(model), "mc")(x)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        Predictor(model, None, "mc")(x)
+    for layer in (nn.Dropout(), own):
+        model[1] = layer
+        assert Predictor(model.train(), None, "mc")(x).var.all()
         model.eval()[1].train()
-        Predictor(model, everywhere(model), "mc")(x)
+        assert Predictor(model, everywhere(model, 0.0), "mc")(x).var.all()

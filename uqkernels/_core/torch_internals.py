@@ -1,16 +1,18 @@
 """Every private torch call that the package makes. A test pins what each does."""
 
 import dataclasses
-import threading
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
 import torch
+from torch._functorch import eager_transforms
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
+
+from uqkernels._core.locks import ForkSafeLock
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T", bound=torch.Tensor)
@@ -20,7 +22,40 @@ COMPILER = "torch._dynamo."
 COMPILED_MODULE = f"{COMPILER}eval_frame.OptimizedModule"
 
 # Torch has one level of forward mode for the whole process, so threads must take turns with it.
-FORWARD_MODE = threading.RLock()
+FORWARD_MODE = ForkSafeLock()
+
+# What public layers and functions call, as a `TorchFunctionMode` sees it.
+WEIGHT_NORM, GROUPED_MM = torch._weight_norm, torch._grouped_mm
+PACK, UNPACK = torch._pack_padded_sequence, torch._pad_packed_sequence
+DUALS = frozenset({torch._make_dual, torch._unpack_dual})
+
+
+@contextmanager
+def forward_mode_turn() -> Iterator[None]:
+    """This thread's turn to call `torch.func.jvp`."""
+
+    def leave() -> None:
+        while forward_ad._current_level > level:
+            forward_ad.exit_dual_level()
+        eager_transforms.JVP_NESTING = nesting
+
+    with FORWARD_MODE:
+        level, nesting = forward_ad._current_level, eager_transforms.JVP_NESTING
+        with FORWARD_MODE.undoing(leave):
+            yield
+
+
+def transform_level() -> int | None:
+    """The depth of this thread's `torch.func` transforms, or None outside any."""
+    return torch._C._functorch.maybe_current_level()
+
+
+def storage_id(tensor: torch.Tensor) -> int | None:
+    """A number that a tensor shares with its views, or None if it has no storage."""
+    try:
+        return torch._C._storage_address(tensor)  # type: ignore[attr-defined]
+    except RuntimeError:
+        return None
 
 
 def transform_active() -> bool:

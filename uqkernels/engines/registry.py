@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import handle_torch_function
 
 from uqkernels._core.trees import find, replace
+from uqkernels.engines.moments.engine import MomentsTrace
 from uqkernels.engines.moments.gaussian import REGISTERED, Gaussian
 from uqkernels.engines.moments.lineage import intersect
 from uqkernels.moments import Moments
@@ -21,8 +22,9 @@ from uqkernels.tracing.errors import Refusal
 from uqkernels.tracing.overrides import OVERRIDES
 from uqkernels.tracing.replica import copy_tree
 from uqkernels.tracing.shapes import MOVES
-from uqkernels.tracing.tables import CASTS, IN_PLACE, METADATA
+from uqkernels.tracing.tables import CASTS, METADATA
 from uqkernels.tracing.traced import Traced
+from uqkernels.tracing.writes import IN_PLACE
 
 Kind = Literal["moments", "rewrite"]
 
@@ -164,7 +166,7 @@ def _module_entries(cls: Any, rule: Callable, kind: Kind, mixes: bool) -> list[E
             if not comparison.has_passed:
                 handle_torch_function(original, traced, *operands, **kwargs)
             return rule(self, *args, **kwargs)
-        if traced and isinstance(traced[0].value, Gaussian):
+        if traced and isinstance(traced[0].owner, MomentsTrace):
             return handle_torch_function(original, traced, *operands, **kwargs)
         return cls.forward(self, *args, **kwargs)
 

@@ -12,11 +12,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from uqkernels._core.torch_internals import writes_to
+from uqkernels._core.torch_internals import transform_level, writes_to
 from uqkernels._core.trees import find
 from uqkernels.engines.linearization import differentiating
+from uqkernels.tracing.aliases import Aliases
 from uqkernels.tracing.call import Call
 from uqkernels.tracing.composites import COMPOSITES, RANDOM
+from uqkernels.tracing.derivatives import BACKWARD, NO_GRAPH, lacks_graph
 from uqkernels.tracing.errors import Refusal, unsupported
 from uqkernels.tracing.randomness import DRAWS
 from uqkernels.tracing.replica import replicate
@@ -105,6 +107,8 @@ class HeadTracker(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in DRAWS or func in RANDOM:
             self._refuse_noise(func, args, kwargs)
+        if func in BACKWARD and lacks_graph(func, args):
+            raise unsupported(func, NO_GRAPH, self._models)
         result = func(*args, **kwargs)
         if func is F.linear:
             self._start(result, *args, **kwargs)
@@ -158,6 +162,9 @@ class LastLayerSearch(HeadTracker):
         super().__init__(None)
         self._sources = _Notes[_Source]()
         self._parameters = {id(x) for x in call.model.parameters()}
+        self._aliases = Aliases(call.model.parameters())
+        # No note survives the end of a transform of torch.func.
+        self._transformed: set[int] = set()
         self.uses: Counter[int] = Counter()
         self.tables: set[int] = set()
         for x in call.model.parameters():
@@ -172,7 +179,7 @@ class LastLayerSearch(HeadTracker):
         """The ids of its parameters. This ends the search."""
         source = self._sources.get(output)
         self._sources.by_id.clear()
-        return source.parameters if source else frozenset()
+        return source.parameters if source and source.parameters else frozenset(self._transformed)
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_function__(func, types, args, kwargs)
@@ -180,8 +187,11 @@ class LastLayerSearch(HeadTracker):
         if func in METADATA or not (results := [x for x in results if x.is_floating_point()]):
             return result
         operands = [args[0]] if func in CASTS and args else find(Tensor, (args, kwargs))
+        # A view that was made before the call stands for its weight.
+        operands = [y for x in operands for y in self._aliases.behind(x) or [x]]
         read = [id(x) for x in operands if id(x) in self._parameters]
         (self.tables if func is F.embedding else self.uses).update(read)
+        self._transformed.update(read if transform_level() else ())
 
         sources = [source for x in operands if (source := self._sources.get(x))]
         weights = [source for source in sources if source.is_weight]

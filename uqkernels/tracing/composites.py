@@ -7,8 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from uqkernels._core import torch_internals
 from uqkernels.tracing.errors import Refusal
+from uqkernels.tracing.ragged import RAGGED
+from uqkernels.tracing.recurrent import RECURRENT
 from uqkernels.tracing.tables import spellings
+from uqkernels.tracing.traced import Traced, deferred
 
 
 def refuse_dropout(p: float) -> None:
@@ -51,6 +55,13 @@ def batch_norm(
     scale = (running_var + eps).rsqrt()
     out = (input - running_mean.view(channels)) * (scale if weight is None else scale * weight).view(channels)
     return (out if bias is None else out + bias.view(channels)).to(input.dtype)
+
+
+def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
+    """g·v/‖v‖, with a norm for each index along `dim`, or with -1 a single one."""
+    squares = v.square()
+    others = [d for d in range(v.dim()) if dim == -1 or d != dim % v.dim()]
+    return v * (g * (squares.sum(others, keepdim=True) if others else squares).rsqrt())
 
 
 def norm_then_affine(
@@ -99,8 +110,8 @@ def multi_head_attention(
 ) -> tuple[Tensor, Tensor | None]:
     """The whole of `nn.MultiheadAttention`, which arrives as one call on [T, E] or [T, N, E] tensors."""
     refuse_dropout(dropout_p if training else 0)
-    if add_zero_attn or any(x is not None for x in (bias_k, bias_v, static_k, static_v)):
-        raise Refusal("there is no rule for add_bias_kv, add_zero_attn, static_k or static_v.")
+    if static_k is not None or static_v is not None:
+        raise Refusal("there is no rule for static_k or static_v.")
     if is_causal and attn_mask is None:
         raise ValueError("is_causal is a hint about attn_mask, which is missing")
 
@@ -111,6 +122,12 @@ def multi_head_attention(
         matrices = separate if use_separate_proj_weight else in_proj_weight.chunk(3)
         biases = (None,) * 3 if in_proj_bias is None else in_proj_bias.chunk(3)
         projected = tuple(map(F.linear, (query, key, value), matrices, biases))
+    # Keys and values that every query may see, after those of the sequence.
+    extra = [] if bias_k is None or bias_v is None else [(bias_k.flatten(), bias_v.flatten())]
+    extra += [(projected[1].new_zeros(embed_dim_to_check),) * 2] if add_zero_attn else []
+    for pair in extra:
+        longer = (torch.cat([x, y.expand(1, *x.shape[1:])]) for x, y in zip(projected[1:], pair, strict=True))
+        projected = projected[0], *longer
     q, k, v = (x.unflatten(-1, (num_heads, -1)).movedim(0, -2) for x in projected)
 
     mask = None
@@ -120,16 +137,26 @@ def multi_head_attention(
     if key_padding_mask is not None:
         padding = _additive(key_padding_mask, q.dtype)[..., None, None, :]
         mask = padding if mask is None else mask + padding
+    if extra and mask is not None:
+        mask = F.pad(mask, (0, len(extra)))
 
-    weights = None
-    if need_weights:
-        scores = (q * q.shape[-1] ** -0.5) @ k.mT
-        weights = (scores if mask is None else scores + mask).softmax(-1)
-        heads = weights @ v
-        weights = weights.mean(-3) if average_attn_weights else weights
-    else:
-        heads = F.scaled_dot_product_attention(q, k, v, mask)
+    weights: Tensor | None = None
+    if need_weights and any(isinstance(x, Traced) for x in (q, k, mask)):
+        # Few callers read the weights that they get by default, which are quadratic in the length.
+        shape = *q.shape[: -3 if average_attn_weights else -2], q.shape[-2], k.shape[-2]
+        weights = deferred(
+            q.new_empty(()).expand(shape), _attention_weights, q, k, mask, average_attn_weights
+        )
+    elif need_weights:
+        weights = _attention_weights(q, k, mask, average_attn_weights)
+    heads = F.scaled_dot_product_attention(q, k, v, mask)
     return F.linear(heads.movedim(-2, 0).flatten(-2), out_proj_weight, out_proj_bias), weights
+
+
+def _attention_weights(q: Tensor, k: Tensor, mask: Tensor | None, is_averaged: bool) -> Tensor:
+    scores = (q * q.shape[-1] ** -0.5) @ k.mT
+    weights = (scores if mask is None else scores + mask).softmax(-1)
+    return weights.mean(-3) if is_averaged else weights
 
 
 def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
@@ -144,6 +171,9 @@ COMPOSITES: dict[Callable, Callable] = {
     **dict.fromkeys(RANDOM, dropout),
     **dict.fromkeys(spellings("masked_fill"), masked_fill),
     **dict.fromkeys(spellings("addmm"), addmm),
+    **RAGGED,
+    **RECURRENT,
+    torch_internals.WEIGHT_NORM: weight_norm,
     F.batch_norm: batch_norm,
     F.multi_head_attention_forward: multi_head_attention,
 }

@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from uqkernels.tracing.traced import Traced
+
 
 def _tanh_gelu(self: nn.Module, input: Tensor) -> Tensor:
     return F.gelu(input, approximate="tanh")
@@ -21,12 +23,10 @@ def _quick_gelu(self: nn.Module, input: Tensor) -> Tensor:
     return F.silu(1.702 * input) / 1.702
 
 
-def _rms_norm(self: Any, hidden_states: Tensor) -> Tensor:
-    x, weight = hidden_states, self.weight
-    if x.dtype != weight.dtype:
-        dtype = torch.promote_types(x.dtype, weight.dtype)
-        x, weight = x.to(dtype), weight.to(dtype)
-    return F.rms_norm(x, weight.shape, weight, self.variance_epsilon)
+def _flatten_parameters(self: nn.RNNBase) -> None:
+    """cuDNN wants the weights in one block of memory, which uncertain ones neither have nor need."""
+    if not any(isinstance(x, Traced) for x in self.parameters()):
+        nn.RNNBase.flatten_parameters(self)
 
 
 class _PatchesInOrder(TorchFunctionMode):
@@ -50,21 +50,14 @@ def _visual_embed(self: Any, *args: Any, **kwargs: Any) -> Any:
         return type(self).visual_embed(self, *args, **kwargs)
 
 
-def _in_transformers(family: str, name: str) -> str:
-    return f"transformers.models.{family.lower()}.modeling_{family.lower()}.{family}{name}"
-
-
 # By a class or its full name: the name of the method, and the function that replaces it.
 OVERRIDES: dict[str | type, tuple[str, Callable]] = {
     "transformers.activations.NewGELUActivation": ("forward", _tanh_gelu),
     "transformers.activations.FastGELUActivation": ("forward", _tanh_gelu),
     "transformers.activations.AccurateGELUActivation": ("forward", _tanh_gelu),
     "transformers.activations.QuickGELUActivation": ("forward", _quick_gelu),
-    **{
-        _in_transformers(family, "RMSNorm"): ("forward", _rms_norm)
-        for family in ("Llama", "Mistral", "Phi3", "Qwen2", "Qwen3")
-    },
-    _in_transformers("Vilt", "Embeddings"): ("visual_embed", _visual_embed),
+    nn.RNNBase: ("flatten_parameters", _flatten_parameters),
+    "transformers.models.vilt.modeling_vilt.ViltEmbeddings": ("visual_embed", _visual_embed),
 }
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import warnings
 import weakref
 from collections.abc import Callable
 from types import FunctionType, MethodType
@@ -12,34 +11,42 @@ import torch
 from torch import Tensor, nn
 
 from uqkernels._core import torch_internals
+from uqkernels.tracing.aliases import Aliases
 from uqkernels.tracing.errors import UnsupportedOpError, describe, paths_in
 from uqkernels.tracing.names import is_wrapper
 from uqkernels.tracing.overrides import override_for
 
 # Where every module keeps its buffers, children and hooks.
 _REGISTRIES = tuple(name for name, x in vars(nn.Module()).items() if isinstance(x, (dict, set)))
+_NOISY = (nn.Dropout.__mro__[1], nn.RReLU)
 
 
 def replicate(model: nn.Module, lift: Callable[[Tensor], Tensor], *, may_draw: bool = False) -> nn.Module:
-    """`copy_tree`, after checking that the model can run. Only a pass that `may_draw` can run dropout."""
+    """`copy_tree`, after checking that the model can run. Only a pass that `may_draw` can run dropout.
+
+    No trace sees a branch on `self.training`, so the model's own classes run as in evaluation. Only where
+    training mode is plainly there for its noise does a pass that may draw keep it.
+    """
     modules = torch_internals.modules_of(model)
+    is_mixed = may_draw and model.training and any(lift(x) is not x for x in model.parameters())
     for module in modules:
-        if reason := _objection(module, may_draw):
+        if reason := _objection(module, may_draw, is_mixed):
             raise UnsupportedOpError(f"{describe(paths_in(model)[id(module)], module)} {reason}")
-    # With no uncertain parameter, the noise of training mode is what a pass that may draw is there for.
-    if model.training and (not may_draw or any(lift(x) is not x for x in model.parameters())):
-        _warn_of_training_mode(model, modules, may_draw)
-    return copy_tree(modules, lift)
+    return copy_tree(modules, lift, evaluates=is_mixed or not may_draw)
 
 
-def copy_tree(modules: list[nn.Module], lift: Callable[[Tensor], Any]) -> nn.Module:
+def copy_tree(
+    modules: list[nn.Module], lift: Callable[[Tensor], Any], *, evaluates: bool = False
+) -> nn.Module:
     """A tree of new modules with the attributes of a model's `modules`, and `lift` applied to parameters.
 
     Whatever a forward pass sets on its modules, hooks included, stays with the replica. No tensor is copied
     but the buffers of modules in training mode, which may write to them, as spectral normalization does.
+    A buffer that is a view of a parameter stays one.
     The replica runs eagerly and on this process alone, however the model was compiled or distributed.
     """
     replicas = {id(module): object.__new__(type(module)) for module in modules}
+    aliases: Aliases | None = None
     for module in modules:
         replica = replicas[id(module)]
         state = vars(replica)
@@ -53,7 +60,13 @@ def copy_tree(modules: list[nn.Module], lift: Callable[[Tensor], Any]) -> nn.Mod
         for name, child in children.items():
             children[name] = replicas.get(id(child))
         for name, buffer in module.named_buffers(recurse=False) if module.training else ():
-            setattr(replica, name, buffer.clone())
+            aliases = aliases or Aliases(torch_internals.parameters_of(modules[0]))
+            setattr(replica, name, buffer if aliases.behind(buffer) else buffer.clone())
+        if evaluates and module.training and not _is_torch_layer(type(module)):  # type: ignore[arg-type]
+            replica.training = False
+        if isinstance(module, nn.RNNBase):
+            # Setting one of its weights writes to a list of them.
+            state.update({name: x.copy() for name, x in state.items() if type(x) is list})
         state.update(_rebound(module, replica))
     return replicas[id(modules[0])]
 
@@ -115,7 +128,7 @@ def _uncompiled(func: Any) -> Any:
     return _uncompiled(func.__wrapped__) if is_compiled else func
 
 
-def _objection(module: nn.Module, may_draw: bool) -> str | None:
+def _objection(module: nn.Module, may_draw: bool, is_mixed: bool) -> str | None:
     if isinstance(module, torch.jit.ScriptModule):
         return "is TorchScript, whose calls cannot be seen. Pass the Python module."
     if isinstance(module, nn.DataParallel):
@@ -126,6 +139,13 @@ def _objection(module: nn.Module, may_draw: bool) -> str | None:
         return "is in training mode, and would update its running statistics. Call model.eval() first."
     if not may_draw and _has_own_dropout(module):
         return "has active dropout, so the result would be one random draw. Call model.eval() first."
+    if is_mixed and (
+        _has_own_dropout(module) or (isinstance(module, _NOISY) and getattr(module, "p", 1) > 0)
+    ):
+        return (
+            "is in training mode with the rest of the model, and would add its noise to the posterior's. "
+            "Call model.eval() first. To sample both, then put only the dropout layers back in training mode."
+        )
     return None
 
 
@@ -133,26 +153,7 @@ def _has_own_dropout(module: nn.Module) -> bool:
     return isinstance(module, (nn.MultiheadAttention, nn.RNNBase)) and module.dropout > 0
 
 
-def _warn_of_training_mode(model: nn.Module, modules: list[nn.Module], may_draw: bool) -> None:
-    """No trace sees a branch on `self.training`, nor noise from Python or NumPy behind one."""
-    for module in modules:
-        cls: type = type(module)
-        if not module.training or not _reads_training(cls) or is_wrapper(module):
-            continue
-        # Torch's own layers draw only through functions that a trace refuses.
-        draws = _has_own_dropout(module) or isinstance(module, nn.RReLU) or vars(module).get("p")
-        if not cls.__module__.startswith("torch.nn.modules.") or (may_draw and draws):
-            warnings.warn(
-                f"the model is in training mode, and {describe(paths_in(model)[id(module)], module)} may "
-                "compute something else there than in evaluation. Call model.eval() first. To sample "
-                "dropout on purpose, then put only the dropout layers back in training mode.",
-                stacklevel=2,
-            )
-            return
-
-
 @functools.lru_cache(1024)
-def _reads_training(cls: type) -> bool:
-    bases = (base for base in cls.__mro__ if base is not nn.Module)
-    methods = (inspect.unwrap(x) for base in bases for x in vars(base).values() if inspect.isfunction(x))
-    return any("training" in x.__code__.co_names for x in methods if inspect.isfunction(x))
+def _is_torch_layer(cls: Any) -> bool:
+    """Torch's own layers draw only through functions that a trace refuses."""
+    return issubclass(cls, _NOISY) or all(x.__module__.startswith("torch.") for x in cls.__mro__[:-1])

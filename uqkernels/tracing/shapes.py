@@ -13,11 +13,13 @@ from uqkernels.tracing.tables import getters, spellings
 
 # The result of these may share memory with their first argument.
 VIEWS = frozenset(
-    getters("T mT")
+    getters("T mT data")
     + spellings("view view_as reshape reshape_as flatten unflatten squeeze unsqueeze contiguous detach")
     + spellings("t transpose swapaxes swapdims permute movedim moveaxis expand expand_as broadcast_to")
     + spellings("__getitem__ select narrow split chunk unbind tensor_split")
 )
+# Whether these do depends on strides, which an engine's values need not have as the model's would.
+MAY_COPY = frozenset(spellings("reshape reshape_as flatten contiguous"))
 COPIES = frozenset(
     spellings("clone flip roll repeat tile repeat_interleave index_select gather")
     + spellings("pixel_shuffle pixel_unshuffle")
@@ -27,6 +29,8 @@ MOVES = VIEWS | COPIES | JOINS | frozenset(spellings("where"))
 
 # A mean and what travels with it need not be laid out alike, so only one of them might have a view.
 _ANY_STRIDES: dict[Callable, Callable] = {Tensor.view: Tensor.reshape, Tensor.view_as: Tensor.reshape_as}
+
+_DATA = getters("data")[0]
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +55,8 @@ def bind_move(func: Callable, args: tuple, kwargs: dict[str, Any]) -> tuple[Move
         raise Refusal("the bits of an uncertain value cannot be read as another dtype.")
     if func in JOINS:
         return Move(func, lambda *tensors: func(tensors, *rest, **kwargs), (rest, kwargs)), list(first)
+    if func == _DATA:
+        func = Tensor.detach
     if func in _ANY_STRIDES:
         func, rest, kwargs = _ANY_STRIDES[func], [*rest, *kwargs.values()], {}
     return Move(func, lambda tensor: func(tensor, *rest, **kwargs), (rest, kwargs)), [first]

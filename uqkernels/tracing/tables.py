@@ -45,15 +45,3 @@ METADATA = frozenset(
 LIKE_ANOTHER = frozenset(spellings("to type_as view_as reshape_as expand_as"))
 
 CASTS = frozenset(spellings("to type_as float double half bfloat16 cpu cuda"))
-
-# In-place functions, and the functions that return what they would write.
-IN_PLACE: dict[Callable, Callable] = {
-    in_place: getattr(Tensor, name)
-    for name in ("add", "sub", "mul", "div", "neg", "relu", "tanh", "sigmoid", "masked_fill")
-    for in_place in spellings(f"{name}_")
-} | {
-    Tensor.__iadd__: Tensor.add,
-    Tensor.__isub__: Tensor.sub,
-    Tensor.__imul__: Tensor.mul,
-    Tensor.__itruediv__: Tensor.div,
-}

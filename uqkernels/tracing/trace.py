@@ -6,21 +6,24 @@ caller's tensors are never written to, and a value may cache what it derives fro
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from uqkernels._core.torch_internals import storage_id, transform_level
 from uqkernels._core.trees import find, replace
+from uqkernels.tracing import aliases, derivatives, rms_norm
 from uqkernels.tracing.call import Call
 from uqkernels.tracing.composites import COMPOSITES, RANDOM
 from uqkernels.tracing.errors import Refusal, UnsupportedOpError, unsupported
 from uqkernels.tracing.randomness import DRAWS, gaussian_draw
 from uqkernels.tracing.replica import replicate
-from uqkernels.tracing.shapes import MOVES, VIEWS, Move, bind_move
-from uqkernels.tracing.tables import IN_PLACE, LIKE_ANOTHER, METADATA
-from uqkernels.tracing.traced import STALE, Memory, Traced, Value
+from uqkernels.tracing.shapes import MAY_COPY, MOVES, VIEWS, Move, bind_move
+from uqkernels.tracing.tables import CASTS, LIKE_ANOTHER, METADATA
+from uqkernels.tracing.traced import Memory, Traced, Value
+from uqkernels.tracing.writes import ASSIGNMENTS, IN_PLACE, written
 
 _LEFT_OVER = (
     "this uncertain value is left over from another call, as in a cache that the call filled. "
@@ -58,7 +61,8 @@ class Trace(TorchFunctionMode, ABC):
     """One pass of an engine through a model. While it is entered, this thread's torch calls come to it.
 
     The pass runs on a replica of the model that holds a `Traced` for each uncertain parameter. Code that
-    reaches the original parameter instead, through a closure or a bound method, is caught by its identity.
+    reaches the original parameter instead, through a closure or a bound method, is caught by its identity,
+    and a view of it by its storage.
 
     A rule has the signature of its torch function, takes a `Value` for each uncertain tensor, and returns
     a `Value`, or NotImplemented to leave the call to `without_rule`.
@@ -69,10 +73,15 @@ class Trace(TorchFunctionMode, ABC):
     ) -> None:
         """`parameters` holds the value of each uncertain parameter, by the parameter's id."""
         super().__init__()
-        self._rules, self._has_ended = rules, False
+        self._rules, self._has_ended, self._defers = rules, False, True
+        self._level = transform_level()
         self._parameters = {key: Traced(self, x, Memory(is_parameter=True)) for key, x in parameters.items()}
-        # Certain tensors that took an uncertain value in place. Like parameters, they are lifted by identity.
-        self._overwritten: list[Tensor] = []
+        self._weights = {id(x.value.mean): x for x in self._parameters.values()}
+        self._aliases = aliases.Aliases(x.mean for x in parameters.values())
+        # By storage: the certain tensor that covers all that took an uncertain value in place, and its value.
+        self._overwritten: dict[int | None, tuple[Tensor, Traced]] = {}
+        # Other tensors that are lifted by identity, as parameters are. No tensor may take over their ids.
+        self._lifted: list[Tensor] = []
         self._models = [model, replicate(model, self.lift)]
 
     def run(self, call: Call, inputs: Mapping[int, Value], *, repeats: bool = False) -> Any:
@@ -84,16 +93,15 @@ class Trace(TorchFunctionMode, ABC):
         call.caches.hand_over(self)
         try:
             with self:
-                result = self.lift(call.run(self._models[-1], traced, repeats=repeats))
-            if self._overwritten and not isinstance(result, Traced) and self._is_stale(result):
-                raise Refusal(STALE)
+                result = call.run(self._models[-1], traced, repeats=repeats)
+            result = self.lift(result)
             return result.read() if isinstance(result, Traced) else result
         except Refusal as refusal:
             raise UnsupportedOpError(f"the model's output: {refusal}") from None
         finally:
             # Traced tensors refer back to their trace. Without that cycle, memory is freed at once.
             self._parameters, self._models, self._has_ended = {}, self._models[:1], True
-            self._overwritten = []
+            self._weights, self._overwritten, self._lifted = {}, {}, []
 
     @abstractmethod
     def move(self, move: Move, operands: Sequence[Any]) -> Any:
@@ -104,7 +112,15 @@ class Trace(TorchFunctionMode, ABC):
         """The result of any other function, with a `Value` for each uncertain tensor, or a `Refusal`."""
 
     def lift(self, tensor: Tensor) -> Tensor:
-        return self._parameters.get(id(tensor), tensor)
+        """The `Traced` that stands for a parameter or for a view of uncertain memory, or else `tensor`."""
+        if id(tensor) in self._parameters:
+            return self._parameters[id(tensor)]
+        if type(tensor) is Traced or not self._is_alias(tensor):
+            return tensor
+        if self._is_overwritten(tensor):
+            return self._cover(tensor)
+        view: Any = self._aliases.rebuilt(tensor, lambda weight: self._weights[id(weight)])
+        return self._keep(tensor, Traced(self, view.value, Memory(is_parameter=True)))
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -115,35 +131,53 @@ class Trace(TorchFunctionMode, ABC):
             is_uncertain = True
         for tensor in find(Tensor, (*args, *kwargs.values())):
             if type(tensor) is not Traced:
-                has_parameter |= id(tensor) in self._parameters
-                if self._overwritten and func not in METADATA and self._is_stale(tensor):
-                    raise unsupported(func, STALE, self._models)
+                has_parameter |= id(tensor) in self._parameters or self._is_alias(tensor)
             elif tensor.owner is self:
                 is_uncertain = True
             else:
                 raise unsupported(func, _LEFT_OVER, self._models)
         if has_parameter:
-            return self.dispatch(func, *replace(Tensor, self.lift, (args, kwargs)))
-        return self.dispatch(func, args, kwargs) if is_uncertain or func in RANDOM else func(*args, **kwargs)
+            try:
+                args, kwargs = replace(Tensor, self.lift, (args, kwargs))
+            except Refusal as refusal:
+                raise unsupported(func, str(refusal), self._models) from None
+        if has_parameter or is_uncertain or func in RANDOM:
+            return self.dispatch(func, args, kwargs)
+        if func in derivatives.BACKWARD and derivatives.lacks_graph(func, args):
+            raise unsupported(func, derivatives.NO_GRAPH, self._models)
+        return func(*args, **kwargs)
 
     def dispatch(self, func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
         try:
+            if func in derivatives.DERIVATIVES and derivatives.takes_derivative(func):
+                raise Refusal(derivatives.OWN_DERIVATIVE)
             if func in METADATA and not find(Traced, (*args[1:], *kwargs.values())):
                 return func(args[0].value.mean, *args[1:], **kwargs)
             if self._has_ended:
                 raise Refusal(_LEFT_OVER)
+            if transform_level() != self._level and find(Traced, (args, kwargs)):
+                raise Refusal(derivatives.OWN_DERIVATIVE)
+            if func in derivatives.MARKS:
+                return args[0] if func is Tensor.requires_grad_ else None
             if func in LIKE_ANOTHER and not isinstance(args[0], Traced):
                 args, kwargs = replace(Traced, _mean, (args, kwargs))
                 return func(*args, **kwargs)
             if kwargs.get("out") is not None:
                 raise Refusal("out= cannot receive an uncertain value. Use the function's result.")
             if func in IN_PLACE:
-                return self._write(IN_PLACE[func], args, kwargs)
+                return self._write(func, IN_PLACE[func], args, kwargs)
             if func not in RANDOM and kwargs.get("inplace"):
-                return self._write(func, args, {**kwargs, "inplace": False})
+                return self._write(func, func, args, {**kwargs, "inplace": False})
             return self._apply(func, args, kwargs)
         except Refusal as refusal:
             raise unsupported(func, str(refusal), self._models) from None
+
+    def compute(self, func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
+        defers, self._defers = self._defers, False
+        try:
+            return func(*args, **kwargs)
+        finally:
+            self._defers = defers
 
     def _apply(self, func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
         if func in COMPOSITES:
@@ -152,14 +186,10 @@ class Trace(TorchFunctionMode, ABC):
             rest, kwargs = replace(Traced, _mean, (args[1:], kwargs))
             args = (args[0], *rest)
         if func in MOVES:
-            move, operands = bind_move(func, args, kwargs)
-            if find(Traced, move.settings):
-                raise Refusal("an index, a size or a condition cannot be uncertain.")
-            memory = operands[0].memory if func in VIEWS else None
-            moved = self.move(move, replace(Traced, Traced.read, operands))
-            if isinstance(moved, Value):
-                return Traced(self, moved, memory)
-            return replace(Value, lambda value: Traced(self, value, memory), moved)
+            return self._move(func, *bind_move(func, args, kwargs))
+        may_be_norm = func in rms_norm.STEPS and self._defers
+        if may_be_norm and (step := rms_norm.recognise(func, args, kwargs)) is not None:
+            return step
         values = replace(Traced, Traced.read, args)
         keywords = kwargs and replace(Traced, Traced.read, kwargs)
         result = self._rules[func](*values, **keywords) if func in self._rules else NotImplemented
@@ -167,33 +197,97 @@ class Trace(TorchFunctionMode, ABC):
             result, operands = self.without_rule(func, values, keywords), find(Traced, (args, kwargs))
             return replace(Value, lambda value: Traced(self, value, _shared_memory(value, operands)), result)
         # As in torch, a function that has nothing to do returns the very tensor it was given.
-        return args[0] if args and result is values[0] else Traced(self, result)
+        if args and result is values[0]:
+            return args[0]
+        if func in CASTS:
+            result.note_cast_of(values[0])
+        return (
+            Traced(self, result)
+            if isinstance(result, Value)
+            else replace(Value, partial(Traced, self), result)
+        )
 
-    def _write(self, func: Callable, args: tuple, kwargs: dict[str, Any]) -> Tensor:
+    def _move(self, func: Callable, move: Move, operands: list[Any]) -> Any:
+        if find(Traced, move.settings):
+            raise Refusal("an index, a size or a condition cannot be uncertain.")
+        moved = self.move(move, replace(Traced, Traced.read, operands))
+        base = operands[0]
+        # Indexing with a tensor or a list copies.
+        if func not in VIEWS or (func is Tensor.__getitem__ and _shared_memory(moved, [base]) is None):
+            return Traced(self, moved)
+
+        def view(value: Value, window: Callable[[Tensor], Tensor]) -> Traced:
+            out = Traced(self, value, base.memory)
+            out.source = None if func in MAY_COPY else (base, window)
+            return out
+
+        if isinstance(moved, Value):
+            return view(moved, move)
+        return tuple(view(x, partial(piece, move, i)) for i, x in enumerate(moved))
+
+    def _write(self, func: Callable, pure: Callable, args: tuple, kwargs: dict[str, Any]) -> Tensor | None:
+        """A call of `func`, which writes the result of `pure` to its first argument."""
         target = args[0]
         if isinstance(target, Traced) and target.memory.is_parameter:
             raise Refusal("the model writes to an uncertain parameter during its forward pass.")
-        result = self._apply(func, args, kwargs).to(target.dtype)
+        result = pure(*args, **kwargs) if func in ASSIGNMENTS else self._apply(pure, args, kwargs)
+        result = result.to(target.dtype)
         if result.shape != target.shape:
             raise RuntimeError(f"cannot write a result of shape {result.shape} into {target.shape}")
-        if not isinstance(target, Traced):
-            self._overwritten.append(target)
-            return self._parameters.setdefault(id(target), Traced(self, result.value))
-        target.memory.writes += 1
-        target.value, target.writes_seen = result.value, target.memory.writes
-        return target
+        if isinstance(target, Traced):
+            target.write(result.value)
+        elif result is not target:
+            target = self._overwrite(target, result)
+        return None if func is Tensor.__setitem__ else target
 
-    def _is_stale(self, tensor: Tensor) -> bool:
-        """Whether a certain tensor is a view of memory that should now hold an uncertain value."""
-        if id(tensor) in self._parameters or tensor.layout != torch.strided:
-            return False
-        return any(tensor.untyped_storage() is x.untyped_storage() for x in self._overwritten)
+    def _is_alias(self, tensor: Tensor) -> bool:
+        return bool(self._aliases.behind(tensor) or (self._overwritten and self._is_overwritten(tensor)))
+
+    def _is_overwritten(self, tensor: Tensor) -> bool:
+        entry = self._overwritten.get(storage_id(tensor))
+        return entry is not None and aliases.overlap(entry[0], tensor)
+
+    def _overwrite(self, target: Tensor, value: Traced) -> Traced:
+        """Gives a certain tensor, and so each view of its memory, an uncertain value."""
+        if (key := storage_id(target)) is None:
+            raise Refusal("an uncertain value must stay real and dense.")
+        if key in self._overwritten:
+            self._cover(target).write(value.value)
+        else:
+            whole = aliases.covering(target)
+            held: Any = value if whole is target else written(whole, aliases.window(whole, target), value)
+            self._overwritten[key] = whole, self._keep(whole, Traced(self, held.value))
+        return self._parameters[id(target)] if id(target) in self._parameters else self._cover(target)
+
+    def _cover(self, tensor: Tensor) -> Traced:
+        """Lifts a tensor whose storage has been written to, as a view of one value that covers both."""
+        base, root = self._overwritten[storage_id(tensor)]
+        if (whole := aliases.covering(base, tensor)) is not base:
+            held: Any = aliases.overlaid(whole, whole, base, root)
+            wider = self._keep(whole, Traced(self, held.value, root.memory))
+            root.source = wider, aliases.window(whole, base)
+            base, root = self._overwritten[storage_id(tensor)] = whole, wider
+        if tensor is base:
+            return root
+        window: Any = aliases.window(base, tensor)
+        view = Traced(self, window(root).value, root.memory)
+        view.source = root, window
+        return self._keep(tensor, view)
+
+    def _keep(self, tensor: Tensor, lifted: Traced) -> Traced:
+        self._lifted.append(tensor)
+        self._parameters[id(tensor)] = lifted
+        return lifted
+
+
+def piece(func: Callable, index: int, *tensors: Tensor) -> Tensor:
+    return func(*tensors)[index]
 
 
 def _shared_memory(value: Value, operands: Sequence[Traced]) -> Memory | None:
     """The memory of the operand of which `value` is a view, if there is one."""
-    address = value.mean.untyped_storage().data_ptr()
-    return next((x.memory for x in operands if _mean(x).untyped_storage().data_ptr() == address), None)
+    storage = storage_id(value.mean)
+    return next((x.memory for x in operands if storage_id(_mean(x)) == storage), None)
 
 
 def _mean(traced: Traced) -> Tensor:

@@ -1,5 +1,6 @@
 """The tensors that stand for uncertain values while a model runs."""
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -7,22 +8,60 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from uqkernels._core import torch_internals
-from uqkernels._core.trees import find
+from uqkernels._core.trees import find, replace
 from uqkernels.tracing.errors import Refusal, UnsupportedOpError
+from uqkernels.tracing.writes import written
 
-STALE = "a value was changed in place through a view that shares its memory. Write that step out of place."
+_STALE = (
+    "a value was changed in place through a tensor that may share its memory, as the result of reshape may. "
+    "Write that step out of place, or use view."
+)
 
 
 class Value:
     """What an engine carries in place of a tensor. `mean` gives it a shape, a dtype and a device."""
 
     mean: Tensor
+    _cast_from: weakref.ref | None = None
+
+    def origin(self) -> weakref.ref:
+        """One object for a value and all its casts."""
+        return self._cast_from or weakref.ref(self)
+
+    def note_cast_of(self, other: "Value") -> None:
+        self._cast_from = other.origin()
 
 
 class Owner(Protocol):
     """The trace that made a value."""
 
     def dispatch(self, func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any: ...
+
+    def compute(self, func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """The result of a call that has been deferred."""
+
+
+class Deferred(Value):
+    """The result of a call that is made once it is read, if ever. `mean` has only its shape and type.
+
+    Its `form` says what it would be, to whoever can do without computing it.
+    """
+
+    def __init__(self, like: Tensor, func: Callable, args: tuple, kwargs: dict[str, Any], form: Any) -> None:
+        self.mean, self.form = like, form
+        self._call: Any = func, *replace(Traced, Traced.peek, (args, kwargs))
+        self._result: Value | None = None
+
+    def result(self, owner: Owner) -> Value:
+        if self._result is None:
+            call = replace(Value, lambda value: Traced(owner, value), self._call)
+            self._result, self._call, self.form = owner.compute(*call).read(), None, None
+        return self._result
+
+
+def deferred(like: Tensor, func: Callable, *args: Any, form: Any = None, **kwargs: Any) -> "Traced":
+    """Stands for `func(*args, **kwargs)`, which is uncertain, and has the shape and type of `like`."""
+    return Traced(find(Traced, (args, kwargs))[0].owner, Deferred(like, func, args, kwargs, form))
 
 
 @dataclass(slots=True)
@@ -40,6 +79,8 @@ class Traced(Tensor):
     value: Any
     memory: Memory
     writes_seen: int
+    # For a view: the tensor that it is a view of, and the function that takes it from there.
+    source: "tuple[Traced, Callable[[Tensor], Tensor]] | None" = None
 
     def __new__(cls, trace: Owner, value: Value, memory: Memory | None = None) -> "Traced":
         self = torch_internals.without_storage(cls, value.mean)
@@ -47,10 +88,38 @@ class Traced(Tensor):
         self.writes_seen = self.memory.writes
         return self
 
-    def read(self) -> Any:
+    def peek(self) -> Any:
+        """Its value, which may be deferred."""
         if self.writes_seen != self.memory.writes:
-            raise Refusal(STALE)
+            if self.source is None:
+                raise Refusal(_STALE)
+            base, window = self.source
+            view: Any = window(Traced(self.owner, base.peek()))
+            self.value, self.writes_seen = view.value, self.memory.writes
         return self.value
+
+    def read(self) -> Any:
+        if type(value := self.peek()) is Deferred:
+            value = self.value = value.result(self.owner)
+        return value
+
+    def write(self, value: Value) -> None:
+        """Takes a new value, and passes it on to the tensor that this one is a view of."""
+        if self.source is None:
+            self.memory.writes += 1
+        else:
+            base, window = self.source
+            before = Traced(self.owner, base.read())
+            base.write(deferred(before.value.mean, written, before, window, Traced(self.owner, value)).value)
+        self.value, self.writes_seen = value, self.memory.writes
+
+    @property
+    def form(self) -> Any:
+        return (
+            self.value.form
+            if type(self.value) is Deferred and self.writes_seen == self.memory.writes
+            else None
+        )
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Traced(shape={tuple(self.shape)}, dtype={self.dtype})"
@@ -64,4 +133,7 @@ class Traced(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
-        raise UnsupportedOpError(f"{func} got an uncertain value from native code, where no rule applies.")
+        raise UnsupportedOpError(
+            f"{func} got an uncertain value from native code, where no rule applies, as in TorchScript or "
+            'when the model takes a derivative by torch.func. Use method="mc".'
+        )

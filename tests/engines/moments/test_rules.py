@@ -121,7 +121,6 @@ def test_one_moments_passed_twice_is_one_variable():
         lambda x, y: 1 / x,
         lambda x, y: x**3,
         lambda x, y: x.div(2, rounding_mode="floor"),
-        lambda x, y: F.scaled_dot_product_attention(x, x, x, y),
         lambda x, y: F.scaled_dot_product_attention(x, x, x, dropout_p=0.1),
         lambda x, y: F.embedding(torch.tensor([0]), x, max_norm=1.0),
     ],
@@ -129,3 +128,19 @@ def test_one_moments_passed_twice_is_one_variable():
 def test_options_without_a_rule_raise(func):
     with pytest.raises(UnsupportedOpError):
         Predictor(Function(func))(*inputs())
+
+
+@pytest.mark.parametrize("is_query_certain", [False, True])
+def test_an_uncertain_bias_in_fused_attention_acts_as_in_eager_attention(is_query_certain):
+    def eager(q, k, v, bias):
+        k, v = (x.repeat_interleave(2, 0) for x in (k, v))
+        return (q @ k.mT * 0.3 + bias).softmax(-1) @ v
+
+    def fused(*operands):
+        return F.scaled_dot_product_attention(*operands, scale=0.3, enable_gqa=True)
+
+    shapes = (4, 3, 2), (2, 5, 2), (2, 5, 2), (3, 5)
+    q, k, v, bias = (Moments(torch.randn(shape), torch.rand(shape)) for shape in shapes)
+    operands = (q.mean, k.mean, v, bias) if is_query_certain else (q, k, v, bias)
+    got, expected = (Predictor(Function(f), None, "moments")(*operands) for f in (fused, eager))
+    torch.testing.assert_close((got.mean, got.var), (expected.mean, expected.var))

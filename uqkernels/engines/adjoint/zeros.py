@@ -14,7 +14,7 @@ from torch import Tensor
 
 from uqkernels.engines.adjoint.autograd import differentiate
 from uqkernels.engines.adjoint.gradients import Outer, Split
-from uqkernels.engines.adjoint.graph import Recorded, saved
+from uqkernels.engines.adjoint.graph import Recorded, record, saved
 from uqkernels.tracing.composites import refuse_dropout
 from uqkernels.tracing.trace import mean_of
 
@@ -57,11 +57,18 @@ def scaled_dot_product_attention(
 ) -> Any:
     """Autograd's rule, which takes only the queries with a gradient where those are few."""
     refuse_dropout(dropout_p)
-    if attn_mask is not None and (is_causal or type(attn_mask) is not Tensor):
+    if attn_mask is not None and is_causal:
         return NotImplemented
 
     def attention(*operands: Any, is_causal: bool = False) -> Recorded:
         return differentiate(F.scaled_dot_product_attention, operands, {"is_causal": is_causal, **options})
+
+    if isinstance(attn_mask, Recorded):
+        # A bias that the examples share would otherwise get the sum of their gradients.
+        own = attn_mask.mean.shape
+        shape = torch.broadcast_shapes(own, (*mean_of(query).shape[:-1], 1))
+        apart = record(attn_mask.mean.expand(shape), (attn_mask, lambda g: g.summed_to(own)))
+        return attention(query, key, value, apart)
 
     out = attention(query, key, value, attn_mask, is_causal=is_causal)
     whole, leading = out.node.pull, out.mean.dim() - 2

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from uqkernels.engines.moments import arithmetic
+from uqkernels.engines.moments import arithmetic, piecewise
 from uqkernels.engines.moments.gaussian import Gaussian, Operand, lineage_of, var_of
 from uqkernels.engines.moments.scales import Scale
 from uqkernels.moments import Moments
@@ -51,6 +51,20 @@ class Rules:
         y, slope = getattr(jvp, f"{name}_jvp")(input.mean, ones.to(input.mean.dtype), **options)
         var = input.var * slope[0].to(input.var.dtype).square()
         return Gaussian(y, var if scale is None else var * scale, input.lineage)
+
+    def hard_activation(
+        self, input: Gaussian, *args: Any, name: str, inplace: bool = False, **options: Any
+    ) -> Gaussian:
+        if has_tensor(options):
+            return NotImplemented
+        pieces, scale = piecewise.PIECES[name](*args, **options), self.next_scale()
+        mu, v = input.mean.to(input.var.dtype), input.var if scale is None else input.var * scale
+        if self.variant.exact_activations:
+            mean, var = piecewise.moments(pieces, mu, v)
+        else:
+            mean, slope = piecewise.point(pieces, mu)
+            var = v * slope.square()
+        return Gaussian(mean.to(input.mean.dtype), var, input.lineage)
 
     def layer_norm(
         self,
@@ -128,5 +142,6 @@ def _reshaped(x: Any, func: Callable[[Tensor], Tensor]) -> Any:
 
 _RULES = by_spelling(
     {name: partial(Rules.activation, name=name) for name in ACTIVATIONS}
+    | {name: partial(Rules.hard_activation, name=name) for name in piecewise.PIECES}
     | {"layer_norm": Rules.layer_norm, "rms_norm": Rules.rms_norm, "group_norm": Rules.group_norm}
 )

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from uqkernels._core.precision import product_dtype, without_autocast
-from uqkernels.backends.reference.attention import average_values
+from uqkernels._core.precision import product_dtype, variance_dtype, without_autocast
+from uqkernels.backends.reference.attention import average_values, mask_bias, matmul_variance, with_heads
 from uqkernels.engines.moments.gaussian import Gaussian, Operand, var_of
 from uqkernels.engines.moments.lineage import Lineage
 from uqkernels.moments import Moments
@@ -75,9 +75,30 @@ def scaled_dot_product_attention(
 ) -> Gaussian:
     refuse_dropout(dropout_p)
     if isinstance(attn_mask, Gaussian):
-        raise Refusal("attn_mask cannot be uncertain. Attention written with softmax and matmul allows it.")
+        if is_causal:
+            raise ValueError("attn_mask cannot be given with is_causal=True")
+        return _with_uncertain_bias(query, key, value, attn_mask, **options)
     q, k, v = (Moments(x.mean, x.var) if isinstance(x, Gaussian) else x for x in (query, key, value))
     return Gaussian(*attention_moments(q, k, v, attn_mask, is_causal=is_causal, **options))
+
+
+def _with_uncertain_bias(
+    query: Operand, key: Operand, value: Operand, bias: Gaussian, scale: Any = None, enable_gqa: bool = False
+) -> Gaussian:
+    """The steps of eager attention. The fused op has no term for the noise of a bias."""
+    like = mean_of(query)
+    dtype, heads = variance_dtype(like), like.shape[-3] if enable_gqa else None
+    operands = query, key, value
+    q, k, v = (with_heads(mean_of(x), heads).to(dtype) for x in operands)
+    q_var, k_var, v_var = (with_heads(x.var, heads) if isinstance(x, Gaussian) else None for x in operands)
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    with without_autocast(q.device):
+        offset, blind = mask_bias(bias.mean, dtype)
+        weights = (q @ k.mT * scale + offset).softmax(-1)
+        var = matmul_variance(q, q_var, k.mT, None if k_var is None else k_var.mT)
+        var = bias.var.expand_as(weights) if var is None else var * scale**2 + bias.var
+        mean, var = average_values(weights, var.to(dtype), v, v_var)
+    return Gaussian(mean.masked_fill(blind, 0).to(product_dtype(like)), var.masked_fill(blind, 0))
 
 
 RULES = by_spelling({"softmax": softmax, "scaled_dot_product_attention": scaled_dot_product_attention})

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from uqkernels._core.precision import variance_dtype
-from uqkernels.engines.moments import activations, arithmetic, attention, images, lineage, products
+from uqkernels.engines.moments import activations, arithmetic, attention, images, lineage, products, routers
 from uqkernels.engines.moments.activations import Variant
 from uqkernels.engines.moments.gaussian import REGISTERED, Gaussian, lineage_of
 from uqkernels.engines.moments.scales import Fitted, Scales, Sites
@@ -19,9 +19,9 @@ from uqkernels.ops.variances import Variance
 from uqkernels.tracing.call import Call
 from uqkernels.tracing.errors import Refusal
 from uqkernels.tracing.shapes import Move
-from uqkernels.tracing.trace import Trace, mean_of
+from uqkernels.tracing.trace import Trace, mean_of, piece
 
-RULES = arithmetic.RULES | attention.RULES | images.RULES | products.RULES
+RULES = arithmetic.RULES | attention.RULES | images.RULES | products.RULES | routers.RULES
 RULES |= activations.Rules(Variant(), lambda: None).table()
 
 
@@ -61,7 +61,7 @@ class MomentsTrace(Trace):
                 return operands[0]
             return Gaussian(mean, var, lineage.moved(move, *parents))
         return tuple(
-            Gaussian(mean[i], var[i], lineage.moved(functools.partial(_piece, move, i), *parents))
+            Gaussian(mean[i], var[i], lineage.moved(functools.partial(piece, move, i), *parents))
             for i in range(len(mean))
         )
 
@@ -105,7 +105,3 @@ class MomentsEngine:
                 return Moments(result, torch.zeros_like(result, dtype=variance_dtype(result)))
             # Rules pass tensors on where they can, so these may be the caller's or the posterior's own.
             return Moments(result.mean.clone(), result.var.clone())
-
-
-def _piece(func: Callable, index: int, *tensors: Tensor) -> Tensor:
-    return func(*tensors)[index]

@@ -18,7 +18,7 @@ from uqkernels.engines.linearization import (
     ordinary,
     with_values,
 )
-from uqkernels.engines.tangents import fused, products
+from uqkernels.engines.tangents import fused, lookups, products
 from uqkernels.engines.tangents.dual import Dual, count_of, tangent_or_zeros
 from uqkernels.tracing.call import Call
 from uqkernels.tracing.errors import Refusal
@@ -26,13 +26,15 @@ from uqkernels.tracing.shapes import Move
 from uqkernels.tracing.tables import CASTS
 from uqkernels.tracing.trace import cast_rule, mean_of
 
-RULES = fused.RULES | products.RULES
+RULES = fused.RULES | products.RULES | lookups.RULES
 RULES |= {func: cast_rule(func, lambda x, mean: Dual(mean, x.tangent)) for func in CASTS}
 
 
 class TangentsTrace(LinearizedTrace):
     def move(self, move: Move, operands: Sequence[Any]) -> Any:
         mean = move(*map(mean_of, operands))
+        if (gathered := lookups.moved(move, operands, mean)) is not None:
+            return gathered
         if move.func in IDENTITIES:
             return Dual(mean, operands[0].tangent)
         count = count_of(*operands)
@@ -54,15 +56,32 @@ class TangentsTrace(LinearizedTrace):
 
         # Forward mode cannot attach a tangent to an expanded tensor.
         primals = tuple(ordinary(x.mean).contiguous() for x in bound.operands)
+        given = [ordinary(x.tangent) for x in bound.operands]
         push = torch.vmap(lambda *tangents: torch.func.jvp(checked, primals, tangents)[1])
         try:
-            with torch_internals.FORWARD_MODE:
-                tangents = push(*(ordinary(x.tangent) for x in bound.operands))
+            with torch_internals.forward_mode_turn():
+                tangents = push(*given)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
-            raise Refusal(f"torch cannot differentiate it in forward mode: {error}") from error
+            try:
+                tangents = _by_reverse_mode(bound, given)
+            except RuntimeError:
+                raise Refusal(f"torch cannot differentiate it in forward mode: {error}") from error
         return with_values(result, list(map(Dual, means, tangents)))
+
+
+@torch.enable_grad()
+def _by_reverse_mode(bound: Bound, tangents: Sequence[Tensor]) -> list[Tensor]:
+    """Jᵀu is linear in u, so its gradient along a tangent is J times that tangent."""
+    leaves = bound.leaves()
+    outputs = continuous_results(bound(*leaves))
+    cotangents = [torch.zeros_like(x, requires_grad=True) for x in outputs]
+    pulled = torch.autograd.grad(outputs, leaves, cotangents, create_graph=True)
+    each = (
+        torch.autograd.grad(pulled, cotangents, x, retain_graph=True) for x in zip(*tangents, strict=True)
+    )
+    return [torch.stack(x) for x in zip(*each, strict=True)]
 
 
 def push_forward(

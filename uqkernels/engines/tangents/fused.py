@@ -1,14 +1,17 @@
 """Rules for activations, norms and attention: the fused JVP ops, with the signatures that torch uses."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+import torch
+
 from uqkernels._core.precision import product_dtype
-from uqkernels.engines.tangents.dual import Dual, count_of, tangent_of, tangent_or_zeros
+from uqkernels.engines.tangents.dual import Dual, aligned, count_of, tangent_of, tangent_or_zeros
+from uqkernels.engines.tangents.lookups import Gathered
 from uqkernels.ops import jvp
-from uqkernels.ops.attention_jvp import attention_jvp
+from uqkernels.ops.attention_jvp import MaskTangents, attend, queries_of
 from uqkernels.tracing.composites import refuse_dropout
-from uqkernels.tracing.errors import Refusal
 from uqkernels.tracing.tables import ACTIVATIONS, by_spelling
 from uqkernels.tracing.trace import has_tensor, mean_of
 
@@ -70,12 +73,17 @@ def scaled_dot_product_attention(
     **options: Any,
 ) -> Dual:
     refuse_dropout(dropout_p)
-    if isinstance(attn_mask, Dual):
-        raise Refusal("attn_mask cannot be uncertain. Attention written with softmax and matmul allows it.")
     operands, dtype = (query, key, value), product_dtype(mean_of(query))
-    q, k, v = (mean_of(x).to(dtype) for x in operands)
-    q_dot, k_dot, v_dot = (x.tangent.to(dtype) if isinstance(x, Dual) else None for x in operands)
-    return Dual(*attention_jvp(q, k, v, q_dot, k_dot, v_dot, attn_mask, is_causal=is_causal, **options))
+    means = [mean_of(x).to(dtype) for x in operands]
+    dots = [x.tangent.to(dtype) if isinstance(x, Dual) else None for x in operands]
+    mask_dot = _mask_tangents(attn_mask) if isinstance(attn_mask, Dual) else None
+    return Dual(*attend(means, dots, mean_of(attn_mask), mask_dot, is_causal=is_causal, **options))
+
+
+def _mask_tangents(mask: Dual) -> MaskTangents:
+    if isinstance(mask, Gathered):
+        return lambda rows: mask.at(queries_of(mask.positions, rows))
+    return partial(queries_of, aligned(mask.tangent, torch.atleast_2d(mask.mean)))
 
 
 RULES = by_spelling(
