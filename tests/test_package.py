@@ -21,7 +21,7 @@ LAYERS = [
     {"_core", "moments"},
     {"backends"},
     {"ops", "reference"},
-    {"tracing", "likelihoods"},
+    {"tracing", "likelihoods", "covariances"},
     {"engines", "nn"},
     {"jacobians"},
     {"forms"},

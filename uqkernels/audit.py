@@ -78,7 +78,9 @@ def audit(predictor: Predictor, loader: Iterable[Any], *, num_samples: int = 64,
     spent = plain = 0.0
     with torch.no_grad():
         for args, kwargs, _ in data.batches("audit"):
-            request = replace(predictor.pipeline.request(predictor.model, args, kwargs), keeps_samples=False)
+            request = replace(
+                predictor.pipeline.request(predictor.model, args, kwargs), likelihood=None, sink=None
+            )
             call = request.call.with_model(predictor.pipeline.estimator.sampled_model(request.call.model))
             if not variances:
                 predictor(*args, **kwargs)  # Choices and caches of the first call are no part of the cost.

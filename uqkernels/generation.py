@@ -104,7 +104,8 @@ def generate(
         kwargs = {x: offered[x] for x in offered if x in accepted}
         request = pipeline.request(predictor.model, (sequences[:, first:],), kwargs)
         if use_cache:
-            request.call.caches = caches
+            # A pass with a cache cannot be repeated, as a summary of the draws may need.
+            request.call.caches, request = caches, replace(request, sink=None)
         prediction = pipeline.prediction(pipeline.estimate(request))
         if use_cache:
             caches.advance()

@@ -94,6 +94,10 @@ class Likelihood(ABC):
     def targets(self, output: Tensor, targets: Any) -> Tensor:
         """The targets, checked, on the output's device, with one element per decision."""
 
+    def decisions(self, output: Tensor) -> Tensor:
+        """A view with the outputs of each decision along its last dimension."""
+        return output if self.couples_outputs else output[..., None]
+
     def counted(self, targets: Tensor) -> Tensor:
         """Which decisions have a target. The others have zero loss, gradient and curvature."""
         return torch.ones_like(targets, dtype=torch.bool)
@@ -238,6 +242,11 @@ class Heteroscedastic(Regression):
             )
         first, second = widened(output).chunk(2, -1)
         return first, second
+
+    def decisions(self, output: Tensor) -> Tensor:
+        if output.shape[-1] % 2:
+            self.halves(output)
+        return output.unflatten(-1, (2, output.shape[-1] // 2)).mT
 
     def split(self, output: Tensor, noise_var: Noise = None) -> tuple[Tensor, Tensor]:
         mean, log_var = self.halves(output)

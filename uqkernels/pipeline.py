@@ -1,5 +1,6 @@
 """All that a Predictor is made of but its model, and the steps from a call's arguments to a Prediction."""
 
+import functools
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,10 +11,12 @@ from uqkernels.calibration.result import Calibration
 from uqkernels.engines.moments.engine import MomentsEngine
 from uqkernels.estimators.base import Estimator, Request
 from uqkernels.forms.base import Form
+from uqkernels.likelihoods import LIKELIHOODS
 from uqkernels.posteriors.base import Posterior
 from uqkernels.posteriors.sources.bayes import without_own_noise
 from uqkernels.prediction.estimate import Estimate
 from uqkernels.prediction.prediction import Prediction
+from uqkernels.prediction.summary import SoftmaxSummary
 from uqkernels.tracing.call import Call, Output
 
 
@@ -53,9 +56,12 @@ class Pipeline:
             raise TypeError(
                 "a LinearizedPosterior takes certain inputs, not Moments. A DiagonalPosterior carries both."
             )
-        scales = self.calibration and self.calibration.layer_scales
+        found, likelihood = self.calibration or Calibration(), LIKELIHOODS.get(self.likelihood or "")
+        scales = found.layer_scales.get if found.layer_scales else None
+        sink = functools.partial(SoftmaxSummary, scale=found.scale, temperature=found.temperature)
+        is_softmax = likelihood is not None and likelihood.couples_outputs
         return Request(
-            call, placed[1], self.likelihood is not None, self.derived.moments, scales.get if scales else None
+            call, placed[1], likelihood, self.derived.moments, scales, sink if is_softmax else None
         )
 
     def chosen(self, request: Request) -> "Pipeline":
@@ -65,7 +71,7 @@ class Pipeline:
 
     def estimate(self, request: Request) -> Estimate:
         estimate, found = self.estimator.estimate(request), self.calibration
-        return estimate if found is None else estimate.adjusted(found.scale, found.temperature)
+        return estimate if found is None else estimate.scaled(found.scale).tempered(found.temperature)
 
     def prediction(self, estimate: Estimate) -> Prediction:
         found = self.calibration or Calibration(noise_var=self.posterior.noise_var)

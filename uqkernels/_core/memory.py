@@ -49,3 +49,12 @@ def _text(path: Path) -> str:
         return path.read_text().strip()
     except OSError:
         return ""
+
+
+def require(size: float, device: torch.device, what: str) -> None:
+    """Raises at once if `size` bytes would take over half of the memory."""
+    if size > 1 << 28 and size > (available := available_bytes(device)) / 2:
+        raise MemoryError(
+            f"{what} would take {size / 1e9:,.1f} GB, over half of the {available / 1e9:,.1f} GB that are "
+            "available. Pass fewer examples at a time, or select the outputs that matter with output=."
+        )

@@ -173,21 +173,29 @@ def map_leaves(func: Callable[[Any], Any], tree: Any, whole: type) -> Any:
 
 
 def register_container(cls: type, name: str, settings: tuple[str, ...] = ()) -> None:
-    """Lets torch open a dataclass. Its `settings` are JSON values. Its other fields are leaves or None."""
+    """Lets torch open a dataclass. Its `settings` are JSON values. Its other fields are leaves or None.
+
+    A saved program holds the context: the settings, then the name of each other field that is not None. A
+    number or a string stands there as a pair of its name and its value.
+    """
     fields = [field.name for field in dataclasses.fields(cls) if field.name not in settings]
 
     def flatten(x: Any) -> tuple[list[tuple[Any, Any]], tuple]:
-        held = [field for field in fields if getattr(x, field) is not None]
-        context = *(getattr(x, setting) for setting in settings), *held
-        return [(pytree.GetAttrKey(field), getattr(x, field)) for field in held], context
+        values = {field: value for field in fields if (value := getattr(x, field)) is not None}
+        plain = {field: value for field, value in values.items() if isinstance(value, (int, float, str))}
+        held = [field for field in values if field not in plain]
+        context = *(getattr(x, setting) for setting in settings), *held, *plain.items()
+        return [(pytree.GetAttrKey(field), values[field]) for field in held], context
 
     def flatten_without_keys(x: Any) -> tuple[list[Any], tuple]:
         pairs, context = flatten(x)
         return [value for _, value in pairs], context
 
     def unflatten(values: Iterable[Any], context: tuple) -> Any:
-        given = zip((*settings, *context[len(settings) :]), (*context[: len(settings)], *values), strict=True)
-        return cls(**dict(given))
+        rest = context[len(settings) :]
+        held = dict(zip((x for x in rest if isinstance(x, str)), values, strict=True))
+        plain = dict(x for x in rest if not isinstance(x, str))
+        return cls(**dict(zip(settings, context, strict=False)), **held, **plain)
 
     pytree.register_pytree_node(
         cls,
@@ -195,7 +203,7 @@ def register_container(cls: type, name: str, settings: tuple[str, ...] = ()) -> 
         unflatten,
         serialized_type_name=name,
         to_dumpable_context=list,
-        from_dumpable_context=tuple,
+        from_dumpable_context=lambda context: tuple(tuple(x) if isinstance(x, list) else x for x in context),
         flatten_with_keys_fn=flatten,
     )
 

@@ -146,7 +146,9 @@ class _Fit:
         return None if unit is None else unit * logs[1 : self._outputs].exp().view(unit.shape).to(unit)
 
     def _prediction(self, estimate: Estimate, logs: Tensor) -> Prediction:
-        estimate = estimate.adjusted(**{self._objective.knob: logs[0].exp().to(estimate.var)})
+        estimate = (estimate.scaled if self._objective.knob == "scale" else estimate.tempered)(
+            logs[0].exp().to(estimate.var)
+        )
         return Prediction(
             **estimate._asdict(),
             likelihood=self._objective.likelihood,
@@ -166,7 +168,9 @@ class _Fit:
                 sums[0] += nll.item()
                 if nll.requires_grad:
                     sums[1:] += torch.autograd.grad(nll, logs)[0]
-                kept.append((Estimate._make(x if x is None else x.detach() for x in estimate), targets))
+                kept.append(
+                    (Estimate._make(x.detach() if isinstance(x, Tensor) else x for x in estimate), targets)
+                )
         sums, logs = self._data.total(sums) / self._count, logs.detach()
         grad = sums[1:] + logs / (_PRIOR_SD**2 * self._count)
         return Point(logs, float(sums[0]) + self._penalty(logs), grad, kept)

@@ -65,10 +65,10 @@ def batched_jvp(
     for first in range(0, counts[0], step):
         duals = [{id(x): Dual(x, t[first : first + step]) for x, t in pairs} for pairs in (weights, inputs)]
         count = min(step, counts[0] - first)
-        mean, tangent = push_forward(call, duals[0], duals[1], count, repeats=step < counts[0])
-        chunks.append(tangent)
+        result = push_forward(call, duals[0], duals[1], count, repeats=step < counts[0])
+        chunks.append(result.tangent)
     # Also for a single chunk, which may be expanded, or be a view of the caller's tangents.
-    return mean, torch.cat(chunks)
+    return result.mean.detach().clone(), torch.cat(chunks)
 
 
 def batched_vjp(

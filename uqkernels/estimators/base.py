@@ -2,16 +2,30 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple, Protocol
 
-from torch import nn
+from torch import Tensor, nn
 
+from uqkernels.covariances import Covariance
 from uqkernels.engines.moments.engine import MomentsEngine
 from uqkernels.engines.moments.scales import Scales
 from uqkernels.forms.base import Form
+from uqkernels.likelihoods import Likelihood
 from uqkernels.prediction.estimate import Estimate
 from uqkernels.tracing.call import Call
+
+
+class Sink(Protocol):
+    """Takes deviations, [S, *shape], and becomes the estimate's `factors`.
+
+    Unless it `needs_mean`, they may be from any point that it was made with.
+    """
+
+    needs_mean: bool
+
+    def add(self, deviations: Tensor) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -20,16 +34,45 @@ class Request:
 
     Attributes:
         form: on the device of the call's parameters. Without a posterior it is an empty diagonal.
-        keeps_samples: whether a likelihood could use draws of the output.
+        likelihood: says which outputs belong to one decision, and so need their covariance.
         moments: keeps what the moments engine derives from the weights, from call to call.
         layer_scales: those of a calibration.
+        sink: from the mean, makes what takes the draws if they are too many to keep.
     """
 
     call: Call
     form: Form
-    keeps_samples: bool
+    likelihood: Likelihood | None
     moments: MomentsEngine
     layer_scales: Scales | None = None
+    sink: Callable[[Tensor], Sink] | None = None
+
+
+class Family(NamedTuple):
+    """A call's estimate under each of several prior precisions, from one pass. Or under its own alone.
+
+    Attributes:
+        covariances: for some rows of the last dimension, those of the outputs chosen in each, for each
+            prior. It is None for a single estimate.
+        estimate: for the number of a prior, and the form under that prior.
+        size: the elements that all this holds.
+    """
+
+    mean: Tensor
+    covariances: Callable[[Tensor, Tensor], list[Covariance]] | None
+    estimate: Callable[[int, Form], Estimate]
+    size: int
+
+    @classmethod
+    def of(cls, each: list[Estimate]) -> "Family":
+        def covariances(rows: Tensor, chosen: Tensor) -> list[Covariance]:
+            return [x.within_rows().select(rows, chosen) for x in each]
+
+        tensors = [y for x in each for y in (*x, getattr(x.factors, "table", None)) if isinstance(y, Tensor)]
+        size = sum(x.numel() for x in tensors)
+        return cls(
+            each[0].mean, covariances if len(each) > 1 else None, lambda n, _: each[n % len(each)], size
+        )
 
 
 @dataclass(frozen=True)
@@ -59,6 +102,9 @@ class Estimator(ABC):
     @abstractmethod
     def estimate(self, request: Request) -> Estimate:
         """The distribution of the call's output, before any calibration of it."""
+
+    def by_prior(self, request: Request, priors: Sequence[float]) -> Family:
+        return Family.of([self.estimate(request)])
 
     def serves(self, form: Form) -> bool:
         return True

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from uqkernels._core.precision import variance_dtype
+from uqkernels.covariances import Certain
 from uqkernels.engines.moments.activations import Variant
 from uqkernels.engines.moments.engine import MomentsTrace
 from uqkernels.estimators.base import Estimator, Request
@@ -22,7 +23,8 @@ class Mean(Estimator):
 
     def estimate(self, request: Request) -> Estimate:
         mean = _certain_pass(request.call)
-        return Estimate(mean, torch.zeros_like(mean, dtype=variance_dtype(mean)))
+        var = torch.zeros_like(mean, dtype=variance_dtype(mean))
+        return Estimate(mean, var, factors=Certain(var.reshape(-1, var.shape[-1] if var.dim() > 1 else 1)))
 
 
 class Tempered(Mean):
@@ -50,7 +52,9 @@ class Ensemble(Estimator):
     def estimate(self, request: Request) -> Estimate:
         members = request.call.model
         assert isinstance(members, nn.ModuleList)
-        return sample_moments((_certain_pass(request.call.with_model(x)) for x in members), keep_samples=True)
+        return sample_moments(
+            lambda: (_certain_pass(request.call.with_model(x)) for x in members), len(members), request
+        )
 
     def sampled_model(self, model: nn.Module) -> nn.Module:
         raise TypeError("an ensemble has no posterior for Monte Carlo to sample")

@@ -1,7 +1,7 @@
 """Ordinary passes with sampled parameters, sampled inputs and the model's own noise."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -55,9 +55,13 @@ class MonteCarlo(Estimator):
                     sampled = {key: _sample(x, n) for key, x in inputs.items()}
                     yield run([(x.mean, _sample(x, n)) for x in parameters.values()], sampled)
 
-        # At each step of generation, a sample has the same weights but dropout draws anew.
-        with _seeded(call.model, self.seed + call.caches.step):
-            return sample_moments(passes(), request.keeps_samples)
+        def seeded() -> Generator[Tensor, None, None]:
+            # At each step of generation, a sample has the same weights but dropout draws anew.
+            with _seeded(call.model, self.seed + call.caches.step):
+                yield from passes()
+
+        with ExitStack() as stack:
+            return sample_moments(lambda: stack.enter_context(closing(seeded())), self.count, request)
 
 
 def draws_noise(model: nn.Module) -> bool:

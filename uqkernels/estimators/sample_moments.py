@@ -1,49 +1,113 @@
-"""The variance and the covariance of an output, accumulated without keeping its samples."""
+"""The moments of an output from its draws, with as much of the draws as a likelihood needs."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 
-from uqkernels._core.precision import variance_dtype, without_autocast
+from uqkernels._core.memory import require
+from uqkernels._core.precision import widened, without_autocast
+from uqkernels.covariances import Blocks, Independent
+from uqkernels.estimators.base import Request, Sink
 from uqkernels.prediction.estimate import MAX_JOINT_OUTPUTS, Estimate, deviations, examples_and_outputs
 
+# So many elements of draws are kept for the asking.
+_KEPT = 1 << 26
+# Up to this many classes, a block for each decision is no larger than its draws.
+_LARGEST_BLOCK = 32
 
-class SecondMoments:
-    """Sums of squares and of products of deviations from the mean."""
 
-    def __init__(self, like: Tensor) -> None:
-        self._shape = examples, outputs = examples_and_outputs(like)
-        self._squares = like.new_zeros(like.shape, dtype=variance_dtype(like))
-        is_small = outputs <= MAX_JOINT_OUTPUTS
-        self._products = self._squares.new_zeros(examples, outputs, outputs) if is_small else None
+def gaussian_moments(pieces: Iterable[tuple[Tensor, Tensor]], count: int, request: Request) -> Estimate:
+    """From the known mean, with some of the `count` Gaussian deviations from it at a time."""
+    likelihood, first = request.likelihood, 0
+    for mean, piece in pieces:
+        if first == 0:
+            size = 1 if likelihood is None or mean.dim() < 2 else likelihood.decisions(mean[:0]).shape[-1]
+            is_joint = examples_and_outputs(mean)[1] <= MAX_JOINT_OUTPUTS
+            # The choice must not depend on the length of a sequence, or padding would change the result.
+            is_gaussian = size <= _LARGEST_BLOCK or (is_joint and mean.dim() == 2)
+            sums = _Sums(
+                mean,
+                likelihood.decisions if likelihood and is_gaussian and size > 1 and not is_joint else None,
+            )
+            sink = None if is_gaussian else _sink(mean, count, request)
+            is_wanted = likelihood is not None and not is_joint and count * mean.numel() <= _KEPT
+            samples = _room(mean, count) if is_wanted or not (is_gaussian or sink) else None
+        sums.add(piece)
+        if sink:
+            sink.add(piece)
+        if samples is not None:
+            torch.add(mean, piece.to(samples.dtype), out=samples[first : first + len(piece)])
+        first += len(piece)
+    estimate = sums.estimate(mean, count)._replace(samples=samples)
+    if size == 1 and samples is not None:
+        return estimate._replace(factors=Independent(estimate.var.reshape(-1, 1)))
+    return estimate._replace(factors=sink) if sink else estimate
+
+
+def sample_moments(outputs: Callable[[], Iterable[Tensor]], count: int, request: Request) -> Estimate:
+    """The mean and the unbiased covariance of `count` outputs. `outputs` gives the same ones at each call."""
+    for n, y in enumerate(outputs()):
+        if n == 0:
+            mean, sums, first, sink = widened(y).clone(), _Sums(y, None), y, _sink(y, count, request)
+            samples = _room(y, count) if request.likelihood and not sink else None
+        else:
+            # Welford's update, in which nothing large cancels.
+            deviation = deviations(y, mean)
+            mean.add_(deviation, alpha=1 / (n + 1))
+            sums.add(deviation.mul_(math.sqrt(n / (n + 1))).unsqueeze(0))
+        if samples is not None:
+            samples[n] = y
+        elif sink and not sink.needs_mean:
+            sink.add(deviations(widened(y), first)[None])
+    if sink and sink.needs_mean and (sink := _sink(mean, count, request)):
+        for y in outputs():
+            sink.add(deviations(widened(y), mean)[None])
+    return sums.estimate(mean.to(y.dtype), count - 1)._replace(samples=samples, factors=sink)
+
+
+def _sink(mean: Tensor, count: int, request: Request) -> Sink | None:
+    return request.sink(mean) if request.sink and count * mean.numel() > _KEPT else None
+
+
+def _room(mean: Tensor, count: int) -> Tensor:
+    require(count * mean.numel() * 4, mean.device, f"{count} draws of an output {list(mean.shape)}")
+    return widened(mean).new_empty(count, *mean.shape)
+
+
+class _Sums:
+    """Squares of deviations, and their products within each small example, or within each of `decisions`."""
+
+    def __init__(self, like: Tensor, decisions: Callable[[Tensor], Tensor] | None) -> None:
+        self._squares, self._decisions = torch.zeros_like(widened(like)), decisions
+        self._shape = examples_and_outputs(like)
+        if decisions:
+            self._shape = (like.numel() // (size := decisions(like).shape[-1]), size)
+            require(like.numel() * size * 8, like.device, f"the covariances of an output {list(like.shape)}")
+        is_small = self._shape[1] <= MAX_JOINT_OUTPUTS
+        self._products = self._squares.new_zeros(*self._shape, self._shape[1]) if is_small else None
 
     def add(self, deviations: Tensor) -> None:
         """`deviations` is [S, *shape]."""
         deviations = deviations.to(self._squares.dtype)
         with without_autocast(deviations.device):
-            self._squares += deviations.square().sum(0)
+            if len(deviations) == 1:
+                self._squares.addcmul_(deviations[0], deviations[0])
+            else:
+                self._squares += deviations.square().sum(0)
             if self._products is not None:
-                rows = deviations.reshape(len(deviations), *self._shape).transpose(0, 1)
-                self._products += torch.bmm(rows.mT, rows)
+                rows = self._decisions(deviations) if self._decisions else deviations
+                rows = rows.reshape(len(deviations), *self._shape).transpose(0, 1)
+                self._products.baddbmm_(rows.mT, rows)
 
     def estimate(self, mean: Tensor, divisor: int) -> Estimate:
-        cov = None if self._products is None else self._products / divisor
-        return Estimate(mean, self._squares / divisor, cov)
-
-
-def sample_moments(outputs: Iterable[Tensor], keep_samples: bool) -> Estimate:
-    """The mean and the unbiased covariance of two or more outputs."""
-    samples = []
-    for n, y in enumerate(outputs):
-        if keep_samples:
-            samples.append(y)
-        if n == 0:
-            mean, spread = y.to(variance_dtype(y), copy=True), SecondMoments(y)
-            continue
-        # Welford's update, in which nothing large cancels.
-        deviation = deviations(y, mean)
-        mean.add_(deviation, alpha=1 / (n + 1))
-        spread.add(deviation.unsqueeze(0) * math.sqrt(n / (n + 1)))
-    return spread.estimate(mean.to(y.dtype), n)._replace(samples=torch.stack(samples) if samples else None)
+        var, cov = (
+            self._squares.div_(divisor),
+            None if self._products is None else self._products.div_(divisor),
+        )
+        return (
+            Estimate(mean, var, factors=Blocks(cov))
+            if cov is not None and self._decisions
+            else Estimate(mean, var, cov)
+        )

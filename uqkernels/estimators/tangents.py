@@ -2,16 +2,15 @@
 
 from collections.abc import Iterator
 
-import torch
+from torch import Tensor
 
-from uqkernels._core.precision import widened
 from uqkernels.engines.linearization import differentiating
 from uqkernels.engines.tangents.dual import LazyDual
 from uqkernels.estimators.base import Estimator, Request
-from uqkernels.estimators.sample_moments import SecondMoments
+from uqkernels.estimators.sample_moments import gaussian_moments
 from uqkernels.forms.base import Form
 from uqkernels.jacobians.jacobian import jacobian_at
-from uqkernels.prediction.estimate import MAX_JOINT_OUTPUTS, Estimate, examples_and_outputs
+from uqkernels.prediction.estimate import Estimate
 from uqkernels.tracing.call import Call
 
 
@@ -23,17 +22,16 @@ class Tangents(Estimator):
 
     @differentiating()
     def estimate(self, request: Request) -> Estimate:
-        jacobian, samples = jacobian_at(request.form.subspace, request.call), []
-        passes = perturbations(request.form, request.call, self.seed, self.count)
-        for n, (parameters, inputs, count) in enumerate(passes):
-            mean, tangents = jacobian.tangents(parameters, inputs, count, repeats=count < self.count)
-            if n == 0:
-                sums = SecondMoments(mean)
-            sums.add(tangents)
-            # Where there is a covariance, it says all that the draws would.
-            if request.keeps_samples and examples_and_outputs(mean)[1] > MAX_JOINT_OUTPUTS:
-                samples.append(widened(mean) + tangents)
-        return sums.estimate(mean, self.count)._replace(samples=torch.cat(samples) if samples else None)
+        jacobian = jacobian_at(request.form.subspace, request.call)
+
+        def pieces() -> Iterator[tuple[Tensor, Tensor]]:
+            for parameters, inputs, count in perturbations(request.form, request.call, self.seed, self.count):
+                output = jacobian.tangents(parameters, inputs, count, repeats=count < self.count)
+                yield from ((output.mean, piece) for _, piece in output.pieces())
+                del output
+
+        estimate = gaussian_moments(pieces(), self.count, request)
+        return estimate._replace(mean=estimate.mean.detach().clone())
 
 
 def perturbations(

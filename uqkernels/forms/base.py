@@ -2,7 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from uqkernels._core.precision import without_autocast
 from uqkernels._core.trees import find, replace
+from uqkernels.covariances import Covariance
 from uqkernels.engines.tangents.dual import SAMPLES_PER_PASS, LazyDual
 from uqkernels.jacobians.jacobian import Head, Jacobian
 from uqkernels.jacobians.subspace import Subspace
@@ -25,10 +26,16 @@ class Form(ABC):
     """A Gaussian with mean zero over a subspace. Its other fields are what a file holds.
 
     A new form needs `draw` and `covariance`. The other methods are shortcuts, or have defaults that serve.
+
+    Attributes:
+        has_closed_form: whether it has `of_head`, `head_variances` and `by_prior`, in differentiable steps.
+        holds_examples: whether training examples can be read from its fields.
     """
 
     name: ClassVar[str]
     has_covariance: ClassVar[bool] = True
+    has_closed_form: ClassVar[bool] = False
+    holds_examples: ClassVar[bool] = False
     subspace: Subspace
 
     @abstractmethod
@@ -39,8 +46,28 @@ class Form(ABC):
     def covariance(self, jacobian: Jacobian, cotangents: Tensor) -> Tensor:
         """[B, K, K]: that of each example's products of its output with K cotangents."""
 
-    def of_head(self, head: Head, chosen: Tensor | None) -> Tensor | None:
-        """A faster way to the variance of a head's output, or to the covariance of its `chosen`, [B, K]."""
+    def with_prior(self, precision: float) -> "Form | None":
+        """The posterior of the same curvature under another prior, if the form knows its curvature."""
+        return None
+
+    def covariances(self, jacobian: Jacobian, cotangents: Tensor, priors: Sequence[float]) -> Tensor | None:
+        """`covariance` under each of several prior precisions, if that costs little more than under one."""
+        return None
+
+    def of_head(self, head: Head, chosen: Tensor) -> Tensor:
+        """[B, K, K]: the covariance of a head's outputs at the `chosen` positions, [B, K]."""
+        raise NotImplementedError
+
+    def head_variances(self, head: Head) -> Tensor:
+        """Those of all its outputs."""
+        raise NotImplementedError
+
+    def by_prior(self, head: Head, chosen: Tensor, priors: Sequence[float]) -> list[Covariance]:
+        """`of_head` under each of several prior precisions, for a head with one row per example."""
+        raise NotImplementedError
+
+    def factors(self, head: Head) -> Covariance | None:
+        """The covariance of all outputs of such a head, if it has a smaller form than whole blocks."""
         return None
 
     def independent(self) -> Mapping[str, Variance] | None:
@@ -88,3 +115,8 @@ class Form(ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         return {"subspace": self.subspace, **self.state()}
+
+
+def under_prior(var: Tensor, precision: Any, other: float) -> Tensor:
+    """1/(h + other), from the variances 1/(h + precision) along the curvature's eigenvectors."""
+    return var / ((1 - precision * var).clamp_min(0) + other * var)

@@ -1,7 +1,8 @@
 """A covariance in data space: that of a Gaussian process on the neural tangent kernel GGᵀ."""
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -18,7 +19,7 @@ from uqkernels.ops.noise import normals
 class Kernel(Form):
     """The covariance is (I − Gᵀ(LLᵀ)⁻¹G)/λ, where LLᵀ = GGᵀ + τ. That difference needs float64."""
 
-    name = "kernel"
+    name, holds_examples = "kernel", True
     terms: dict[str, list]
     lower: Tensor
     precision: float
@@ -38,10 +39,37 @@ class Kernel(Form):
         return terms.pull(self._tiles, self.subspace, -weights.T, prior).div_(self.precision**0.5)
 
     def covariance(self, jacobian: Jacobian, cotangents: Tensor) -> Tensor:
+        results = []
+        for prior, cross in self._kernels(jacobian, cotangents):
+            explained = self._whitened(cross).T.unflatten(0, (-1, len(cotangents)))
+            results.append(prior - explained @ explained.mT)
+        return torch.cat(results) / self.precision
+
+    def covariances(self, jacobian: Jacobian, cotangents: Tensor, priors: Sequence[float]) -> Tensor:
+        (values, basis), noise, results = self._eigen, self.ridge / self.precision, []
+        for prior, cross in self._kernels(jacobian, cotangents):
+            explained = (cross.T @ basis).unflatten(0, (-1, len(cotangents)))
+            results.append(
+                torch.stack([(prior - explained / (values + x * noise) @ explained.mT) / x for x in priors])
+            )
+        return torch.cat(results, 1)
+
+    def with_prior(self, precision: float) -> Form:
+        ridge, kernel = self.ridge * precision / self.precision, self.lower @ self.lower.T
+        kernel.diagonal().add_(ridge - self.ridge)
+        return replace(self, lower=torch.linalg.cholesky(kernel), precision=precision, ridge=ridge)
+
+    @functools.cached_property
+    def _eigen(self) -> tuple[Tensor, Tensor]:
+        values, basis = torch.linalg.eigh(self.lower @ self.lower.T)
+        return (values - self.ridge).clamp_min(0), basis
+
+    def _kernels(self, jacobian: Jacobian, cotangents: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """For some examples at a time, the products of their rows with each other, and with those of G."""
         count = len(cotangents)
         size = cotangents.shape[:2].numel()
         queries, _ = terms.joined([(terms.rows_of(jacobian, cotangents), size)], self.lower.device)
-        step, results = max(terms.TILE // count, 1) * count, []
+        step = max(terms.TILE // count, 1) * count
         for first in range(0, size, step):
             width, tiles = min(step, size - first), terms.tiled(terms.window(queries, first, first + step))
             prior = terms.gram(tiles, width, self.subspace, self.lower.device, tiles)
@@ -49,9 +77,7 @@ class Kernel(Form):
             cross = terms.add_products(
                 self.lower.new_zeros(len(self.lower), width), self._tiles, tiles, self.subspace
             )
-            explained = self._whitened(cross).T.unflatten(0, (-1, count))
-            results.append(prior - explained @ explained.mT)
-        return torch.cat(results) / self.precision
+            yield prior, cross
 
     def _whitened(self, columns: Tensor) -> Tensor:
         return torch.linalg.solve_triangular(self.lower, columns, upper=False)

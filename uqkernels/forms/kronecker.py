@@ -1,16 +1,16 @@
 """A covariance with a Kronecker product of eigenvectors for each block."""
 
-import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from uqkernels._core.memory import parts
+from uqkernels.covariances import Blocks, Covariance, Factors, Independent
 from uqkernels.engines.adjoint.covariance import covariance
 from uqkernels.engines.adjoint.gradients import Gradient, Lookup, Outer, Stacked, factored, outers, whole
-from uqkernels.forms.base import Form
+from uqkernels.forms.base import Form, under_prior
 from uqkernels.jacobians.jacobian import Head, Jacobian
 from uqkernels.ops.noise import normals
 
@@ -19,8 +19,9 @@ from uqkernels.ops.noise import normals
 class Kronecker(Form):
     """Each block is U Z Vᵀ, for independent Z. `blocks` has U, V and the variances of Z. None is I."""
 
-    name = "kronecker"
+    name, has_closed_form = "kronecker", True
     blocks: dict[str, list]
+    precision: float | None = None
 
     def draw(self, seed: int, first: int, count: int) -> Tensor:
         draws = [
@@ -49,16 +50,50 @@ class Kronecker(Form):
                 first += some
         return cov
 
-    def of_head(self, head: Head, chosen: Tensor | None) -> Tensor:
+    def with_prior(self, precision: float) -> Form | None:
+        if self.precision is None:
+            return None
+        blocks = {
+            name: [u, v, under_prior(var, self.precision, precision)]
+            for name, (u, v, var) in self.blocks.items()
+        }
+        return replace(self, blocks=blocks, precision=precision)
+
+    def factors(self, head: Head) -> Covariance:
+        left, right, var = self.blocks[head.name]
+        table = _times(head.features[:, 0].to(var), right).square() @ var.T
+        return Independent(table) if left is None else Factors(table, left)
+
+    def head_variances(self, head: Head) -> Tensor:
+        return self.factors(head).variances()
+
+    def by_prior(self, head: Head, chosen: Tensor, priors: Sequence[float]) -> list[Covariance]:
+        left, right, var = self.blocks[head.name]
+        squares, results = _times(head.features[:, 0].to(var), right).square(), []
+        if left is None and chosen.shape[1] < len(var):
+            # Of a vocabulary, only the chosen words are read.
+            for part in parts(len(chosen), 16 * chosen.shape[1] * var.shape[1]):
+                curvature = (1 / var[chosen[part]]).sub_(self.precision).clamp_min_(0)
+                results.append(
+                    torch.stack([(curvature + x).reciprocal_() @ squares[part, :, None] for x in priors])
+                )
+            return [Independent(x[..., 0]) for x in torch.cat(results, 1)]
+        tables = [squares @ under_prior(var, self.precision, prior).T for prior in priors]
+        if left is None:
+            return [Independent(x.gather(1, chosen)) for x in tables]
+        for part in parts(len(chosen), chosen.shape[1] * len(left)):
+            rows = left[chosen[part]]
+            results.append(torch.stack([(rows * x[part, None]) @ rows.mT for x in tables]))
+        return [Blocks(x) for x in torch.cat(results, 1)]
+
+    def of_head(self, head: Head, chosen: Tensor) -> Tensor:
         left, right, var = self.blocks[head.name]
         features = _times(head.features.to(var), right)
-        if chosen is None:
-            return _times(features.square() @ var.T, self._squared_left).flatten(1)
         tokens, classes = chosen // len(var), chosen % len(var)
         results = []
-        for part in parts(len(chosen), (chosen.shape[1] + 1) * sum(var.shape) * features.shape[1]):
+        for part in parts(chosen.shape[0], (chosen.shape[1] + 1) * sum(var.shape) * features.shape[1]):
             some, token, k = features[part], tokens[part], classes[part]
-            examples = torch.arange(len(some), device=k.device)[:, None]
+            examples = torch.arange(some.shape[0], device=k.device)[:, None]
             if left is None:
                 own = some[examples, token]
                 results.append(((own * var[k]) @ own.mT) * (k[:, :, None] == k[:, None]))
@@ -70,11 +105,6 @@ class Kronecker(Form):
                 cov += ((rows * shared) @ rows.mT) * (token == t)[:, None]
             results.append(cov)
         return torch.cat(results)
-
-    @functools.cached_property
-    def _squared_left(self) -> Tensor | None:
-        left = next(iter(self.blocks.values()))[0]
-        return None if left is None else left.square().T
 
 
 def _in_bases(

@@ -1,5 +1,6 @@
 """The model's Jacobian in a subspace of its parameters, on one batch."""
 
+import copy
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -18,7 +19,7 @@ from uqkernels.engines.adjoint.gradients import (
     total,
     whole,
 )
-from uqkernels.engines.tangents.dual import LazyDual
+from uqkernels.engines.tangents.dual import Dual, LazyDual
 from uqkernels.engines.tangents.engine import push_forward
 from uqkernels.jacobians.last_layer import HeadTracker, LastLayerSearch, Product
 from uqkernels.jacobians.subsets import chosen_parameters
@@ -64,10 +65,15 @@ class Jacobian(ABC):
     inputs: Mapping[int, Moments] = MappingProxyType({})
     is_last_sweep = False
 
+    @property
+    def widest(self) -> int:
+        """The most elements that a cotangent's gradient has on its way back."""
+        return self.mean.numel()
+
     @abstractmethod
     def tangents(
         self, parameters: Mapping[str, LazyDual], inputs: Mapping[int, LazyDual], count: int, *, repeats: bool
-    ) -> tuple[Tensor, Tensor]:
+    ) -> Dual:
         """The output and its tangents, from those of parameters and inputs."""
 
     @abstractmethod
@@ -100,9 +106,24 @@ class Head(Jacobian):
 
     def tangents(
         self, parameters: Mapping[str, LazyDual], inputs: Mapping[int, LazyDual], count: int, *, repeats: bool
-    ) -> tuple[Tensor, Tensor]:
-        pieces = [x.draw(0, count).view(count, self.shape[0], -1) for x in parameters.values()]
-        return self.push(torch.cat(pieces, 2) if len(pieces) > 1 else pieces[0])
+    ) -> Dual:
+        def draw(first: int, some: int) -> Tensor:
+            pieces = [x.draw(first, some).view(some, self.shape[0], -1) for x in parameters.values()]
+            return self.push(torch.cat(pieces, 2) if len(pieces) > 1 else pieces[0])[1]
+
+        return LazyDual(self.mean, count, draw)
+
+    def by_decision(self) -> "Head":
+        """This head, with each row of its output as an example."""
+        return self._with(self.mean.reshape(-1, self.shape[0]), self.features.flatten(0, 1)[:, None])
+
+    def of_rows(self, examples: Tensor) -> "Head":
+        return self._with(self.mean[:0], self.features[examples])
+
+    def _with(self, mean: Tensor, features: Tensor) -> "Head":
+        head = copy.copy(self)
+        head.mean, head.features = mean, features
+        return head
 
     def push(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
         with without_autocast(self.mean.device):
@@ -132,17 +153,21 @@ class Network(Jacobian):
     def mean(self) -> Tensor:  # type: ignore[override]
         return self._recording.mean
 
+    @property
+    def widest(self) -> int:
+        return self._recording.widest()
+
     def tangents(
         self, parameters: Mapping[str, LazyDual], inputs: Mapping[int, LazyDual], count: int, *, repeats: bool
-    ) -> tuple[Tensor, Tensor]:
+    ) -> Dual:
         by_id = {id(x.mean): x for x in parameters.values()}
         return push_forward(self._call, by_id, inputs, count, repeats=repeats)
 
     def push(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
         by_name = self._subspace.by_parameter(vectors)
         duals = {name: LazyDual.of(x, by_name[name]) for name, x in self._call.parameters.items()}
-        mean, pushed = self.tangents(duals, {}, len(vectors), repeats=True)
-        return mean, widened(pushed)
+        output = self.tangents(duals, {}, len(vectors), repeats=True)
+        return output.mean.detach(), widened(output.tangent)
 
     def pull(self, cotangents: Tensor, out: Tensor) -> None:
         sums = self._subspace.by_parameter(out)

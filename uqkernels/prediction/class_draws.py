@@ -8,6 +8,7 @@ are innermost in memory, as loops over a few classes would not vectorize.
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -16,7 +17,8 @@ from torch.nn import functional as F
 from torch.quasirandom import SobolEngine
 
 from uqkernels._core.precision import widened, without_autocast
-from uqkernels.prediction.pieces import deviation, in_pieces
+from uqkernels.covariances import Certain, Covariance, Factors, deviation
+from uqkernels.prediction.pieces import in_pieces
 
 _NODES, _REACH, _KNEE = 64, 8.0, 4.0
 _MOST_DRAWS, _FEWEST_DRAWS, _MOST_SOBOL = 512, 64, 128
@@ -62,30 +64,38 @@ def from_margin(mean: Tensor, var: Tensor) -> Source:
     return Source(draw, 2 * _NODES, (mean, var))
 
 
-def from_gaussian(mean: Tensor, spread: Tensor, indices: Tensor | None, seed: int) -> Source:
-    """Logits [rows, C], with variances [rows, K] or covariances [rows, K, K].
+def from_gaussian(mean: Tensor, covariance: Covariance, indices: Tensor | None, seed: int) -> Source:
+    """Logits [rows, C]. `indices` [rows, K] names those that `covariance` is of. With None, it is of all."""
+    classes, table = mean.shape[1], covariance.table.to(mean.dtype)
+    if isinstance(covariance, Certain):
+        return from_samples(mean[None], mean.shape)
+    is_joint = table.dim() == 3
 
-    `indices` [rows, K] names the uncertain classes. With None, all are.
-    """
-    classes = mean.shape[1]
-    is_live = (mean if indices is None else mean.gather(1, indices)) != -math.inf
-    is_joint = spread.ndim == 3
-    spread = spread.where(is_live[:, :, None] & is_live[:, None] if is_joint else is_live, 0)
-    if classes == 2 and indices is None:
-        var = spread[:, 0, 0] + spread[:, 1, 1] - 2 * spread[:, 0, 1] if is_joint else spread.sum(1)
-        return from_margin(mean[:, 1] - mean[:, 0], var.clamp(min=0) if is_joint else var)
+    def live(table: Tensor, mean: Tensor, indices: Tensor | None = None) -> Tensor:
+        is_live = (mean if indices is None else mean.gather(1, indices)) != -math.inf
+        return table.where(is_live[:, :, None] & is_live[:, None] if is_joint else is_live, 0)
+
+    if classes == 2 and indices is None and not isinstance(covariance, Factors):
+        x = live(table, mean)
+        var = (x[:, 0, 0] + x[:, 1, 1] - 2 * x[:, 0, 1]).clamp(min=0) if is_joint else x.sum(1)
+        return from_margin(mean[:, 1] - mean[:, 0], var)
     count = min(max(2**18 >> (classes - 1).bit_length(), _FEWEST_DRAWS), _MOST_DRAWS)
-    normals = torch.ops.uqkernels.normals(count, spread.shape[1], seed % 2**63).to(mean)
+    normals = standard_normals(count, table.shape[1], seed).to(mean)
 
-    def draw(mean: Tensor, spread: Tensor, indices: Tensor | None = None) -> Draws:
+    def draw(table: Tensor, mean: Tensor, indices: Tensor | None = None) -> Draws:
         with without_autocast(mean.device):
-            noise = _factor(spread) @ normals if is_joint else deviation(spread)[..., None] * normals
+            noise = replace(covariance, table=live(table, mean, indices)).noise(normals)
         if indices is not None:
             places = indices[..., None].expand_as(noise)
             noise = noise.new_zeros(len(mean), classes, count).scatter(1, places, noise)
         return _equal((mean[..., None] + noise).log_softmax(1).mT)
 
-    return Source(draw, count * classes, (mean, spread) if indices is None else (mean, spread, indices))
+    return Source(draw, count * classes, (table, mean) if indices is None else (table, mean, indices))
+
+
+def standard_normals(count: int, size: int, seed: int) -> Tensor:
+    """[size, count] in antithetic pairs, so that odd moments vanish, and with exact second moments."""
+    return torch.ops.uqkernels.normals(count, size, seed % 2**63)
 
 
 def probs(log_probs: Tensor, log_weights: Tensor) -> Tensor:
@@ -166,22 +176,8 @@ def _quadrature(mean: Tensor, sd: Tensor) -> Draws:
     return nodes, (t.cosh().log() - nodes.square() / 2).log_softmax(1)
 
 
-def _factor(cov: Tensor) -> Tensor:
-    """A Cholesky factor with finite gradients, also where `cov` is singular or rounds to just below that."""
-    wide = cov.double()
-    is_finite = wide.isfinite().flatten(1).all(1)[:, None, None]
-    eye = torch.eye(cov.shape[-1], dtype=wide.dtype, device=cov.device)
-    wide = wide.where(is_finite, eye)
-    values = torch.linalg.eigvalsh(wide.detach())[..., None]
-    lowest, highest = values[:, :1], values[:, -1:]
-    shift = (1e-10 * highest - lowest).clamp(min=0)
-    factor = torch.linalg.cholesky_ex((wide + shift * eye).where(highest > 0, eye)).L
-    return factor.where(highest > 0, 0).where(is_finite, math.nan).to(cov.dtype)
-
-
 @functools.lru_cache(maxsize=4)
 def _normals(count: int, size: int, seed: int) -> Tensor:
-    """[size, count] in antithetic pairs, so that odd moments vanish, and with exact second moments."""
     with torch.device("cpu"):
         if size <= _MOST_SOBOL:
             uniform = SobolEngine(size, scramble=True, seed=seed).draw(count // 2, dtype=torch.float64)

@@ -1,42 +1,87 @@
 """The distribution of a model's output, as an estimator gives it."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from uqkernels._core.precision import widened
+from uqkernels.covariances import Blocks, Covariance, Independent
 
-# A covariance grows as the square of the outputs per example, so beyond this number it is not formed.
+# An example's covariance grows as the square of its outputs, so beyond this number it is not formed.
 MAX_JOINT_OUTPUTS = 128
 
 
 class Estimate(NamedTuple):
-    """Fields of a `Prediction`, which describes them."""
+    """Fields of a `Prediction`, which describes them. Here the classes are in the last dimension."""
 
     mean: Tensor
     var: Tensor
     cov: Tensor | None = None
     indices: Tensor | None = None
     samples: Tensor | None = None
+    factors: Any = None
 
-    def adjusted(self, scale: Tensor | float = 1.0, temperature: Tensor | float = 1.0) -> "Estimate":
-        """With the variance times `scale`, and then the whole output divided by `temperature`."""
-        mean, var, cov, indices, samples = self
-        if isinstance(scale, Tensor) or scale != 1:
-            var, cov = var * scale, None if cov is None else cov * scale
-            if samples is not None:
-                samples = mean + deviations(widened(samples), mean) * scale**0.5
-        if isinstance(temperature, Tensor) or temperature != 1:
-            # A logit of −inf would make the temperature's gradient NaN, and half precision would round it.
-            is_finite = mean.isfinite()
-            mean = (widened(mean).where(is_finite, 0) / temperature).to(mean.dtype).where(is_finite, mean)
-        return Estimate(mean, var, cov, indices, samples)
+    def within_rows(self) -> Covariance:
+        """The covariance along the last dimension, or among its `indices`. The `factors` are not read."""
+        var = self.var if self.indices is None else self.var.gather(-1, self.indices)
+        size = var.shape[-1] if var.dim() > 1 else 1
+        return Independent(var.reshape(-1, size)) if self.cov is None else Blocks.within(self.cov, size)
+
+    def scaled(self, scale: Tensor | float) -> "Estimate":
+        """With its variance times `scale`, which for a matrix may be a column with one for each row."""
+        if not isinstance(scale, Tensor) and scale == 1:
+            return self
+        samples = self.samples
+        if samples is not None:
+            samples = deviations(widened(samples), self.mean).mul(scale**0.5).add_(self.mean)
+        return self._times(scale)._replace(samples=samples)
+
+    def tempered(self, temperature: Tensor | float | None) -> "Estimate":
+        """That of the output over `temperature`, which may be such a column too."""
+        if temperature is None or (not isinstance(temperature, Tensor) and temperature == 1):
+            return self
+
+        def divided(x: Tensor) -> Tensor:
+            if not isinstance(temperature, Tensor):
+                return widened(x) / temperature
+            # A logit of −inf would make the temperature's gradient NaN.
+            return (widened(x).where(x.isfinite(), 0) / temperature).where(x.isfinite(), x)
+
+        samples = None if self.samples is None else divided(self.samples)
+        return self._times(temperature**-2)._replace(mean=divided(self.mean), samples=samples)
+
+    def with_classes_at(self, dim: int | None, source: int = -1) -> "Estimate":
+        """With dimension `source` moved to `dim`. The `factors` keep a row for each decision."""
+        mean, var, cov, indices, samples, factors = self
+        if dim is None or dim % mean.dim() == source % mean.dim():
+            return self
+        dim, source = dim % mean.dim(), source % mean.dim()
+        if cov is not None:
+            shape = (mean if indices is None else indices).shape[1:]
+            order = (
+                torch.arange(cov.shape[1], device=cov.device)
+                .view(shape)
+                .movedim(source - 1, dim - 1)
+                .flatten()
+            )
+            cov = cov[:, order][:, :, order]
+        indices = None if indices is None else indices.movedim(source, dim)
+        samples = None if samples is None else samples.movedim(source + 1, dim + 1)
+        return Estimate(mean.movedim(source, dim), var.movedim(source, dim), cov, indices, samples, factors)
+
+    def _times(self, factor: Tensor | float) -> "Estimate":
+        return self._replace(
+            var=self.var * factor,
+            cov=None if self.cov is None else Blocks(self.cov).times(factor).table,
+            factors=self.factors.times(factor) if isinstance(self.factors, Covariance) else self.factors,
+        )
 
 
 def examples_and_outputs(output: Tensor) -> tuple[int, int]:
     """The size of the first dimension, and of all the others together."""
-    return math.prod(output.shape[:1]), math.prod(output.shape[1:])
+    return output.shape[0] if output.dim() else 1, math.prod(output.shape[1:])
 
 
 def deviations(samples: Tensor, mean: Tensor) -> Tensor:

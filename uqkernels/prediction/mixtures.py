@@ -8,8 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from uqkernels.covariances import deviation
 from uqkernels.likelihoods import normal_log_prob
-from uqkernels.prediction.pieces import deviation, in_pieces
+from uqkernels.prediction.pieces import in_pieces
 
 _NODES, _REACH = 65, 8.0
 

@@ -17,14 +17,3 @@ def in_pieces(work: Callable[..., Tensor], width: int, *tables: Tensor) -> Tenso
     if has_graph and len(tables[0]) * width > _KEPT:
         return torch.cat([checkpoint(work, *piece, use_reentrant=False) for piece in pieces])
     return torch.cat([work(*piece) for piece in pieces])
-
-
-def blocks(cov: Tensor, size: int) -> Tensor:
-    """[B·T, size, size], the diagonal blocks of [B, T·size, T·size]: the covariance within each position."""
-    tiles = cov.unflatten(2, (-1, size)).unflatten(1, (-1, size))
-    return tiles.diagonal(dim1=1, dim2=3).movedim(-1, 1).flatten(0, 1)
-
-
-def deviation(var: Tensor) -> Tensor:
-    """The square root, with a gradient of zero at zero."""
-    return var.where(var != 0, 1).sqrt().where(var != 0, 0)

@@ -8,11 +8,13 @@ from torch import Tensor
 from uqkernels._core import torch_internals
 from uqkernels.likelihoods import (
     Multilabel,
+    as_tensor,
     likelihood_named,
 )
 from uqkernels.prediction.estimate import Estimate
-from uqkernels.prediction.predictives import PREDICTIVES, Predictive
+from uqkernels.prediction.predictives import Predictive, predictive
 from uqkernels.prediction.risks import RiskCurve
+from uqkernels.prediction.summary import SoftmaxSummary
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,8 +23,8 @@ class Prediction:
 
     A decision is a row of class logits, one label of several, or one real number. Methods return an element
     for each, in float32 or wider. They average over `samples` if there are any, and otherwise over a Gaussian
-    with `cov` or `var`. With `top_k`, a softmax holds the other logits at their means, and the other labels
-    or numbers get NaN.
+    with `cov` or `var`. With `top_k`, a softmax lets the other logits move only together, and the other
+    labels or numbers get NaN.
 
     Attributes:
         mean: the expected output, in the output's shape and dtype. For "adjoint" and "tangents", that is
@@ -37,6 +39,10 @@ class Prediction:
         samples: [S, *mean.shape], draws of the output.
         seed: decides the Gaussian draws, which are the same for every example.
         risks: what `abstain` takes its threshold from.
+        factors: the covariance within each decision, where `cov` does not hold it. Its form is private.
+        class_dim: the dimension of the classes, if it is not the last. `mean`, `probs` and all else that
+            has an element for each output keep the model's layout.
+        temperature: divides the logits, with their noise, before the softmax or sigmoid.
     """
 
     mean: Tensor
@@ -49,34 +55,37 @@ class Prediction:
     samples: Tensor | None = None
     seed: int = 0
     risks: RiskCurve | None = None
+    factors: Any = None
+    class_dim: int | None = None
+    temperature: float | None = None
 
     def probs(self) -> Tensor:
         """The expected softmax or sigmoid, in the output's shape."""
-        return self._predictive("probs").statistic("probs")
+        return self._laid_out(self._predictive("probs").statistic("probs"))
 
     def probs_var(self) -> Tensor:
         """The variance of the softmax or sigmoid, in the output's shape."""
-        return self._predictive("probs_var").statistic("probs_var")
+        return self._laid_out(self._predictive("probs_var").statistic("probs_var"))
 
     def max_prob(self) -> Tensor:
         """The probability of the likeliest class, or of the likelier answer for each label."""
-        return self._predictive("max_prob").statistic("max_prob")
+        return self._laid_out(self._predictive("max_prob").statistic("max_prob"))
 
     def entropy(self) -> Tensor:
         """In nats: of `probs`, or of a Gaussian with a real target's predictive variance."""
-        return self._predictive("entropy").entropy()
+        return self._laid_out(self._predictive("entropy").entropy())
 
     def mutual_information(self) -> Tensor:
         """Between the target and the parameters, in nats. A real target is taken to be Gaussian."""
-        return self._predictive("mutual_information").mutual_information()
+        return self._laid_out(self._predictive("mutual_information").mutual_information())
 
     def epistemic(self) -> Tensor:
         """What more data could remove: the mutual information, or the variance of a real target's mean."""
-        return self._predictive("epistemic").epistemic()
+        return self._laid_out(self._predictive("epistemic").epistemic())
 
     def aleatoric(self) -> Tensor:
         """What it could not: the expected entropy, or the expected variance of a real target's noise."""
-        return self._predictive("aleatoric").aleatoric()
+        return self._laid_out(self._predictive("aleatoric").aleatoric())
 
     def interval(self, level: float = 0.95, noise: bool = True) -> tuple[Tensor, Tensor]:
         """The ends of a central interval for a real target.
@@ -88,25 +97,25 @@ class Prediction:
             raise ValueError(f"level must lie between 0 and 1, as 0.95 does, got {level}")
         # The interval of the output itself is the same for every likelihood.
         own = replace(self, likelihood=Multilabel.name) if self.likelihood is None and not noise else self
-        mixture, shape = own._predictive("interval").mixture(noise)
+        mixture, shape = own._predictive("interval", is_tempered=False).mixture(noise)
         low, high = (mixture.quantile((1 - level) / 2, side).view(shape) for side in (-1, 1))
-        return low, high
+        return self._laid_out(low), self._laid_out(high)
 
     def log_likelihood(self, targets: Any) -> Tensor:
         """The log of each target's predictive probability or density, differentiably. Ignored ones get 0."""
-        return self._predictive("log_likelihood").log_likelihood(self._targets(targets))
+        return self._laid_out(self._predictive("log_likelihood").log_likelihood(self._targets(targets)))
 
     def decision(self) -> Tensor:
         """The likeliest class, whether each label is likelier than not, or a real target's mean."""
-        return self._predictive("decision").decision()
+        return self._laid_out(self._predictive("decision").decision())
 
     def confidence(self) -> Tensor:
         """What abstention ranks by: `max_prob`, or minus a real target's predictive variance."""
-        return self._predictive("confidence").confidence()
+        return self._laid_out(self._predictive("confidence").confidence())
 
     def loss(self, targets: Any) -> Tensor:
         """What risk averages: 1 for a wrong `decision`, or its squared error. Ignored targets get NaN."""
-        return self._predictive("loss").loss(self._targets(targets))
+        return self._laid_out(self._predictive("loss").loss(self._targets(targets)))
 
     def abstain(self, risk: float) -> Tensor:
         """True for the decisions to withhold, so that on held-out data the rest lost at most `risk` each."""
@@ -114,17 +123,31 @@ class Prediction:
             raise ValueError("abstain needs a threshold from held-out data: call predictor.calibrate(loader)")
         return ~(self.confidence() >= self.risks.threshold(risk))
 
-    def _predictive(self, method: str) -> Predictive:
+    def _predictive(self, method: str, is_tempered: bool = True) -> Predictive:
         if self.likelihood is None:
             raise ValueError(
                 f"{method} needs to know what the output means: give the Predictor likelihood="
                 '"classification", "multilabel", "regression" or "heteroscedastic"'
             )
-        output = Estimate(self.mean, self.var, self.cov, self.indices, self.samples)
-        return PREDICTIVES[likelihood_named(self.likelihood).name](output, self.noise_var, self.seed)
+        output = Estimate(self.mean, self.var, self.cov, self.indices, self.samples, self.factors)
+        output = output.with_classes_at(-1, self.class_dim) if self.class_dim else output
+        is_tempered &= not isinstance(self.factors, SoftmaxSummary)
+        return predictive(
+            self.likelihood,
+            output.tempered(self.temperature if is_tempered else None),
+            self.noise_var,
+            self.seed,
+        )
+
+    def _laid_out(self, x: Tensor) -> Tensor:
+        return x.movedim(-1, self.class_dim) if self.class_dim and x.dim() == self.mean.dim() else x
 
     def _targets(self, targets: Any) -> Tensor:
-        return likelihood_named(self.likelihood).targets(self.mean, targets)
+        mean = self.mean
+        if self.class_dim:
+            mean, targets = mean.movedim(self.class_dim, -1), as_tensor(targets)
+            targets = targets.movedim(self.class_dim, -1) if targets.dim() == mean.dim() else targets
+        return likelihood_named(self.likelihood).targets(mean, targets)
 
 
 # So that an exported program can return them.

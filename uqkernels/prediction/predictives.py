@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from uqkernels._core.precision import widened
-from uqkernels.likelihoods import Classification, Heteroscedastic, Multilabel, Regression
+from uqkernels.covariances import Blocks
+from uqkernels.likelihoods import Classification, Heteroscedastic, Multilabel, Regression, likelihood_named
 from uqkernels.prediction import class_draws, mixtures
 from uqkernels.prediction.estimate import Estimate
-from uqkernels.prediction.pieces import blocks
+from uqkernels.prediction.summary import SoftmaxSummary
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,11 @@ class Predictive(ABC):
     output: Estimate
     noise_var: Tensor | None
     seed: int
+
+    @property
+    def samples(self) -> Tensor | None:
+        """The draws to average over, unless the output is known to be Gaussian."""
+        return self.output.samples if self.output.factors is None else None
 
     def statistic(self, name: str) -> Tensor:
         """One of those in `class_draws`, for each decision."""
@@ -78,17 +84,30 @@ class Categorical(Predictive):
     def _each(self, statistic: Callable[..., Tensor], *extras: Tensor) -> Tensor:
         output = self.output
         mean = widened(output.mean).reshape(-1, self.likelihood.classes(output.mean))
-        if output.samples is not None:
-            source = class_draws.from_samples(output.samples, mean.shape)
+        if self.samples is not None:
+            source = class_draws.from_samples(self.samples, mean.shape)
         else:
-            var = output.var.to(mean.dtype).reshape(mean.shape)
             indices = None if output.indices is None else output.indices.flatten(0, -2)
-            spread = var if indices is None else var.gather(1, indices)
-            if output.cov is not None:
-                spread = blocks(output.cov.to(mean.dtype), spread.shape[1])
-            source = class_draws.from_gaussian(mean, spread, indices, self.seed)
+            source = class_draws.from_gaussian(
+                mean, output.factors or output.within_rows(), indices, self.seed
+            )
         result = source.each(statistic, *extras)
         return result.view(output.mean.shape[:-1] + result.shape[1:])
+
+
+class Summarized(Categorical):
+    """From draws that were too many to keep."""
+
+    def statistic(self, name: str) -> Tensor:
+        result = self.output.factors.statistic(name)
+        return result.view(self.output.mean.shape[:-1] + result.shape[1:])
+
+    def decision(self) -> Tensor:
+        return self.statistic("probs").argmax(-1)
+
+    def log_likelihood(self, targets: Tensor) -> Tensor:
+        probs = self.statistic("probs").gather(-1, targets.clamp(min=0)[..., None])[..., 0]
+        return probs.clamp_min(torch.finfo(probs.dtype).tiny).log().where(self.likelihood.counted(targets), 0)
 
 
 class Bernoulli(Predictive):
@@ -102,7 +121,7 @@ class Bernoulli(Predictive):
 
     def decision(self) -> Tensor:
         # Outside `top_k` the probability is NaN, but a Gaussian logit's mean still says which side wins.
-        return self.output.mean > 0 if self.output.samples is None else self.statistic("probs") > 0.5
+        return self.output.mean > 0 if self.samples is None else self.statistic("probs") > 0.5
 
     def log_likelihood(self, targets: Tensor) -> Tensor:
         column = targets.reshape(-1, 1)
@@ -114,7 +133,7 @@ class Bernoulli(Predictive):
         return (self.decision().byte() - targets).abs().where(self.likelihood.counted(targets), math.nan)
 
     def _each(self, statistic: Callable[..., Tensor], *extras: Tensor) -> Tensor:
-        mean, samples = widened(self.output.mean).flatten(), self.output.samples
+        mean, samples = widened(self.output.mean).flatten(), self.samples
         if samples is not None:
             source = class_draws.from_samples(samples, (len(mean), 1))
         else:
@@ -130,10 +149,8 @@ class Gaussian(Predictive):
         mean = self.decision()
         if not noise:
             return mixtures.equal_parts(mean[None], self.epistemic()[None]), mean.shape
-        if self.output.samples is not None:
-            return mixtures.equal_parts(
-                *self.likelihood.split(self.output.samples, self._noise())
-            ), mean.shape
+        if self.samples is not None:
+            return mixtures.equal_parts(*self.likelihood.split(self.samples, self._noise())), mean.shape
         return self._gaussian_mixture(), mean.shape
 
     def entropy(self) -> Tensor:
@@ -177,22 +194,33 @@ class HeteroscedasticGaussian(Gaussian):
     likelihood: Heteroscedastic = Heteroscedastic()
 
     def aleatoric(self) -> Tensor:
-        if self.output.samples is not None:
-            return self.likelihood.split(self.output.samples)[1].mean(0)
+        if self.samples is not None:
+            return self.likelihood.split(self.samples)[1].mean(0)
         return self.likelihood.split(self.output.mean + self.output.var / 2)[1]
 
     def _gaussian_mixture(self) -> mixtures.Mixture:
         output = self.output
         (mean, log_var), (var, log_var_var) = map(self.likelihood.halves, (output.mean, output.var))
         cov, half = torch.zeros_like(var), var.shape[-1]
-        if output.cov is not None and output.indices is None:
-            cov = blocks(output.cov, 2 * half).diagonal(half, 1, 2)
+        if isinstance(output.factors, Blocks):
+            cov = output.factors.table[:, 0, 1]
+        elif output.cov is not None and output.indices is None:
+            cov = Blocks.within(output.cov, 2 * half).table.diagonal(half, 1, 2)
         return mixtures.uncertain_noise(mean, var, log_var, log_var_var, cov)
 
 
-PREDICTIVES: dict[str, Callable[..., Predictive]] = {
+_PREDICTIVES: dict[str, Callable[..., Predictive]] = {
     Classification.name: Categorical,
     Multilabel.name: Bernoulli,
     Regression.name: Gaussian,
     Heteroscedastic.name: HeteroscedasticGaussian,
 }
+
+
+def predictive(likelihood: str, output: Estimate, noise_var: Tensor | None, seed: int) -> Predictive:
+    kind = (
+        Summarized
+        if isinstance(output.factors, SoftmaxSummary)
+        else _PREDICTIVES[likelihood_named(likelihood).name]
+    )
+    return kind(output, noise_var, seed)

@@ -51,6 +51,15 @@ class Recording:
         self._names |= {x.node: key for key, x in inputs.items()}
         self._root = result.node if isinstance(result, Recorded) and self.mean.numel() else None
 
+    def widest(self) -> int:
+        """The elements of the largest tensor that was recorded, apart from the leaves."""
+        seen, waiting = set[Node](), [self._root] if self._root else []
+        while waiting:
+            if (node := waiting.pop()) not in seen and node.parents:
+                seen.add(node)
+                waiting += node.parents
+        return max((node.shape.numel() for node in seen), default=0)
+
     def gradients(
         self, cotangents: Tensor, *, release: bool, apart: bool = True
     ) -> Iterator[tuple[str, list[Gradient], int, int]]:

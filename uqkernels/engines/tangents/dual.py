@@ -42,6 +42,9 @@ class Dual(Value):
         """Tangents, and what is still to be added along their last dimension."""
         return self._tangent, self._pending
 
+    def samples(self, first: int, count: int) -> "Dual":
+        return Dual(self.mean, self.tangent[first : first + count])
+
     def pieces(self) -> Iterator[tuple[slice, Tensor]]:
         """The tangents, some samples at a time."""
         yield slice(None), self.tangent
@@ -55,7 +58,7 @@ class Dual(Value):
 
 
 class LazyDual(Dual):
-    """A parameter whose tangents are drawn again at each use, the same each time, and never kept."""
+    """A value whose tangents are drawn again at each use, the same each time, and never kept."""
 
     def __init__(
         self,
@@ -89,6 +92,9 @@ class LazyDual(Dual):
 
     def parts(self) -> tuple[Tensor, Tensor | None]:
         return self.tangent, None
+
+    def samples(self, first: int, count: int) -> Dual:
+        return LazyDual(self.mean, count, lambda start, some: self.draw(first + start, some))
 
     def pieces(self) -> Iterator[tuple[slice, Tensor]]:
         step = max(_PIECE // max(self.mean.numel(), 1), 1)

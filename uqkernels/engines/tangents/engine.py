@@ -19,27 +19,34 @@ from uqkernels.engines.linearization import (
     with_values,
 )
 from uqkernels.engines.tangents import fused, lookups, products
+from uqkernels.engines.tangents.deferred import deferring
 from uqkernels.engines.tangents.dual import Dual, count_of, tangent_or_zeros
 from uqkernels.tracing.call import Call
 from uqkernels.tracing.errors import Refusal
 from uqkernels.tracing.shapes import Move
-from uqkernels.tracing.tables import CASTS
+from uqkernels.tracing.tables import CASTS, spellings
 from uqkernels.tracing.trace import cast_rule, mean_of
 
 RULES = fused.RULES | products.RULES | lookups.RULES
 RULES |= {func: cast_rule(func, lambda x, mean: Dual(mean, x.tangent)) for func in CASTS}
+RULES |= {func: deferring(RULES[func]) for func in (*CASTS, *spellings("add sub mul div tanh"))}
+
+
+@deferring
+def _moved(move: Move, operands: Sequence[Any]) -> Any:
+    mean = move(*map(mean_of, operands))
+    if (gathered := lookups.moved(move, operands, mean)) is not None:
+        return gathered
+    if move.func in IDENTITIES:
+        return Dual(mean, operands[0].tangent)
+    count = count_of(*operands)
+    tangent = torch.vmap(move)(*(tangent_or_zeros(x, count) for x in operands))
+    return Dual(mean, tangent) if isinstance(mean, Tensor) else tuple(map(Dual, mean, tangent))
 
 
 class TangentsTrace(LinearizedTrace):
     def move(self, move: Move, operands: Sequence[Any]) -> Any:
-        mean = move(*map(mean_of, operands))
-        if (gathered := lookups.moved(move, operands, mean)) is not None:
-            return gathered
-        if move.func in IDENTITIES:
-            return Dual(mean, operands[0].tangent)
-        count = count_of(*operands)
-        tangent = torch.vmap(move)(*(tangent_or_zeros(x, count) for x in operands))
-        return Dual(mean, tangent) if isinstance(mean, Tensor) else tuple(map(Dual, mean, tangent))
+        return _moved(move, operands)
 
     def without_rule(self, func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
         bound = Bound(func, args, kwargs)
@@ -86,8 +93,8 @@ def _by_reverse_mode(bound: Bound, tangents: Sequence[Tensor]) -> list[Tensor]:
 
 def push_forward(
     call: Call, parameters: Mapping[int, Dual], inputs: Mapping[int, Dual], count: int, *, repeats: bool
-) -> tuple[Tensor, Tensor]:
-    """The call's output and its `count` tangents, from those of parameters and inputs, by their ids."""
+) -> Dual:
+    """The call's output with its `count` tangents, from those of parameters and inputs, by their ids."""
     with differentiating():
         result = TangentsTrace(call.model, parameters, RULES).run(call, inputs, repeats=repeats)
-        return mean_of(result).detach().clone(), tangent_or_zeros(result, count)
+        return result if isinstance(result, Dual) else Dual(result, tangent_or_zeros(result, count))

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from uqkernels.engines.tangents import deferred
 from uqkernels.engines.tangents.dual import Dual, aligned, broadcast, count_of, tangent_of
 from uqkernels.ops.product import Weight
 from uqkernels.tracing.errors import Refusal
@@ -20,14 +21,20 @@ def linear(input: Any, weight: Any, bias: Any = None) -> Dual:
     mean = F.linear(mean_of(input), mean_of(weight), mean_of(bias))
     if not isinstance(input, Dual) and not isinstance(weight, Dual):
         return Dual(mean, bias.tangent)
-    return Dual(mean, _times_matrix(mean, input, weight, False), tangent_of(bias))
+
+    def rule(x: Any, w: Any, b: Any) -> Dual:
+        return Dual(mean, _times_matrix(mean, x, w, False), tangent_of(b))
+
+    return deferred.product(mean, mean_of(input).shape[-1], rule, input, weight, bias)
 
 
 def matmul(input: Any, other: Any) -> Dual:
     if mean_of(other).dim() != 2:
         return _bilinear(torch.matmul, input, other)
     mean = mean_of(input) @ mean_of(other)
-    return Dual(mean, _times_matrix(mean, input, other, True))
+    return deferred.product(
+        mean, len(mean_of(other)), lambda x, w: Dual(mean, _times_matrix(mean, x, w, True)), input, other
+    )
 
 
 def _times_matrix(mean: Tensor, input: Any, weight: Any, transposed: bool) -> Tensor:
@@ -103,6 +110,13 @@ def mul(input: Any, other: Any) -> Dual:
     return Dual(mean, out)
 
 
+def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Dual:
+    if isinstance(other, Dual) or rounding_mode is not None:
+        return NotImplemented
+    mean = input.mean / other
+    return Dual(mean, broadcast(input.tangent, mean) / other)
+
+
 RULES = by_spelling(
     {
         "linear": linear,
@@ -111,6 +125,7 @@ RULES = by_spelling(
         "add": add,
         "sub subtract": sub,
         "mul multiply": mul,
+        "div divide true_divide": div,
     }
 )
 RULES |= {func: _convolution(func, dims) for dims, func in enumerate((F.conv1d, F.conv2d, F.conv3d), 1)}

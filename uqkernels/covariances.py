@@ -1,0 +1,119 @@
+"""The covariance within each decision, such as a token's logits, in as little memory as its structure allows.
+
+Each holds tables with a row per decision. No size of the output makes one of them drop a correlation.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from uqkernels._core import torch_internals
+from uqkernels._core.memory import parts
+
+
+@dataclass(frozen=True, eq=False)
+class Covariance(ABC):
+    """Of Gaussian noise on the C outputs of each of R decisions. `table` is linear in the covariance."""
+
+    table: Tensor
+
+    @abstractmethod
+    def variances(self) -> Tensor:
+        """[R, C]."""
+
+    @abstractmethod
+    def noise(self, normals: Tensor) -> Tensor:
+        """[R, C, S], from standard normal draws [table.shape[1], S] that all rows share."""
+
+    @abstractmethod
+    def select(self, rows: Tensor, chosen: Tensor) -> "Covariance":
+        """That of the outputs `chosen`, [rows, K], in some rows."""
+
+    def times(self, factor: Tensor | float) -> "Covariance":
+        """`factor` is a number, or one for each row."""
+        if isinstance(factor, Tensor) and factor.dim():
+            factor = factor.view(-1, *[1] * (self.table.dim() - 1))
+        return replace(self, table=self.table * factor)
+
+
+class Independent(Covariance):
+    """Variances, [R, C]."""
+
+    def variances(self) -> Tensor:
+        return self.table
+
+    def noise(self, normals: Tensor) -> Tensor:
+        return deviation(self.table)[..., None] * normals
+
+    def select(self, rows: Tensor, chosen: Tensor) -> Covariance:
+        return type(self)(self.table[rows[:, None], chosen])
+
+
+class Certain(Independent):
+    """Variances that are known to be zero, so that nothing need be drawn."""
+
+
+class Blocks(Covariance):
+    """Whole matrices, [R, C, C]."""
+
+    @classmethod
+    def within(cls, cov: Tensor, size: int) -> "Blocks":
+        """The diagonal blocks of each example's covariance, [B, T·size, T·size]."""
+        tiles = cov.unflatten(2, (-1, size)).unflatten(1, (-1, size))
+        return cls(tiles.diagonal(dim1=1, dim2=3).movedim(-1, 1).flatten(0, 1))
+
+    def variances(self) -> Tensor:
+        # Gram matrices and tied weights bring terms of both signs, which can round to below zero.
+        return self.table.diagonal(dim1=1, dim2=2).clamp_min(0)
+
+    def noise(self, normals: Tensor) -> Tensor:
+        return _cholesky(self.table) @ normals
+
+    def select(self, rows: Tensor, chosen: Tensor) -> Covariance:
+        return Blocks(self.table[rows[:, None, None], chosen[:, :, None], chosen[:, None]])
+
+
+@dataclass(frozen=True, eq=False)
+class Factors(Covariance):
+    """U·diag(table)·Uᵀ, where the `loadings` U are [C, r], the same for all rows."""
+
+    loadings: Tensor
+
+    def variances(self) -> Tensor:
+        return self.table @ self.loadings.square().T
+
+    def noise(self, normals: Tensor) -> Tensor:
+        return self.loadings @ (deviation(self.table)[..., None] * normals)
+
+    def select(self, rows: Tensor, chosen: Tensor) -> Covariance:
+        some = (
+            self.loadings[chosen[x]] * self.table[rows[x], None].sqrt()
+            for x in parts(len(rows), self.loadings.numel())
+        )
+        return Blocks(torch.cat([x @ x.mT for x in some]))
+
+
+def deviation(var: Tensor) -> Tensor:
+    """The square root, with a gradient of zero at zero."""
+    return var.where(var != 0, 1).sqrt().where(var != 0, 0)
+
+
+def _cholesky(cov: Tensor) -> Tensor:
+    """A factor with finite gradients, also where `cov` is singular or rounds to just below that."""
+    wide = cov.double()
+    is_finite = wide.isfinite().flatten(1).all(1)[:, None, None]
+    eye = torch.eye(cov.shape[-1], dtype=wide.dtype, device=cov.device)
+    wide = wide.where(is_finite, eye)
+    values = torch.linalg.eigvalsh(wide.detach())[..., None]
+    lowest, highest = values[:, :1], values[:, -1:]
+    shift = (1e-10 * highest - lowest).clamp(min=0)
+    factor = torch.linalg.cholesky_ex((wide + shift * eye).where(highest > 0, eye)).L
+    return factor.where(highest > 0, 0).where(is_finite, math.nan).to(cov.dtype)
+
+
+# So that an exported program can return them.
+for _kind in Independent, Blocks, Factors:
+    torch_internals.register_container(_kind, f"uqkernels.{_kind.__name__}")
