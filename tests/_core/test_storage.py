@@ -193,6 +193,67 @@ def test_saving_keeps_links_and_permissions_and_leaves_nothing_else(saved):
     assert set(saved.parent.iterdir()) == {saved, link, ordinary}
 
 
+def save_another(path):
+    uq.Predictor(fixed_model()).save(path)
+
+
+@pytest.mark.parametrize("mode", [0o444, 0o400, 0o555])
+def test_a_read_only_file_is_left_alone_even_by_root(saved, mode):
+    whole, link = saved.read_bytes(), saved.with_name("link")
+    link.symlink_to(saved)
+    saved.chmod(mode)
+    for path in saved, link:
+        with pytest.raises(PermissionError, match=f"{path} is read-only"):
+            save_another(path)
+    assert (saved.read_bytes(), saved.stat().st_mode & 0o777) == (whole, mode)
+    assert set(saved.parent.iterdir()) == {saved, link}
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can make a file that is another's")
+@pytest.mark.parametrize("may_chown", [True, False])
+def test_saving_keeps_the_owner_and_the_group(saved, may_chown, monkeypatch):
+    def refuse(*_):
+        raise PermissionError
+
+    os.chown(saved, 1234, 5678)
+    saved.chmod(0o664)
+    os.utime(saved, (0, 0))
+    if not may_chown:
+        monkeypatch.setattr(os, "chown", refuse)
+    save_another(saved)
+    after = saved.stat()
+    assert (after.st_uid, after.st_gid, after.st_mode & 0o777) == (1234, 5678, 0o664)
+    assert after.st_mtime > 0
+    assert uq.Predictor.load(saved, fixed_model()).posterior is None
+
+
+def test_a_path_that_is_no_file_is_refused_by_name(saved):
+    folder, pipe = saved.parent, saved.with_name("pipe")
+    os.mkfifo(pipe)
+    for call in save_another, uq.DiagonalPosterior.load, lambda x: uq.Predictor.load(x, fixed_model()):
+        for path, error, message in (
+            (folder, IsADirectoryError, "is a folder"),
+            (f"{folder}/new/", IsADirectoryError, "is a folder"),
+            (pipe, OSError, "a pipe"),
+            (folder / "absent" / "file", FileNotFoundError, ""),
+            (saved / "file", NotADirectoryError, ""),
+        ):
+            with pytest.raises(error, match=message or None) as caught:
+                call(path)
+            assert str(path) in str(caught.value)
+    assert set(folder.iterdir()) == {saved, pipe}
+    assert pipe.is_fifo()
+
+
+def test_a_failed_write_names_the_file_and_leaves_the_old_one(saved, monkeypatch):
+    whole = saved.read_bytes()
+    monkeypatch.setattr(storage, "save_file", lambda tensors, path, _: save_file(tensors, path / "absent"))
+    with pytest.raises(OSError, match=f"{saved} could not be written"):
+        save_another(saved)
+    assert saved.read_bytes() == whole
+    assert list(saved.parent.iterdir()) == [saved]
+
+
 @pytest.mark.parametrize("name", ["classification", "regression"])
 def test_version_1_predictors_predict_what_they_did(name):
     expected = json.loads((STORED / "v1_expected.json").read_text("utf-8"))[name]

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import stat
 import tempfile
 import zlib
 from collections.abc import Mapping
@@ -16,12 +17,17 @@ from torch import Tensor
 
 VERSION = 1
 _REFERENCE = "$tensor"
+_WRITABLE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
 
 PathLike = str | os.PathLike[str]
 
 
 def write(path: PathLike, kind: str, state: Mapping[str, Any]) -> None:
-    """Saves `state`: JSON values and tensors, nested in any way. The file is replaced whole or not at all."""
+    """Saves `state`: JSON values and tensors, nested in any way.
+
+    The file is replaced whole or not at all, unless only writing into it can keep its owner.
+    """
+    target = _destination(path)
     tensors: dict[str, Tensor] = {}
 
     def reference(x: Tensor) -> dict[str, str]:
@@ -31,20 +37,60 @@ def write(path: PathLike, kind: str, state: Mapping[str, Any]) -> None:
 
     layout = json.dumps(state, default=reference)
     metadata = {"uqkernels": str(VERSION), "kind": kind, "state": layout, "crc32": _checksum(layout, tensors)}
+    try:
+        with tempfile.TemporaryDirectory(prefix=".uqkernels-", dir=target.parent) as folder:
+            draft = Path(folder, "draft")
+            save_file(tensors, draft, metadata)
+            _put(draft, target)
+    except OSError as error:  # It names a draft, which the caller has never heard of.
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from error
+    except SafetensorError as error:
+        raise OSError(f"{path} could not be written: {error}") from error
+
+
+def _destination(path: PathLike) -> Path:
+    """The file to write, behind any links. A rename would replace a read-only one, so that is checked."""
+    _check_is_file(path)
     target = Path(path).resolve()
-    with tempfile.TemporaryDirectory(prefix=".uqkernels-", dir=target.parent) as folder:
-        draft, ordinary = Path(folder, "draft"), Path(folder, "ordinary")
-        save_file(tensors, draft, metadata)
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        # safetensors makes files that only their owner can read.
-        ordinary.touch()
-        shutil.copymode(target if target.exists() else ordinary, draft)
-        draft.replace(target)
+    if not target.parent.exists():
+        raise FileNotFoundError(f"{path} cannot be saved: there is no folder {target.parent}. Make it first.")
+    # The system lets root write to any file, but one that nobody else may write to was protected on purpose.
+    if target.exists() and not (target.stat().st_mode & _WRITABLE and os.access(target, os.W_OK)):
+        raise PermissionError(f"{path} is read-only. Make it writable, or save under another name.")
+    return target
+
+
+def _put(draft: Path, target: Path) -> None:
+    """Gives `target` the contents of `draft`, and leaves it its owner, group and permissions."""
+    with draft.open("rb+") as file:
+        os.fsync(file.fileno())
+    # safetensors makes files that only their owner can read, so a new one takes after an ordinary file.
+    if not (like := target).exists():
+        (like := draft.with_name("ordinary")).touch()
+    old, new = like.stat(), draft.stat()
+    if (old.st_uid, old.st_gid) != (new.st_uid, new.st_gid):
+        try:
+            os.chown(draft, old.st_uid, old.st_gid)
+        except OSError:  # Only root can give a file away. Others keep its owner by writing into it.
+            shutil.copyfile(draft, target)
+            return
+    shutil.copystat(like, draft)  # Unlike the mode alone, this has access control lists.
+    draft.touch()
+    draft.replace(target)
+
+
+def _check_is_file(path: PathLike) -> None:
+    if os.path.isdir(path) or os.fspath(path).endswith(("/", os.sep)):
+        example = os.path.join(path, "name.safetensors")
+        raise IsADirectoryError(f"{path} is a folder. Pass the path of a file, such as {example}.")
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise OSError(f"{path} is a device, a pipe or a socket. Pass the path of an ordinary file.")
 
 
 def read(path: PathLike, kind: str) -> dict[str, Any]:
     """What `write` was given, with its tensors on the CPU and its tuples as lists."""
+    _check_is_file(path)
+    Path(path).open("rb").close()  # safetensors reports any file that it cannot open as missing.
     try:
         with safe_open(path, "pt") as file, torch.inference_mode(False), torch.device("cpu"):
             metadata = file.metadata() or {}
