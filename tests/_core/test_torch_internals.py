@@ -168,6 +168,14 @@ def test_a_mode_is_told_of_grad_modes_unless_they_are_unobserved():
     assert seen == [True, False, True]
 
 
+def test_collate_with_decides_a_loaders_batches():
+    class Example(tuple):
+        pass
+
+    torch_internals.collate_with(Example, lambda examples, **_: len(examples))
+    assert list(torch.utils.data.DataLoader([{"x": Example()}] * 3, 2)) == [{"x": 2}, {"x": 1}]
+
+
 def test_own_buffers_is_live():
     module = nn.BatchNorm1d(2)
     torch_internals.own_buffers(module)["running_mean"] = X

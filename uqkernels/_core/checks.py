@@ -52,12 +52,23 @@ def broadcast(mean: Tensor, name: str, x: Tensor) -> tuple[Tensor, Tensor]:
     return mean, x
 
 
-def mean_and_var(mean: Tensor, var: Tensor | None) -> tuple[Tensor, Tensor]:
+def variance(var: Any, mean: Tensor, shape: Sequence[int] = ()) -> Any:
+    """A number as a tensor of `shape` beside `mean`. Anything else is left to the checks that follow."""
+    if var is None or isinstance(var, Tensor) or not is_number(var) or isinstance(var, bool):
+        return var
+    return mean.new_ones(shape, dtype=variance_dtype(mean)) * var  # Unlike `full`, it compiles once for all.
+
+
+def is_number(x: object) -> bool:
+    return isinstance(x, (numbers.Real, torch.SymInt, torch.SymFloat))
+
+
+def mean_and_var(mean: Tensor, var: Tensor | float | None) -> tuple[Tensor, Tensor]:
     """Both, checked and of one shape."""
     floating("mean", mean)
     if var is None:
         return mean, torch.zeros_like(mean, dtype=variance_dtype(mean))
-    return broadcast(mean, "var", beside("var", var, mean))
+    return broadcast(mean, "var", beside("var", variance(var, mean), mean))
 
 
 def scale(var_scale: Tensor | float | None, mean: Tensor) -> Tensor | None:

@@ -11,6 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
+from torch.utils.data._utils.collate import default_collate_fn_map
 
 from uqkernels._core.locks import ForkSafeLock
 
@@ -206,6 +207,11 @@ def register_container(cls: type, name: str, settings: tuple[str, ...] = ()) -> 
         from_dumpable_context=lambda context: tuple(tuple(x) if isinstance(x, list) else x for x in context),
         flatten_with_keys_fn=flatten,
     )
+
+
+def collate_with(cls: type, func: Callable[..., Any]) -> None:
+    """A DataLoader's default collation then makes a batch of `cls` with `func(examples, **options)`."""
+    default_collate_fn_map[cls] = func
 
 
 def name_for_export(cls: type, name: str) -> None:

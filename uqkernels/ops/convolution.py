@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from uqkernels._core.checks import variance
 from uqkernels.backends.reference.linear import layer_moments
 from uqkernels.moments import Moments
 from uqkernels.ops.operands import check_broadcast, check_operand, check_parameters, check_weight
@@ -13,7 +14,7 @@ from uqkernels.ops.operands import check_broadcast, check_operand, check_paramet
 
 def conv2d_moments(
     mean: Tensor,
-    var: Tensor | None,
+    var: Tensor | float | None,
     weight: Tensor,
     bias: Tensor | None = None,
     stride: int | Sequence[int] = 1,
@@ -21,8 +22,8 @@ def conv2d_moments(
     dilation: int | Sequence[int] = 1,
     groups: int = 1,
     *,
-    weight_var: Tensor | None = None,
-    bias_var: Tensor | None = None,
+    weight_var: Tensor | float | None = None,
+    bias_var: Tensor | float | None = None,
 ) -> Moments:
     """The exact mean and variance of `F.conv2d`, whose arguments this follows, with independent elements.
 
@@ -39,6 +40,7 @@ def conv2d_moments(
         autocast.
     """
     check_operand("mean", mean)
+    var, weight_var, bias_var = variance(var, mean), variance(weight_var, mean), variance(bias_var, mean)
     check_weight(weight, mean, ("out", "in / groups", "height", "width"))
     shape: tuple[int, ...] = mean.shape
     if var is not None:

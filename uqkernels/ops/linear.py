@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from uqkernels._core.checks import variance
 from uqkernels._core.precision import product_dtype, result_var_dtype, variance_dtype, without_autocast
 from uqkernels.backends.interface import (
     Backend,
@@ -21,12 +22,12 @@ from uqkernels.ops.operands import check_broadcast, check_operand, check_paramet
 
 def linear_moments(
     mean: Tensor,
-    var: Tensor | None,
+    var: Tensor | float | None,
     weight: Tensor,
     bias: Tensor | None = None,
     *,
-    weight_var: Tensor | None = None,
-    bias_var: Tensor | None = None,
+    weight_var: Tensor | float | None = None,
+    bias_var: Tensor | float | None = None,
     activation: str | None = None,
 ) -> Moments:
     """The exact mean and variance of `F.linear(x, weight, bias)`, with every element independent.
@@ -46,6 +47,7 @@ def linear_moments(
         least float32 under autocast.
     """
     check_operand("mean", mean)
+    var, weight_var, bias_var = variance(var, mean), variance(weight_var, mean), variance(bias_var, mean)
     check_weight(weight, mean, ("out", "in"))
     features = mean.shape[-1:]
     if var is not None:

@@ -1,6 +1,7 @@
 """Moments through LayerNorm and RMSNorm, with the sample variance replaced by its expectation."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -18,14 +19,14 @@ from uqkernels.ops.fused import Outputs, fused_op
 
 def layer_norm_moments(
     mean: Tensor,
-    var: Tensor | None,
+    var: Tensor | float | None,
     normalized_shape: Sequence[int] | int,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-5,
     *,
-    weight_var: Tensor | None = None,
-    bias_var: Tensor | None = None,
+    weight_var: Tensor | float | None = None,
+    bias_var: Tensor | float | None = None,
     var_scale: Tensor | float | None = None,
 ) -> Moments:
     """The moments of `F.layer_norm` of independent Gaussians. Weight and bias may be uncertain."""
@@ -35,12 +36,12 @@ def layer_norm_moments(
 
 def rms_norm_moments(
     mean: Tensor,
-    var: Tensor | None,
+    var: Tensor | float | None,
     normalized_shape: Sequence[int] | int,
     weight: Tensor | None = None,
     eps: float | None = None,
     *,
-    weight_var: Tensor | None = None,
+    weight_var: Tensor | float | None = None,
     var_scale: Tensor | float | None = None,
 ) -> Moments:
     """The moments of `F.rms_norm` of independent Gaussians. `eps=None` means what it does there."""
@@ -50,15 +51,17 @@ def rms_norm_moments(
 
 def _moments(
     mean: Tensor,
-    var: Tensor | None,
+    var: Tensor | float | None,
     normalized_shape: Sequence[int] | int,
-    parameters: dict[str, Tensor | None],
+    parameters: dict[str, Any],
     var_scale: Tensor | float | None,
     eps: float | None,
     centered: bool,
 ) -> Moments:
     mean, var = checks.mean_and_var(mean, var)
     shape = checks.normalized_shape(normalized_shape, mean, "mean")
+    for name in "weight_var", "bias_var":
+        parameters[name] = checks.variance(parameters[name], mean, shape)
     tensors = [mean, var, *(checks.parameter(name, x, shape, mean, "mean") for name, x in parameters.items())]
     options = checks.scale(var_scale, mean), checks.eps(eps, mean, optional=not centered), centered
     if len(shape) == 1:

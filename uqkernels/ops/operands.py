@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from uqkernels._core.checks import floating
+from uqkernels._core.checks import floating, variance
 from uqkernels._core.precision import under_autocast
 from uqkernels.backends.reference.attention import Operand
 
@@ -69,7 +69,7 @@ def check_moments(name: str, x: Any) -> Operand:
         return x, None
     mean, var = x
     check_operand(f"{name}.mean", mean)
-    if var is None:
+    if (var := variance(var, mean)) is None:
         return mean, None
     check_operand(f"{name}.var", var, mean)
     if var.shape == mean.shape:
