@@ -2,15 +2,29 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from transformers.pytorch_utils import Conv1D
 
+import uqkernels as uq
 from tests.nn.truth import assert_moments, gradients, weight_kl
 from uqkernels import Moments
 from uqkernels.nn import BayesConv2d, BayesLinear, collect, set_mode
+from uqkernels.nn.gpt2 import BayesGPT2Linear
+
+
+def convolution(name, shape, **options):
+    return getattr(uq.nn, f"Bayes{name}"), getattr(nn, name), (2, 4, 2), options, shape
+
 
 CASES = {
     "linear": (BayesLinear, nn.Linear, (3, 4), {}, (2, 3)),
     "linear-no-bias": (BayesLinear, nn.Linear, (3, 4), {"bias": False}, (2, 3)),
     "conv": (BayesConv2d, nn.Conv2d, (2, 4, 3), {"stride": 2, "padding": 1, "groups": 2}, (1, 2, 4, 4)),
+    "conv1d": convolution("Conv1d", (2, 5), dilation=2, padding="same"),
+    "conv3d": convolution("Conv3d", (1, 2, 2, 3, 2), bias=False),
+    "transposed1d": convolution("ConvTranspose1d", (2, 2, 2), stride=3, output_padding=1, groups=2),
+    "transposed2d": convolution("ConvTranspose2d", (2, 3, 2), padding=(1, 0), dilation=(2, 1), bias=False),
+    "transposed3d": convolution("ConvTranspose3d", (1, 2, 1, 2, 1)),
+    "gpt2": (BayesGPT2Linear, Conv1D, (3, 4), {}, (2, 1, 4)),
     "conv-reflect": (
         BayesConv2d,
         nn.Conv2d,
@@ -31,7 +45,7 @@ def build(case, **options):
     return layer, plain, torch.randn(shape)
 
 
-def sampled(layer, plain, inputs):
+def sampled(layer, plain, inputs, **options):
     """The ordinary layer on each input, with weights drawn by torch."""
     weights = {
         name: torch.distributions.Normal(mean, (getattr(layer, f"{name}_log_var") / 2).exp()).sample(
@@ -39,7 +53,7 @@ def sampled(layer, plain, inputs):
         )
         for name, mean in plain.named_parameters()
     }
-    return torch.vmap(lambda w, x: torch.func.functional_call(plain, w, x))(weights, inputs)
+    return torch.vmap(lambda w, x: torch.func.functional_call(plain, w, x, options))(weights, inputs)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -54,13 +68,32 @@ def test_every_mode_describes_the_posterior(case, local_reparam):
     assert_moments(torch.stack([layer(x) for _ in range(1000)]), *moments)
 
 
-@pytest.mark.parametrize("case", ["linear", "conv"])
+@pytest.mark.parametrize("case", [case for case in CASES if case != "conv-reflect"])
 def test_moments_of_an_uncertain_input(case):
     layer, plain, x = build(case)
     var = torch.rand_like(x)
     draws = sampled(layer, plain, x + var.sqrt() * torch.randn(10_000, *x.shape))
     assert_moments(draws, *set_mode(layer, "moments")(Moments(x, var)))
-    assert layer(Moments(x, torch.tensor(-1e-3))).var.isnan().all()
+    reached = plain(torch.full_like(x, torch.nan)).isnan()  # A stride can leave outputs that no input enters.
+    assert torch.equal(layer(Moments(x, torch.tensor(-1e-3))).var.isnan(), reached)
+
+
+@pytest.mark.parametrize("local_reparam", [False, True])
+def test_a_transposed_convolution_takes_an_output_size(local_reparam):
+    layer, plain, x = build("transposed1d", local_reparam=local_reparam)
+    expected = plain(x, output_size=[7])
+    assert layer(x, output_size=[7]).shape == expected.shape != plain(x).shape
+    assert_close(set_mode(layer, "mean")(x, output_size=[7]), expected)
+    draws = sampled(layer, plain, x.expand(5000, *x.shape), output_size=[7])
+    assert_moments(draws, *set_mode(layer, "moments")(x, output_size=[7]))
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("method", ["adjoint", "moments"])
+def test_a_predictor_agrees_with_the_layer(case, method):
+    layer, _, x = build(case)
+    prediction = uq.Predictor(layer.eval(), uq.DiagonalPosterior.from_bayes(layer), method)(x)
+    assert_close((prediction.mean, prediction.var), tuple(set_mode(layer, "moments")(x)))
 
 
 def test_repeated_pixels_are_not_taken_for_independent():
@@ -111,7 +144,7 @@ def test_a_zero_input_has_finite_gradients():
     assert all(tensor.grad.isfinite().all() for tensor in (x, *layer.parameters()))
 
 
-@pytest.mark.parametrize("case", ["linear", "conv"])
+@pytest.mark.parametrize("case", ["linear", "conv", "conv1d", "transposed1d", "gpt2"])
 @pytest.mark.parametrize("local_reparam", [False, True])
 def test_autocast(case, local_reparam):
     layer, _, x = build(case, local_reparam=local_reparam)

@@ -1,18 +1,26 @@
 import copy
+import pickle
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 from torch.nn.utils import prune
 from torch.testing import assert_close
 
 import uqkernels as uq
+from tests._core.test_storage import STORED
+from tests.nn.mixed import Mixed, results
 from tests.nn.truth import gradients
 from uqkernels.nn import EVE, BayesConv2d, BayesLinear, EVEFeedForward, collect, set_mode, to_bayes, to_eve
 
-pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors"),
+    pytest.mark.filterwarnings("ignore:to_bayes left these layers certain. MultiheadAttention"),
+]
 
 MASK = torch.tensor([[1, 1, 1, 1], [1, 1, 0, 0]]).bool()
 TOKENS = torch.tensor([[1, 2, 3, 4], [5, 6, 0, 0]])
@@ -138,6 +146,83 @@ def test_to_bayes_keeps_parameters_hooks_sharing_and_frozen_layers():
         ("1.bias_log_var", False),
     ]
     assert len(calls) == 2
+
+
+@pytest.mark.filterwarnings("error")
+@torch.no_grad()
+def test_to_bayes_converts_every_convolution_and_gpt2_in_silence():
+    model, run = trained(gpt2)
+    model.mixed, expected = Mixed(), run(model)
+    to_bayes(model, exclude=["lm_head"], initial_var=0.01)
+    certain = {type(x) for x in model.modules() if hasattr(x, "weight") and not hasattr(x, "gaussians")}
+    assert certain == {nn.Embedding, nn.LayerNorm, type(model.lm_head)}
+    assert not torch.allclose(run(model), expected, atol=1e-3)
+    assert torch.equal(run(set_mode(pickle.loads(pickle.dumps(model)), "mean")), expected)
+
+
+def test_to_bayes_names_the_layers_that_it_leaves_certain():
+    def build():
+        left = {"rnn": nn.GRU(2, 2), "pair": nn.Bilinear(2, 2, 2), "attention": nn.MultiheadAttention(2, 1)}
+        left |= {"lazy": nn.LazyLinear(2), "pruned": prune.identity(nn.Conv1d(2, 2, 1), "weight")}
+        left |= {"normed": nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))}
+        left |= {"down": nn.Conv1d(2, 2, 1), "up": nn.ConvTranspose1d(2, 2, 1)}
+        left["up"].weight = left["down"].weight
+        quiet = {"table": nn.Embedding(2, 2), "scale": nn.LayerNorm((2, 2)), "head": nn.Linear(2, 2)}
+        quiet |= {"frozen": nn.LSTM(2, 2).requires_grad_(False), "eve": EVE(2, 2)}
+        return nn.ModuleDict(left | quiet), list(left), list(quiet)
+
+    model, left, quiet = build()
+    with pytest.warns(UserWarning, match="GRU at 'rnn'") as caught:
+        to_bayes(model)
+    (warning,) = caught
+    assert warning.filename == __file__
+    assert [path for path in left + quiet if f"'{path}'" in str(warning.message)] == left
+    assert list(uq.DiagonalPosterior.from_bayes(model).variances) == ["head.weight", "head.bias"]
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        to_bayes(build()[0], exclude=left)
+    with pytest.raises(ValueError, match=r"left to convert.*pruned"):
+        to_bayes(model["pruned"])
+
+
+def released_state():
+    return load_file(STORED / "v1_bayes_state_dict.safetensors")
+
+
+@pytest.mark.parametrize("held", ["itself", "copied", "inside", "compiled"])
+def test_a_checkpoint_without_variances_for_the_other_convolutions_loads_as_it_was(held):
+    model = to_bayes(Mixed(), prior_var=0.5)
+    model = copy.deepcopy(model) if held == "copied" else model
+    outer = {"inside": nn.Sequential, "compiled": torch.compile}.get(held, lambda x: x)(model)
+    prefix = next(iter(outer.state_dict())).removesuffix("line.0.weight")
+    with pytest.warns(UserWarning, match=r"no variances.*'.*line\.0'.*gpt2"):
+        outer.load_state_dict({prefix + name: x for name, x in released_state().items()})
+    assert_close(results(model), load_file(STORED / "v1_bayes_results.safetensors"))
+    assert_close(model.state_dict(), released_state(), rtol=0, atol=0)
+    assert type(model.line[0]) is nn.Conv1d
+
+
+@pytest.mark.filterwarnings("ignore:the checkpoint has no variances")
+def test_one_model_loads_checkpoints_of_both_kinds_in_turn():
+    model, whole = (to_bayes(Mixed(), prior_var=0.5, initial_var=var) for var in (1e-5, 0.01))
+    model.load_state_dict(released_state())
+    set_mode(model, "mean").load_state_dict(whole.state_dict())
+    assert model.line[0].mode == "mean"
+    assert_close(results(model), results(whole))
+    model.plane.load_state_dict({k[6:]: x for k, x in released_state().items() if k.startswith("plane.")})
+    assert type(model.plane[2]) is nn.ConvTranspose2d
+    assert to_bayes(model).state_dict().keys() == whole.state_dict().keys()
+
+
+def test_other_checkpoints_that_lack_variances_change_no_layer():
+    model = to_bayes(Mixed())
+    before, whole = repr(model), model.state_dict()
+    for lacking in ("log_var", "line.0.weight_log_var", "head.weight_log_var"):
+        state = {name: x for name, x in whole.items() if lacking not in name}
+        with pytest.raises(RuntimeError, match=f"Missing key.*{lacking}"):
+            model.load_state_dict(state)
+        model.load_state_dict(state, strict=False)
+        assert repr(model) == before
 
 
 def test_a_bayesian_model_gives_a_posterior_to_predictor():

@@ -1,6 +1,14 @@
 """Variational layers: EVE, whose activations are distributions, and Bayes by Backprop, whose weights are."""
 
-from uqkernels.nn.bayes import BayesConv2d, BayesLinear
+from uqkernels.nn.bayes import (
+    BayesConv1d,
+    BayesConv2d,
+    BayesConv3d,
+    BayesConvTranspose1d,
+    BayesConvTranspose2d,
+    BayesConvTranspose3d,
+    BayesLinear,
+)
 from uqkernels.nn.collection import collect
 from uqkernels.nn.convert import to_bayes, to_eve
 from uqkernels.nn.eve import EVE, EVEFeedForward
@@ -8,7 +16,12 @@ from uqkernels.nn.variational import set_mode
 
 __all__ = [
     "EVE",
+    "BayesConv1d",
     "BayesConv2d",
+    "BayesConv3d",
+    "BayesConvTranspose1d",
+    "BayesConvTranspose2d",
+    "BayesConvTranspose3d",
     "BayesLinear",
     "EVEFeedForward",
     "collect",

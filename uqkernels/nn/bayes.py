@@ -3,6 +3,7 @@
 `weight` and `bias` are the means, so an ordinary layer's state loads into them under the same names.
 """
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from typing import Any
@@ -13,11 +14,13 @@ from torch import Tensor, nn
 
 from uqkernels._core.checks import mean_and_var
 from uqkernels._core.precision import variance_dtype
-from uqkernels.backends.reference.linear import layer_moments
+from uqkernels.backends.reference.linear import Convolve, layer_moments
 from uqkernels.moments import Moments
 from uqkernels.nn.variational import Variational, check_variances
 from uqkernels.ops.linear import linear_moments
 from uqkernels.ops.reparam import reparam_kl
+
+_TRANSPOSED = {1: F.conv_transpose1d, 2: F.conv_transpose2d, 3: F.conv_transpose3d}
 
 
 class BayesLayer(Variational, ABC):
@@ -53,13 +56,16 @@ class BayesLayer(Variational, ABC):
         return [weight] if self.bias is None else [weight, (self.bias, self.bias_log_var)]
 
     def forward(self, input: Tensor | Moments) -> Any:
-        x, x_var = self._split(input)
+        return self._emit(self._product, *self._split(input))
+
+    def _emit(self, product: Convolve, x: Tensor, x_var: Tensor | None) -> Any:
         if self.mode == "mean":
-            return self._product(x, self.weight, self.bias)
+            return product(x, self.weight, self.bias)
         if self.mode == "sample" and not self.local_reparam:
-            return self._product(x, *(self._sample(mean, log_var) for mean, log_var in self.gaussians()))
-        variances = (log_var.to(variance_dtype(log_var)).exp() for _, log_var in self.gaussians())
-        output = self._moments(x, x_var, *variances)
+            weight, *bias = (self._sample(mean, log_var) for mean, log_var in self.gaussians())
+            return product(x, weight, bias[0] if bias else None)
+        weight_var, *bias_var = (log_var.to(variance_dtype(log_var)).exp() for _, log_var in self.gaussians())
+        output = self._moments(product, x, x_var, weight_var, bias_var[0] if bias_var else None)
         if self.mode == "moments":
             return output
         # Without a bias, a zero input has zero variance, where the logarithm has no gradient.
@@ -70,12 +76,12 @@ class BayesLayer(Variational, ABC):
         return reparam_kl(mean.flatten(), log_var.flatten(), stream=self._stream())[0].view(mean.shape)
 
     @abstractmethod
-    def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """The ordinary layer, with these parameters."""
 
     @abstractmethod
     def _moments(
-        self, x: Tensor, x_var: Tensor | None, weight_var: Tensor, bias_var: Tensor | None = None
+        self, product: Convolve, x: Tensor, x_var: Tensor | None, weight_var: Tensor, bias_var: Tensor | None
     ) -> Moments:
         """The exact moments of each output, for independent inputs and parameters."""
 
@@ -94,26 +100,26 @@ class BayesLinear(BayesLayer, nn.Linear):
             whole batch. Gradients are less noisy, for the price of a second product.
     """
 
-    def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(x, weight, bias)
 
     def _moments(
-        self, x: Tensor, x_var: Tensor | None, weight_var: Tensor, bias_var: Tensor | None = None
+        self, product: Convolve, x: Tensor, x_var: Tensor | None, weight_var: Tensor, bias_var: Tensor | None
     ) -> Moments:
         return linear_moments(x, x_var, self.weight, self.bias, weight_var=weight_var, bias_var=bias_var)
 
 
-class BayesConv2d(BayesLayer, nn.Conv2d):
-    """An `nn.Conv2d` with Gaussian weights. It takes the same arguments, and the keywords of `BayesLinear`.
+class BayesConvolution(BayesLayer):
+    """With `local_reparam`, each output has its exact distribution, but pixels do not share their noise."""
 
-    With `local_reparam`, each output has its exact distribution, but pixels no longer share their noise.
-    """
+    padding_mode: Any
+    _conv_forward: Any
 
-    def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return self._conv_forward(x, weight, bias)
 
     def _moments(
-        self, x: Tensor, x_var: Tensor | None, weight_var: Tensor, bias_var: Tensor | None = None
+        self, product: Convolve, x: Tensor, x_var: Tensor | None, weight_var: Tensor, bias_var: Tensor | None
     ) -> Moments:
         if x_var is not None:
             if self.padding_mode != "zeros":
@@ -122,7 +128,50 @@ class BayesConv2d(BayesLayer, nn.Conv2d):
                 )
             x, x_var = mean_and_var(x, x_var)
             x_var = x_var.masked_fill(x_var < 0, torch.nan)
-        return layer_moments(x, x_var, self.weight, self.bias, weight_var, bias_var, self._product)
+        return layer_moments(x, x_var, self.weight, self.bias, weight_var, bias_var, product)
+
+
+class BayesTransposedConvolution(BayesConvolution):
+    _output_padding: Any
+    kernel_size: Any
+    stride: Any
+    padding: Any
+    dilation: Any
+    groups: int
+
+    def forward(self, input: Tensor | Moments, output_size: list[int] | None = None) -> Any:
+        return self._emit(functools.partial(self._product, output_size=output_size), *self._split(input))
+
+    def _product(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, output_size: list[int] | None = None
+    ) -> Tensor:
+        stride, padding, kernel, dilation = self.stride, self.padding, self.kernel_size, self.dilation
+        extra = self._output_padding(x, output_size, stride, padding, kernel, len(kernel), dilation)
+        return _TRANSPOSED[len(kernel)](x, weight, bias, stride, padding, extra, self.groups, dilation)
+
+
+class BayesConv1d(BayesConvolution, nn.Conv1d):
+    """An `nn.Conv1d` with Gaussian weights. It also takes the keywords of `BayesLinear`."""
+
+
+class BayesConv2d(BayesConvolution, nn.Conv2d):
+    """An `nn.Conv2d` with Gaussian weights. It also takes the keywords of `BayesLinear`."""
+
+
+class BayesConv3d(BayesConvolution, nn.Conv3d):
+    """An `nn.Conv3d` with Gaussian weights. It also takes the keywords of `BayesLinear`."""
+
+
+class BayesConvTranspose1d(BayesTransposedConvolution, nn.ConvTranspose1d):
+    """An `nn.ConvTranspose1d` with Gaussian weights. It also takes the keywords of `BayesLinear`."""
+
+
+class BayesConvTranspose2d(BayesTransposedConvolution, nn.ConvTranspose2d):
+    """An `nn.ConvTranspose2d` with Gaussian weights. It also takes the keywords of `BayesLinear`."""
+
+
+class BayesConvTranspose3d(BayesTransposedConvolution, nn.ConvTranspose3d):
+    """An `nn.ConvTranspose3d` with Gaussian weights. It also takes the keywords of `BayesLinear`."""
 
 
 def add_posterior(layer: BayesLayer, prior_var: float, initial_var: float, local_reparam: bool) -> None:

@@ -1,16 +1,27 @@
 """Making a trained model variational, in place. Every check comes before the first change."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
 from uqkernels._core import torch_internals
-from uqkernels.nn.bayes import BayesConv2d, BayesLayer, BayesLinear, add_posterior
+from uqkernels.nn.bayes import (
+    BayesConv1d,
+    BayesConv2d,
+    BayesConv3d,
+    BayesConvTranspose1d,
+    BayesConvTranspose2d,
+    BayesConvTranspose3d,
+    BayesLayer,
+    BayesLinear,
+    add_posterior,
+)
 from uqkernels.nn.eve import EVE
-from uqkernels.nn.variational import Model, check_model, check_variances
+from uqkernels.nn.variational import Model, Variational, check_model, check_variances
+from uqkernels.nn.weights import product_weights, warn_of_certain
 
 # The first product of each kind of feed-forward block. Classes are named, so that none need be imported.
 _FIRST_PRODUCTS = {
@@ -23,7 +34,17 @@ _TRANSPOSED_LINEAR = "transformers.pytorch_utils.Conv1D"
 
 # Exact types: a subclass may compute something else, or never be called. nn.MultiheadAttention's out_proj is
 # one, and only its parameters are read.
-_BAYESIAN: dict[type, type[BayesLayer]] = {nn.Linear: BayesLinear, nn.Conv2d: BayesConv2d}
+_BAYESIAN: dict[type, type[BayesLayer]] = {
+    nn.Linear: BayesLinear,
+    nn.Conv1d: BayesConv1d,
+    nn.Conv2d: BayesConv2d,
+    nn.Conv3d: BayesConv3d,
+    nn.ConvTranspose1d: BayesConvTranspose1d,
+    nn.ConvTranspose2d: BayesConvTranspose2d,
+    nn.ConvTranspose3d: BayesConvTranspose3d,
+}
+# Every stored state of a converted model has variances for these. For the other kinds it may have none.
+_ALWAYS_CONVERTED = (nn.Linear, nn.Conv2d)
 
 
 def to_eve(
@@ -60,7 +81,8 @@ def to_eve(
         if getattr(module, "chunk_size_feed_forward", 0):
             raise ValueError(f"{path!r} has a chunk_size_feed_forward, and each chunk would count as a use")
     linears = {path: modules[path] for path, _, _ in sites}
-    _check_plain(model, linears)
+    for objection in _objections(model, linears).values():
+        raise ValueError(objection)
     options = {"prior_var": prior_var, "initial_var": initial_var, "log_var_bounds": log_var_bounds}
     replacements = {linear: _as_eve(path, linear, options) for path, linear in linears.items()}
     for path, block, name in sites:
@@ -77,31 +99,90 @@ def to_bayes(
     initial_var: float = 1e-5,
     local_reparam: bool = False,
 ) -> Model:
-    """Turn each trainable `nn.Linear` and `nn.Conv2d` into a `BayesLinear` or a `BayesConv2d`.
+    """Give each trainable linear layer and convolution Gaussian weights. Returns `model`, changed in place.
 
     The trained parameters become the means, so the "mean" mode computes what the model did before. Frozen
-    layers, subclasses and the projections of `nn.MultiheadAttention` stay certain. Returns `model`, changed
-    in place.
+    layers, embeddings and norms stay certain. A warning names any other layer with weights that does, such
+    as a subclass, a recurrent layer or `nn.MultiheadAttention`.
 
     Args:
         exclude: paths of modules to leave as they are, with everything inside them.
         prior_var, initial_var, local_reparam: as in `BayesLinear`.
     """
     check_variances(prior_var, initial_var)
-    layers = {
-        path: module
-        for path, module in _included(model, exclude).items()
-        if type(module) in _BAYESIAN and module.weight.requires_grad
-    }
+    modules = _included(model, exclude)
+    layers = {path: x for path, x in modules.items() if _bayesian(x) and x.weight.requires_grad}
+    objections = _objections(model, layers)
+    for path, objection in objections.items():
+        if isinstance(layers.pop(path), _ALWAYS_CONVERTED):
+            raise ValueError(objection)
     if not layers:
-        raise ValueError("model has no trainable nn.Linear or nn.Conv2d left to convert")
-    _check_plain(model, layers)
-    for layer in set(layers.values()):
-        # Changing the class keeps the layer's hooks, and every reference to it or to its parameters.
-        layer.__class__ = _BAYESIAN[type(layer)]
-        add_posterior(layer, prior_var, initial_var, local_reparam)
-    _close_fast_paths(model, set(layers.values()))
+        cause = "".join(f". {objection}" for objection in list(objections.values())[:1])
+        raise ValueError(f"model has no trainable linear layer or convolution left to convert{cause}")
+    converted = set(layers.values())
+    for layer in converted:
+        _make_bayesian(layer, prior_var, initial_var, local_reparam)
+    _close_fast_paths(model, converted)
+    optional = {layer for layer in converted if not isinstance(layer, _ALWAYS_CONVERTED)}
+    for module in model.modules() if optional else ():
+        if module in optional:
+            module.follows_checkpoint = True  # type: ignore[assignment]
+        elif not optional.isdisjoint(module.modules()):
+            module.register_load_state_dict_pre_hook(follow_checkpoint)
+    warn_of_certain(
+        {
+            path: module
+            for path, module in modules.items()
+            if not isinstance(module, Variational) and any(x.requires_grad for x in product_weights(module))
+        },
+        "to_bayes left these layers certain: {}. It converts plain linear layers and convolutions whose "
+        "weights are their own, untied and unpruned. List a layer in exclude to accept that.",
+        stacklevel=2,
+    )
     return model
+
+
+def follow_checkpoint(model: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
+    """Before a load: a converted model's state may have variances for `_ALWAYS_CONVERTED` layers alone.
+
+    The others were trained as ordinary layers, and become those again until a state has variances for them.
+    A state with no variance at all, or with some of theirs, lacks keys in the usual way.
+    """
+    modules: dict[str, Any] = dict(model.named_modules(prefix=prefix[:-1], remove_duplicate=False))
+    stored = {x for path, x in modules.items() if f"{path}.weight".lstrip(".") in state}
+    varied = {x for path, x in modules.items() if f"{path}.weight_log_var".lstrip(".") in state}
+    optional = {path: x for path, x in modules.items() if x in stored and hasattr(x, "follows_checkpoint")}
+    if not (bayesian := [x for x in varied if isinstance(x, BayesLayer)]):
+        return
+    if returning := varied.intersection(optional.values()):
+        for layer in returning.difference(bayesian):
+            _make_bayesian(layer, layer.prior_var, layer.initial_var, layer.local_reparam)
+            layer.mode = bayesian[0].mode
+        return
+    certain = {path: x for path, x in optional.items() if isinstance(x, BayesLayer)}
+    for layer in set(certain.values()):
+        del layer.weight_log_var, layer.bias_log_var
+        layer.__class__ = type(layer).__bases__[-1]
+    warn_of_certain(
+        certain,
+        "the checkpoint has no variances for these layers, so they are certain, as when it was saved: {}. "
+        "Make the optimizer after loading. To give them variances, call to_bayes again.",
+        stacklevel=1,
+    )
+
+
+def _bayesian(module: nn.Module) -> type[BayesLayer] | None:
+    if _qualified(type(module)) == _TRANSPOSED_LINEAR:
+        from uqkernels.nn.gpt2 import BayesGPT2Linear
+
+        return BayesGPT2Linear
+    return _BAYESIAN.get(type(module))
+
+
+def _make_bayesian(layer: Any, prior_var: float, initial_var: float, local_reparam: bool) -> None:
+    """Changing the class keeps the layer's hooks, and every reference to it or to its parameters."""
+    layer.__class__ = _bayesian(layer)
+    add_posterior(layer, prior_var, initial_var, local_reparam)
 
 
 def _included(model: nn.Module, exclude: Iterable[str]) -> dict[str, Any]:
@@ -118,24 +199,28 @@ def _included(model: nn.Module, exclude: Iterable[str]) -> dict[str, Any]:
     return {path: module for path, module in modules.items() if module not in excluded}
 
 
-def _check_plain(model: nn.Module, layers: dict[str, Any]) -> None:
-    """Each layer runs its class's forward, on plain parameters that belong to no other module."""
+def _objections(model: nn.Module, layers: dict[str, Any]) -> dict[str, str]:
+    """Why not, for each layer that does not run its class's forward on plain parameters of its own."""
     owners = defaultdict(list)
     for path, module in model.named_modules():
         for parameter in module.parameters(recurse=False):
             owners[id(parameter)].append((path, module))
-    for path, layer in layers.items():
-        remedy = f"Leave it out with exclude=[{path!r}]."
+
+    def causes(layer: nn.Module) -> Iterator[str]:
         if "forward" in vars(layer):
-            raise ValueError(f"{path!r} has a patched forward, which would bypass the conversion. {remedy}")
+            yield "has a patched forward, which would bypass the conversion"
         for x in (getattr(layer, "weight", None), getattr(layer, "bias", None)):
             if x is not None and type(x) is not nn.Parameter:
-                raise ValueError(f"{path!r} has a pruned, parametrized or quantized weight. {remedy}")
+                yield "has a pruned, parametrized or quantized weight"
             for other, module in owners[id(x)]:
                 if module is not layer:
-                    raise ValueError(
-                        f"{path!r} is tied to {other!r}, and converting would undo that. {remedy}"
-                    )
+                    yield f"is tied to {other!r}, and converting would undo that"
+
+    return {
+        path: f"{path!r} {cause}. Leave it out with exclude=[{path!r}]."
+        for path, layer in layers.items()
+        if (cause := next(causes(layer), None))
+    }
 
 
 @torch.no_grad()

@@ -1,7 +1,6 @@
 """Independent Gaussian noise on each element of a model's parameters."""
 
 import copy
-import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from uqkernels._core.data import Distributed
-from uqkernels._core.precision import variance_dtype, widened
+from uqkernels._core.precision import variance_dtype
 from uqkernels.curvature.fit import fit_diagonal
 from uqkernels.curvature.options import Options
 from uqkernels.forms.diagonal import Diagonal
@@ -19,13 +18,9 @@ from uqkernels.ops.variances import RankOne, Variance, expanded
 from uqkernels.posteriors.base import Origin, Posterior
 from uqkernels.posteriors.sources.bayes import bayes_variances
 from uqkernels.posteriors.sources.ivon import ivon_variances
+from uqkernels.posteriors.sources.relative import relative_variances
 from uqkernels.posteriors.sources.swag import SWAG, swag_variances
 from uqkernels.tracing.call import Output
-from uqkernels.tracing.names import class_name
-
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-_GPT2_LINEAR = "transformers.pytorch_utils.Conv1D"
-_PROJECTIONS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
 
 
 class DiagonalPosterior(Posterior):
@@ -51,21 +46,11 @@ class DiagonalPosterior(Posterior):
 
     @classmethod
     def relative(cls, model: nn.Module, scale: float) -> "DiagonalPosterior":
-        """A standard deviation of `scale` times |w| on each linear and convolution weight.
+        """A standard deviation of `scale` times |w| on each weight but those of norms and embeddings.
 
         This probes the model's sensitivity to its weights. It is not fitted to any data.
         """
-        if not (math.isfinite(scale) and scale >= 0):
-            raise ValueError(f"scale must be finite and not negative, got {scale}")
-        chosen = {id(weight) for module in model.modules() for weight in _product_weights(module)}
-        variances = {
-            name: (scale * widened(parameter.detach())).square()
-            for name, parameter in model.named_parameters()
-            if id(parameter) in chosen
-        }
-        if not variances:
-            raise ValueError("model has no linear or convolution weights")
-        return cls(variances)
+        return cls(relative_variances(model, scale))
 
     @classmethod
     def fit_laplace(
@@ -214,13 +199,6 @@ class _Expanded(Mapping[str, Tensor]):
 
     def __repr__(self) -> str:
         return repr(dict(self))
-
-
-def _product_weights(module: nn.Module) -> list[Any]:
-    if isinstance(module, nn.MultiheadAttention):
-        return [getattr(module, name) for name in _PROJECTIONS]
-    is_product = isinstance(module, (nn.Linear, *_CONVOLUTIONS)) or class_name(module) == _GPT2_LINEAR
-    return [module.weight] if is_product else []
 
 
 def _checked_copy(name: str, var: Tensor) -> Tensor:

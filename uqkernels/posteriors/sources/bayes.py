@@ -23,7 +23,7 @@ def bayes_variances(model: nn.Module, subset: Subset) -> dict[str, Tensor]:
     }
     if not variances:
         where = "subset" if log_vars else "model"
-        raise ValueError(f"{where} has no BayesLinear or BayesConv2d layer. to_bayes converts a model.")
+        raise ValueError(f"{where} has no BayesLinear or Bayes convolution. to_bayes converts a model.")
     return variances
 
 

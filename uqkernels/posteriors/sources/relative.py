@@ -1,0 +1,30 @@
+"""Variances in proportion to the squares of the weights."""
+
+import math
+
+from torch import Tensor, nn
+
+from uqkernels._core.precision import widened
+from uqkernels.nn.variational import check_model
+from uqkernels.nn.weights import is_packed, product_weights, warn_of_certain
+
+
+def relative_variances(model: nn.Module, scale: float) -> dict[str, Tensor]:
+    check_model(model)
+    if not (math.isfinite(scale) and scale >= 0):
+        raise ValueError(f"scale must be finite and not negative, got {scale}")
+    weights = {id(x) for module in model.modules() for x in product_weights(module)}
+    chosen = {name: x for name, x in model.named_parameters() if id(x) in weights and x.is_floating_point()}
+    if not chosen:
+        raise ValueError("model has no weight matrix or convolution among its floating-point parameters")
+    left = weights - set(map(id, chosen.values()))
+    warn_of_certain(
+        {
+            path: module
+            for path, module in model.named_modules()
+            if is_packed(module) or not left.isdisjoint(map(id, product_weights(module)))
+        },
+        "these layers stay certain, as their weights are quantized, complex or no parameters: {}.",
+        stacklevel=3,
+    )
+    return {name: (scale * widened(x.detach())).square() for name, x in chosen.items()}
