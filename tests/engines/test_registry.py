@@ -81,7 +81,7 @@ def test_operands_must_be_independent():
 WRONG = {
     "a tuple": (lambda x: tuple(exp(x)), "returned a tuple"),
     "no variance": (lambda x: Moments(x.mean.exp(), None), "no variance"),
-    "a number": (lambda x: Moments(x.mean.exp(), 1.0), "unusable"),
+    "a string": (lambda x: Moments(x.mean.exp(), "1.0"), "unusable"),
     "unequal shapes": (lambda x: Moments(x.mean.exp(), x.var[:3]), "unusable"),
     "another shape": (lambda x: Moments(*(t.flatten() for t in exp(x))), "another result"),
     "another dtype": (lambda x: Moments(*(t.double() for t in exp(x))), "another result"),

@@ -174,7 +174,7 @@ def test_the_callers_denormals_survive_a_call():
         (torch.ones(3, 4, dtype=torch.float16), TypeError),
         (torch.ones(3, 4, dtype=torch.int64), TypeError),
         (torch.ones(3, 4).to_sparse(), TypeError),
-        (0.5, TypeError),
+        ("0.5", TypeError),
     ],
 )
 def test_a_bad_second_argument_is_named(op, var, error):
