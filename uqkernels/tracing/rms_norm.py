@@ -46,9 +46,9 @@ class Normalized:
 
 def recognise(func: Callable, args: tuple, kwargs: dict[str, Any]) -> Tensor | None:
     """The result of one of the `STEPS`, or None if this call is no part of a norm."""
-    if not args or "input" in kwargs:
+    if not args:
         return None
-    found = STEPS[func](*args, **kwargs)
+    found = STEPS[func](*args, **{name: x for name, x in kwargs.items() if name != "out"})
     if not isinstance(found, (Squares, Statistic)):
         return found
     like = found.x.mean
@@ -65,7 +65,7 @@ def _form(x: Any) -> Any:
 
 def _number(x: Any) -> float:
     """`x`, or NaN unless it is a certain number."""
-    if type(x) is Tensor and x.dim() == 0 and not torch_internals.is_fake(x):
+    if type(x) is Tensor and x.dim() == 0 and not (x.requires_grad or torch_internals.is_fake(x)):
         return float(x)
     return x if type(x) in (int, float) else math.nan
 

@@ -49,7 +49,7 @@ class Deferred(Value):
 
     def __init__(self, like: Tensor, func: Callable, args: tuple, kwargs: dict[str, Any], form: Any) -> None:
         self.mean, self.form = like, form
-        self._call: Any = func, *replace(Traced, Traced.peek, (args, kwargs))
+        self._call: Any = func, *replace(Tensor, _as_it_is_now, (args, kwargs))
         self._result: Value | None = None
 
     def result(self, owner: Owner) -> Value:
@@ -57,6 +57,10 @@ class Deferred(Value):
             call = replace(Value, lambda value: Traced(owner, value), self._call)
             self._result, self._call, self.form = owner.compute(*call).read(), None, None
         return self._result
+
+
+def _as_it_is_now(x: Tensor) -> Any:
+    return x.peek() if isinstance(x, Traced) else x.clone()
 
 
 def deferred(like: Tensor, func: Callable, *args: Any, form: Any = None, **kwargs: Any) -> "Traced":
