@@ -153,6 +153,19 @@ def warped(m, x):
     return F.grid_sample(x, grid, align_corners=False).mean(2).flatten(1)
 
 
+def spectral(m, x):
+    spectrum, out = torch.fft.rfft(m.layer(x)), torch.zeros(len(x), 2, 3, dtype=torch.complex128)
+    out[..., :2] = spectrum[..., :2] * torch.view_as_complex(m.filter) + m.layer(x)[..., 2:] * 1j
+    turned = (out * torch.polar(x[..., 1:].abs(), x[..., 1:])).tanh() / (2 + spectrum.abs())
+    return torch.fft.irfft(turned).sum(1)[:, :2] + (turned @ out.mH).imag[:, 0]
+
+
+def graph(m, x):
+    edges = (torch.eye(3).roll(1, 0) + torch.eye(3)).to(x.dtype).to_sparse()
+    h = (edges @ m.layer(x.to_sparse())).tanh()
+    return torch.mm(edges, h) @ edges + h * h.new_tensor([1, 2, 3]) + h.new(3).fill_(1)
+
+
 def mixture(family, **sizes):
     sizes |= {"intermediate_size": 8, "num_key_value_heads": 1, "num_experts_per_tok": 2}
     return hugging_face(family, "CausalLM", **sizes)
@@ -206,6 +219,12 @@ LAYERS = {
     "unrolled": lambda: on(Net(unrolled, layer=nn.Linear(2, 2)), 3, 4, 2),
     "more keys": attention_with_more_keys,
     "position bias": lambda: on(Net(biased, layer=nn.Linear(4, 4), table=(3, 2)), 3, 6, 4),
+    "spectral": lambda: on(Net(spectral, layer=nn.Linear(4, 4), filter=(2, 2)), 3, 2, 4),
+    "graph": lambda: on(Net(graph, layer=nn.Linear(4, 3)), 3, 4),
+    "prototypes": lambda: on(Net(lambda m, x: torch.cdist(m.a(x), m.w), a=nn.Linear(4, 3), w=(2, 3)), 3, 4),
+    "orthogonal": lambda: on(
+        nn.Sequential(parametrizations.orthogonal(nn.Linear(3, 3)), nn.Linear(3, 2)), 4, 3
+    ),
     "warped": lambda: on(Net(warped, layer=nn.Linear(6, 6)), 3, 1, 3, 2),
 }
 PUBLISHED = {

@@ -182,7 +182,7 @@ LOSSES = {name: escape for name, escape in ESCAPES.items() if name not in ("comp
     "unlisted in-place function": lambda x: (x + 1).erfinv_(),
     "write under an unlisted view": lambda x: ((y := x + 1).diagonal().mul_(2), y)[1],
     "strides": lambda x: x.as_strided((2,), (1,)),
-    "complex": torch.fft.fft,
+    "sparse": lambda x: x.to_sparse().to_dense(),
     "read as a number": lambda x: F.leaky_relu(x, x.sum()),
 }
 

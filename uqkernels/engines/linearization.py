@@ -9,11 +9,12 @@ from torch import Tensor
 
 from uqkernels._core.trees import find, replace
 from uqkernels.tracing.errors import Refusal
-from uqkernels.tracing.tables import spellings
+from uqkernels.tracing.tables import getters, spellings
 from uqkernels.tracing.trace import Trace, Value
 
 # These reach the memory of their operand, where its derivatives are not.
 _READS_MEMORY = frozenset(spellings("as_strided as_strided_scatter as_subclass numpy __array__ __dlpack__"))
+_PARTS = frozenset(getters("real imag H mH"))
 
 # To first order these change nothing. That includes `detach`: noise in a weight passes through it.
 IDENTITIES = frozenset(spellings("contiguous clone detach"))
@@ -46,7 +47,7 @@ class Bound:
         writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
         if writes or name in ("__ipow__", "__imod__", "__ifloordiv__", "__set__"):
             raise Refusal("there is no rule for it in place. Write the step out of place.")
-        if name == "__get__" or func in _READS_MEMORY:
+        if (name == "__get__" and func not in _PARTS) or func in _READS_MEMORY:
             raise Refusal("it reads the memory of an uncertain value.")
         if kwargs.get("max_norm") is not None:
             raise Refusal("max_norm rewrites the weight during the forward pass.")
@@ -72,16 +73,20 @@ def ordinary(tensor: Tensor) -> Tensor:
 
 
 def continuous_results(result: Any) -> list[Tensor]:
-    """The floating-point tensors of a result. Masks and indices are constant to first order."""
+    """The real and complex tensors of a result. Masks and indices are constant to first order."""
     results = result if isinstance(result, (tuple, list)) else [result]
     if not all(isinstance(x, Tensor) for x in results):
         raise Refusal("an uncertain value cannot be read as a Python value.")
-    if any(x.is_complex() or x.is_nested or x.layout != torch.strided for x in results):
-        raise Refusal("an uncertain value must stay real and dense.")
-    return [x for x in results if x.is_floating_point()]
+    if any(x.is_nested or x.layout != torch.strided for x in results):
+        raise Refusal("an uncertain value must stay dense.")
+    return [x for x in results if _is_continuous(x)]
 
 
 def with_values(result: Any, values: list[Any]) -> Any:
-    """`result`, with `values` in place of its floating-point tensors."""
+    """`result`, with `values` in place of its continuous tensors."""
     remaining = iter(values)
-    return replace(Tensor, lambda x: next(remaining) if x.is_floating_point() else x, result)
+    return replace(Tensor, lambda x: next(remaining) if _is_continuous(x) else x, result)
+
+
+def _is_continuous(x: Tensor) -> bool:
+    return x.is_floating_point() or x.is_complex()

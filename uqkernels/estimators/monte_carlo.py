@@ -132,9 +132,10 @@ class _Passes(TorchFunctionMode):
         if func in BACKWARD and not self._has_graph:
             raise _NeedsGraph
         if self._samples and self._only in (None, func):
-            tensors = find(Tensor, (args, kwargs))
-            if any(id(x) in self._samples or self._aliases.behind(x) for x in tensors):
-                args, kwargs = replace(Tensor, self._swap, (args, kwargs))
+            for x in find(Tensor, (*args, *kwargs.values()) if kwargs else args):
+                if id(x) in self._samples or self._aliases.behind(x):
+                    args, kwargs = replace(Tensor, self._swap, (args, kwargs))
+                    break
         return func(*args, **(kwargs or {}))
 
 

@@ -11,7 +11,7 @@ from uqkernels._core import torch_internals
 from uqkernels.tracing.errors import Refusal
 from uqkernels.tracing.ragged import RAGGED
 from uqkernels.tracing.recurrent import RECURRENT
-from uqkernels.tracing.tables import spellings
+from uqkernels.tracing.tables import by_spelling, spellings
 from uqkernels.tracing.traced import Traced, deferred
 
 
@@ -55,6 +55,23 @@ def batch_norm(
     scale = (running_var + eps).rsqrt()
     out = (input - running_mean.view(channels)) * (scale if weight is None else scale * weight).view(channels)
     return (out if bias is None else out + bias.view(channels)).to(input.dtype)
+
+
+def _sparse_product(input: Tensor, other: Tensor) -> Tensor:
+    """A sparse matrix, such as a graph's, on either side."""
+    if isinstance(input, Traced):
+        return _sparse_product(other.t(), input.reshape(-1, len(other)).T).T.reshape(*input.shape[:-1], -1)
+    if input.dim() != 2:
+        return input.to_dense() @ other
+    columns = other[:, None] if other.dim() == 1 else other.movedim(-2, 0)
+    product = torch.sparse.mm(input, columns.flatten(1)).unflatten(1, columns.shape[1:])
+    return product[:, 0] if other.dim() == 1 else product.movedim(0, -2)
+
+
+def _sparse_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """The factors of a weight's gradient are dense."""
+    input, weight = (x if isinstance(x, Traced) else x.to_dense() for x in (input, weight))
+    return F.linear(input, weight, bias)
 
 
 def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
@@ -177,3 +194,6 @@ COMPOSITES: dict[Callable, Callable] = {
     F.batch_norm: batch_norm,
     F.multi_head_attention_forward: multi_head_attention,
 }
+
+# For calls with a certain operand that is sparse.
+SPARSE = by_spelling({"matmul __matmul__ mm spmm": _sparse_product, "linear": _sparse_linear})

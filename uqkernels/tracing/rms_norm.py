@@ -53,7 +53,8 @@ def recognise(func: Callable, args: tuple, kwargs: dict[str, Any]) -> Tensor | N
         return found
     like = found.x.mean
     # Autocast gives some of these steps another dtype.
-    if like.numel() == 0 or like.dim() == 0 or (like.element_size() < 4 and torch.is_autocast_enabled()):
+    is_autocast = like.element_size() < 4 and torch.is_autocast_enabled()
+    if like.numel() == 0 or like.dim() == 0 or like.is_complex() or is_autocast:
         return None
     like = like.narrow(found.dim, 0, 1) if isinstance(found, Statistic) else like
     return deferred(like, func, *args, form=found, **kwargs)

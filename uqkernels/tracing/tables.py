@@ -39,6 +39,7 @@ METADATA = frozenset(
     + spellings("size dim ndimension numel nelement __len__ stride is_contiguous element_size get_device")
     + spellings("is_floating_point is_complex _nested_tensor_from_mask_left_aligned")
     + spellings("empty_like zeros_like ones_like full_like new_empty new_zeros new_ones new_full")
+    + spellings("new new_tensor")
 )
 
 # Methods that read only the shape, dtype or device of their other tensors.

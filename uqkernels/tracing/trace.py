@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -16,7 +17,7 @@ from uqkernels._core.torch_internals import storage_id, transform_level
 from uqkernels._core.trees import find, replace
 from uqkernels.tracing import aliases, derivatives, rms_norm
 from uqkernels.tracing.call import Call
-from uqkernels.tracing.composites import COMPOSITES, RANDOM
+from uqkernels.tracing.composites import COMPOSITES, RANDOM, SPARSE
 from uqkernels.tracing.errors import Refusal, UnsupportedOpError, unsupported
 from uqkernels.tracing.randomness import DRAWS, gaussian_draw
 from uqkernels.tracing.replica import replicate
@@ -74,7 +75,7 @@ class Trace(TorchFunctionMode, ABC):
         """`parameters` holds the value of each uncertain parameter, by the parameter's id."""
         super().__init__()
         self._rules, self._has_ended, self._defers = rules, False, True
-        self._level = transform_level()
+        self._level, self._has_complex = transform_level(), False
         self._parameters = {key: Traced(self, x, Memory(is_parameter=True)) for key, x in parameters.items()}
         self._weights = {id(x.value.mean): x for x in self._parameters.values()}
         self._aliases = aliases.Aliases(x.mean for x in parameters.values())
@@ -124,7 +125,7 @@ class Trace(TorchFunctionMode, ABC):
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        is_uncertain = has_parameter = False
+        is_uncertain = has_parameter = has_sparse = False
         if func in DRAWS and DRAWS[func](*args, **kwargs):
             if func is not gaussian_draw or func not in self._rules:
                 raise unsupported(func, _NOISE, self._models)
@@ -132,6 +133,7 @@ class Trace(TorchFunctionMode, ABC):
         for tensor in find(Tensor, (*args, *kwargs.values())):
             if type(tensor) is not Traced:
                 has_parameter |= id(tensor) in self._parameters or self._is_alias(tensor)
+                has_sparse |= tensor.layout is not torch.strided
             elif tensor.owner is self:
                 is_uncertain = True
             else:
@@ -142,6 +144,8 @@ class Trace(TorchFunctionMode, ABC):
             except Refusal as refusal:
                 raise unsupported(func, str(refusal), self._models) from None
         if has_parameter or is_uncertain or func in RANDOM:
+            if has_sparse and func in SPARSE:
+                return SPARSE[func](*args, **kwargs)
             return self.dispatch(func, args, kwargs)
         if func in derivatives.BACKWARD and derivatives.lacks_graph(func, args):
             raise unsupported(func, derivatives.NO_GRAPH, self._models)
@@ -192,9 +196,14 @@ class Trace(TorchFunctionMode, ABC):
             return step
         values = replace(Traced, Traced.read, args)
         keywords = kwargs and replace(Traced, Traced.read, kwargs)
-        result = self._rules[func](*values, **keywords) if func in self._rules else NotImplemented
-        if result is NotImplemented:
+        # Rules are written for real numbers.
+        is_real = not (
+            self._has_complex and any(x.mean.is_complex() for x in find(Value, (values, keywords)))
+        )
+        result = self._rules[func](*values, **keywords) if is_real and func in self._rules else NotImplemented
+        if result is NotImplemented or (isinstance(result, Value) and result.mean.is_complex()):
             result, operands = self.without_rule(func, values, keywords), find(Traced, (args, kwargs))
+            self._has_complex |= any(x.mean.is_complex() for x in find(Value, [result]))
             return replace(Value, lambda value: Traced(self, value, _shared_memory(value, operands)), result)
         # As in torch, a function that has nothing to do returns the very tensor it was given.
         if args and result is values[0]:
@@ -212,6 +221,7 @@ class Trace(TorchFunctionMode, ABC):
             raise Refusal("an index, a size or a condition cannot be uncertain.")
         moved = self.move(move, replace(Traced, Traced.read, operands))
         base = operands[0]
+        self._has_complex |= isinstance(moved, Value) and moved.mean.is_complex()
         # Indexing with a tensor or a list copies.
         if func not in VIEWS or (func is Tensor.__getitem__ and _shared_memory(moved, [base]) is None):
             return Traced(self, moved)
@@ -250,7 +260,7 @@ class Trace(TorchFunctionMode, ABC):
     def _overwrite(self, target: Tensor, value: Traced) -> Traced:
         """Gives a certain tensor, and so each view of its memory, an uncertain value."""
         if (key := storage_id(target)) is None:
-            raise Refusal("an uncertain value must stay real and dense.")
+            raise Refusal("an uncertain value must stay dense.")
         if key in self._overwritten:
             self._cover(target).write(value.value)
         else:

@@ -52,7 +52,7 @@ def differentiate(func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
         if not out.requires_grad:
             raise Refusal(NO_DERIVATIVE)
         leading = [_leading(func, args, kwargs, x.shape, out.shape) for x in leaves]
-        is_slope = func in _POINTWISE and all(x.shape == out.shape for x in leaves)
+        is_slope = func in _POINTWISE and not out.is_complex() and all(x.shape == out.shape for x in leaves)
         values.append(Recorded(out.detach(), bound.operands, _pull(out, leaves, leading, is_slope)))
     return with_values(result, values)
 

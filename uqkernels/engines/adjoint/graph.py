@@ -124,6 +124,12 @@ def _only(gradients: list[Gradient], b: int) -> Gradient:
 
 def _merged(gradients: list[Gradient], node: Node, examples: int) -> Owned | None:
     """The sum of a node's gradients, if each element still has one owner."""
+    match gradients:
+        case [Split(grad=grad) as x] if examples > 1 and (grad.dtype, grad.device) == (
+            node.dtype,
+            node.device,
+        ):
+            return x
     owned = [x for x in gradients if isinstance(x, Owned)]
     all_owned = len(owned) == len(gradients)
     with_owners: Any = Split.whole

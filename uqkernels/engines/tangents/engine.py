@@ -49,7 +49,7 @@ class TangentsTrace(LinearizedTrace):
         return _moved(move, operands)
 
     def without_rule(self, func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
-        bound = Bound(func, args, kwargs)
+        bound = Bound(_distances if func is torch.cdist else func, args, kwargs)
         result = bound(*bound.leaves())
         if not (means := [x.detach() for x in continuous_results(result)]):
             return result
@@ -76,6 +76,11 @@ class TangentsTrace(LinearizedTrace):
             except RuntimeError:
                 raise Refusal(f"torch cannot differentiate it in forward mode: {error}") from error
         return with_values(result, list(map(Dual, means, tangents)))
+
+
+def _distances(x1: Tensor, x2: Tensor, p: float = 2, compute_mode: Any = None) -> Tensor:
+    """`torch.cdist` has neither a forward mode nor a second derivative."""
+    return torch.linalg.vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, dim=-1)
 
 
 @torch.enable_grad()
