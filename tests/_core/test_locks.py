@@ -1,8 +1,10 @@
 """A child that is forked while another thread predicts can predict too, and finds nothing half changed."""
 
 import os
+import re
 import signal
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ from torch.autograd import forward_ad
 from torch.overrides import wrap_torch_function
 
 from tests.engines.zoo import Net, everywhere
-from uqkernels._core import torch_internals
+from uqkernels._core import locks, torch_internals
 from uqkernels.predictor import Predictor
 
 pytestmark = [
@@ -31,14 +33,16 @@ def succeeds_in_a_child(check):
         os._exit(0 if is_right else 1)
 
 
-@pytest.mark.parametrize("method", ["mc", "tangents"])
+@pytest.mark.parametrize("method", ["mc", "tangents", "adjoint"])
 def test_a_fork_while_another_thread_predicts(method):
     inside, leave = threading.Event(), threading.Event()
 
     # To the tangents engine this is one function, which it calls in forward mode.
     @wrap_torch_function(lambda x: (x,))
     def waits(x):
-        if threading.current_thread() is busy and (method == "mc" or torch_internals.transform_active()):
+        if threading.current_thread() is busy and (
+            method != "tangents" or torch_internals.transform_active()
+        ):
             inside.set()
             leave.wait()
         return x.sin()
@@ -65,3 +69,10 @@ def test_a_fork_while_another_thread_predicts(method):
 def test_the_thread_that_forks_keeps_its_turn():
     with torch_internals.forward_mode_turn(), forward_ad.dual_level():
         assert succeeds_in_a_child(torch_internals.transform_active)
+
+
+def test_the_package_takes_no_other_lock():
+    home = Path(locks.__file__)
+    pattern = r"functools(\.| import .*)cached_property|threading(\.| import .*)(R?Lock|Condition|Semaphore)"
+    others = (path for path in home.parents[1].rglob("*.py") if path != home)
+    assert not [path for path in others if re.search(pattern, path.read_text("utf-8"))]

@@ -1,9 +1,22 @@
 """Locks on process-wide state that survive a fork."""
 
+import functools
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from functools import cached_property as cached_property
+else:
+
+    class cached_property(functools.cached_property):
+        """Before Python 3.12, all instances share one lock for it, which a forked child may find taken."""
+
+        def __init__(self, func: Callable) -> None:
+            super().__init__(func)
+            self.lock = nullcontext()
 
 
 class ForkSafeLock:

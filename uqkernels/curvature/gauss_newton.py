@@ -9,6 +9,7 @@ import functools
 import torch
 from torch import Tensor
 
+from uqkernels._core.locks import cached_property
 from uqkernels.curvature.linear_model import LinearBatch
 from uqkernels.curvature.passes import Passes
 from uqkernels.engines.tangents.dual import SAMPLES_PER_PASS
@@ -29,7 +30,7 @@ class GaussNewton:
     def zeros(self, count: int) -> Tensor:
         return torch.zeros(count, self.subspace.size, dtype=self.dtype, device=self.device)
 
-    @functools.cached_property
+    @cached_property
     def squared_norm(self) -> float:
         chunks = (chunk for x in self.parameters.values() for chunk in x.flatten().split(1 << 20))
         return sum(float(chunk.double().square().sum()) for chunk in chunks)
@@ -54,7 +55,7 @@ class GaussNewton:
             x.copy_(self.parameters[name])
         return batch.root.transpose(batch.targets - batch.jacobian.mean + batch.jacobian.push(weights)[1])
 
-    @functools.cached_property
+    @cached_property
     def refit(self) -> tuple[float, Tensor]:
         """‖z‖² and Gᵀz."""
         out = self.zeros(1)

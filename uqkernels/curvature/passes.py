@@ -1,6 +1,5 @@
 """Passes of a linear model over its training data, which must be the same on each."""
 
-import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from uqkernels._core.data import Batch, Data
+from uqkernels._core.locks import cached_property
 from uqkernels._core.torch_internals import leaves
 from uqkernels.curvature.linear_model import LinearBatch, LinearModel
 
@@ -67,7 +67,7 @@ class Passes:
         if not decisions:
             raise ValueError("loader has no target, so nothing to fit: it is empty, or every label is -100")
 
-    @functools.cached_property
+    @cached_property
     def loss(self) -> TrainingLoss:
         for _ in () if self._sums else self():
             pass

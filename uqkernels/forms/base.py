@@ -1,6 +1,5 @@
 """What an estimator may ask of a posterior."""
 
-import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -8,6 +7,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from uqkernels._core.locks import cached_property
 from uqkernels._core.precision import without_autocast
 from uqkernels._core.trees import find, replace
 from uqkernels.covariances import Covariance
@@ -109,7 +109,7 @@ class Form(ABC):
         device = next(iter(parameters.values())).device
         return self if self.tensors()[0].device == device else self.mapped(lambda x: x.to(device))
 
-    @functools.cached_property
+    @cached_property
     def _kept_draws(self) -> dict[int, dict[tuple[int, int], Tensor]]:
         return {}
 

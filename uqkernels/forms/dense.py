@@ -1,6 +1,5 @@
 """A covariance that is stored whole, as a square root."""
 
-import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from uqkernels._core.locks import cached_property
 from uqkernels._core.memory import parts
 from uqkernels.covariances import Blocks, Covariance
 from uqkernels.forms.base import Form, under_prior
@@ -109,7 +109,7 @@ class Dense(Form):
     def _variances(self, prior: float) -> Tensor:
         return under_prior(self._eigen[0], self.precision, prior).to(self.root.dtype)
 
-    @functools.cached_property
+    @cached_property
     def _eigen(self) -> tuple[Tensor, Tensor]:
         values, basis = torch.linalg.eigh(self.root.double() @ self.root.double().T)
         return values.clamp_min(0), basis.to(self.root.dtype)

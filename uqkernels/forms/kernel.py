@@ -1,12 +1,12 @@
 """A covariance in data space: that of a Gaussian process on the neural tangent kernel GGᵀ."""
 
-import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from uqkernels._core.locks import cached_property
 from uqkernels._core.trees import find
 from uqkernels.forms.base import Form
 from uqkernels.jacobians import terms
@@ -25,7 +25,7 @@ class Kernel(Form):
     precision: float
     ridge: float
 
-    @functools.cached_property
+    @cached_property
     def _tiles(self) -> Tiles:
         return terms.tiled({name: [terms.Terms(*x) for x in each] for name, each in self.terms.items()})
 
@@ -59,7 +59,7 @@ class Kernel(Form):
         kernel.diagonal().add_(ridge - self.ridge)
         return replace(self, lower=torch.linalg.cholesky(kernel), precision=precision, ridge=ridge)
 
-    @functools.cached_property
+    @cached_property
     def _eigen(self) -> tuple[Tensor, Tensor]:
         values, basis = torch.linalg.eigh(self.lower @ self.lower.T)
         return (values - self.ridge).clamp_min(0), basis

@@ -1,7 +1,6 @@
 """The model's Jacobian in a subspace of its parameters, on one batch."""
 
 import copy
-import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from types import MappingProxyType
@@ -10,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from uqkernels._core.locks import cached_property
 from uqkernels._core.precision import widened, without_autocast
 from uqkernels.engines.adjoint.engine import Recording
 from uqkernels.engines.adjoint.gradients import (
@@ -145,7 +145,7 @@ class Network(Jacobian):
     def __init__(self, subspace: Subspace, call: Call) -> None:
         self._subspace, self._call, self.inputs = subspace, call, call.inputs
 
-    @functools.cached_property
+    @cached_property
     def _recording(self) -> Recording:
         return Recording(self._call)
 

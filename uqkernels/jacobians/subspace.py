@@ -4,13 +4,13 @@ Parameters are laid end to end in vectors, [S, P]. Each is a block, and the weig
 last layer make one block together, [classes, features + 1].
 """
 
-import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from torch import Tensor, nn
 
+from uqkernels._core.locks import cached_property
 from uqkernels.tracing.call import named_parameters
 
 
@@ -31,7 +31,7 @@ class Subspace:
     def of(cls, parameters: Mapping[str, Tensor], is_head: bool = False, is_tied: bool = False) -> "Subspace":
         return cls({name: tuple(x.shape) for name, x in parameters.items()}, is_head, is_tied)
 
-    @functools.cached_property
+    @cached_property
     def blocks(self) -> dict[str, tuple[int, int]]:
         """Each block's shape as a matrix."""
         if self.is_head:
@@ -39,7 +39,7 @@ class Subspace:
             return {name: (classes, width + len(self.shapes) - 1)}
         return {name: (math.prod(x[:1]), math.prod(x[1:])) for name, x in self.shapes.items()}
 
-    @functools.cached_property
+    @cached_property
     def size(self) -> int:
         return sum(map(math.prod, self.blocks.values()))
 

@@ -1,7 +1,6 @@
 """One call of a model: its arguments, which of them are uncertain, and the tensor to describe."""
 
 import copy
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from uqkernels._core import torch_internals
+from uqkernels._core.locks import cached_property
 from uqkernels._core.precision import variance_dtype
 from uqkernels.moments import Moments
 from uqkernels.ops.operands import check_moments
@@ -59,7 +59,7 @@ class Call:
             GivenCaches(self._given_caches, bool(self.parameters)) if self._given_caches else Caches()
         )
 
-    @functools.cached_property
+    @cached_property
     def streams(self) -> dict[int, int]:
         """A stream of random numbers for each parameter and input, whatever else the posterior covers."""
         return {key: n for n, key in enumerate([*map(id, self.all_parameters), *self.inputs])}

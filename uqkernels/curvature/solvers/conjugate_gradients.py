@@ -4,12 +4,12 @@ Here ε ~ N(0, Λ) and z ~ N(0, I). The right side is formed once, so a loader m
 their search directions (block conjugate gradients, O'Leary, 1980), which removes S eigenvalues at a step.
 """
 
-import functools
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from uqkernels._core.locks import cached_property
 from uqkernels._core.precision import widened
 from uqkernels.curvature.evidence import Evidence, Hyperparameters
 from uqkernels.curvature.gauss_newton import finite
@@ -48,7 +48,7 @@ class ConjugateGradients(Solver):
             chosen, Drawn(self.operator.subspace, draws.mul_(chosen.scale**0.5)), residual, iterations
         )
 
-    @functools.cached_property
+    @cached_property
     def _factors(self) -> Factors:
         return Factors(self.operator, self.settings)
 

@@ -1,9 +1,8 @@
 """The diagonal Laplace approximation: a variance of 1 / (λ + the Gauss-Newton diagonal)."""
 
-import functools
-
 from torch import Tensor
 
+from uqkernels._core.locks import cached_property
 from uqkernels._core.precision import variance_dtype
 from uqkernels.curvature.evidence import Evidence, Measure
 from uqkernels.curvature.sizes import Sizes
@@ -25,7 +24,7 @@ class DiagonalSolver(Solver):
         }
         return Solution(chosen, Diagonal.of(dict(variances)))
 
-    @functools.cached_property
+    @cached_property
     def _diagonal(self) -> dict[str, Tensor]:
         per_sweep, most, seed, *_ = self.settings
         sums = {k: x.new_zeros(x.shape, dtype=variance_dtype(x)) for k, x in self.operator.parameters.items()}

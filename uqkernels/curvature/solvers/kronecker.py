@@ -9,13 +9,13 @@ That is exact wherever the sum is a Kronecker product, and a token without a gra
 effect. Any other parameter enters through its whole gradients G, as Σ GGᵀ and Σ GᵀG.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from uqkernels._core.locks import cached_property
 from uqkernels._core.memory import parts
 from uqkernels._core.precision import widened
 from uqkernels.curvature.evidence import Evidence, Hyperparameters, Measure, Refit
@@ -90,7 +90,7 @@ class Factors(Solver):
         }
         return Kronecker(self.operator.subspace, blocks)
 
-    @functools.cached_property
+    @cached_property
     def _blocks(self) -> dict[str, tuple]:
         """The eigenvectors of each block's two factors, and then their eigenvalues."""
         operator, (per_sweep, _, seed, *_) = self.operator, self.settings

@@ -1,9 +1,8 @@
 """The uncertain parameters of a model, as the moments engine carries them."""
 
-import functools
-
 from torch import Tensor
 
+from uqkernels._core.locks import cached_property
 from uqkernels.engines.moments import lineage
 from uqkernels.engines.moments.gaussian import Gaussian
 from uqkernels.ops.product import Weight
@@ -31,7 +30,7 @@ class Parameter(Gaussian):
         else:
             super().__init__(mean, self.stored, links)
 
-    @functools.cached_property
+    @cached_property
     def var(self) -> Tensor:  # type: ignore[override]
         return expanded(self.stored)
 

@@ -4,7 +4,6 @@ Their tangents would be S times as large as they are. So they keep where each el
 attention takes the tangents of a few queries at a time.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from uqkernels._core.locks import cached_property
 from uqkernels.engines.tangents import products
 from uqkernels.engines.tangents.dual import Dual
 from uqkernels.tracing.shapes import Move
@@ -35,7 +35,7 @@ class Gathered(Dual):
         positions = torch.arange(1, x.mean.numel() + 1, dtype=torch.int32, device=x.mean.device)
         return cls(x.mean, F.pad(x.tangent.reshape(x.count, -1), (1, 0)), positions.view(x.mean.shape))
 
-    @functools.cached_property
+    @cached_property
     def tangent(self) -> Tensor:
         return self.at(self.positions)
 
