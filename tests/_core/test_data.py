@@ -53,7 +53,7 @@ def test_a_mapping_keeps_its_labels():
     [
         ([], "no batches"),
         ([X], "inputs alone"),
-        ([{"input": X, "label": Y}], "'labels' key, got a mapping of 'input', 'label'"),
+        ([{"input": X, "y": Y}], "'labels' key, got a mapping of 'input', 'y'"),
         ([(X, X, Y)], "3 items"),
         ([(X, ["cat"] * 11)], "targets must be a tensor or numbers"),
         (TensorDataset(X, Y), "Wrap a dataset in a DataLoader"),

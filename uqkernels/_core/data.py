@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler, IterableDataset
 from tqdm.auto import tqdm
 
+from uqkernels._core.labels import TARGET_KEYS, NextTokens, inputs_and_targets, keywords_of, without_targets
 from uqkernels._core.torch_internals import leaves, map_leaves
 from uqkernels.moments import Moments
 
@@ -21,6 +22,9 @@ _LOADER_SETTINGS = (
     *("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context"),
     *("generator", "prefetch_factor", "persistent_workers"),
 )
+
+# So many batches wait for one whose ids show whether their labels are shifted.
+_MOST_WAITING = 16
 
 # True: every rank has the same loader, or one with a DistributedSampler. "sharded": each has its own part.
 Distributed = bool | Literal["sharded"]
@@ -37,7 +41,8 @@ class Data:
 
     Args:
         loader: yields `(inputs, targets)` pairs, mappings with a `labels` key, or bare inputs. `inputs` is
-            a tensor, a sequence of positional arguments, or a mapping of keyword arguments.
+            a tensor, a sequence of positional arguments, or a mapping of keyword arguments. A mapping's
+            labels mean what the model's own loss takes them to mean.
         labelled: whether targets are needed. They are then tensors, and otherwise None. A fit also needs
             every example, so a DataLoader's `drop_last` is then set aside.
         repeats: whether it will be read more than once, for which an iterator's batches must be kept.
@@ -63,7 +68,7 @@ class Data:
             )
         in_group = distributed and dist.is_available() and dist.is_initialized()
         self.rank, self.ranks = (dist.get_rank(), dist.get_world_size()) if in_group else (0, 1)
-        self.device = next((x.device for x in itertools.chain(model.parameters(), model.buffers())), None)
+        self.device, self._model, self._next_tokens = _device_of(model), model, NextTokens(model)
         self._labelled, self._passes = labelled, itertools.count()
         self._deals = self.ranks > 1 and distributed != "sharded"
         if self._deals and isinstance(loader, DataLoader) and isinstance(loader.sampler, DistributedSampler):
@@ -71,7 +76,7 @@ class Data:
         elif labelled and type(loader) is DataLoader:
             loader = _with_last_batch(loader)
         if repeats and isinstance(loader, Iterator):
-            loader = [_copied(self._parsed(item), None) for item in loader]
+            loader = [_copied(batch, None) for batch in self._read(loader)]
         self._loader, self._has_yielded = loader, False
 
     def batches(self, description: str | None = None) -> Iterator[Batch]:
@@ -83,8 +88,8 @@ class Data:
         if description is not None and self.rank == 0:
             source = tqdm(source, desc=description, disable=None, leave=False)
         count = checksum = 0
-        for count, item in enumerate(_seeded(source, next(self._passes)) if self._deals else source, 1):
-            batch = self._parsed(item)
+        source = _seeded(source, next(self._passes)) if self._deals else source
+        for count, batch in enumerate(self._read(source), 1):
             if self._deals:
                 checksum = _checksum(batch, checksum)
                 if (count - 1) % self.ranks != self.rank:
@@ -117,6 +122,27 @@ class Data:
             dist.all_gather_object(everyone, x)
         return everyone
 
+    def _read(self, items: Iterable[Any]) -> Iterator[Batch]:
+        tokens, waiting = self._next_tokens, list[Batch]()
+
+        def released() -> Iterator[Batch]:
+            tokens.are_shifted = bool(tokens.are_shifted) if waiting else tokens.are_shifted
+            while waiting:
+                batch = waiting.pop(0)
+                yield batch._replace(targets=tokens.targets(batch.targets))
+
+        for item in items:
+            batch = self._parsed(item)
+            if not tokens.concern(item, batch.kwargs, batch.targets):
+                yield from released()
+                yield batch
+                continue
+            tokens.observe(batch.kwargs, batch.targets)
+            waiting.append(_copied(batch, None))
+            if tokens.are_shifted is not None or len(waiting) == _MOST_WAITING:
+                yield from released()
+        yield from released()
+
     def _parsed(self, item: Any) -> Batch:
         if isinstance(item, Batch):
             return item
@@ -125,11 +151,9 @@ class Data:
             if len(item) not in (1, 2):
                 raise ValueError(f"loader must yield (inputs, targets) pairs, got {len(item)} items")
             inputs, targets = (*item, None)[:2]
-        args, kwargs = tuple(inputs) if _is_sequence(inputs) else (inputs,), {}
+        args, kwargs = tuple(inputs) if _is_sequence(inputs) else (inputs,), dict[str, Any]()
         if isinstance(inputs, Mapping):
-            args, kwargs = (), dict(inputs)
-            labels = kwargs.pop("labels", None)
-            targets = labels if targets is None else targets
+            args, (kwargs, targets) = (), inputs_and_targets(self._model, inputs, targets)
         if not self._labelled:
             return Batch(args, kwargs, None)
         if targets is None:
@@ -144,6 +168,42 @@ class Data:
             return Batch(args, kwargs, torch.tensor(numbers, dtype=torch.float64, device="cpu"))
         except (TypeError, ValueError, RuntimeError) as error:
             raise TypeError(f"targets must be a tensor or numbers, got {type(targets).__name__}") from error
+
+
+def arguments_of(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    """The model's own, from those of a call that may hold targets, or be one batch with named inputs."""
+    if len(args) != 1 or kwargs or isinstance(args[0], Tensor):
+        return args, kwargs if TARGET_KEYS.isdisjoint(kwargs) else without_targets(model, kwargs)
+    inputs, targets = (*args[0], None)[:2] if _is_pair(args[0]) else (args[0], None)
+    if not isinstance(inputs, Mapping):
+        return args, kwargs
+    given, named = inputs_and_targets(model, inputs, targets)[0], keywords_of(model)
+    # A model that takes the whole mapping as its one argument has no names for the entries.
+    if named.keys().isdisjoint(given) or any(
+        x.default is x.empty and x.name not in given for x in named.values()
+    ):
+        return args, kwargs
+    return (), _moved(given, model)
+
+
+def inputs_of_pair(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple | None:
+    """The positional arguments, if those of the call could be one `(inputs, targets)` pair."""
+    if len(args) != 1 or kwargs or not _is_pair(args[0]):
+        return None
+    return _moved(tuple(args[0][0]) if _is_sequence(args[0][0]) else (args[0][0],), model)
+
+
+def _is_pair(x: Any) -> bool:
+    return type(x) in (tuple, list) and len(x) in (1, 2) and not any(isinstance(y, Moments) for y in x[1:])
+
+
+def _moved(tree: Any, model: nn.Module) -> Any:
+    device = _device_of(model)
+    return map_leaves(lambda x: x.to(device) if isinstance(x, Tensor) else x, tree, Moments)
+
+
+def _device_of(model: nn.Module) -> torch.device | None:
+    return next((x.device for x in itertools.chain(model.parameters(), model.buffers())), None)
 
 
 def _is_sequence(x: Any) -> bool:
