@@ -2,7 +2,6 @@
 
 import copy
 import io
-import warnings
 
 import pytest
 import torch
@@ -213,12 +212,9 @@ def test_noise_that_was_fitted_in_other_units_is_not_used_in_silence(fit, tmp_pa
         posterior = FITS[fit](model, data, likelihood="regression", **there)
         posterior.save(tmp_path / "saved")
         predictor = uq.Predictor(model, posterior.load(tmp_path / "saved"), **here)
-        with pytest.warns(UserWarning, match="noise_var may be in other units"):
-            predictor(X)
-        with warnings.catch_warnings():
-            warnings.simplefilter("error")
-            predictor.calibrate(data)(X)
-            uq.Predictor(model, posterior, **there)(X)
+        with pytest.raises(ValueError, match="fitted to another output"):
+            predictor(X).interval()
+        uq.Predictor(model, posterior, **there)(X).interval()
 
 
 @kinds

@@ -95,9 +95,11 @@ def audit(predictor: Predictor, loader: Iterable[Any], *, num_samples: int = 64,
                 plain += _timed(run)[1]
             prediction, seconds = _timed(functools.partial(predictor, *args, **kwargs))
             spent += seconds
-            stacked = torch.stack([prediction.var, *halves])
+            dim = call.reading.class_dim
+            stacked = torch.stack([prediction.var.movedim(dim, -1), *halves])
             if prediction.indices is not None:
-                stacked = stacked.gather(-1, prediction.indices.expand(3, *prediction.indices.shape))
+                indices = prediction.indices.movedim(dim, -1)
+                stacked = stacked.gather(-1, indices.expand(3, *indices.shape))
             variances.append(stacked.reshape(3, -1).cpu().double())
     return _judge(predictor.method, torch.cat(variances, 1), spent / plain)
 

@@ -17,18 +17,27 @@ __all__ = ["DeepEnsemble", "MCDropout", "MeanNetwork", "Streamlining", "Temperat
 class MeanNetwork(Predictor):
     """The model's ordinary output, with zero variance. `calibrate` fits the noise and the abstention rule."""
 
-    def __init__(self, model: nn.Module, *, likelihood: str | None = None, output: Output = None) -> None:
-        super().__init__(model, None, Mean(), likelihood=likelihood, output=output)
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        likelihood: str | None = None,
+        output: Output = None,
+        class_dim: int | None = None,
+    ) -> None:
+        super().__init__(model, None, Mean(), likelihood=likelihood, output=output, class_dim=class_dim)
         self._settings = {"likelihood": likelihood}
 
 
 class TemperatureScaling(Predictor):
     """The logits over one temperature, which `calibrate` fits (Guo et al., 2017)."""
 
-    def __init__(self, model: nn.Module, *, likelihood: str, output: Output = None) -> None:
+    def __init__(
+        self, model: nn.Module, *, likelihood: str, output: Output = None, class_dim: int | None = None
+    ) -> None:
         if not likelihood_named(likelihood).has_logits:
             raise ValueError(f'likelihood must be "classification" or "multilabel", got {likelihood!r}')
-        super().__init__(model, None, Tempered(), likelihood=likelihood, output=output)
+        super().__init__(model, None, Tempered(), likelihood=likelihood, output=output, class_dim=class_dim)
         self._settings = {"likelihood": likelihood}
 
 
@@ -54,10 +63,13 @@ class Streamlining(Predictor):
         exact_activations: bool = False,
         expected_norms: bool = False,
         per_layer_scales: bool = False,
+        class_dim: int | None = None,
     ) -> None:
         variant = Variant(exact_activations, expected_norms)
         method = Streamlined(variant=variant, has_layer_scales=per_layer_scales)
-        super().__init__(model, posterior, method, likelihood=likelihood, output=output, seed=seed)
+        super().__init__(
+            model, posterior, method, likelihood=likelihood, output=output, class_dim=class_dim, seed=seed
+        )
         self._settings = {"likelihood": likelihood, "seed": int(seed), "per_layer_scales": per_layer_scales}
         self._settings |= vars(variant)
 
@@ -73,9 +85,17 @@ class MCDropout(Predictor):
         output: Output = None,
         num_samples: int | None = None,
         seed: int = 0,
+        class_dim: int | None = None,
     ) -> None:
         super().__init__(
-            model, None, Dropout(), likelihood=likelihood, output=output, num_samples=num_samples, seed=seed
+            model,
+            None,
+            Dropout(),
+            likelihood=likelihood,
+            output=output,
+            class_dim=class_dim,
+            num_samples=num_samples,
+            seed=seed,
         )
         if not any(map(has_dropout, model.modules())):
             raise ValueError("model has no dropout with a rate above zero")
@@ -86,7 +106,12 @@ class DeepEnsemble(Predictor):
     """An equal mixture of separately trained models (Lakshminarayanan et al., 2017)."""
 
     def __init__(
-        self, model: Iterable[nn.Module], *, likelihood: str | None = None, output: Output = None
+        self,
+        model: Iterable[nn.Module],
+        *,
+        likelihood: str | None = None,
+        output: Output = None,
+        class_dim: int | None = None,
     ) -> None:
         members = (
             [model] if isinstance(model, nn.Module) and not isinstance(model, nn.ModuleList) else list(model)
@@ -95,5 +120,12 @@ class DeepEnsemble(Predictor):
             raise ValueError(f"an ensemble needs two or more models, got {len(members)}")
         for member in members:
             check_model(member, output)
-        super().__init__(nn.ModuleList(members), None, Ensemble(), likelihood=likelihood, output=output)
+        super().__init__(
+            nn.ModuleList(members),
+            None,
+            Ensemble(),
+            likelihood=likelihood,
+            output=output,
+            class_dim=class_dim,
+        )
         self._settings = {"likelihood": likelihood}

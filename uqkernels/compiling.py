@@ -5,6 +5,7 @@ fake tensors and records each torch function that the rules make: the graph hold
 """
 
 import contextlib
+import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from uqkernels._core import torch_internals
+from uqkernels._core.data import arguments_of
 from uqkernels._core.trees import find
 from uqkernels.moments import Moments
 from uqkernels.pipeline import Derived, Pipeline
@@ -23,6 +25,7 @@ from uqkernels.prediction.prediction import Prediction
 from uqkernels.tracing.aliases import Aliases, contains
 from uqkernels.tracing.call import Call
 from uqkernels.tracing.errors import UnsupportedOpError
+from uqkernels.tracing.readout import Reading
 from uqkernels.tracing.replica import copy_tree
 
 
@@ -35,6 +38,8 @@ class Served(Protocol):
 
 # A graph can hold a number but not an object.
 _PREDICTORS: weakref.WeakValueDictionary[int, Served] = weakref.WeakValueDictionary()
+# How the output of this thread's last recorded call was read, which a graph cannot return.
+_LAST = threading.local()
 
 
 def predict(
@@ -52,7 +57,8 @@ def predict(
     watched = id(pipeline.calibration), [module.training for module in predictor.model.modules()]
     inputs = [x for x in torch_internals.leaves((args, kwargs), Moments) if isinstance(x, Moments)]
     firsts = [[y is x for y in inputs].index(True) for x in inputs]
-    return pipeline.prediction(Estimate(*_estimate(key, watched, _tensors(predictor), args, kwargs, firsts)))
+    estimate = Estimate(*_estimate(key, watched, _tensors(predictor), args, kwargs, firsts))
+    return pipeline.prediction(estimate, Reading(*_last_reading()))
 
 
 @torch.compiler.disable
@@ -70,6 +76,12 @@ def _register(predictor: Served, key: int) -> int:
 def _place_form(predictor: Served) -> None:
     """Otherwise the graph would move it to the model's device on every call."""
     predictor.pipeline.request(predictor.model, (), {})
+
+
+@torch_internals.constant_when_compiled
+def _last_reading() -> tuple:
+    shape, *rest = _LAST.reading
+    return tuple(map(torch_internals.concrete, shape)), *rest
 
 
 def _tensors(predictor: Served) -> list[Tensor]:
@@ -97,7 +109,10 @@ def _estimate(
     model, pipeline = _holding(predictor, tensors)
     replaced = set(map(id, predictor.model.parameters())) - set(map(id, model.parameters()))
     with _Recording(replaced, Aliases(predictor.model.parameters())) if is_fake else contextlib.nullcontext():
-        return pipeline.estimate(pipeline.request(model, args, kwargs))[:2]
+        request = pipeline.request(model, *arguments_of(model, args, kwargs))
+        estimate = pipeline.estimate(request)
+    _LAST.reading = request.call.reading
+    return estimate[:2]
 
 
 class _Recording(TorchFunctionMode):

@@ -18,6 +18,7 @@ from uqkernels.pipeline import Pipeline
 from uqkernels.prediction.prediction import Prediction
 from uqkernels.predictor import Predictor
 from uqkernels.tracing.names import canonical_modules
+from uqkernels.tracing.readout import Facts, Readout
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,7 +107,7 @@ def generate(
         if use_cache:
             # A pass with a cache cannot be repeated, as a summary of the draws may need.
             request.call.caches, request = caches, replace(request, sink=None)
-        prediction = pipeline.prediction(pipeline.estimate(request))
+        prediction = pipeline.prediction(pipeline.estimate(request), request.call.reading)
         if use_cache:
             caches.advance()
 
@@ -130,7 +131,8 @@ def _for_next_tokens(pipeline: Pipeline) -> Pipeline:
     if pipeline.likelihood not in (None, Classification.name):
         raise ValueError(f"tokens are classes, but the predictor's likelihood is {pipeline.likelihood!r}")
     estimator = pipeline.estimator.for_generation(pipeline.posterior.form)
-    return replace(pipeline, estimator=estimator, likelihood=Classification.name, output=_last_logits)
+    readout = Readout(_last_logits, Classification.name, None, Facts(), pipeline.readout.is_literal)
+    return replace(pipeline, estimator=estimator, readout=readout)
 
 
 def _last_logits(result: Any) -> Tensor:

@@ -6,6 +6,7 @@ logits, one label of several, or one real number. Arithmetic is in float32 or wi
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from uqkernels._core.labels import IGNORED
 from uqkernels._core.precision import widened
 
-IGNORED = -100
 Noise = float | Tensor | None
 
 
@@ -85,10 +86,19 @@ class Likelihood(ABC):
         has_noise: whether it reads `noise_var`, for which None means 1.
         has_logits: whether its targets are classes or labels, and not real numbers.
         couples_outputs: whether Λ has elements off its diagonal.
+        is_along_classes: whether the result depends on which dimension comes last.
     """
 
     name: str
-    has_noise = has_logits = couples_outputs = False
+    has_noise = has_logits = couples_outputs = is_along_classes = False
+
+    def may_lie_in(self, size: int) -> bool:
+        """Whether a dimension of this size could hold the classes."""
+        return True
+
+    def class_dims(self, shape: Sequence[int], targets: Tensor) -> list[int]:
+        """The dimensions of an output in the model's layout that these targets allow to hold the classes."""
+        return []
 
     @abstractmethod
     def targets(self, output: Tensor, targets: Any) -> Tensor:
@@ -123,6 +133,16 @@ class Classification(Likelihood):
     """Softmax over the last dimension. Targets are class numbers, with -100 for none, or one-hot."""
 
     name, has_logits, couples_outputs = "classification", True, True
+    is_along_classes = True
+
+    def may_lie_in(self, size: int) -> bool:
+        return size > 1
+
+    def class_dims(self, shape: Sequence[int], targets: Tensor) -> list[int]:
+        dims = [dim for dim in range(1, len(shape)) if shape[dim] > 1]
+        if targets.shape == tuple(shape):
+            return [dim for dim in dims if (targets.sum(dim) == 1).all()]
+        return [dim for dim in dims if _fits(targets, shape, dim, 1)]
 
     def classes(self, output: Tensor) -> int:
         if output.ndim < 2 or output.shape[-1] < 2:
@@ -233,6 +253,14 @@ class Heteroscedastic(Regression):
     """The last dimension holds D means, then their D log-variances."""
 
     name, has_noise = "heteroscedastic", False
+    is_along_classes = True
+
+    def may_lie_in(self, size: int) -> bool:
+        return size % 2 == 0
+
+    def class_dims(self, shape: Sequence[int], targets: Tensor) -> list[int]:
+        dims = (dim for dim in range(1, len(shape)) if self.may_lie_in(shape[dim]))
+        return [dim for dim in dims if _fits(targets, shape, dim, shape[dim] // 2)]
 
     def halves(self, output: Tensor) -> tuple[Tensor, Tensor]:
         if output.ndim < 2 or output.shape[-1] % 2:
@@ -278,6 +306,22 @@ def normal_log_prob(x: Tensor, mean: Tensor, var: Tensor) -> Tensor:
 def as_tensor(values: Any) -> Tensor:
     """A tensor as it is. Anything else is copied, so an array may be read-only or reversed."""
     return values if isinstance(values, Tensor) else torch.from_numpy(np.array(values, dtype=np.float64))
+
+
+def with_classes_last(targets: Tensor, shape: Sequence[int], dim: int) -> Tensor:
+    """Targets for an output with this `shape`, as they lie once its classes are moved from `dim` to last."""
+    if dim in (-1, len(shape) - 1):
+        return targets
+    if tuple(shape) in (targets.shape[:-1], (*targets.shape, 1)) and targets.numel() == math.prod(shape):
+        targets = targets.reshape(tuple(shape))
+    is_laid_out = targets.dim() == len(shape) and _fits(targets, shape, dim, targets.shape[dim])
+    return targets.movedim(dim, -1) if is_laid_out else targets
+
+
+def _fits(targets: Tensor, shape: Sequence[int], dim: int, size: int) -> bool:
+    """Whether they have an output's `shape`, but `size` elements along `dim`. A single one needs no `dim`."""
+    before, after = tuple(shape[:dim]), tuple(shape[dim:][1:])
+    return targets.shape == (*before, size, *after) or (size == 1 and targets.shape == (*before, *after))
 
 
 def _beside(targets: Any, output: Tensor) -> Tensor:

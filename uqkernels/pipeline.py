@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from uqkernels.calibration.result import Calibration
 from uqkernels.engines.moments.engine import MomentsEngine
@@ -17,7 +17,8 @@ from uqkernels.posteriors.sources.bayes import without_own_noise
 from uqkernels.prediction.estimate import Estimate
 from uqkernels.prediction.prediction import Prediction
 from uqkernels.prediction.summary import SoftmaxSummary
-from uqkernels.tracing.call import Call, Output
+from uqkernels.tracing.call import Call
+from uqkernels.tracing.readout import Reading, Readout
 
 
 @dataclass
@@ -38,12 +39,18 @@ class Pipeline:
 
     posterior: Posterior
     estimator: Estimator
-    likelihood: str | None
-    output: Output
+    readout: Readout
     calibration: Calibration | None = None
     derived: Derived = field(default_factory=Derived)
 
-    def request(self, model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Request:
+    @property
+    def likelihood(self) -> str | None:
+        return self.readout.likelihood
+
+    def request(
+        self, model: nn.Module, args: tuple, kwargs: dict[str, Any], targets: Tensor | None = None
+    ) -> Request:
+        """`targets` help to find the classes. After a pass, `call.targets` lays them out."""
         parameters = self.posterior.form.subspace.parameters(model)
         place, placed = [(x.device, x.dtype) for x in parameters.values()], self.derived.placed
         if placed is None or placed[0] != place:
@@ -51,7 +58,7 @@ class Pipeline:
             with torch.inference_mode(False):
                 placed = self.derived.placed = place, self.posterior.form.beside(parameters)
         model = without_own_noise(model, set(map(id, parameters.values())))
-        call = Call(model, args, kwargs, self.output, parameters)
+        call = Call(model, args, kwargs, self.readout, parameters, targets)
         if call.inputs and placed[1].independent() is None:
             raise TypeError(
                 "a LinearizedPosterior takes certain inputs, not Moments. A DiagonalPosterior carries both."
@@ -73,12 +80,16 @@ class Pipeline:
         estimate, found = self.estimator.estimate(request), self.calibration
         return estimate if found is None else estimate.scaled(found.scale).tempered(found.temperature)
 
-    def prediction(self, estimate: Estimate) -> Prediction:
+    def prediction(self, estimate: Estimate, reading: Reading) -> Prediction:
+        """In the model's layout, from an estimate with the classes last."""
         found = self.calibration or Calibration(noise_var=self.posterior.noise_var)
+        class_dim = None if reading.class_dim == -1 else reading.class_dim
         return Prediction(
-            **estimate._asdict(),
-            likelihood=self.likelihood,
-            noise_var=found.noise_var,
+            **estimate.with_classes_at(class_dim)._asdict(),
+            likelihood=None if reading.objection else self.likelihood,
+            noise_var=reading.noise_with_classes_last(found.noise_var),
             seed=self.estimator.seed,
             risks=found.risks,
+            class_dim=class_dim,
+            objection=reading.objection,
         )

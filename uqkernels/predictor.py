@@ -1,6 +1,5 @@
 """A model and a posterior, called like the model, returning a mean and a variance."""
 
-import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 
 from uqkernels._core import checks, storage
 from uqkernels._core.checks import check_count
-from uqkernels._core.data import Batch, Data, Distributed
+from uqkernels._core.data import Batch, Data, Distributed, arguments_of, inputs_of_pair
 from uqkernels.calibration.fit import Objective, calibrate
 from uqkernels.calibration.result import Calibration, as_tensors, from_tensors
 from uqkernels.engines.moments.scales import Scales
@@ -24,6 +23,7 @@ from uqkernels.posteriors.fingerprint import difference, fingerprint
 from uqkernels.prediction.estimate import Estimate
 from uqkernels.prediction.prediction import Prediction
 from uqkernels.tracing.call import check_model
+from uqkernels.tracing.readout import NoOutputError, Readout
 
 _P = TypeVar("_P", bound="Predictor")
 
@@ -31,8 +31,8 @@ _P = TypeVar("_P", bound="Predictor")
 class Predictor(nn.Module):
     """Carries the uncertainty of parameters and inputs through a model, without changing the model.
 
-    Call it with the model's own arguments, any of which may be `Moments`. Only "moments" builds an autograd
-    graph, and only if an input requires gradients. Threads may share a Predictor.
+    Call it with the model's own arguments, any of which may be `Moments`, or with one batch from a loader.
+    Only "moments" builds an autograd graph, and only if an input requires gradients. Threads may share one.
 
     Args:
         model: a module in evaluation mode. For "mc", its dropout may be active.
@@ -50,11 +50,13 @@ class Predictor(nn.Module):
         likelihood: "classification", "multilabel", "regression" or "heteroscedastic". The default is that
             of a fitted posterior. Probabilities, intervals with noise and `calibrate` need one.
         output: maps the model's result to the tensor to describe, with the examples in its first
-            dimension. The default is the result itself, or its `.logits`.
+            dimension. The default is the result itself, or its `.logits`. For classes and labels, an ending
+            in a softmax or a sigmoid is left off, so that the logits are described.
         num_samples: the number of draws for "tangents" and "mc". The default is 32, or all that the
             posterior stores.
         seed: decides those draws, and a `Prediction`'s. Every call makes the same ones.
-        top_k: for "adjoint", describe only this many of the largest outputs along the last dimension.
+        top_k: for "adjoint", describe only this many of the largest outputs along `class_dim`.
+        class_dim: the output's dimension of classes. By default the last layer and the targets show it.
     """
 
     def __init__(
@@ -68,6 +70,7 @@ class Predictor(nn.Module):
         num_samples: int | None = None,
         seed: int = 0,
         top_k: int | None = None,
+        class_dim: int | None = None,
     ) -> None:
         super().__init__()
         check_model(model, output)
@@ -105,7 +108,7 @@ class Predictor(nn.Module):
         self.model = model
         self.training = model.training
         estimator = self._requested.chosen(model, form, None, origin.outputs)
-        self.pipeline = Pipeline(posterior, estimator, likelihood, output)
+        self.pipeline = Pipeline(posterior, estimator, Readout(output, likelihood, class_dim, origin.readout))
         self.register_state_dict_post_hook(_add_calibration)
         self.register_load_state_dict_pre_hook(_take_calibration)
 
@@ -132,7 +135,13 @@ class Predictor(nn.Module):
             from uqkernels import compiling
 
             return compiling.predict(self, self._eagerly, args, kwargs)
-        return self._eagerly(args, kwargs)
+        try:
+            return self._eagerly(args, kwargs)
+        except (TypeError, AttributeError) as error:
+            # A pair is the model's own argument if the model can take it, and otherwise a batch.
+            if isinstance(error, NoOutputError) or not (inputs := inputs_of_pair(self.model, args, kwargs)):
+                raise
+            return self._eagerly(inputs, {})
 
     def calibrate(
         self: _P, loader: Iterable[Any], *, max_steps: int = 20, distributed: Distributed = True
@@ -152,15 +161,15 @@ class Predictor(nn.Module):
             raise ValueError("calibrate needs a likelihood: give the Predictor one, or a fitted posterior")
         if checks.count("max_steps", max_steps) < 0:
             raise ValueError(f"max_steps must not be negative, got {max_steps}")
-        pipeline = self.pipeline
+        pipeline = replace(self.pipeline, readout=self.pipeline.readout.afresh())
         per_layer = pipeline.estimator.has_layer_scales and max_steps > 0
         data = Data(loader, self.model, repeats=per_layer, distributed=distributed)
 
-        def estimate(batch: Batch, scales: Scales | None) -> Estimate:
+        def estimate(batch: Batch, scales: Scales | None) -> tuple[Estimate, Tensor]:
             nonlocal pipeline
-            request = replace(pipeline.request(self.model, batch.args, batch.kwargs), layer_scales=scales)
+            request = replace(pipeline.request(self.model, *batch), layer_scales=scales)
             pipeline = pipeline.chosen(request)
-            return pipeline.estimator.estimate(request)
+            return pipeline.estimator.estimate(request), request.call.targets(batch.targets)
 
         estimator = pipeline.estimator
         objective = Objective(estimate, self.likelihood, estimator.seed, estimator.calibrates, per_layer)
@@ -169,7 +178,7 @@ class Predictor(nn.Module):
         chosen = set(data.gathered(pipeline.estimator.name)) - {Auto.name}
         if len(chosen) > 1:
             raise ValueError(f'"auto" chose differently on the ranks: name one of {sorted(chosen)} as method')
-        self._restore(chosen.pop(), found)
+        self._restore(chosen.pop(), found, pipeline.readout.agreed(data.gathered))
         return self
 
     def save(self, path: storage.PathLike) -> None:
@@ -181,10 +190,11 @@ class Predictor(nn.Module):
         state = {
             "settings": self._settings,
             "method": self.method,
-            "has_output": self.pipeline.output is not None,
+            "has_output": self.pipeline.readout.output is not None,
+            "class_dim": self.pipeline.readout.class_dim,
             "model": fingerprint(self.model),
             "posterior": None if posterior is None else packed(posterior),
-            "calibration": self.calibration and as_tensors(self.calibration),
+            "calibration": _calibration_state(self) or None,
         }
         storage.write(path, type(self).__name__, state)
 
@@ -213,8 +223,8 @@ class Predictor(nn.Module):
         settings = state["settings"]
         if state["posterior"] is not None:
             settings["posterior"] = unpacked(state["posterior"])
-        predictor = cls(model, output=output, **settings)
-        predictor._restore(state["method"], state["calibration"] and from_tensors(state["calibration"]))
+        predictor = cls(model, output=output, class_dim=state.get("class_dim"), **settings)
+        predictor._load(state["method"], state["calibration"])
         return predictor
 
     def refresh(self) -> None:
@@ -228,33 +238,36 @@ class Predictor(nn.Module):
 
     def _eagerly(self, args: tuple, kwargs: dict[str, Any]) -> Prediction:
         before = self.pipeline
-        request = before.request(self.model, args, kwargs)
+        request = before.request(self.model, *arguments_of(self.model, args, kwargs))
         pipeline = before.chosen(request)
-        prediction = pipeline.prediction(pipeline.estimate(request))
+        prediction = pipeline.prediction(pipeline.estimate(request), request.call.reading)
         if pipeline is not before:  # Only now, so that a call which fails decides nothing for "auto".
             self.pipeline = replace(self.pipeline, estimator=pipeline.estimator)
-        posterior, has_output = pipeline.posterior, pipeline.output is not None
-        if (
-            posterior.noise_var is not None
-            and not self.calibration
-            and posterior.origin.had_output == (not has_output)
-        ):
-            warnings.warn(
-                f"the posterior was fitted {'without' if has_output else 'with'} output=, unlike this "
-                "Predictor, so its noise_var may be in other units. Give both the same one, or calibrate.",
-                stacklevel=2,
-            )
         return prediction
 
-    def _restore(self, method: str, calibration: Calibration | None) -> None:
+    def _load(self, method: str, flat: dict[str, Tensor] | None) -> None:
+        readout = self.pipeline.readout
+        self._restore(
+            method, from_tensors(flat) if flat else None, readout.restored(flat) if flat else readout
+        )
+
+    def _restore(self, method: str, calibration: Calibration | None, readout: Readout) -> None:
         if (estimator := self._requested.restored(method)) is None:
             raise ValueError(f'the state was calibrated for method="{method}", not "{self.method}"')
-        self.pipeline = replace(self.pipeline, estimator=estimator, calibration=calibration)
+        self.pipeline = replace(self.pipeline, estimator=estimator, calibration=calibration, readout=readout)
+
+
+def _calibration_state(predictor: Predictor) -> dict[str, Tensor]:
+    return (
+        as_tensors(predictor.calibration) | predictor.pipeline.readout.state()
+        if predictor.calibration
+        else {}
+    )
 
 
 # The calibration is not held in buffers, which `.half()` would round. Its keys name the method.
 def _add_calibration(predictor: Predictor, state: dict[str, Any], prefix: str, _: Any) -> None:
-    flat = as_tensors(predictor.calibration) if predictor.calibration else {}
+    flat = _calibration_state(predictor)
     state.update({f"{prefix}calibration.{predictor.method}.{key}": x for key, x in flat.items()})
 
 
@@ -264,7 +277,7 @@ def _take_calibration(predictor: Predictor, state: dict[str, Any], prefix: str, 
         method, name = key.removeprefix(start).split(".", 1)
         flat[name] = state.pop(key)
     if flat:
-        predictor._restore(method, from_tensors(flat))
+        predictor._load(method, flat)
     elif predictor.calibration is not None:
         # Otherwise the present calibration would pass for that of the loaded weights.
         missing.append(start + predictor.method)

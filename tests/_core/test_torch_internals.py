@@ -218,3 +218,31 @@ def test_the_private_functions_behind_public_ones():
         nn.functional.grouped_mm(torch.ones(1, 4, 4), torch.ones(1, 4, 4))
     assert seen >= {torch_internals.PACK, torch_internals.UNPACK, *torch_internals.DUALS}
     assert seen >= {torch_internals.WEIGHT_NORM, torch_internals.GROUPED_MM}
+
+
+def test_without_modes_tensors_are_real_and_new_modes_see_them():
+    class Counting(TorchFunctionMode):
+        calls = 0
+
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            self.calls += 1
+            return func(*args, **(kwargs or {}))
+
+    with FakeTensorMode(), Counting() as outer:
+        with torch_internals.without_modes(), Counting() as inner:
+            real = torch.ones(1)
+        fake = torch.ones(1)
+    assert (outer.calls, inner.calls) == (1, 1)
+    assert [torch_internals.is_fake(x) for x in (real, fake)] == [False, True]
+
+
+def test_a_concrete_size_leaves_the_program_general():
+    sizes = []
+
+    class Sized(nn.Module):
+        def forward(self, x):
+            sizes.append(torch_internals.concrete(x.shape[0]))
+            return -x
+
+    program = torch.export.export(Sized(), (torch.ones(3),), dynamic_shapes=({0: torch.export.Dim("n")},))
+    assert (sizes, len(program.module()(torch.ones(5)))) == ([3], 5)

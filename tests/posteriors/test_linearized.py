@@ -72,13 +72,6 @@ def test_a_pickle_leaves_out_what_predictions_have_cached(fitted):
     assert torch.equal(uq.Predictor(model, copied, num_samples=20)(x).var, expected)
 
 
-def test_noise_in_the_units_of_another_output_is_pointed_out():
-    model, x, y = problem("regression", 9)
-    posterior = fit(model, [(x, y)], likelihood="regression")
-    with pytest.warns(UserWarning, match="output"):
-        uq.Predictor(model, posterior, output=lambda y: 10 * y)(x)
-
-
 def test_any_batch_precision_and_mode_is_served(fitted):
     model, posterior, x = fitted
     predictor = uq.Predictor(model, posterior)

@@ -11,6 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from uqkernels._core.locks import ForkSafeLock
@@ -120,6 +121,23 @@ def sets_grad_mode(func: Callable) -> bool:
 def unobserved() -> AbstractContextManager[None]:
     """A context in which no mode or subclass sees torch's Python functions."""
     return torch._C.DisableTorchFunction()
+
+
+@contextmanager
+def without_modes() -> Iterator[None]:
+    """A context with no mode on either stack, in which tensors are real and new modes can be entered."""
+    modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    try:
+        with _disable_current_modes():
+            yield
+    finally:
+        for mode in reversed(modes):
+            torch._C._push_on_torch_function_stack(mode)
+
+
+def concrete(size: Any) -> int:
+    """A size, or the value that a symbolic one has in the example. This adds no guard to the program."""
+    return size if isinstance(size, int) else int(size.node.hint or 0)
 
 
 def writes_to(tensor: torch.Tensor) -> int:

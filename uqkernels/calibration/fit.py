@@ -31,12 +31,12 @@ class Objective:
     """What to calibrate.
 
     Attributes:
-        estimate: the uncalibrated estimate for a batch, given the layers' scales.
+        estimate: the uncalibrated estimate for a batch and its targets, given the layers' scales.
         knob: the argument of `adjusted` to fit.
         per_layer: whether to fit the layers' scales too.
     """
 
-    estimate: Callable[[Batch, Scales | None], Estimate]
+    estimate: Callable[[Batch, Scales | None], tuple[Estimate, Tensor]]
     likelihood: str
     seed: int
     knob: str
@@ -119,14 +119,14 @@ class _Fit:
         )
 
     def _example(self, batch: Batch, scales: Scales | None) -> _Example:
-        estimate = self._objective.estimate(batch, scales)
+        estimate, targets = self._objective.estimate(batch, scales)
         is_partial = estimate.indices is not None and estimate.indices.shape != estimate.mean.shape
         if is_partial and not self._likelihood.couples_outputs:
             raise ValueError(
                 f'top_k leaves outputs without a variance, which "{self._objective.likelihood}" needs. '
                 "Calibrate a Predictor without top_k."
             )
-        return estimate, self._likelihood.targets(estimate.mean, batch.targets)
+        return estimate, self._likelihood.targets(estimate.mean, targets)
 
     def _half_residual(self) -> Tensor:
         """The noise to start from, which leaves the other half of the squared error to the posterior."""

@@ -24,25 +24,26 @@ from uqkernels.jacobians.subsets import chosen_parameters
 from uqkernels.jacobians.subspace import Subspace
 from uqkernels.likelihoods import likelihood_named
 from uqkernels.tracing.call import check_model
+from uqkernels.tracing.readout import Facts, Readout
 
 # For the diagonal, the gradients of this many columns of Λ^½ exist at a time.
 _COLUMNS_PER_SWEEP = 4
 
 
-def fit_diagonal(model: nn.Module, loader: Iterable[Any], options: Options) -> Solution:
+def fit_diagonal(model: nn.Module, loader: Iterable[Any], options: Options) -> tuple[Solution, Facts]:
     with _passes(model, Data(loader, model, distributed=options.distributed), options) as passes:
         passes.model.vary(Subspace.of(chosen_parameters(model, options.subset)))
         operator = GaussNewton(passes)
         solver = DiagonalSolver(operator, Settings(_COLUMNS_PER_SWEEP, options.num_samples, options.seed))
-        return solver.solve(_evidence(operator, options))
+        return solver.solve(_evidence(operator, options)), _facts(operator)
 
 
-def fit(model: nn.Module, loader: Iterable[Any], options: Options) -> tuple[Solution, str, int]:
+def fit(model: nn.Module, loader: Iterable[Any], options: Options) -> tuple[Solution, Facts, str, int]:
     """With the solver's name, and the number of outputs per example."""
     with _planned(model, loader, options) as (solver, evidence, sizes):
         solution = solver.solve(evidence)
         solver.operator.batches.loss  # noqa: B018 (it raises if it is not finite)
-        return solution, solver.name, sizes.outputs
+        return solution, _facts(solver.operator), solver.name, sizes.outputs
 
 
 def least_free_energy(model: nn.Module, loader: Iterable[Any], options: Options) -> FreeEnergy:
@@ -58,7 +59,8 @@ def _passes(model: nn.Module, data: Data, options: Options) -> Iterator[Passes]:
     check_model(model, options.output)
     with differentiating():
         likelihood = likelihood_named(options.likelihood)
-        linear = LinearModel(model, options.output, likelihood, options.noise_var, data.device)
+        readout = Readout(options.output, likelihood.name, options.class_dim)
+        linear = LinearModel(model, readout, likelihood, options.noise_var, data.device)
         with without_autocast(linear.device):
             yield Passes(linear, data)
 
@@ -84,17 +86,21 @@ def _planned(model: nn.Module, loader: Any, options: Options) -> Iterator[tuple[
         if extent is None and (data.ranks > 1 or not streams or not isinstance(loader, Iterator)):
             # This reads to the end before anything else is shared, as a rank without a batch has done.
             extent, passes.begun = Extent.from_reading(data, first, rest), None
-        subspace, head = None, None
+        subspace, call, head = None, None, None
         if not options.is_last_layer:
             subspace = Subspace.of(chosen_parameters(model, options.subset))
         elif first:
-            subspace, head = find_last_layer(passes.model.call(first), options.last_layer)
+            subspace, head = find_last_layer(call := passes.model.call(first), options.last_layer)
         passes.model.vary(subspace := agreed(subspace))
-        operator, passes.first = GaussNewton(passes), first and passes.model.at(first, data.rank, head)
-        del first, head
+        operator, passes.first = GaussNewton(passes), first and passes.model.at(first, data.rank, call, head)
+        del first, call, head
         item, evidence = operator.dtype.itemsize, _evidence(operator, options)
         sizes = agreed(passes.first and Sizes.of(passes.first, subspace, extent or Extent(), item))
         yield planned(operator, evidence, sizes, options), evidence, sizes
+
+
+def _facts(operator: GaussNewton) -> Facts:
+    return operator.batches.model.readout.agreed(operator.gathered).facts()
 
 
 def _evidence(operator: GaussNewton, options: Options) -> Evidence:

@@ -13,7 +13,8 @@ from uqkernels._core.torch_internals import leaves
 from uqkernels.jacobians.jacobian import Head, Jacobian, jacobian_at
 from uqkernels.jacobians.subspace import Subspace
 from uqkernels.likelihoods import HessianRoot, Likelihood
-from uqkernels.tracing.call import Call, Output
+from uqkernels.tracing.call import Call
+from uqkernels.tracing.readout import Readout
 
 
 class LinearBatch(NamedTuple):
@@ -56,8 +57,8 @@ class LinearBatch(NamedTuple):
 class _Repeatable(Call):
     """Every pass gets its own copy of the arguments, and the autocast under which the fit was called."""
 
-    def __init__(self, model: nn.Module, batch: Batch, output: Output, autocast: torch.autocast) -> None:
-        super().__init__(model, batch.args, batch.kwargs, output)
+    def __init__(self, model: nn.Module, batch: Batch, readout: Readout, autocast: torch.autocast) -> None:
+        super().__init__(model, batch.args, batch.kwargs, readout, targets=batch.targets)
         if self.inputs:
             raise TypeError("a model is linearized at one point: the loader cannot yield Moments")
         self._autocast = autocast
@@ -71,29 +72,30 @@ class LinearModel:
     """The only part of a fit that runs the model. `vary` says which parameters it is linear in."""
 
     def __init__(
-        self, model: nn.Module, output: Output, likelihood: Likelihood, noise: Tensor | None, device: Any
+        self, model: nn.Module, readout: Readout, likelihood: Likelihood, noise: Tensor | None, device: Any
     ) -> None:
-        self._model, self._output, self.likelihood = model, output, likelihood
+        self._model, self.readout, self.likelihood = model, readout, likelihood
         self.device: torch.device = device or torch.device("cpu")
-        self.noise = None if noise is None else noise.to(self.device)
+        self.noise = self._given_noise = None if noise is None else noise.to(self.device)
         self._autocast = torch.autocast(self.device.type, enabled=torch.is_autocast_enabled(self.device.type))
 
     def vary(self, subspace: Subspace) -> None:
         self.subspace, self.parameters = subspace, subspace.parameters(self._model)
 
     def call(self, batch: Batch) -> Call:
-        return _Repeatable(self._model, batch, self._output, self._autocast)
+        return _Repeatable(self._model, batch, self.readout, self._autocast)
 
-    def at(self, batch: Batch, place: int, head: Head | None = None) -> LinearBatch:
-        """`head` is the batch's Jacobian, if that is known already."""
-        call = self.call(batch)
+    def at(self, batch: Batch, place: int, call: Call | None = None, head: Head | None = None) -> LinearBatch:
+        """`head` is the batch's Jacobian, if a pass of its `call` has found that already."""
+        call = call or self.call(batch)
         call.parameters = self.parameters
         jacobian = head or jacobian_at(self.subspace, call)
         if jacobian.mean.dim() == 0:
             raise ValueError(
                 "the output needs a first dimension for the examples. Does the model squeeze it?"
             )
-        targets = self.likelihood.targets(jacobian.mean, batch.targets)
+        targets = self.likelihood.targets(jacobian.mean, call.targets(batch.targets))
+        self.noise = call.reading.noise_with_classes_last(self._given_noise)
         return LinearBatch(jacobian, targets, self.root(jacobian.mean, targets), batch, place)
 
     def root(self, output: Tensor, targets: Tensor) -> HessianRoot:

@@ -39,6 +39,7 @@ class Options:
     memory_limit: float | None = None
     seed: int = 0
     distributed: Distributed = True
+    class_dim: int | None = None
 
     def __post_init__(self) -> None:
         for name, allowed in ("solver", ("auto", *SOLVERS)), ("free_energy", ("laplace", "exact")):

@@ -1,12 +1,13 @@
 """What all posteriors share."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from torch import Tensor
 
 from uqkernels._core import storage
 from uqkernels.forms.base import Form
+from uqkernels.tracing.readout import Facts
 
 _P = TypeVar("_P", bound="Posterior")
 
@@ -16,12 +17,12 @@ class Origin:
     """What a fit knew, beyond its result. None is for what it did not.
 
     Attributes:
-        had_output: whether it was given `output`.
+        readout: how it read the model's output.
         outputs: the number of outputs per example.
         num_samples: the number of draws that a Predictor takes by default.
     """
 
-    had_output: bool | None = None
+    readout: Facts = field(default_factory=Facts)
     outputs: int | None = None
     num_samples: int = 32
 
@@ -66,7 +67,7 @@ def packed(posterior: Posterior) -> dict[str, Any]:
         "kind": _kind(type(posterior)),
         "contents": contents,
         **fitted,
-        "had_output": posterior.origin.had_output,
+        "readout": posterior.origin.readout._asdict(),
     }
 
 
@@ -74,7 +75,8 @@ def unpacked(state: dict[str, Any], cls: Any = None) -> Any:
     cls = cls or {_kind(x): x for x in Posterior.__subclasses__()}[state["kind"]]
     posterior = cls._unpack(state["contents"])
     posterior.likelihood, posterior.noise_var = state["likelihood"], state["noise_var"]
-    posterior.origin = replace(posterior.origin, had_output=state.get("had_output"))
+    released = {"had_output": state.get("had_output"), "is_literal": posterior.likelihood is not None}
+    posterior.origin = replace(posterior.origin, readout=Facts(**state.get("readout", released)))
     return posterior
 
 

@@ -66,13 +66,14 @@ class DiagonalPosterior(Posterior):
         num_samples: int = 16,
         seed: int = 0,
         distributed: Distributed = True,
+        class_dim: int | None = None,
     ) -> "DiagonalPosterior":
         """The diagonal Laplace approximation at the model's weights, from one pass over its training data.
 
         Args:
             loader: yields `(inputs, targets)` pairs, or mappings with a `labels` key.
             likelihood: "classification", "multilabel", "regression" or "heteroscedastic".
-            output: as for `Predictor`.
+            output, class_dim: as for `Predictor`.
             prior_precision: of a Gaussian prior about zero. None maximizes the marginal likelihood.
             noise_var: for "regression", the variance of the observation noise. None does the same.
             subset: "trainable", "all", or names of parameters and modules. The others are certain.
@@ -91,11 +92,12 @@ class DiagonalPosterior(Posterior):
             noise_var,
             seed=seed,
             distributed=distributed,
+            class_dim=class_dim,
         )
-        chosen, form, *_ = fit_diagonal(model, loader, options)
+        (chosen, form, *_), facts = fit_diagonal(model, loader, options)
         posterior = cls({})
         posterior.form, posterior.prior_precision = cast(Diagonal, form), chosen.precision
-        posterior.likelihood, posterior.origin = likelihood, Origin(output is not None)
+        posterior.likelihood, posterior.origin = likelihood, Origin(facts)
         if likelihood_named(likelihood).has_noise:
             posterior.noise_var = form.tensors()[0].new_tensor(noise_var or chosen.scale)
         return posterior

@@ -75,6 +75,7 @@ class LinearizedPosterior(Posterior):
         memory_limit: float | None = None,
         seed: int = 0,
         distributed: Distributed = True,
+        class_dim: int | None = None,
     ) -> "LinearizedPosterior":
         """Fits the posterior of a trained model, which is in evaluation mode and is not changed.
 
@@ -105,20 +106,21 @@ class LinearizedPosterior(Posterior):
             seed: decides the draws and the probes.
             distributed: in a process group, True deals the batches of one loader out among the ranks,
                 "sharded" says that each rank has its own, and False fits alone.
+            class_dim: the output's dimension of classes. By default the last layer and the targets show it.
 
         Raises:
             MemoryError: after one batch, if the fit would pass `memory_limit`. It names settings that fit.
         """
         options = Options(
             *(likelihood, output, subset, num_samples, prior_precision, noise_var, solver, last_layer),
-            *(free_energy, tolerance, max_iterations, probes, memory_limit, seed, distributed),
+            *(free_energy, tolerance, max_iterations, probes, memory_limit, seed, distributed, class_dim),
         )
-        (chosen, form, residual, iterations), solver, outputs = fit(model, loader, options)
+        (chosen, form, residual, iterations), facts, solver, outputs = fit(model, loader, options)
         posterior = cls(
             form, chosen.precision, chosen.energy, solver, residual, iterations, options.num_samples
         )
         posterior.likelihood = likelihood
-        posterior.origin = Origin(output is not None, outputs, options.num_samples)
+        posterior.origin = Origin(facts, outputs, options.num_samples)
         if likelihood_named(likelihood).has_noise:
             scale = torch.tensor(chosen.scale, dtype=torch.float64, device="cpu")
             posterior.noise_var = scale if noise_var is None else options.noise_var
@@ -197,5 +199,5 @@ class LinearizedPosterior(Posterior):
             contents["free_energy"] and FreeEnergy(*contents["free_energy"]),
             *(contents[name] for name in ("solver", "residual", "iterations", "num_samples")),
         )
-        posterior.origin = Origin(None, contents["outputs"], posterior.num_samples)
+        posterior.origin = Origin(outputs=contents["outputs"], num_samples=posterior.num_samples)
         return posterior

@@ -10,6 +10,7 @@ from uqkernels.likelihoods import (
     Multilabel,
     as_tensor,
     likelihood_named,
+    with_classes_last,
 )
 from uqkernels.prediction.estimate import Estimate
 from uqkernels.prediction.predictives import Predictive, predictive
@@ -43,6 +44,7 @@ class Prediction:
         class_dim: the dimension of the classes, if it is not the last. `mean`, `probs` and all else that
             has an element for each output keep the model's layout.
         temperature: divides the logits, with their noise, before the softmax or sigmoid.
+        objection: why the Predictor's likelihood does not apply to this output, so that there is none.
     """
 
     mean: Tensor
@@ -58,6 +60,7 @@ class Prediction:
     factors: Any = None
     class_dim: int | None = None
     temperature: float | None = None
+    objection: str | None = None
 
     def probs(self) -> Tensor:
         """The expected softmax or sigmoid, in the output's shape."""
@@ -124,6 +127,8 @@ class Prediction:
         return ~(self.confidence() >= self.risks.threshold(risk))
 
     def _predictive(self, method: str, is_tempered: bool = True) -> Predictive:
+        if self.likelihood is None and self.objection:
+            raise ValueError(f"{method} needs the likelihood, but {self.objection}")
         if self.likelihood is None:
             raise ValueError(
                 f"{method} needs to know what the output means: give the Predictor likelihood="
@@ -145,8 +150,8 @@ class Prediction:
     def _targets(self, targets: Any) -> Tensor:
         mean = self.mean
         if self.class_dim:
-            mean, targets = mean.movedim(self.class_dim, -1), as_tensor(targets)
-            targets = targets.movedim(self.class_dim, -1) if targets.dim() == mean.dim() else targets
+            targets = with_classes_last(as_tensor(targets), mean.shape, self.class_dim)
+            mean = mean.movedim(self.class_dim, -1)
         return likelihood_named(self.likelihood).targets(mean, targets)
 
 

@@ -1,7 +1,7 @@
 """One call of a model: its arguments, which of them are uncertain, and the tensor to describe."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,18 +10,20 @@ from torch import Tensor, nn
 from uqkernels._core import torch_internals
 from uqkernels._core.locks import cached_property
 from uqkernels._core.precision import variance_dtype
+from uqkernels.likelihoods import with_classes_last
 from uqkernels.moments import Moments
 from uqkernels.ops.operands import check_moments
 from uqkernels.tracing.caches import Caches, GivenCaches, is_cache
 from uqkernels.tracing.names import find_parameters
-
-Output = Callable[[Any], Tensor] | None
+from uqkernels.tracing.readout import Output, Reading, Readout
 
 
 class Call:
     """`output(model(*args, **kwargs))`, where any argument may be or hold `Moments`.
 
-    One `Moments` object is one random variable, however often it is passed.
+    One `Moments` object is one random variable, however often it is passed. A bare `output` function gives
+    the output as it is, and a `Readout` with a likelihood gives logits with the classes last, for which
+    `targets` are evidence.
 
     Attributes:
         all_parameters: the model's parameters, in its order.
@@ -35,13 +37,19 @@ class Call:
         model: nn.Module,
         args: Any,
         kwargs: Mapping[str, Any] | None,
-        output: Output,
+        output: Output | Readout,
         parameters: Mapping[str, Tensor] | None = None,
+        targets: Tensor | None = None,
     ) -> None:
-        check_model(model, output)
-        self.model, self._output = model, output
+        self.readout = output if isinstance(output, Readout) else Readout(output)
+        check_model(model, self.readout.output)
+        self.model, self._targets = model, targets
+        self._readings = [Reading()]  # A list, so that `with_model` shares it.
         self._arguments = (args,) if isinstance(args, Tensor) else tuple(args), dict(kwargs or {})
         self._leaves = torch_internals.leaves(self._arguments, Moments)
+        # A model may end in another way for a flag, in training mode, or for inputs of another rank.
+        switches = [x.dim() if isinstance(x, Tensor) else x is True for x in self._leaves]
+        self._key: tuple = model.training, *self._arguments[1], *switches
 
         self.all_parameters = torch_internals.parameters_of(model)
         self.parameters = dict(parameters or {})
@@ -67,6 +75,8 @@ class Call:
     def with_model(self, replica: nn.Module) -> "Call":
         call = copy.copy(self)
         call.model = replica
+        if type(self.model) is nn.ModuleList:  # Each member of an ensemble has its own ending.
+            call._key = *self._key, *(member is replica for member in self.model)
         return call
 
     def wants_grad(self) -> bool:
@@ -90,24 +100,21 @@ class Call:
             args, kwargs = copy.deepcopy(self._arguments, given | copies | shared)
         elif given:
             args, kwargs = torch_internals.map_leaves(lambda x: given.get(id(x), x), self._arguments, Moments)
-        return self._select(self.caches.run(replica, args, kwargs))
+        output, self._readings[0] = self.readout.read(
+            lambda: self.caches.run(replica, args, kwargs), (args, kwargs), self._key, self._targets
+        )
+        return output
 
-    def _select(self, result: Any) -> Tensor:
-        selected: Any
-        if self._output is not None:
-            selected = self._output(result)
-            if not isinstance(selected, Tensor):
-                raise TypeError(f"output must return a tensor, got {type(selected).__name__}")
-        else:
-            selected = result if isinstance(result, Tensor) else getattr(result, "logits", None)
-            if not isinstance(selected, Tensor):
-                raise TypeError(
-                    f"the model returned a {type(result).__name__} without .logits. Pass output=, a function "
-                    "from that result to the tensor to describe."
-                )
-        if not selected.is_floating_point():
-            raise TypeError(f"the output must be a floating-point tensor, got {selected.dtype}")
-        return selected
+    @property
+    def reading(self) -> Reading:
+        """How the last pass's output was read."""
+        return self._readings[0]
+
+    def targets(self, targets: Tensor) -> Tensor:
+        """After a pass, targets as a loader gives them, laid out like the output that `run` returns."""
+        if self.reading.objection:
+            raise ValueError(self.reading.objection)
+        return with_classes_last(targets, self.reading.shape, self.reading.class_dim)
 
 
 def check_model(model: Any, output: Any) -> None:

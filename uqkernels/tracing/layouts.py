@@ -1,0 +1,81 @@
+"""Where the last layer's features lie in the output, after all that was done to them."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from uqkernels.tracing.tables import CASTS
+from uqkernels.tracing.tape import CONVOLUTIONS, PRODUCTS, Step
+
+
+def feature_dims(last: Step) -> tuple[int, ...]:
+    """The dimensions, counted from the end, that they may lie in. There are none if no layer says."""
+    path = [last]
+    while path[-1].parents and path[-1].func not in PRODUCTS:
+        # Where branches join, the largest gives the layout, and an input says nothing.
+        path.append(max(path[-1].parents, key=lambda x: (bool(x.func), math.prod(x.shape), x.order)))
+    dims = _of_layer(path[-1])
+    for before, step in zip(path[:0:-1], path[-2::-1], strict=True):
+        dims = _followed(dims, before, step) if dims else ()
+    return tuple(dim for dim in dims if -dim < len(last.shape))
+
+
+def _of_layer(step: Step) -> tuple[int, ...]:
+    if step.func is None:
+        return ()
+    if step.func in CONVOLUTIONS:
+        return (-1 - int(step.name[-2]),)
+    is_taped = [x for x in step.arguments[0] if isinstance(x, bool)]
+    if step.name == "einsum":
+        return _of_einsum(step)
+    is_weight_first = step.name in ("matmul", "__matmul__", "mm", "bmm") and is_taped == [False, True]
+    return (-2,) if is_weight_first else (-1,)
+
+
+def _of_einsum(step: Step) -> tuple[int, ...]:
+    """The indices of the result that only a weight has."""
+    equation, *operands = step.arguments[0]
+    if not isinstance(equation, str) or "->" not in equation:
+        return _every(step)
+    terms, result = equation.replace(" ", "").split("->")
+    operands = list(operands[0]) if isinstance(operands[0], (tuple, list)) else operands
+    taken = "".join(term for term, is_taped in zip(terms.split(","), operands, strict=True) if is_taped)
+    result = result.replace("...", "." * (len(step.shape) - len(result.replace("...", ""))))
+    return tuple(i - len(result) for i, x in enumerate(result) if x != "." and x not in taken) or _every(step)
+
+
+def _followed(dims: tuple[int, ...], before: Step, step: Step) -> tuple[int, ...]:
+    args, kwargs = step.arguments
+    rank, dims = len(before.shape), tuple(dim for dim in dims if -dim <= len(before.shape))
+    if step.is_move and step.func not in CASTS and "pixel" not in step.name:
+        return tuple(sorted({moved for dim in dims for moved in _moved(dim, before, step)}))
+    if step.name != "stack" and len(step.shape) >= rank:
+        return dims
+    named = kwargs.get("dim", kwargs.get("axis", args[1] if len(args) > 1 else 0))
+    named = list(named) if isinstance(named, (tuple, list)) else [named]
+    if not all(isinstance(x, int) for x in named) or len(named) != abs(len(step.shape) - rank):
+        return _every(step)
+    if step.name == "stack":
+        return tuple(dim - (named[0] % (rank + 1) > dim + rank) for dim in dims)
+    gone = [x % rank - rank for x in named]
+    return tuple(dim + sum(x > dim for x in gone) for dim in dims if dim not in gone)
+
+
+def _moved(dim: int, before: Step, step: Step) -> list[int]:
+    """Moves each element's place along `dim`, and sees in which dimensions that varies."""
+    size, everywhere = before.shape[dim], range(-len(step.shape), 0)
+    if size == 1:
+        if len(step.shape) < len(before.shape):
+            return []
+        singles = [x for x in everywhere[1:] if step.shape[x] == 1]
+        return [dim] if dim in singles else singles[-1:]
+    if not math.prod(step.shape):
+        return [x for x in everywhere if step.shape[x] == size]
+    places: Tensor = torch.arange(size, dtype=torch.int32).view(size, *[1] * (-1 - dim))
+    places = step.on_probes({before: places.expand(before.shape)})
+    return [x for x in everywhere if (places != places.narrow(x, 0, 1)).any()]
+
+
+def _every(step: Step) -> tuple[int, ...]:
+    return tuple(range(1 - len(step.shape), 0))

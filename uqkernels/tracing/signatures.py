@@ -1,0 +1,79 @@
+"""A few numbers that say what an `output` function computes, by which two are compared, also from a file."""
+
+import copy
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from uqkernels._core.torch_internals import concrete
+from uqkernels.tracing.caches import is_cache
+from uqkernels.tracing.tape import value_of
+
+Shapes = Mapping[str, list[int]]
+
+# Primes, so that no shift by a row or a column maps a probe, or the sums of a signature, onto itself.
+_PERIOD, _SUMS = 65_537, 8_191
+
+
+def shapes_in(result: Any, most_examples: int | None = None) -> Shapes:
+    """Those of the floating-point tensors in a model's result, by their paths."""
+    shapes = {path: [concrete(n) for n in value_of(x).shape] for path, x in _tensors(result, "")}
+    return {path: [min(n, most_examples or n) for n in x[:1]] + x[1:] for path, x in shapes.items()}
+
+
+def probed(result: Any, shapes: Shapes) -> tuple[Any, list[Tensor]]:
+    """A copy of a model's result that holds fixed random tensors of these shapes, and those tensors."""
+    probes: dict[int, Any] = {}
+    for path, x in _tensors(result, ""):
+        like = value_of(x)
+        shape = torch.Size(shapes.get(path, map(concrete, like.shape)))
+        # Every dtype holds these values exactly.
+        values = (
+            _normals(zlib.crc32(path.encode()), _PERIOD).mul(16).round().div(16).to(like.device, like.dtype)
+        )
+        probes.setdefault(id(x), values.repeat(shape.numel() // _PERIOD + 1)[: shape.numel()].view(shape))
+    caches = {id(x): x for _, x in _parts(result) if is_cache(x)}
+    return copy.deepcopy(result, probes | caches), list(probes.values())
+
+
+def signature(x: Tensor, dim: int) -> dict[str, Any]:
+    """Of what a function made of the probes, with its classes in `dim`. Dimensions of size 1 do not count."""
+    x = x.detach().movedim(dim, -1) if -x.dim() <= dim < x.dim() else x.detach()
+    flat = x.flatten().cpu().double().nan_to_num(0.5, 7, -7)
+    sums = F.pad(flat, (0, -len(flat) % _SUMS)).view(-1, _SUMS).sum(0)
+    return {
+        "shape": [n for n in x.shape if n != 1],
+        "sums": (_normals(0, 8, _SUMS).double() @ sums).tolist(),
+        "error": max(4 * torch.finfo(x.dtype).eps, 1e-5) * float(sums.norm()),
+    }
+
+
+def agree(a: Mapping[str, Any], b: Mapping[str, Any]) -> bool:
+    error = max(a["error"], b["error"])
+    return a["shape"] == b["shape"] and all(
+        abs(x - y) <= error for x, y in zip(a["sums"], b["sums"], strict=True)
+    )
+
+
+def _normals(seed: int, *shape: int) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32)
+
+
+def _parts(x: Any) -> Iterator[tuple[Any, Any]]:
+    if isinstance(x, Mapping):
+        yield from x.items()
+    elif isinstance(x, (tuple, list)):
+        yield from enumerate(x)
+    elif hasattr(x, "__dict__") and not callable(x) and not isinstance(x, Tensor):
+        yield from vars(x).items()
+
+
+def _tensors(x: Any, path: str) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(x, Tensor) and value_of(x).is_floating_point():
+        yield path, x
+    for name, part in () if is_cache(x) else _parts(x):
+        yield from _tensors(part, f"{path}.{name}")

@@ -1,0 +1,260 @@
+"""A record of the torch calls that lead from a model's last products to its output."""
+
+import math
+import re
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from uqkernels._core.torch_internals import concrete, is_fake
+from uqkernels._core.trees import find, replace
+from uqkernels.tracing.errors import UnsupportedOpError
+from uqkernels.tracing.shapes import COPIES, VIEWS
+from uqkernels.tracing.tables import CASTS, METADATA, spellings
+from uqkernels.tracing.traced import Traced
+
+_T = TypeVar("_T")
+
+CONVOLUTIONS = frozenset(spellings("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d"))
+PRODUCTS = CONVOLUTIONS | frozenset(
+    spellings("linear bilinear matmul __matmul__ mm mv bmm addmm baddbmm einsum tensordot")
+)
+_LAYERS = PRODUCTS | {F.embedding, F.embedding_bag, F.multi_head_attention_forward}
+_LAYERS |= frozenset(spellings("lstm gru rnn_tanh rnn_relu"))
+_KEEP_VALUES = VIEWS | COPIES | CASTS
+_QUERIES = frozenset(x for x in METADATA if not re.search("_like$|^new_", x.__name__))
+_BOUNDS = frozenset(spellings("clamp clamp_ clamp_min clamp_max clip max min maximum minimum"))
+_OPERATORS = frozenset(f"__{name}__" for name in ("setitem", "iadd", "isub", "imul", "itruediv", "ipow"))
+
+
+class Notes(Generic[_T]):
+    """A note on each of some tensors, which keeps none of them alive."""
+
+    def __init__(self) -> None:
+        self.by_id: dict[int, tuple[weakref.ref, _T]] = {}
+
+    def set(self, x: Tensor, note: _T) -> None:
+        key, notes = id(x), self.by_id
+        notes[key] = weakref.ref(x, lambda _: notes.pop(key, None)), note
+
+    def get(self, x: Any) -> _T | None:
+        entry = self.by_id.get(id(x))
+        return entry and entry[1]
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    """How one tensor was made. One without `parents` is a layer's result, or else has no `func`.
+
+    Attributes:
+        arguments: those of `func`, with a Step for each tensor that is on the tape.
+        item: which of the tensors that `func` returns it is.
+        error: an engine's refusal of this step or of one before it.
+    """
+
+    shape: tuple[int, ...]
+    order: int
+    func: Callable | None = None
+    arguments: tuple[tuple, dict[str, Any]] = ((), {})
+    parents: list["Step"] = field(default_factory=list)
+    item: int = 0
+    error: UnsupportedOpError | None = None
+
+    @property
+    def is_move(self) -> bool:
+        """Whether it only moves, copies or casts the elements of its first argument."""
+        return self.func in _KEEP_VALUES
+
+    @property
+    def name(self) -> str:
+        return getattr(self.func, "__name__", "")
+
+    def moved(self, x: Tensor) -> Tensor:
+        """This move, of another tensor."""
+        args, kwargs = self.arguments
+        if self.name.endswith("_as") or self.name == "to":  # Only the shape or the dtype of the other counts.
+            like = find(Step, (args[1:], kwargs))
+            if like:
+                return x if self.func in CASTS else getattr(x, self.name[:-3])(like[0].shape)
+        return self._run(*replace(Step, lambda _: x, (args, kwargs)))
+
+    def on_probes(self, probes: dict["Step", Tensor]) -> Tensor:
+        """This step on the CPU, with `probes` for its parents. It makes no cast, and writes to none."""
+        if self.func in CASTS:
+            return probes[self.parents[0]]
+        arguments = replace(torch.SymInt, concrete, replace(Tensor, _stand_in, self.arguments))
+        args, kwargs = replace(Step, lambda x: probes.get(x, torch.empty(()).expand(x.shape)), arguments)
+        if _writes(self.name, kwargs):
+            args = (args[0].clone(), *args[1:])
+        return self._run(args, kwargs)
+
+    def _run(self, args: tuple, kwargs: dict[str, Any]) -> Tensor:
+        assert self.func is not None
+        # Another tensor need not have the strides that a view asks for.
+        result = (Tensor.reshape if self.func is Tensor.view else self.func)(*args, **kwargs)
+        return args[0] if result is None else find(Tensor, [result])[self.item]
+
+
+# The steps that have written to one piece of memory, which its views share.
+Writes = list[Step]
+
+
+class Link(NamedTuple):
+    """A step, with its tensor unless it is a move, and how many `writes` its `memory` had seen by then."""
+
+    step: Step
+    value: Tensor | None
+    memory: Writes
+    writes: int
+
+    @property
+    def is_intact(self) -> bool:
+        return self.value is not None and len(self.memory) == self.writes
+
+
+class _Note(NamedTuple):
+    step: Step
+    chain: tuple[Link, ...]
+    memory: Writes
+    writes: int
+
+
+class Tape(TorchFunctionMode):
+    """Records steps while it is entered. A layer's result starts afresh, so little is kept.
+
+    A tensor's chain is the line of tensors of which it is a fixed function: no parameter, mask or other
+    branch enters there. If the tape `keeps_chains`, it holds them, and puts off an engine's refusal of a step
+    in a chain until that step turns out to be needed. `refusal` is the first of those.
+    """
+
+    def __init__(self, inputs: Iterable[Any], keeps_chains: bool) -> None:
+        super().__init__()
+        self._notes, self._keeps_chains, self._order = Notes[_Note](), keeps_chains, 0
+        self.refusal: UnsupportedOpError | None = None
+        for x in inputs:
+            if isinstance(x, Tensor) and x.is_floating_point():
+                self._start(x)
+
+    def chain(self, output: Tensor) -> tuple[Link, ...]:
+        """That of `output`, with itself at the end. This ends the tape."""
+        note = self._note(output) or self._start(output)
+        self._notes.by_id.clear()
+        return *note.chain, _link(note, output)
+
+    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _QUERIES:
+            return func(*args, **kwargs)
+        tensors = find(Tensor, (args, kwargs))
+        notes = {id(x): note for x in tensors if (note := self._note(x))}
+        if not notes and func not in _LAYERS:
+            return func(*args, **kwargs)
+        others = [x for x in tensors if id(x) not in notes]
+        is_layer = func in _LAYERS and bool(others)
+        if func in _KEEP_VALUES:
+            tensors, others = tensors[:1], []
+        elif func in _BOUNDS:
+            others = [x for x in others if x.dim() or isinstance(x, (Traced, nn.Parameter))]
+        taped = [(notes[id(x)], x) for x in tensors if id(x) in notes]
+        roots = {note.chain[0].step if note.chain else note.step for note, _ in taped}
+        is_chained = self._keeps_chains and len(roots) == 1 and not others and func not in _LAYERS
+        error = next((note.step.error for note, _ in taped if note.step.error), None)
+        if error and not is_chained:
+            raise error
+
+        name = getattr(func, "__name__", "")
+        target = notes.get(id(args[0])) if args and _writes(name, kwargs) else None
+        is_chained &= not (target and "relu" in name)  # No ending has one, and it would cost a copy.
+        chains = [(*note.chain, _link(note, x)) for note, x in taped] if is_chained else []
+        if target and chains:
+            chains = [_saved(chains[0], target.memory)]
+        try:
+            result = func(*args, **kwargs)
+        except UnsupportedOpError as refusal:
+            if not is_chained:
+                raise
+            plain = replace(Traced, lambda x: x.value.mean.detach(), (args, kwargs))
+            result, error = args[0] if target else func(*plain[0], **plain[1]), refusal
+            self.refusal = self.refusal or refusal
+        results = [args[0]] if target else find(Tensor, [result])
+        if error and not results:
+            raise error
+
+        for item, x in enumerate(results):
+            is_new = target or id(x) not in notes
+            # Masks and indices are followed only so that a refusal is not lost.
+            if not is_new or not (taped or is_layer) or not (error or x.is_floating_point()):
+                continue
+            step = self._step(x)
+            step.func, step.item, step.error = func, item, error
+            if is_layer:
+                kept = replace(Tensor, lambda x: notes.get(id(x)) is not None, (args, {}))
+                step.arguments = kept  # Which operands were on the tape, and not weights.
+            else:
+                step.arguments = replace(Tensor, lambda x: _step_or(notes, x), (args, kwargs))
+                step.parents = [note.step for note, _ in taped]
+            chain = next((each for each in chains if each[-1].step.shape == step.shape), (*chains, ())[0])
+            memory = target.memory if target else taped[0][0].memory if func in VIEWS else []
+            memory += [step] if target else []
+            self._notes.set(x, _Note(step, chain, memory, len(memory)))
+        return result
+
+    def _note(self, x: Tensor) -> _Note | None:
+        note = self._notes.get(x)
+        if note is None or note.writes == len(note.memory):
+            return note
+        # It was written through another view, so only its layout is still known, unless that view was whole.
+        step = self._step(x)
+        step.parents, step.error = [note.step], self.refusal
+        if math.prod((last := note.memory[-1]).shape) == math.prod(step.shape):
+            step.func, step.arguments, step.parents = Tensor.reshape, ((last, step.shape), {}), [last]
+        self._notes.set(x, note := _Note(step, (), note.memory, len(note.memory)))
+        return note
+
+    def _start(self, x: Tensor) -> _Note:
+        self._notes.set(x, note := _Note(self._step(x), (), [], 0))
+        return note
+
+    def _step(self, x: Tensor) -> Step:
+        self._order += 1
+        return Step(() if x.is_nested else tuple(map(concrete, x.shape)), self._order)
+
+
+def value_of(x: Tensor) -> Tensor:
+    """The ordinary tensor that `x` is, or whose uncertainty it carries."""
+    return x.value.mean if isinstance(x, Traced) else x
+
+
+def _writes(name: str, kwargs: dict[str, Any]) -> bool:
+    return name in _OPERATORS or (name[-1:] == "_" and name[-2:] != "__") or bool(kwargs.get("inplace"))
+
+
+def _link(note: _Note, x: Tensor) -> Link:
+    return Link(note.step, None if note.step.is_move and note.chain else x, note.memory, note.writes)
+
+
+def _saved(chain: tuple[Link, ...], memory: Writes) -> tuple[Link, ...]:
+    """`chain`, with a copy of what lies in `memory`, which is about to be written."""
+    return tuple(
+        Link(x.step, x.value.clone(), [], 0)
+        if x.memory is memory and x.is_intact and x.value is not None
+        else x
+        for x in chain
+    )
+
+
+def _step_or(notes: dict[int, _Note], x: Tensor) -> Any:
+    return notes[id(x)].step if id(x) in notes else x
+
+
+def _stand_in(x: Tensor) -> Tensor:
+    x = value_of(x)
+    if is_fake(x):
+        return torch.full(tuple(map(concrete, x.shape)), x.is_floating_point(), dtype=x.dtype)
+    return x.detach().to("cpu", torch.float32 if x.is_floating_point() else x.dtype)
