@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, TensorDataset
+from transformers.pytorch_utils import Conv1D
 
 import uqkernels as uq
 from tests.curvature.truth import Truth, assert_near, batches, covariance, fit, mlp, problem
@@ -62,7 +63,12 @@ ENDINGS = {
     "in place": (lambda m, h: m.head(h).mul_(3), HEAD, False),
     "squashed": (lambda m, h: m.head(h).sigmoid(), HEAD, False),
     "learned scale": (lambda m, h: m.head(h) * m.scale, ("scale", *HEAD), False),
-    "matmul": (lambda m, h: h @ m.head.weight.T + m.head.bias, HEAD, False),
+    "matmul": (lambda m, h: h @ m.head.weight.T + m.head.bias, HEAD, True),
+    "bias in place": (lambda m, h: h.matmul(m.head.weight.t()).add_(m.head.bias), HEAD, True),
+    "addmm": (lambda m, h: torch.addmm(m.head.bias, h, m.head.weight.T), HEAD, True),
+    "addmm, scaled": (lambda m, h: torch.addmm(m.head.bias, h, m.head.weight.T, alpha=2), HEAD, False),
+    "transpose used twice": (lambda m, h: (h @ (w := m.head.weight.T)).repeat(1, 2) @ w, HEAD[:1], False),
+    "bias after a move": (lambda m, h: (h @ m.head.weight.T).flip(1) + m.head.bias, HEAD, False),
     "two heads": (lambda m, h: torch.cat([m.head(h), m.other(h)], 1), (*HEAD, *OTHER), False),
     "written through a view": (through_a_view, HEAD, False),
     "used twice": (lambda m, h: m.head(m.head(h).repeat(1, 2)), HEAD, False),
@@ -97,7 +103,6 @@ def test_the_user_can_name_the_layer():
         fit(model, batches(x, y), last_layer="head", **GIVEN)
 
 
-@pytest.mark.filterwarnings("ignore:the posterior was fitted without output=")
 @pytest.mark.parametrize("likelihood", ["regression", "classification"])
 def test_a_predictor_may_describe_another_function_of_the_head(likelihood):
     model, x, y = problem(likelihood, 20)
@@ -217,6 +222,68 @@ def test_many_outputs_and_top_k_agree_with_the_joint_covariance(solver, size):
     places = (top.indices + 5 * torch.arange(3)[:, None]).flatten(1)
     assert_near(top.cov, torch.stack([cov[i][:, i] for cov, i in zip(joint, places, strict=True)]))
     assert top.var.isnan().sum() == 2 * 3 * 3
+
+
+def upsampled(**options):
+    return nn.Sequential(nn.Conv2d(2, 3, 1), nn.Upsample(**options))
+
+
+# A head, and the shape of one example.
+HEADS = {
+    "1-D": (lambda: nn.Conv1d(2, 3, 3, stride=2, padding=2, dilation=2), (2, 7)),
+    "2-D": (lambda: nn.Conv2d(2, 3, (3, 2), stride=(1, 2), padding=(1, 0), bias=False), (2, 3, 4)),
+    "3-D": (lambda: nn.Conv3d(2, 3, (1, 3, 3), padding="same"), (2, 2, 2, 2)),
+    "reflected": (lambda: nn.Conv2d(2, 3, 3, padding=1, padding_mode="reflect"), (2, 3, 3)),
+    "one channel": (lambda: nn.Conv2d(2, 1, 2), (2, 3, 4)),
+    "bilinear": (lambda: upsampled(scale_factor=2, mode="bilinear"), (2, 2, 2)),
+    "bicubic": (lambda: upsampled(size=(3, 4), mode="bicubic", align_corners=True), (2, 2, 3)),
+    "pooled": (lambda: nn.Sequential(nn.Conv2d(2, 3, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten()), (2, 3, 3)),
+    "GPT-2's": (lambda: Conv1D(3, 2), (4, 2)),
+    "GPT-2's, square": (lambda: Conv1D(3, 3), (3,)),
+}
+
+
+@pytest.mark.parametrize("size", [1, 12])
+@pytest.mark.parametrize("name", HEADS)
+def test_other_heads_take_the_fast_path(name, size, tmp_path):
+    make, shape = HEADS[name]
+    model, x = make().double().eval(), torch.randn(size, *shape).double()
+    y = torch.randn_like(model(x))
+    fit(model, batches(x, y), **GIVEN).save(tmp_path / "file")
+    posterior = uq.LinearizedPosterior.load(tmp_path / "file")
+    assert posterior.form.subspace.is_head
+    truth = Truth(model, posterior.names, x, y, "regression").covariance(x, 0.7, 0.2)
+    assert_near(covariance(model, posterior, x), truth)
+    # The model is linear in its head, so the same draws give the same spread, in the model or beside it.
+    draws = posterior.sample(8)
+    outputs = torch.stack(
+        [torch.func.functional_call(model, {k: d[n] for k, d in draws.items()}, x) for n in range(8)]
+    )
+    assert_near(uq.Predictor(model, posterior, "tangents", num_samples=8)(x).var, outputs.square().mean(0))
+    doubled = uq.Predictor(model, posterior, output=lambda y: 2 * y)(x)
+    assert_near(doubled.var.flatten(1), 4 * truth.diagonal(dim1=1, dim2=2))
+
+
+@pytest.mark.parametrize(
+    ("channels", "likelihood", "output"),
+    [
+        (3, "classification", None),
+        (3, "classification", lambda y: y.permute(0, 2, 3, 1)),
+        (1, "multilabel", lambda y: y[:, 0]),
+    ],
+)
+def test_a_convolution_head_is_fitted_in_work_and_memory_linear_in_the_pixels(channels, likelihood, output):
+    model = nn.Sequential(nn.Conv2d(2, channels, 3, padding=1), nn.Upsample(scale_factor=2, mode="bilinear"))
+
+    def measured(side):
+        batch = torch.randn(2, 2, side, side), torch.randint(2, (2, 2 * side, 2 * side))
+        with Sizes() as mode:
+            assert fit(model.eval(), [batch], likelihood=likelihood, output=output).form.subspace.is_head
+        return sum(mode.sizes), max(mode.sizes)
+
+    (few, small), (many, large) = measured(8), measured(24)
+    assert many <= 9 * few
+    assert large <= 9 * small
 
 
 def test_many_classes_get_kronecker_factors():

@@ -24,6 +24,7 @@ from uqkernels.engines.tangents.engine import push_forward
 from uqkernels.jacobians.last_layer import HeadTracker, LastLayerSearch, Product
 from uqkernels.jacobians.subsets import chosen_parameters
 from uqkernels.jacobians.subspace import Subspace
+from uqkernels.likelihoods import LIKELIHOODS
 from uqkernels.moments import Moments
 from uqkernels.tracing.call import Call
 from uqkernels.tracing.errors import UnsupportedOpError
@@ -44,11 +45,16 @@ def find_last_layer(call: Call, name: str | None) -> tuple[Subspace, "Head | Non
     if not found:
         raise ValueError("no parameter was seen to reach the output. Name the layer with last_layer=.")
     if product:
+        family = LIKELIHOODS.get(call.readout.likelihood or "")
+        by_element = family is not None and not family.is_along_classes
         own = [x for x in (product.weight, product.bias) if x is not None]
-        is_plain = product.bias is None or product.bias.shape == product.weight.shape[:1]
+        is_plain = product.bias is None or product.bias.shape == (product.classes,)
+        is_tied = id(product.weight) in search.tables
+        # Monte Carlo tells a tied head from its table by `F.linear`.
+        is_plain &= product.is_linear or not is_tied
         if is_plain and found == set(map(id, own)) and all(search.uses[key] == 1 for key in found):
-            subspace = Subspace.of({names[id(x)]: x for x in own}, True, id(product.weight) in search.tables)
-            if head := Head.of(subspace, output, product):
+            subspace = Subspace.of({names[id(x)]: x for x in own}, True, is_tied, product.is_transposed)
+            if head := Head.of(subspace, output, product, by_element):
                 return subspace, head
     return Subspace.of(chosen_parameters(call.model, [names[key] for key in found])), None
 
@@ -93,14 +99,16 @@ class Head(Jacobian):
     """The output is `features`, [B, T, D], times the block. No product here runs the model again."""
 
     def __init__(self, subspace: Subspace, mean: Tensor, features: Tensor) -> None:
-        self.mean, self.features = mean, features
+        self.mean, self.features, self._is_transposed = mean, features, subspace.is_transposed
         ((self.name, self.shape),) = subspace.blocks.items()
 
     @classmethod
-    def of(cls, subspace: Subspace, output: Tensor, product: Product) -> "Head | None":
-        if (features := product.features(output)) is None:
+    def of(cls, subspace: Subspace, output: Tensor, product: Product, by_element: bool) -> "Head | None":
+        if (
+            product.is_transposed != subspace.is_transposed
+            or (features := product.features(output, by_element)) is None
+        ):
             return None
-        features = widened(features.detach())
         features = features.clone() if product.bias is None else F.pad(features, (0, 1), value=1)
         return cls(subspace, output.detach(), features)
 
@@ -108,7 +116,9 @@ class Head(Jacobian):
         self, parameters: Mapping[str, LazyDual], inputs: Mapping[int, LazyDual], count: int, *, repeats: bool
     ) -> Dual:
         def draw(first: int, some: int) -> Tensor:
-            pieces = [x.draw(first, some).view(some, self.shape[0], -1) for x in parameters.values()]
+            weight, *bias = (x.draw(first, some) for x in parameters.values())
+            weight = weight.mT if self._is_transposed else weight
+            pieces = [x.reshape(some, self.shape[0], -1) for x in (weight, *bias)]
             return self.push(torch.cat(pieces, 2) if len(pieces) > 1 else pieces[0])[1]
 
         return LazyDual(self.mean, count, draw)
@@ -213,7 +223,7 @@ def jacobian_at(subspace: Subspace, call: Call) -> Jacobian:
         return Network(subspace, call)
     weight, bias = (*call.parameters.values(), None)[:2]
     output, product = HeadTracker(weight).run(call)
-    if product and product.bias is bias and (head := Head.of(subspace, output, product)):
+    if product and product.bias is bias and (head := Head.of(subspace, output, product, True)):
         return head
     network = Network(subspace, call)
     if subspace.is_tied or not torch.allclose(network.mean, output, 1e-2, 1e-2, equal_nan=True):

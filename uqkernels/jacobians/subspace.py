@@ -19,24 +19,27 @@ class Subspace:
     """The uncertain parameters.
 
     Attributes:
-        is_head: whether they are the weight, and then any bias, of a linear layer that gives the output.
+        is_head: whether they are the weight, and then any bias, of a product that gives the output.
         is_tied: whether that weight is also an embedding table, as which it stays certain.
+        is_transposed: whether that weight is stored as [features, classes].
     """
 
     shapes: dict[str, tuple[int, ...]]
     is_head: bool = False
     is_tied: bool = False
+    is_transposed: bool = False
 
     @classmethod
-    def of(cls, parameters: Mapping[str, Tensor], is_head: bool = False, is_tied: bool = False) -> "Subspace":
-        return cls({name: tuple(x.shape) for name, x in parameters.items()}, is_head, is_tied)
+    def of(cls, parameters: Mapping[str, Tensor], *kind: bool) -> "Subspace":
+        return cls({name: tuple(x.shape) for name, x in parameters.items()}, *kind)
 
     @cached_property
     def blocks(self) -> dict[str, tuple[int, int]]:
         """Each block's shape as a matrix."""
         if self.is_head:
-            name, (classes, width) = next(iter(self.shapes.items()))
-            return {name: (classes, width + len(self.shapes) - 1)}
+            name, shape = next(iter(self.shapes.items()))
+            classes, *features = shape[::-1] if self.is_transposed else shape
+            return {name: (classes, math.prod(features) + len(self.shapes) - 1)}
         return {name: (math.prod(x[:1]), math.prod(x[1:])) for name, x in self.shapes.items()}
 
     @cached_property
@@ -53,6 +56,8 @@ class Subspace:
         pieces = list(self.split(vectors).values())
         if self.is_head and len(self.shapes) == 2:
             pieces = [pieces[0][..., :-1], pieces[0][..., -1]]
+        if self.is_transposed:
+            pieces[0] = pieces[0].mT
         return {name: x.view(len(x), *self.shapes[name]) for name, x in zip(self.shapes, pieces, strict=True)}
 
     def parameters(self, model: nn.Module) -> dict[str, Tensor]:
