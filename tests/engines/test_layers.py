@@ -26,9 +26,12 @@ from tests.engines.zoo import (
 )
 from tests.estimators.test_cost import peak_bytes
 from uqkernels.engines.batched import batched_jvp
+from uqkernels.engines.registry import register_rule
+from uqkernels.moments import Moments
 from uqkernels.posteriors.diagonal import DiagonalPosterior
 from uqkernels.posteriors.linearized import LinearizedPosterior
 from uqkernels.predictor import Predictor
+from uqkernels.tracing.errors import UnsupportedOpError
 
 
 def recurrent(cls, **options):
@@ -331,6 +334,17 @@ def test_moments_follow_the_model(name):
     posterior = everywhere(case.model, 1e-6)
     ratio = predict(case, posterior, "moments").var / predict(case, posterior, "adjoint").var
     assert 0.25 < ratio.median() < 4
+
+
+def test_moments_leave_a_recurrent_layer_to_a_registered_rule():
+    def rule(x, hx, w_ih, *rest):
+        return Moments(torch.rnn_tanh_cell(x.mean, hx, w_ih, *rest), x.var @ w_ih.T**2)
+
+    layer, x = nn.RNNCell(2, 3), Moments(torch.randn(4, 2), torch.rand(4, 2))
+    with pytest.raises(UnsupportedOpError, match=r"rnn_tanh_cell.*no moment rule"):
+        Predictor(layer, None, "moments")(x)
+    with register_rule(torch.rnn_tanh_cell, rule):
+        assert_close(Predictor(layer, None, "moments")(x).var, x.var @ layer.weight_ih.T**2)
 
 
 @pytest.mark.parametrize("shapes", [((8, 4), (3, 4, 8)), ((3, 8, 4), (4, 8)), ((4, 8), (8, 4))])

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from uqkernels._core.trees import find, replace
+from uqkernels.tracing.composites import CORRELATED
 from uqkernels.tracing.errors import Refusal
+from uqkernels.tracing.ragged import RAGGED
 from uqkernels.tracing.tables import getters, spellings
 from uqkernels.tracing.trace import Trace, Value
 
@@ -31,6 +33,8 @@ def differentiating() -> Iterator[None]:
 
 class LinearizedTrace(Trace):
     """Its rules run in one grad mode, whichever the model sets for itself."""
+
+    rewrites = RAGGED | CORRELATED
 
     def dispatch(self, func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
         if not torch.is_grad_enabled() and not torch.is_inference_mode_enabled():

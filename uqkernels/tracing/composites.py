@@ -9,7 +9,6 @@ from torch import Tensor
 
 from uqkernels._core import torch_internals
 from uqkernels.tracing.errors import Refusal
-from uqkernels.tracing.ragged import RAGGED
 from uqkernels.tracing.recurrent import RECURRENT
 from uqkernels.tracing.tables import by_spelling, spellings
 from uqkernels.tracing.traced import Traced, deferred
@@ -188,12 +187,12 @@ COMPOSITES: dict[Callable, Callable] = {
     **dict.fromkeys(RANDOM, dropout),
     **dict.fromkeys(spellings("masked_fill"), masked_fill),
     **dict.fromkeys(spellings("addmm"), addmm),
-    **RAGGED,
-    **RECURRENT,
-    torch_internals.WEIGHT_NORM: weight_norm,
     F.batch_norm: batch_norm,
     F.multi_head_attention_forward: multi_head_attention,
 }
+
+# Their steps reuse a value, so they serve only the engines that keep correlations.
+CORRELATED = RECURRENT | {torch_internals.WEIGHT_NORM: weight_norm}
 
 # For calls with a certain operand that is sparse.
 SPARSE = by_spelling({"matmul __matmul__ mm spmm": _sparse_product, "linear": _sparse_linear})

@@ -19,6 +19,7 @@ from uqkernels.tracing import aliases, derivatives, rms_norm
 from uqkernels.tracing.call import Call
 from uqkernels.tracing.composites import COMPOSITES, RANDOM, SPARSE
 from uqkernels.tracing.errors import Refusal, UnsupportedOpError, unsupported
+from uqkernels.tracing.ragged import RAGGED
 from uqkernels.tracing.randomness import DRAWS, gaussian_draw
 from uqkernels.tracing.replica import replicate
 from uqkernels.tracing.shapes import MAY_COPY, MOVES, VIEWS, Move, bind_move
@@ -68,6 +69,9 @@ class Trace(TorchFunctionMode, ABC):
     A rule has the signature of its torch function, takes a `Value` for each uncertain tensor, and returns
     a `Value`, or NotImplemented to leave the call to `without_rule`.
     """
+
+    # Functions that are written in terms of others, unless the engine has a rule for them.
+    rewrites: Mapping[Callable, Callable] = RAGGED
 
     def __init__(
         self, model: nn.Module, parameters: Mapping[int, Value], rules: Mapping[Callable, Callable]
@@ -186,6 +190,8 @@ class Trace(TorchFunctionMode, ABC):
     def _apply(self, func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
         if func in COMPOSITES:
             return COMPOSITES[func](*args, **kwargs)
+        if func in self.rewrites and func not in self._rules:
+            return self.rewrites[func](*args, **kwargs)
         if func in LIKE_ANOTHER:
             rest, kwargs = replace(Traced, _mean, (args[1:], kwargs))
             args = (args[0], *rest)
