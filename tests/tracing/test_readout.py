@@ -214,6 +214,16 @@ def test_another_output_has_a_mean_and_a_variance_but_no_likelihood(fitted, own,
             needs()
 
 
+@pytest.mark.parametrize("method", ["adjoint", "tangents", "mc"])
+@pytest.mark.parametrize("own", [lambda y: y[..., :1], torch.sum])
+def test_another_output_need_not_have_the_likelihood_s_shape(own, method):
+    model, x = nn.Linear(3, 2).eval(), torch.randn(2, 201, 3)
+    posterior = fit(model, [(x, torch.randn(2, 201, 1))], likelihood="heteroscedastic")
+    prediction = uq.Predictor(model, posterior, method, output=own)(x)
+    assert prediction.var.shape == own(model(x)).shape
+    assert (prediction.var > 0).all()
+
+
 def test_a_fit_s_permute_may_be_left_off():
     model, x, y = segmenter(), torch.randn(6, 3, 4, 4), torch.randint(4, (6, 4, 4))
     posterior = fit(model, [(x, y)], output=last, **CLASSES)

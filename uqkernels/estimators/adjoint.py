@@ -71,7 +71,7 @@ class Adjoint(Estimator):
         return Family.of([self._estimate(request, jacobian)])
 
     def _estimate(self, request: Request, jacobian: Jacobian) -> Estimate:
-        mean, likelihood = jacobian.mean, request.likelihood
+        mean, likelihood = jacobian.mean, request.applied
         with without_autocast(mean.device):
             if self.top_k is not None:
                 return _largest(request.form, jacobian, likelihood, self.top_k)
@@ -83,7 +83,7 @@ class Adjoint(Estimator):
 
     def _by_decision(self, request: Request, jacobian: Jacobian) -> Estimate:
         """Too many outputs for one covariance. Each decision keeps its own."""
-        form, mean, likelihood = request.form, jacobian.mean, request.likelihood
+        form, mean, likelihood = request.form, jacobian.mean, request.applied
         is_head = isinstance(jacobian, Head) and form.has_closed_form
         if isinstance(jacobian, Head):
             jacobian = jacobian.by_decision()

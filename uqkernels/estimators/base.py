@@ -47,6 +47,11 @@ class Request:
     layer_scales: Scales | None = None
     sink: Callable[[Tensor], Sink] | None = None
 
+    @property
+    def applied(self) -> Likelihood | None:
+        """After a pass: the likelihood, if it applies to the output that the call has."""
+        return None if self.call.reading.objection else self.likelihood
+
 
 class Family(NamedTuple):
     """A call's estimate under each of several prior precisions, from one pass. Or under its own alone.

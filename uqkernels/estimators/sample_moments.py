@@ -20,9 +20,10 @@ _LARGEST_BLOCK = 32
 
 def gaussian_moments(pieces: Iterable[tuple[Tensor, Tensor]], count: int, request: Request) -> Estimate:
     """From the known mean, with some of the `count` Gaussian deviations from it at a time."""
-    likelihood, first = request.likelihood, 0
+    first = 0
     for mean, piece in pieces:
         if first == 0:
+            likelihood = request.applied
             size = 1 if likelihood is None or mean.dim() < 2 else likelihood.decisions(mean[:0]).shape[-1]
             is_joint = examples_and_outputs(mean)[1] <= MAX_JOINT_OUTPUTS
             # The choice must not depend on the length of a sequence, or padding would change the result.
@@ -51,7 +52,7 @@ def sample_moments(outputs: Callable[[], Iterable[Tensor]], count: int, request:
     for n, y in enumerate(outputs()):
         if n == 0:
             mean, sums, first, sink = widened(y).clone(), _Sums(y, None), y, _sink(y, count, request)
-            samples = _room(y, count) if request.likelihood and not sink else None
+            samples = _room(y, count) if request.applied and not sink else None
         else:
             # Welford's update, in which nothing large cancels.
             deviation = deviations(y, mean)
@@ -68,7 +69,7 @@ def sample_moments(outputs: Callable[[], Iterable[Tensor]], count: int, request:
 
 
 def _sink(mean: Tensor, count: int, request: Request) -> Sink | None:
-    return request.sink(mean) if request.sink and count * mean.numel() > _KEPT else None
+    return request.sink(mean) if request.sink and request.applied and count * mean.numel() > _KEPT else None
 
 
 def _room(mean: Tensor, count: int) -> Tensor:

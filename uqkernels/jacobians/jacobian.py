@@ -189,7 +189,11 @@ class Network(Jacobian):
             yield from self._sweep(cotangents, apart=True)
             return
         # A head whose result is worked on further. Its weight and bias come apart, and must be joined.
-        ((block, shape),), count, size = self._subspace.blocks.items(), len(cotangents), len(self.mean)
+        ((block, shape),), count, size = (
+            self._subspace.blocks.items(),
+            len(cotangents),
+            self.mean.shape[:1].numel(),
+        )
         joined = widened(self.mean).new_zeros(count * size, self._subspace.size)
         views = {
             name: x.unflatten(0, (count, size)) for name, x in self._subspace.by_parameter(joined).items()
