@@ -32,6 +32,11 @@ class Covariance(ABC):
     def select(self, rows: Tensor, chosen: Tensor) -> "Covariance":
         """That of the outputs `chosen`, [rows, K], in some rows."""
 
+    def where(self, is_live: Tensor) -> "Covariance":
+        """With no noise, and no NaN, for the outputs that are not live, [R, C]."""
+        is_kept = is_live[:, :, None] & is_live[:, None] if self.table.dim() == 3 else is_live
+        return replace(self, table=self.table.where(is_kept, 0))
+
     def times(self, factor: Tensor | float) -> "Covariance":
         """`factor` is a number, or one for each row."""
         if isinstance(factor, Tensor) and factor.dim():
@@ -115,5 +120,5 @@ def _cholesky(cov: Tensor) -> Tensor:
 
 
 # So that an exported program can return them.
-for _kind in Independent, Blocks, Factors:
+for _kind in Independent, Certain, Blocks, Factors:
     torch_internals.register_container(_kind, f"uqkernels.{_kind.__name__}")

@@ -7,8 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from uqkernels._core.precision import without_autocast
 from uqkernels.calibration.result import Calibration
+from uqkernels.engines.linearization import differentiating
 from uqkernels.engines.moments.engine import MomentsEngine
+from uqkernels.estimators.auto import for_call
 from uqkernels.estimators.base import Estimator, Request
 from uqkernels.forms.base import Form
 from uqkernels.likelihoods import LIKELIHOODS
@@ -23,9 +26,9 @@ from uqkernels.tracing.readout import Reading, Readout
 
 @dataclass
 class Derived:
-    """What calls derive and keep: the form with the devices and dtypes that it was placed for, and W² + S."""
+    """What calls derive and keep: the form with the prior, devices and dtypes that it is for, and W² + S."""
 
-    placed: tuple[list[tuple], Form] | None = None
+    placed: tuple[list[Any], Form] | None = None
     moments: MomentsEngine = field(default_factory=MomentsEngine)
 
     def __reduce__(self) -> tuple:
@@ -52,18 +55,21 @@ class Pipeline:
     ) -> Request:
         """`targets` help to find the classes. After a pass, `call.targets` lays them out."""
         parameters = self.posterior.form.subspace.parameters(model)
-        place, placed = [(x.device, x.dtype) for x in parameters.values()], self.derived.placed
+        found, likelihood = self.calibration or Calibration(), LIKELIHOODS.get(self.likelihood or "")
+        place, placed = (
+            [found.prior_precision, *((x.device, x.dtype) for x in parameters.values())],
+            self.derived.placed,
+        )
         if placed is None or placed[0] != place:
             # Tensors made in inference mode could not serve a later call that wants gradients.
-            with torch.inference_mode(False):
-                placed = self.derived.placed = place, self.posterior.form.beside(parameters)
+            with differentiating(), without_autocast(next(iter(parameters.values()), torch.empty(0)).device):
+                placed = self.derived.placed = place, self._form(found.prior_precision).beside(parameters)
         model = without_own_noise(model, set(map(id, parameters.values())))
         call = Call(model, args, kwargs, self.readout, parameters, targets)
         if call.inputs and placed[1].independent() is None:
             raise TypeError(
                 "a LinearizedPosterior takes certain inputs, not Moments. A DiagonalPosterior carries both."
             )
-        found, likelihood = self.calibration or Calibration(), LIKELIHOODS.get(self.likelihood or "")
         scales = found.layer_scales.get if found.layer_scales else None
         sink = functools.partial(SoftmaxSummary, scale=found.scale, temperature=found.temperature)
         is_softmax = likelihood is not None and likelihood.couples_outputs
@@ -76,9 +82,26 @@ class Pipeline:
         estimator = self.estimator.chosen(request.call.model, request.form, request.call)
         return self if estimator is self.estimator else replace(self, estimator=estimator)
 
+    def for_call(self, request: Request) -> "Pipeline":
+        """The same for this call alone, whose noise may be too large for that method."""
+        estimator = for_call(self.estimator, request.call)
+        return self if estimator is self.estimator else replace(self, estimator=estimator)
+
     def estimate(self, request: Request) -> Estimate:
-        estimate, found = self.estimator.estimate(request), self.calibration
-        return estimate if found is None else estimate.scaled(found.scale).tempered(found.temperature)
+        return self.calibrated(self.estimator.estimate(request))
+
+    def calibrated(self, estimate: Estimate) -> Estimate:
+        found = self.calibration or Calibration()
+        if not self.estimator.tempers_mean:
+            return estimate.scaled(found.scale)
+        return estimate._replace(mean=estimate.tempered(found.temperature).mean.to(estimate.mean.dtype))
+
+    @property
+    def temperature(self) -> float | None:
+        """That which is left for the probabilities, as the mean stays the model's own."""
+        return (
+            None if self.calibration is None or self.estimator.tempers_mean else self.calibration.temperature
+        )
 
     def prediction(self, estimate: Estimate, reading: Reading) -> Prediction:
         """In the model's layout, from an estimate with the classes last."""
@@ -90,6 +113,16 @@ class Pipeline:
             noise_var=reading.noise_with_classes_last(found.noise_var),
             seed=self.estimator.seed,
             risks=found.risks,
+            quantiles=found.quantiles,
+            temperature=self.temperature,
             class_dim=class_dim,
             objection=reading.objection,
         )
+
+    def _form(self, prior_precision: float | None) -> Form:
+        form = self.posterior.form
+        if prior_precision is None or prior_precision == getattr(form, "precision", None):
+            return form
+        if (changed := form.with_prior(prior_precision)) is None:
+            raise ValueError("the calibration has a prior precision, which this posterior cannot take")
+        return changed

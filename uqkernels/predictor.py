@@ -9,18 +9,16 @@ from torch import Tensor, nn
 
 from uqkernels._core import checks, storage
 from uqkernels._core.checks import check_count
-from uqkernels._core.data import Batch, Data, Distributed, arguments_of, inputs_of_pair
-from uqkernels.calibration.fit import Objective, calibrate
+from uqkernels._core.data import Data, Distributed, arguments_of, inputs_of_pair
+from uqkernels.calibration.fit import calibrate
 from uqkernels.calibration.result import Calibration, as_tensors, from_tensors
-from uqkernels.engines.moments.scales import Scales
-from uqkernels.estimators.auto import Auto, estimator_for
+from uqkernels.estimators.auto import estimator_for
 from uqkernels.estimators.base import Estimator
 from uqkernels.forms.diagonal import Diagonal
 from uqkernels.likelihoods import likelihood_named
 from uqkernels.pipeline import Derived, Pipeline
 from uqkernels.posteriors.base import Posterior, packed, unpacked
 from uqkernels.posteriors.fingerprint import difference, fingerprint
-from uqkernels.prediction.estimate import Estimate
 from uqkernels.prediction.prediction import Prediction
 from uqkernels.tracing.call import check_model
 from uqkernels.tracing.readout import NoOutputError, Readout
@@ -44,9 +42,9 @@ class Predictor(nn.Module):
             - "tangents": `num_samples` draws through the linearized model.
             - "mc": `num_samples` ordinary passes with sampled parameters and inputs.
             - "moments": a mean and a variance per activation. It drops the correlations between them.
-            - "auto": "adjoint" with `top_k`. Otherwise, with a posterior, "adjoint" for up to
-              `num_samples` outputs per example and "tangents" for more. Without one, "mc" if the model
-              has sampling layers or active dropout, and "moments" if not.
+            - "auto": "adjoint" for a last layer, with `top_k`, or for up to `num_samples` outputs per
+              example, and "tangents" for more. "mc" for a call whose input noise is too large to
+              linearize, and without a posterior for a model with sampling layers or active dropout.
         likelihood: "classification", "multilabel", "regression" or "heteroscedastic". The default is that
             of a fitted posterior. Probabilities, intervals with noise and `calibrate` need one.
         output: maps the model's result to the tensor to describe, with the examples in its first
@@ -58,6 +56,8 @@ class Predictor(nn.Module):
         top_k: for "adjoint", describe only this many of the largest outputs along `class_dim`.
         class_dim: the output's dimension of classes. By default the last layer and the targets show it.
     """
+
+    _latest: str | None = None  # The latest call's method, if its noise was too large for the usual one.
 
     def __init__(
         self,
@@ -118,8 +118,8 @@ class Predictor(nn.Module):
 
     @property
     def method(self) -> str:
-        """The method that calls use. A choice by the number of outputs stays "auto" until the first call."""
-        return self.pipeline.estimator.name
+        """The method that calls use. Where "auto" depends on the call, it is that of the latest one."""
+        return self._latest or self.pipeline.estimator.name
 
     @property
     def likelihood(self) -> str | None:
@@ -146,14 +146,15 @@ class Predictor(nn.Module):
     def calibrate(
         self: _P, loader: Iterable[Any], *, max_steps: int = 20, distributed: Distributed = True
     ) -> _P:
-        """Fits scales on the variance, regression noise and an abstention rule to held-out data, by NLL.
+        """Fits the prior precision, a scale, and a temperature or the noise to held-out data, by NLL.
 
+        It also measures what `abstain`, `interval` and `prediction_set` need for their guarantees.
         The model is not changed. An earlier calibration is replaced, and only once the new one is whole.
 
         Args:
             loader: yields `(inputs, targets)` pairs, or mappings with a `labels` key.
             max_steps: for "moments", the most passes through the model and back that the per-layer scales
-                may take. With 0, and for other methods, one scale is fitted from one pass.
+                may take. With 0, and for other methods, the model runs once.
             distributed: under `torch.distributed`, every rank makes this call and takes a share of the
                 batches. Pass "sharded" if each rank's loader is its share already, or False to work alone.
         """
@@ -162,23 +163,9 @@ class Predictor(nn.Module):
         if checks.count("max_steps", max_steps) < 0:
             raise ValueError(f"max_steps must not be negative, got {max_steps}")
         pipeline = replace(self.pipeline, readout=self.pipeline.readout.afresh())
-        per_layer = pipeline.estimator.has_layer_scales and max_steps > 0
-        data = Data(loader, self.model, repeats=per_layer, distributed=distributed)
-
-        def estimate(batch: Batch, scales: Scales | None) -> tuple[Estimate, Tensor]:
-            nonlocal pipeline
-            request = replace(pipeline.request(self.model, *batch), layer_scales=scales)
-            pipeline = pipeline.chosen(request)
-            return pipeline.estimator.estimate(request), request.call.targets(batch.targets)
-
-        estimator = pipeline.estimator
-        objective = Objective(estimate, self.likelihood, estimator.seed, estimator.calibrates, per_layer)
-        found = calibrate(objective, data, max_steps)
-        # A rank that got no batch has not chosen.
-        chosen = set(data.gathered(pipeline.estimator.name)) - {Auto.name}
-        if len(chosen) > 1:
-            raise ValueError(f'"auto" chose differently on the ranks: name one of {sorted(chosen)} as method')
-        self._restore(chosen.pop(), found, pipeline.readout.agreed(data.gathered))
+        layer_steps = max_steps * pipeline.estimator.has_layer_scales
+        data = Data(loader, self.model, repeats=layer_steps > 0, distributed=distributed)
+        self.pipeline, self._latest = calibrate(pipeline, self.model, data, layer_steps), None
         return self
 
     def save(self, path: storage.PathLike) -> None:
@@ -189,7 +176,7 @@ class Predictor(nn.Module):
         posterior = self._posterior
         state = {
             "settings": self._settings,
-            "method": self.method,
+            "method": self.pipeline.estimator.name,
             "has_output": self.pipeline.readout.output is not None,
             "class_dim": self.pipeline.readout.class_dim,
             "model": fingerprint(self.model),
@@ -240,21 +227,23 @@ class Predictor(nn.Module):
         before = self.pipeline
         request = before.request(self.model, *arguments_of(self.model, args, kwargs))
         pipeline = before.chosen(request)
-        prediction = pipeline.prediction(pipeline.estimate(request), request.call.reading)
+        used = pipeline.for_call(request)
+        prediction = used.prediction(used.estimate(request), request.call.reading)
         if pipeline is not before:  # Only now, so that a call which fails decides nothing for "auto".
             self.pipeline = replace(self.pipeline, estimator=pipeline.estimator)
+        if (latest := None if used is pipeline else used.estimator.name) != self._latest:
+            self._latest = latest
         return prediction
 
     def _load(self, method: str, flat: dict[str, Tensor] | None) -> None:
-        readout = self.pipeline.readout
-        self._restore(
-            method, from_tensors(flat) if flat else None, readout.restored(flat) if flat else readout
-        )
-
-    def _restore(self, method: str, calibration: Calibration | None, readout: Readout) -> None:
         if (estimator := self._requested.restored(method)) is None:
             raise ValueError(f'the state was calibrated for method="{method}", not "{self.method}"')
-        self.pipeline = replace(self.pipeline, estimator=estimator, calibration=calibration, readout=readout)
+        pipeline = replace(self.pipeline, estimator=estimator)
+        if flat:
+            pipeline = replace(
+                pipeline, calibration=from_tensors(flat), readout=pipeline.readout.restored(flat)
+            )
+        self.pipeline, self._latest = pipeline, None
 
 
 def _calibration_state(predictor: Predictor) -> dict[str, Tensor]:
@@ -268,7 +257,9 @@ def _calibration_state(predictor: Predictor) -> dict[str, Tensor]:
 # The calibration is not held in buffers, which `.half()` would round. Its keys name the method.
 def _add_calibration(predictor: Predictor, state: dict[str, Any], prefix: str, _: Any) -> None:
     flat = _calibration_state(predictor)
-    state.update({f"{prefix}calibration.{predictor.method}.{key}": x for key, x in flat.items()})
+    state.update(
+        {f"{prefix}calibration.{predictor.pipeline.estimator.name}.{key}": x for key, x in flat.items()}
+    )
 
 
 def _take_calibration(predictor: Predictor, state: dict[str, Any], prefix: str, *rest: Any) -> None:
@@ -280,4 +271,4 @@ def _take_calibration(predictor: Predictor, state: dict[str, Any], prefix: str, 
         predictor._load(method, flat)
     elif predictor.calibration is not None:
         # Otherwise the present calibration would pass for that of the loaded weights.
-        missing.append(start + predictor.method)
+        missing.append(start + predictor.pipeline.estimator.name)

@@ -35,6 +35,32 @@ class Batch(NamedTuple):
     kwargs: dict[str, Any]
     targets: Any
 
+    def copied(self, device: torch.device | None) -> "Batch":
+        """A loader may overwrite its tensors, and a model its inputs. What was one object stays one."""
+        copies: dict[int, Any] = {}
+
+        def copy(x: Any) -> Any:
+            if id(x) not in copies and isinstance(x, Moments):
+                copies[id(x)] = Moments(*map(copy, x))
+            elif id(x) not in copies and isinstance(x, Tensor):
+                copies[id(x)] = x.to(device, copy=not isinstance(x, nn.Parameter))
+            return copies.get(id(x), x)
+
+        return Batch(*map_leaves(copy, tuple(self), Moments))
+
+    def keys(self, examples: int, seed: int) -> list[int]:
+        """A hash of each example's own bytes, which does not depend on its batch, its turn or its rank."""
+        keys = [seed % 2**32] * examples
+        for x in leaves(tuple(self), Tensor):
+            if isinstance(x, Tensor):
+                is_by_example = x.shape[:1] == (len(keys),)
+                flat = torch.empty(x.shape, dtype=x.dtype, device="cpu").copy_(x).flatten().view(torch.uint8)
+                rows: Any = flat.view(len(keys) if is_by_example else 1, -1).numpy()
+                # A tensor that is laid out otherwise cannot tell the examples apart, so their places do.
+                own = rows if is_by_example else [b"%d %d" % (zlib.crc32(rows), b) for b in range(len(keys))]
+                keys = list(map(zlib.crc32, own, keys))
+        return keys
+
 
 class Data:
     """This rank's share of a loader, on the model's device.
@@ -76,7 +102,7 @@ class Data:
         elif labelled and type(loader) is DataLoader:
             loader = _with_last_batch(loader)
         if repeats and isinstance(loader, Iterator):
-            loader = [_copied(batch, None) for batch in self._read(loader)]
+            loader = [batch.copied(None) for batch in self._read(loader)]
         self._loader, self._has_yielded = loader, False
 
     def batches(self, description: str | None = None) -> Iterator[Batch]:
@@ -94,7 +120,7 @@ class Data:
                 checksum = _checksum(batch, checksum)
                 if (count - 1) % self.ranks != self.rank:
                     continue
-            yield _copied(batch, self.device)
+            yield batch.copied(self.device)
         counts, checksums = zip(*self.gathered((count, checksum)), strict=True)
         if not any(counts) and self._has_yielded:
             raise ValueError("loader is read more than once, but was used up by one pass. Pass list(loader).")
@@ -138,7 +164,7 @@ class Data:
                 yield batch
                 continue
             tokens.observe(batch.kwargs, batch.targets)
-            waiting.append(_copied(batch, None))
+            waiting.append(batch.copied(None))
             if tokens.are_shifted is not None or len(waiting) == _MOST_WAITING:
                 yield from released()
         yield from released()
@@ -208,20 +234,6 @@ def _device_of(model: nn.Module) -> torch.device | None:
 
 def _is_sequence(x: Any) -> bool:
     return isinstance(x, (tuple, list)) and not isinstance(x, Moments)
-
-
-def _copied(batch: Batch, device: torch.device | None) -> Batch:
-    """A loader may overwrite its tensors, and a model its inputs. What was one object stays one."""
-    copies: dict[int, Any] = {}
-
-    def copy(x: Any) -> Any:
-        if id(x) not in copies and isinstance(x, Moments):
-            copies[id(x)] = Moments(*map(copy, x))
-        elif id(x) not in copies and isinstance(x, Tensor):
-            copies[id(x)] = x.to(device, copy=not isinstance(x, nn.Parameter))
-        return copies.get(id(x), x)
-
-    return Batch(*map_leaves(copy, tuple(batch), Moments))
 
 
 def _with_last_batch(loader: DataLoader) -> DataLoader:

@@ -2,42 +2,76 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from uqkernels.prediction.conformal import Quantiles
 from uqkernels.prediction.risks import RiskCurve
 
+_NUMBERS = ("scale", "temperature", "nll", "prior_precision", "plain_nll", "temperature_nll")
+_TABLES = {"risks": RiskCurve, "quantiles": Quantiles}
 
-@dataclass(frozen=True, eq=False)
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Calibration:
-    """What `Predictor.calibrate` found.
+    """What `Predictor.calibrate` found. Each NLL is that of the held-out data, in nats per decision.
 
     Attributes:
         scale: multiplies the variance of the output.
         layer_scales: for "moments", multiply the variance entering each activation and norm, by its path.
-        temperature: divides the logits. Only temperature scaling fits it.
+        temperature: divides the logits, with their noise, before the softmax or sigmoid.
         noise_var: for "regression", the observation noise of each output along the last dimension.
-        risks: the held-out risk at each threshold of confidence, which `Prediction.abstain` reads.
-        nll: the held-out negative log-likelihood per decision.
+        risks: the held-out losses at each threshold of confidence, which `Prediction.abstain` reads.
+        nll: that of the calibrated predictor.
+        prior_precision: replaces the posterior's, or is None where that stays.
+        quantiles: the held-out scores, which `Prediction.interval` and `prediction_set` read.
+        plain_nll: that of the model alone. For "regression" it has the best constant noise.
+        temperature_nll: for classes and labels, that of the model with the best temperature.
     """
 
     scale: float = 1.0
     layer_scales: Mapping[str, float] = field(default_factory=dict)
     temperature: float = 1.0
     noise_var: Tensor | None = None
-    risks: RiskCurve | None = field(default=None, repr=False)
+    risks: RiskCurve | None = None
     nll: float = math.nan
+    _: KW_ONLY
+    prior_precision: float | None = None
+    quantiles: Quantiles | None = None
+    plain_nll: float = math.nan
+    temperature_nll: float = math.nan
+
+    def __repr__(self) -> str:
+        found = {
+            "prior_precision": self.prior_precision,
+            "scale": self.scale,
+            "temperature": self.temperature,
+        }
+        facts = [f"{name}={x:.3g}" for name, x in found.items() if x is not None]
+        if (noise := self.noise_var) is not None:
+            facts.append(
+                f"noise_var={', '.join(f'{x:.3g}' for x in noise.flatten()[:4].tolist())}"
+                + ", …" * (noise.numel() > 4)
+            )
+        facts += [f"{len(self.layer_scales)} layer_scales"] * bool(self.layer_scales)
+        nlls = {
+            "calibrated": self.nll,
+            "one temperature": self.temperature_nll,
+            "the plain model": self.plain_nll,
+        }
+        rows = [f"\n  held-out NLL, {name:<16}{x:8.4f}" for name, x in nlls.items() if not math.isnan(x)]
+        return f"Calibration({', '.join(facts)})" + "".join(rows)
 
 
 def as_tensors(calibration: Calibration) -> dict[str, Tensor]:
-    """The form in which files and state dicts hold a calibration."""
-    flat: dict[str, Any] = {x: getattr(calibration, x) for x in ("scale", "temperature", "noise_var", "nll")}
+    flat: dict[str, Any] = {x: getattr(calibration, x) for x in (*_NUMBERS, "noise_var")}
     flat |= {f"layer_scales.{site}": x for site, x in calibration.layer_scales.items()}
-    if calibration.risks is not None:
-        flat |= {f"risks.{x.name}": getattr(calibration.risks, x.name) for x in fields(RiskCurve)}
+    for name in _TABLES:
+        if (table := getattr(calibration, name)) is not None:
+            flat |= {f"{name}.{x.name}": getattr(table, x.name) for x in fields(table)}
     return {
         key: x if isinstance(x, Tensor) else torch.tensor(x, dtype=torch.float64, device="cpu")
         for key, x in flat.items()
@@ -49,9 +83,7 @@ def from_tensors(flat: Mapping[str, Tensor]) -> Calibration:
     def under(prefix: str) -> dict[str, Tensor]:
         return {key.removeprefix(prefix): x.clone() for key, x in flat.items() if key.startswith(prefix)}
 
-    return Calibration(
-        **{name: float(flat[name]) for name in ("scale", "temperature", "nll")},
-        layer_scales={site: float(x) for site, x in under("layer_scales.").items()},
-        noise_var=under("noise_var").get(""),
-        risks=RiskCurve(**risks) if (risks := under("risks.")) else None,
-    )
+    found: dict[str, Any] = {name: float(flat[name]) for name in _NUMBERS if name in flat}
+    found |= {name: kind(**table) for name, kind in _TABLES.items() if (table := under(f"{name}."))}
+    layer_scales = {site: float(x) for site, x in under("layer_scales.").items()}
+    return Calibration(**found, layer_scales=layer_scales, noise_var=under("noise_var").get(""))

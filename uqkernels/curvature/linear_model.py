@@ -1,6 +1,5 @@
 """A model as linear in some of its parameters, one batch at a time."""
 
-import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -9,7 +8,6 @@ from torch import Tensor, nn
 
 from uqkernels._core.data import Batch
 from uqkernels._core.precision import widened
-from uqkernels._core.torch_internals import leaves
 from uqkernels.jacobians.jacobian import Head, Jacobian, jacobian_at
 from uqkernels.jacobians.subspace import Subspace
 from uqkernels.likelihoods import HessianRoot, Likelihood
@@ -26,19 +24,6 @@ class LinearBatch(NamedTuple):
     source: Batch
     place: int
 
-    def keys(self, seed: int) -> list[int]:
-        """A hash of each example's own bytes, which does not depend on its batch, its turn or its rank."""
-        keys = [seed % 2**32] * len(self.targets)
-        for x in leaves(tuple(self.source._replace(targets=self.targets)), Tensor):
-            if isinstance(x, Tensor):
-                is_by_example = x.shape[:1] == (len(keys),)
-                flat = torch.empty(x.shape, dtype=x.dtype, device="cpu").copy_(x).flatten().view(torch.uint8)
-                rows: Any = flat.view(len(keys) if is_by_example else 1, -1).numpy()
-                # A tensor that is laid out otherwise cannot tell the examples apart, so their places do.
-                own = rows if is_by_example else [b"%d %d" % (zlib.crc32(rows), b) for b in range(len(keys))]
-                keys = list(map(zlib.crc32, own, keys))
-        return keys
-
     def columns(self, per_sweep: int) -> Iterator[Tensor]:
         """Those of Λ^½, so many at a time."""
         return (self.root.columns(first, first + per_sweep) for first in range(0, self.root.rank, per_sweep))
@@ -46,7 +31,8 @@ class LinearBatch(NamedTuple):
     def random_columns(self, per_sweep: int, count: int, seed: int) -> Iterator[Tensor]:
         """Combinations of them by random ±1, which give Λ with less noise than labels or Gaussians do."""
         output = widened(self.jacobian.mean)
-        generators = [torch.Generator(output.device).manual_seed(key) for key in self.keys(seed)]
+        keys = self.source._replace(targets=self.targets).keys(len(output), seed)
+        generators = [torch.Generator(output.device).manual_seed(key) for key in keys]
         for first in range(0, count, per_sweep):
             bits = output.new_empty(min(per_sweep, count - first), *output.shape)
             for row, generator in zip(bits.flatten(0, 1), generators * len(bits), strict=True):

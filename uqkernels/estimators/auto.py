@@ -9,7 +9,7 @@ from torch import nn
 from uqkernels.estimators.adjoint import Adjoint
 from uqkernels.estimators.base import Estimator, Request
 from uqkernels.estimators.moments import MomentPropagation
-from uqkernels.estimators.monte_carlo import MonteCarlo, draws_noise, ordinary_pass
+from uqkernels.estimators.monte_carlo import MonteCarlo, draws_noise, is_linear_in_inputs, ordinary_pass
 from uqkernels.estimators.tangents import Tangents
 from uqkernels.forms.base import Form
 from uqkernels.prediction.estimate import Estimate, examples_and_outputs
@@ -31,8 +31,8 @@ class Auto(Estimator):
     ) -> Estimator:
         if self.top_k is not None:
             return self._as(Adjoint)
-        if not form.subspace.shapes:
-            return self._as(MonteCarlo if draws_noise(model) else MomentPropagation)
+        if not form.subspace.shapes and draws_noise(model):
+            return self._as(MonteCarlo)
         if outputs is None and call is not None:
             with ordinary_pass(call) as run:
                 outputs = examples_and_outputs(run())[1]
@@ -50,6 +50,22 @@ class Auto(Estimator):
 
     def _as(self, method: type[Estimator]) -> Estimator:
         return method(**asdict(self) | {"is_chosen": True})
+
+
+def for_call(estimator: Estimator, call: Call) -> Estimator:
+    """The rule's last step, which each call takes anew: input noise may be too large to linearize."""
+    is_linearized = (
+        estimator.is_chosen and isinstance(estimator, (Adjoint, Tangents)) and estimator.top_k is None
+    )
+    if is_linearized and call.inputs and not is_linear_in_inputs(call, estimator.seed):
+        return MonteCarlo(**asdict(estimator))
+    return estimator
+
+
+def for_one_graph(estimator: Estimator, form: Form) -> Estimator:
+    """Where a program must be one graph, "auto" has only "moments" for noisy inputs."""
+    is_free = isinstance(estimator, Auto) or (estimator.is_chosen and not isinstance(estimator, MonteCarlo))
+    return MomentPropagation(seed=estimator.seed) if is_free and not form.subspace.shapes else estimator
 
 
 def estimator_for(method: str | Estimator, form: Form, **options: Any) -> Estimator:

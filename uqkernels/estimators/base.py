@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
@@ -65,8 +65,11 @@ class Family(NamedTuple):
 
     mean: Tensor
     covariances: Callable[[Tensor, Tensor], list[Covariance]] | None
-    estimate: Callable[[int, Form], Estimate]
+    estimate: Callable[[int, Any], Estimate]
     size: int
+
+    def only(self) -> Estimate:
+        return self.estimate(0, None)
 
     @classmethod
     def of(cls, each: list[Estimate]) -> "Family":
@@ -87,11 +90,14 @@ class Estimator(ABC):
     Attributes:
         default_samples: the posterior's number of draws, which stands for a `num_samples` of None.
         is_chosen: whether "auto" chose it, and not the user.
-        calibrates: the field of a `Calibration` that is fitted for this method.
+        has_variance, has_temperature, has_layer_scales: what a calibration fits.
+        tempers_mean: whether the temperature divides `mean` itself, and not only the logits of `probs`.
     """
 
     name: ClassVar[str]
-    calibrates: ClassVar[str] = "scale"
+    has_variance: ClassVar[bool] = True
+    has_temperature: ClassVar[bool] = True
+    tempers_mean: ClassVar[bool] = False
     has_layer_scales: ClassVar[bool] = False
 
     num_samples: int | None = None
@@ -110,6 +116,10 @@ class Estimator(ABC):
 
     def by_prior(self, request: Request, priors: Sequence[float]) -> Family:
         return Family.of([self.estimate(request)])
+
+    def plain(self, request: Request, mean: Tensor) -> Tensor:
+        """The model's ordinary output, given the mean of this call's estimate."""
+        return mean
 
     def serves(self, form: Form) -> bool:
         return True

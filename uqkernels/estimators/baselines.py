@@ -19,7 +19,7 @@ from uqkernels.tracing.replica import replicate
 
 
 class Mean(Estimator):
-    name = "mean"
+    name, has_variance, has_temperature = "mean", False, False
 
     def estimate(self, request: Request) -> Estimate:
         mean = _certain_pass(request.call)
@@ -28,7 +28,7 @@ class Mean(Estimator):
 
 
 class Tempered(Mean):
-    name = calibrates = "temperature"
+    name, has_temperature, tempers_mean = "temperature", True, True
 
 
 @dataclass(frozen=True)

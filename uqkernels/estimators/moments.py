@@ -1,7 +1,10 @@
 """A mean and a variance for each activation, in one pass. It drops the correlations between them."""
 
+from torch import Tensor
+
 from uqkernels.engines.moments.activations import Variant
 from uqkernels.estimators.base import Estimator, Request
+from uqkernels.estimators.monte_carlo import ordinary_pass
 from uqkernels.forms.base import Form
 from uqkernels.prediction.estimate import Estimate
 
@@ -14,6 +17,10 @@ class MomentPropagation(Estimator):
 
     def compiles(self, form: Form) -> bool:
         return True
+
+    def plain(self, request: Request, mean: Tensor) -> Tensor:
+        with ordinary_pass(request.call) as run:
+            return run()
 
     def estimate(self, request: Request) -> Estimate:
         call, by_name = request.call, request.form.independent() or {}

@@ -1,5 +1,6 @@
 """Ordinary passes with sampled parameters, sampled inputs and the model's own noise."""
 
+import math
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from uqkernels._core.locks import ForkSafeLock
+from uqkernels._core.precision import HALF_DTYPES, product_dtype, widened, without_autocast
 from uqkernels._core.trees import find, replace
 from uqkernels.engines.linearization import differentiating, ordinary
 from uqkernels.engines.tangents.dual import LazyDual
@@ -19,8 +21,10 @@ from uqkernels.estimators.base import Estimator, Request
 from uqkernels.estimators.sample_moments import sample_moments
 from uqkernels.estimators.tangents import perturbations
 from uqkernels.nn.variational import Variational
-from uqkernels.prediction.estimate import Estimate
+from uqkernels.ops.noise import gaussian_noise
+from uqkernels.prediction.estimate import Estimate, deviations, examples_and_outputs
 from uqkernels.tracing.aliases import Aliases
+from uqkernels.tracing.caches import GivenCaches
 from uqkernels.tracing.call import Call
 from uqkernels.tracing.derivatives import BACKWARD
 from uqkernels.tracing.replica import replicate
@@ -29,6 +33,10 @@ from uqkernels.tracing.replica import replicate
 _GENERATORS = ForkSafeLock()
 
 
+# A bend that adds a fifth to the variance makes this ratio of squared slopes about 1.
+_PROBES, _MOST_BEND = 4, 0.5
+
+_TYPED: Any = (Tensor, torch.dtype)
 DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
 
 
@@ -42,18 +50,22 @@ class MonteCarlo(Estimator):
         if self.count < 2:
             raise ValueError('num_samples must be at least 2 for method="mc", which also estimates the mean')
 
+    def plain(self, request: Request, mean: Tensor) -> Tensor:
+        with ordinary_pass(request.call) as run:
+            return run()
+
     @differentiating()
     def estimate(self, request: Request) -> Estimate:
         call = request.call.with_model(self.sampled_model(request.call.model))
         form = request.form if self.num_samples is None else request.form.unlimited()
         # A head that is tied to an embedding is uncertain as the head alone.
-        run = _Passes(call, F.linear if form.subspace.is_tied else None)
+        run = _Passes(call, F.linear if form.subspace.is_tied else None, half := _half_dtype(call))
 
         def passes() -> Iterator[Tensor]:
             for parameters, inputs, count in perturbations(form, call, self.seed, self.count):
                 for n in range(count):
-                    sampled = {key: _sample(x, n) for key, x in inputs.items()}
-                    yield run([(x.mean, _sample(x, n)) for x in parameters.values()], sampled)
+                    sampled = {key: _sample(x, n, bool(half)) for key, x in inputs.items()}
+                    yield run([(x.mean, _sample(x, n, bool(half))) for x in parameters.values()], sampled)
 
         def seeded() -> Generator[Tensor, None, None]:
             # At each step of generation, a sample has the same weights but dropout draws anew.
@@ -61,7 +73,8 @@ class MonteCarlo(Estimator):
                 yield from passes()
 
         with ExitStack() as stack:
-            return sample_moments(lambda: stack.enter_context(closing(seeded())), self.count, request)
+            estimate = sample_moments(lambda: stack.enter_context(closing(seeded())), self.count, request)
+        return estimate._replace(mean=estimate.mean.to(half)) if half else estimate
 
 
 def draws_noise(model: nn.Module) -> bool:
@@ -81,8 +94,54 @@ def ordinary_pass(call: Call) -> Iterator[Callable[[], Tensor]]:
         yield lambda: _Passes(call, None)([], {})
 
 
-def _sample(x: LazyDual, number: int) -> Tensor:
-    return (x.draw(number, 1)[0].to(x.mean.device) + x.mean).to(x.mean.dtype)
+@differentiating()
+def is_linear_in_inputs(call: Call, seed: int) -> bool:
+    """Whether the inputs' noise is small enough to linearize, for every example.
+
+    Along each of a few draws, the slope to a far point on one side is compared with that to a near point on
+    the other. They differ both where the model bends and where it saturates.
+    """
+    run = _Passes(call, None, half := _half_dtype(call))
+    means = {key: widened(x.mean) if half else x.mean for key, x in call.inputs.items()}
+    with _seeded(call.model, 0):
+        centre = run([], {key: x.clone() for key, x in means.items()})
+        bends, slopes = torch.zeros_like(centre), torch.zeros_like(centre)
+        rounding = 16 * torch.finfo(centre.dtype).eps * centre.abs()
+        for n in range(_PROBES):
+            steps = {
+                key: gaussian_noise(x.var, seed, call.streams[key], n, 1)[0] for key, x in call.inputs.items()
+            }
+            # Noise in an input's last digits is linear, and would be rounded.
+            steps = {
+                key: x.where(x.abs() > 64 * torch.finfo(x.dtype).eps * means[key].abs(), 0)
+                for key, x in steps.items()
+            }
+            far, near = (
+                deviations(run([], {key: means[key] + t * x for key, x in steps.items()}), centre) / t
+                for t in (1.5, -0.75)
+            )
+            bends += (
+                ((far - near).abs() - rounding)
+                .clamp_min(0)
+                .nan_to_num(math.inf)
+                .where(centre.isfinite(), 0)
+                .square()
+            )
+            slopes += ((far + near) / 2).square()
+    bend, slope = (x.reshape(examples_and_outputs(centre)).sum(1) for x in (bends, slopes))
+    return bool((bend <= _MOST_BEND * slope).all())
+
+
+def _half_dtype(call: Call) -> torch.dtype | None:
+    """That in which the model would round small noise away. A cache that is passed in must keep its own."""
+    uncertain = [*call.parameters.values(), *(x.mean for x in call.inputs.values())]
+    dtypes = (product_dtype(x) for x in uncertain if not isinstance(call.caches, GivenCaches))
+    return next((x for x in dtypes if x in HALF_DTYPES), None)
+
+
+def _sample(x: LazyDual, number: int, is_wide: bool) -> Tensor:
+    sample = x.draw(number, 1)[0].to(x.mean.device) + x.mean
+    return widened(sample) if is_wide else sample.to(x.mean.dtype)
 
 
 class _NeedsGraph(Exception):
@@ -93,10 +152,12 @@ class _Passes(TorchFunctionMode):
     """Runs a call with samples in place of parameters and of their views, also where a closure reaches those.
 
     That holds in every function, or `only` in one. Autograd stays off until the model turns out to need it.
+    A model that would compute in a `half` dtype runs in float32.
     """
 
-    def __init__(self, call: Call, only: Callable | None) -> None:
+    def __init__(self, call: Call, only: Callable | None, half: torch.dtype | None = None) -> None:
         super().__init__()
+        self._half, self._widened = half, dict[int, tuple[Tensor, Tensor]]()
         self._call, self._only, self._has_graph = call, only, False
 
     def __call__(self, parameters: list[tuple[Tensor, Tensor]], inputs: Mapping[int, Tensor]) -> Tensor:
@@ -117,11 +178,15 @@ class _Passes(TorchFunctionMode):
         self._samples, self._aliases = {id(x): y for x, y in parameters}, Aliases(x for x, _ in parameters)
         try:
             replica = replicate(self._call.model, (lambda x: x) if self._only else self._swap, may_draw=True)
-            with self:
+            with self, ExitStack() as stack:
+                for device in (
+                    {x.device for x in (*self._samples.values(), *inputs.values())} if self._half else ()
+                ):
+                    stack.enter_context(without_autocast(device))
                 output = self._call.run(replica, inputs, repeats=True)
             return self._swap(output)
         finally:
-            self._samples = {}
+            self._samples, self._widened = {}, {}
 
     def _swap(self, tensor: Tensor) -> Tensor:
         if id(tensor) in self._samples:
@@ -136,7 +201,18 @@ class _Passes(TorchFunctionMode):
                 if id(x) in self._samples or self._aliases.behind(x):
                     args, kwargs = replace(Tensor, self._swap, (args, kwargs))
                     break
+        if self._half:
+            func = Tensor.float if func in (Tensor.half, Tensor.bfloat16) else func
+            args, kwargs = replace(_TYPED, self._wide, (args, kwargs))
         return func(*args, **(kwargs or {}))
+
+    def _wide(self, x: Any) -> Any:
+        if not isinstance(x, Tensor) or x.dtype not in HALF_DTYPES:
+            return torch.float32 if not isinstance(x, Tensor) and x in HALF_DTYPES else x
+        # One copy for the whole pass, as the model may write to it.
+        if id(x) not in self._widened:
+            self._widened[id(x)] = x, x.float()
+        return self._widened[id(x)][1]
 
 
 @contextmanager

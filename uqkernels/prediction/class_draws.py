@@ -69,22 +69,21 @@ def from_gaussian(mean: Tensor, covariance: Covariance, indices: Tensor | None, 
     classes, table = mean.shape[1], covariance.table.to(mean.dtype)
     if isinstance(covariance, Certain):
         return from_samples(mean[None], mean.shape)
-    is_joint = table.dim() == 3
 
-    def live(table: Tensor, mean: Tensor, indices: Tensor | None = None) -> Tensor:
+    def live(table: Tensor, mean: Tensor, indices: Tensor | None = None) -> Covariance:
         is_live = (mean if indices is None else mean.gather(1, indices)) != -math.inf
-        return table.where(is_live[:, :, None] & is_live[:, None] if is_joint else is_live, 0)
+        return replace(covariance, table=table).where(is_live)
 
     if classes == 2 and indices is None and not isinstance(covariance, Factors):
-        x = live(table, mean)
-        var = (x[:, 0, 0] + x[:, 1, 1] - 2 * x[:, 0, 1]).clamp(min=0) if is_joint else x.sum(1)
+        x = live(table, mean).table
+        var = (x[:, 0, 0] + x[:, 1, 1] - 2 * x[:, 0, 1]).clamp(min=0) if x.dim() == 3 else x.sum(1)
         return from_margin(mean[:, 1] - mean[:, 0], var)
     count = min(max(2**18 >> (classes - 1).bit_length(), _FEWEST_DRAWS), _MOST_DRAWS)
     normals = standard_normals(count, table.shape[1], seed).to(mean)
 
     def draw(table: Tensor, mean: Tensor, indices: Tensor | None = None) -> Draws:
         with without_autocast(mean.device):
-            noise = replace(covariance, table=live(table, mean, indices)).noise(normals)
+            noise = live(table, mean, indices).noise(normals)
         if indices is not None:
             places = indices[..., None].expand_as(noise)
             noise = noise.new_zeros(len(mean), classes, count).scatter(1, places, noise)
@@ -131,6 +130,12 @@ def log_likelihood(log_probs: Tensor, log_weights: Tensor, labels: Tensor, share
     """The sum over [rows, J] labels of each one's share times the log of its expected probability."""
     chosen = log_probs.gather(2, labels[:, None].expand(-1, log_probs.shape[1], -1))
     return (shares * (chosen.where(shares[:, None] > 0, 0) + log_weights).logsumexp(1)).sum(1)
+
+
+def likeliest(log_probs: Tensor, log_weights: Tensor, labels: Tensor, shares: Tensor) -> Tensor:
+    """[rows, 3] from one set of draws: the largest probability, its class, and `log_likelihood`."""
+    top, place = probs(log_probs, log_weights).max(-1)
+    return torch.stack([top, place.to(top.dtype), log_likelihood(log_probs, log_weights, labels, shares)], 1)
 
 
 def _log_mean(log_probs: Tensor, log_weights: Tensor) -> Tensor:

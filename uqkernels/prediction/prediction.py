@@ -12,10 +12,10 @@ from uqkernels.likelihoods import (
     likelihood_named,
     with_classes_last,
 )
+from uqkernels.prediction.conformal import Quantiles
 from uqkernels.prediction.estimate import Estimate
 from uqkernels.prediction.predictives import Predictive, predictive
-from uqkernels.prediction.risks import RiskCurve
-from uqkernels.prediction.summary import SoftmaxSummary
+from uqkernels.prediction.risks import RiskCurve, with_counts
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +40,7 @@ class Prediction:
         samples: [S, *mean.shape], draws of the output.
         seed: decides the Gaussian draws, which are the same for every example.
         risks: what `abstain` takes its threshold from.
+        quantiles: what `interval` and `prediction_set` take theirs from.
         factors: the covariance within each decision, where `cov` does not hold it. Its form is private.
         class_dim: the dimension of the classes, if it is not the last. `mean`, `probs` and all else that
             has an element for each output keep the model's layout.
@@ -57,6 +58,7 @@ class Prediction:
     samples: Tensor | None = None
     seed: int = 0
     risks: RiskCurve | None = None
+    quantiles: Quantiles | None = None
     factors: Any = None
     class_dim: int | None = None
     temperature: float | None = None
@@ -93,16 +95,30 @@ class Prediction:
     def interval(self, level: float = 0.95, noise: bool = True) -> tuple[Tensor, Tensor]:
         """The ends of a central interval for a real target.
 
-        With `noise=False` it is for the target's mean, and Gaussian. Logits have no noise, so for classes
-        and labels it is that of the logits either way.
+        After `calibrate` it is conformal: a multiple of the predictive standard deviation that covers at
+        that level on data like the held-out data. With `noise=False` it is for the target's mean, and
+        Gaussian. Logits have no noise, so for classes and labels it is that of the logits either way.
         """
-        if not 0 < level < 1:
-            raise ValueError(f"level must lie between 0 and 1, as 0.95 does, got {level}")
+        _check_level(level)
+        if noise and (quantiles := self.quantiles):
+            ends = self._predictive("interval").conformal_interval(lambda: quantiles.at(level))
+            if ends is not None:
+                return self._laid_out(ends[0]), self._laid_out(ends[1])
         # The interval of the output itself is the same for every likelihood.
         own = replace(self, likelihood=Multilabel.name) if self.likelihood is None and not noise else self
         mixture, shape = own._predictive("interval", is_tempered=False).mixture(noise)
         low, high = (mixture.quantile((1 - level) / 2, side).view(shape) for side in (-1, 1))
         return self._laid_out(low), self._laid_out(high)
+
+    def prediction_set(self, level: float = 0.9) -> Tensor:
+        """Booleans in the shape of `probs`: classes, or labels, that hold a true one at that level."""
+        _check_level(level)
+        predictive = self._predictive("prediction_set")
+        if self.quantiles is None:
+            raise ValueError(
+                "prediction_set needs scores from held-out data: call predictor.calibrate(loader)"
+            )
+        return self._laid_out(predictive.conformal_set(self.quantiles.at(level)))
 
     def log_likelihood(self, targets: Any) -> Tensor:
         """The log of each target's predictive probability or density, differentiably. Ignored ones get 0."""
@@ -120,11 +136,17 @@ class Prediction:
         """What risk averages: 1 for a wrong `decision`, or its squared error. Ignored targets get NaN."""
         return self._laid_out(self._predictive("loss").loss(self._targets(targets)))
 
-    def abstain(self, risk: float) -> Tensor:
-        """True for the decisions to withhold, so that on held-out data the rest lost at most `risk` each."""
-        if self.risks is None:
+    def abstain(self, risk: float, confidence: float = 0.9) -> Tensor:
+        """True for the decisions to withhold, so that the mean loss of the others is at most `risk`.
+
+        That holds with this `confidence` over the draw of the held-out data, for data like them.
+        """
+        own, risks = self.confidence(), self.risks
+        if risks is None:
             raise ValueError("abstain needs a threshold from held-out data: call predictor.calibrate(loader)")
-        return ~(self.confidence() >= self.risks.threshold(risk))
+        if risks.counts is None and own.shape[1:].numel() == 1:
+            risks = with_counts(risks, is_real=not likelihood_named(self.likelihood).has_logits)
+        return ~(own >= risks.threshold(risk, confidence))
 
     def _predictive(self, method: str, is_tempered: bool = True) -> Predictive:
         if self.likelihood is None and self.objection:
@@ -136,13 +158,8 @@ class Prediction:
             )
         output = Estimate(self.mean, self.var, self.cov, self.indices, self.samples, self.factors)
         output = output.with_classes_at(-1, self.class_dim) if self.class_dim else output
-        is_tempered &= not isinstance(self.factors, SoftmaxSummary)
-        return predictive(
-            self.likelihood,
-            output.tempered(self.temperature if is_tempered else None),
-            self.noise_var,
-            self.seed,
-        )
+        temperature = self.temperature if is_tempered else None
+        return predictive(self.likelihood, output, self.noise_var, self.seed, temperature)
 
     def _laid_out(self, x: Tensor) -> Tensor:
         return x.movedim(-1, self.class_dim) if self.class_dim and x.dim() == self.mean.dim() else x
@@ -155,6 +172,10 @@ class Prediction:
         return likelihood_named(self.likelihood).targets(mean, targets)
 
 
-# So that an exported program can return them.
+def _check_level(level: float) -> None:
+    if not 0 < level < 1:
+        raise ValueError(f"level must lie between 0 and 1, as 0.95 does, got {level}")
+
+
+# So that an exported program can return it.
 torch_internals.register_container(Prediction, "uqkernels.Prediction", ("likelihood", "seed"))
-torch_internals.register_container(RiskCurve, "uqkernels.RiskCurve")

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +15,15 @@ from uqkernels.likelihoods import Classification, Heteroscedastic, Multilabel, R
 from uqkernels.prediction import class_draws, mixtures
 from uqkernels.prediction.estimate import Estimate
 from uqkernels.prediction.summary import SoftmaxSummary
+
+
+class Scores(NamedTuple):
+    """All that calibration reads of each decision. `nonconformity` is NaN where no set need hold a target."""
+
+    confidence: Tensor
+    loss: Tensor
+    nll: Tensor
+    nonconformity: Tensor
 
 
 @dataclass(frozen=True)
@@ -55,6 +65,21 @@ class Predictive(ABC):
     def confidence(self) -> Tensor:
         return self.statistic("max_prob")
 
+    def scores(self, targets: Tensor) -> Scores:
+        nll = -self.log_likelihood(targets)
+        return Scores(self.confidence(), self.loss(targets), nll, self._nonconformity(targets, nll))
+
+    def _nonconformity(self, targets: Tensor, nll: Tensor) -> Tensor:
+        return nll
+
+    def conformal_set(self, score: float) -> Tensor:
+        """The classes or labels whose nonconformity is at most `score`, up to rounding."""
+        return ~(self.statistic("probs") < math.exp(-score * (1 + 1e-6)) * (1 - 1e-6))
+
+    def conformal_interval(self, score: Callable[[], float]) -> tuple[Tensor, Tensor] | None:
+        """Likewise for real targets."""
+        return None
+
     @abstractmethod
     def decision(self) -> Tensor: ...
 
@@ -81,6 +106,12 @@ class Categorical(Predictive):
     def loss(self, targets: Tensor) -> Tensor:
         return widened(self.decision() != targets).where(self.likelihood.counted(targets), math.nan)
 
+    def scores(self, targets: Tensor) -> Scores:
+        column = targets.reshape(-1, 1)
+        found = self._each(class_draws.likeliest, column.clamp(min=0), self.likelihood.counted(column))
+        confidence, decision, log_likelihood = found.unbind(-1)
+        return Scores(confidence, (decision != targets).to(found.dtype), -log_likelihood, -log_likelihood)
+
     def _each(self, statistic: Callable[..., Tensor], *extras: Tensor) -> Tensor:
         output = self.output
         mean = widened(output.mean).reshape(-1, self.likelihood.classes(output.mean))
@@ -95,8 +126,18 @@ class Categorical(Predictive):
         return result.view(output.mean.shape[:-1] + result.shape[1:])
 
 
+class WithRest(Categorical):
+    """The last class stands for many unlikely ones together, so it is never the decision."""
+
+    def scores(self, targets: Tensor) -> Scores:
+        (confidence, decision), nll = self.statistic("probs")[:, :-1].max(1), -self.log_likelihood(targets)
+        return Scores(confidence, (decision != targets).to(nll.dtype), nll, nll)
+
+
 class Summarized(Categorical):
     """From draws that were too many to keep."""
+
+    scores = Predictive.scores
 
     def statistic(self, name: str) -> Tensor:
         result = self.output.factors.statistic(name)
@@ -131,6 +172,9 @@ class Bernoulli(Predictive):
 
     def loss(self, targets: Tensor) -> Tensor:
         return (self.decision().byte() - targets).abs().where(self.likelihood.counted(targets), math.nan)
+
+    def _nonconformity(self, targets: Tensor, nll: Tensor) -> Tensor:
+        return -self.log_likelihood(torch.ones_like(targets)).where(targets > 0.5, math.nan)
 
     def _each(self, statistic: Callable[..., Tensor], *extras: Tensor) -> Tensor:
         mean, samples = widened(self.output.mean).flatten(), self.samples
@@ -178,6 +222,13 @@ class Gaussian(Predictive):
     def loss(self, targets: Tensor) -> Tensor:
         return (self.decision() - targets).square()
 
+    def conformal_interval(self, score: Callable[[], float]) -> tuple[Tensor, Tensor]:
+        mean, width = self.decision(), score() * (self.epistemic() + self.aleatoric()).sqrt()
+        return mean - width, mean + width
+
+    def _nonconformity(self, targets: Tensor, nll: Tensor) -> Tensor:
+        return (targets - self.decision()).abs() * (self.epistemic() + self.aleatoric()).rsqrt()
+
     def _gaussian_mixture(self) -> mixtures.Mixture:
         return mixtures.equal_parts(self.decision()[None], (self.epistemic() + self.aleatoric())[None])
 
@@ -217,10 +268,9 @@ _PREDICTIVES: dict[str, Callable[..., Predictive]] = {
 }
 
 
-def predictive(likelihood: str, output: Estimate, noise_var: Tensor | None, seed: int) -> Predictive:
-    kind = (
-        Summarized
-        if isinstance(output.factors, SoftmaxSummary)
-        else _PREDICTIVES[likelihood_named(likelihood).name]
-    )
-    return kind(output, noise_var, seed)
+def predictive(
+    likelihood: str, output: Estimate, noise_var: Tensor | None, seed: int, temperature: float | None = None
+) -> Predictive:
+    if isinstance(output.factors, SoftmaxSummary):  # It has met the temperature already.
+        return Summarized(output, noise_var, seed)
+    return _PREDICTIVES[likelihood_named(likelihood).name](output.tempered(temperature), noise_var, seed)

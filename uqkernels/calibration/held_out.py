@@ -1,0 +1,149 @@
+"""One pass over the held-out data, which keeps what the search and the final scoring need of it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from uqkernels._core.data import Batch, Data
+from uqkernels._core.torch_internals import leaves
+from uqkernels.calibration.decisions import Sample, Selection, Targets
+from uqkernels.calibration.search import PRIOR_FACTORS
+from uqkernels.engines.moments.scales import Fitted, Scales
+from uqkernels.estimators.base import Family
+from uqkernels.likelihoods import likelihood_named
+from uqkernels.pipeline import Pipeline
+from uqkernels.prediction.estimate import Estimate
+
+# So many elements of estimates are kept. Past that, inputs are kept if smaller, and run again.
+_KEPT = 1 << 26
+
+
+class Kept(NamedTuple):
+    """A batch's estimates or its inputs, its targets, and which examples the layers' scales see."""
+
+    source: Family | Batch
+    targets: Targets
+    is_seen: Tensor
+
+
+class HeldOut:
+    """Takes batches through an uncalibrated pipeline, whose method the first of them may choose.
+
+    Attributes:
+        priors: the prior precisions to choose from, if the form knows its own.
+        sample, plain: the decisions with their noise, and those of the model alone.
+        totals: the number of decisions, and the sum of the plain model's NLL.
+    """
+
+    def __init__(self, pipeline: Pipeline, model: nn.Module, data: Data) -> None:
+        self.pipeline, self._model, self._data = pipeline, model, data
+        self._likelihood, precision = (
+            likelihood_named(pipeline.likelihood),
+            getattr(pipeline.posterior.form, "precision", None),
+        )
+        self.priors = [precision * x for x in PRIOR_FACTORS] if precision else []
+        self.sample, self.plain = (
+            Sample(self._likelihood, data, len(self.priors)),
+            Sample(self._likelihood, data, 1),
+        )
+        self.totals = torch.zeros(2, dtype=torch.float64, device="cpu")
+        self._kept: list[Kept] = []
+        self._size = self._examples = self._decisions = 0
+
+    @property
+    def batches(self) -> int:
+        return len(self._kept)
+
+    def add(self, batch: Batch, scales: Scales | None = None, *, with_plain: bool = True) -> Kept:
+        """With `Fitted` scales, the estimate that is returned has its graph."""
+        request = self.pipeline.request(self._model, *batch.copied(None))
+        self.pipeline = self.pipeline.chosen(request)
+        estimator, found = self.pipeline.for_call(request).estimator, list[tuple[Targets, Selection]]()
+
+        def select(mean: Tensor) -> Selection:
+            targets = (
+                found[0][0]
+                if found
+                else self._numbered(self._likelihood.targets(mean, request.call.targets(batch.targets)))
+            )
+            found[:] = [
+                (targets, found[0][1].afresh() if found else self.sample.select(mean.detach(), targets))
+            ]
+            return found[0][1]
+
+        request = replace(request, layer_scales=scales, sink=request.sink and select)
+        family = (
+            estimator.by_prior(request, self.priors)
+            if self.priors
+            else Family.of([estimator.estimate(request)])
+        )
+        is_summarized, mean = bool(found), family.mean.detach()
+        selection, targets = found[0][1] if found else select(mean), found[0][0]
+        if (
+            estimator.top_k is not None
+            and estimator.top_k < mean.shape[-1]
+            and not self._likelihood.couples_outputs
+        ):
+            raise ValueError(
+                f'top_k leaves outputs without a variance, which "{self._likelihood.name}" needs. '
+                "Calibrate a Predictor without top_k."
+            )
+        with torch.no_grad():
+            self.totals[0] += int(self._likelihood.counted(targets.values).sum())
+            if len(selection.rows):
+                self.sample.add(*selection.decisions(family))
+            if with_plain and mean.numel():
+                plain = estimator.plain(request, mean)
+                self.totals[1] -= float(
+                    self._likelihood.log_prob(plain, targets.values).sum(dtype=torch.float64)
+                )
+                if len((own := selection if plain is mean else self.plain.select(plain, targets)).rows):
+                    self.plain.add(*own.decisions(None))
+        examples = mean.shape[:1].numel()
+        keys = (
+            batch._replace(targets=None).keys(examples, 0) if isinstance(scales, Fitted) else [0] * examples
+        )
+        kept = Kept(
+            family,
+            targets,
+            torch.tensor([key >> 8 & 1 for key in keys], dtype=torch.bool, device=mean.device),
+        )
+        inputs = sum(x.numel() for x in leaves(batch[:2], Tensor) if isinstance(x, Tensor))
+        if is_summarized or (self._size + family.size > _KEPT and inputs < family.size):
+            self._kept.append(kept._replace(source=batch))
+        else:
+            self._size += family.size
+            self._kept.append(
+                kept._replace(source=_detached(family) if isinstance(scales, Fitted) else family)
+            )
+        return kept
+
+    def estimates(self, pipeline: Pipeline, place: int | None) -> Iterator[tuple[Estimate, Kept]]:
+        """Those of the calibrated `pipeline`, whose prior has that place. Each is given up as it is read."""
+        while self._kept:
+            kept = self._kept.pop()
+            if isinstance(kept.source, Batch):
+                request = pipeline.request(self._model, *kept.source)
+                yield pipeline.for_call(request).estimate(request), kept
+            else:
+                form = pipeline.request(self._model, (), {}).form
+                yield pipeline.calibrated(kept.source.estimate(place or 0, form)), kept
+
+    def _numbered(self, targets: Tensor) -> Targets:
+        def numbers(first: int, count: int) -> Tensor:
+            return (
+                torch.arange(first, first + count, device=targets.device) * self._data.ranks + self._data.rank
+            )
+
+        examples = targets.shape[:1].numel()
+        example = numbers(self._examples, examples).view(targets.shape[:1] + (1,) * (targets.dim() - 1))
+        number = numbers(self._decisions, targets.numel()).view(targets.shape)
+        self._examples, self._decisions = self._examples + examples, self._decisions + targets.numel()
+        return Targets(targets, example.expand(targets.shape), number)
+
+
+def _detached(family: Family) -> Family:
+    return Family.of([Estimate._make(x.detach() if isinstance(x, Tensor) else x for x in family.only())])
