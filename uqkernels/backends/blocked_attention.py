@@ -12,10 +12,7 @@ import torch
 from torch import Tensor
 
 from uqkernels._core.precision import without_autocast
-from uqkernels.backends.interface import (
-    Attention,
-    Wanted,
-)
+from uqkernels.backends.interface import Attention, Wanted
 from uqkernels.backends.reference.attention import score_scale
 from uqkernels.backends.reference.linear import second_moment
 

@@ -9,15 +9,7 @@ from torch import Tensor
 
 from uqkernels.backends import selection
 from uqkernels.backends.buffers import ReparamSums, add_up, arrays, ceil_div, partial_sums, rows_and_width
-from uqkernels.backends.interface import (
-    Activation,
-    Diagnosed,
-    Grads,
-    Norm,
-    Reparam,
-    ReparamGrads,
-    Wanted,
-)
+from uqkernels.backends.interface import Activation, Diagnosed, Grads, Norm, Reparam, ReparamGrads, Wanted
 
 _native = importlib.import_module("uqkernels._CUDA")
 

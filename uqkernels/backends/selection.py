@@ -11,9 +11,7 @@ from contextlib import contextmanager
 import torch
 
 from uqkernels._core.torch_internals import constant_when_compiled
-from uqkernels.backends.interface import (
-    Backend,
-)
+from uqkernels.backends.interface import Backend
 
 NAMES = ("cpu", "triton", "cuda", "reference")
 # By device type. The CUDA kernels have yet to pass on a GPU and beat Triton there, so they are only forced.

@@ -11,11 +11,7 @@ from torch import Tensor
 
 from uqkernels._core import checks
 from uqkernels.backends.buffers import laid_out
-from uqkernels.backends.interface import (
-    Activation,
-    Backend,
-    Grads,
-)
+from uqkernels.backends.interface import Activation, Backend, Grads
 from uqkernels.backends.reference.activations import activation_moments
 from uqkernels.moments import Moments
 from uqkernels.ops.fused import Outputs, fused_op

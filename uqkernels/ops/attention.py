@@ -7,10 +7,7 @@ import torch
 from torch import Tensor
 
 from uqkernels._core.precision import product_dtype, result_var_dtype
-from uqkernels.backends.interface import (
-    Attention,
-    Backend,
-)
+from uqkernels.backends.interface import Attention, Backend
 from uqkernels.backends.reference import attention as reference
 from uqkernels.moments import Moments
 from uqkernels.ops.fused import Outputs, fused_op

@@ -11,12 +11,7 @@ from torch import Tensor
 
 from uqkernels._core import checks
 from uqkernels.backends.buffers import all_dense
-from uqkernels.backends.interface import (
-    ActivationJvp,
-    Backend,
-    NormJvp,
-    SoftmaxJvp,
-)
+from uqkernels.backends.interface import ActivationJvp, Backend, NormJvp, SoftmaxJvp
 from uqkernels.backends.reference import jvp as reference
 from uqkernels.ops.activations import checked_slope, gelu_form
 from uqkernels.ops.fused import Outputs, fused_op

@@ -7,10 +7,7 @@ from torch import Tensor
 
 from uqkernels._core.checks import variance
 from uqkernels._core.precision import product_dtype, result_var_dtype, variance_dtype, without_autocast
-from uqkernels.backends.interface import (
-    Backend,
-    Linear,
-)
+from uqkernels.backends.interface import Backend, Linear
 from uqkernels.backends.reference import linear as reference
 from uqkernels.backends.reference.activations import WITHOUT_PARAMETER, activation_moments
 from uqkernels.backends.selection import request

@@ -7,11 +7,7 @@ from torch import Tensor
 
 from uqkernels._core import checks
 from uqkernels.backends.buffers import all_dense, dense
-from uqkernels.backends.interface import (
-    Backend,
-    Grads,
-    Norm,
-)
+from uqkernels.backends.interface import Backend, Grads, Norm
 from uqkernels.backends.reference.norms import norm_moments
 from uqkernels.moments import Moments
 from uqkernels.ops.fused import Outputs, fused_op

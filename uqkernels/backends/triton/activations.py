@@ -5,10 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from uqkernels.backends.buffers import add_up, ceil_div, partial_sums
-from uqkernels.backends.interface import (
-    Activation,
-    Grads,
-)
+from uqkernels.backends.interface import Activation, Grads
 from uqkernels.backends.triton.formulas import ACTIVATIONS, if_taken
 from uqkernels.backends.triton.launch import launch
 from uqkernels.backends.triton.tiles import TILE, load, load_scale, nan_unless

@@ -11,10 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from uqkernels.backends.buffers import ceil_div
-from uqkernels.backends.interface import (
-    Covariance,
-    Squares,
-)
+from uqkernels.backends.interface import Covariance, Squares
 from uqkernels.backends.triton.launch import INTERPRETED, launch, resident_programs
 from uqkernels.backends.triton.tiles import Values, load
 

@@ -17,9 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from uqkernels.backends.buffers import ceil_div
-from uqkernels.backends.interface import (
-    Attention,
-)
+from uqkernels.backends.interface import Attention
 from uqkernels.backends.reference.attention import score_scale
 from uqkernels.backends.triton.launch import generation, launch
 from uqkernels.backends.triton.tiles import Values, as_variance, precision, product, strided, strided_tile

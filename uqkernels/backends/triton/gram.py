@@ -5,9 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from uqkernels.backends.buffers import ceil_div
-from uqkernels.backends.interface import (
-    Gram,
-)
+from uqkernels.backends.interface import Gram
 from uqkernels.backends.triton.adjoint import DEPTH, PRECISION, WARPS, tokens_of
 from uqkernels.backends.triton.launch import launch
 from uqkernels.backends.triton.tiles import load

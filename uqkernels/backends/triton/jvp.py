@@ -5,11 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from uqkernels.backends.buffers import ceil_div, rows_and_width
-from uqkernels.backends.interface import (
-    ActivationJvp,
-    NormJvp,
-    SoftmaxJvp,
-)
+from uqkernels.backends.interface import ActivationJvp, NormJvp, SoftmaxJvp
 from uqkernels.backends.triton.formulas import ACTIVATIONS, FLT_MAX, LOG2E, if_taken
 from uqkernels.backends.triton.launch import launch
 from uqkernels.backends.triton.norms import statistics

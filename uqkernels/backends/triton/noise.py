@@ -5,9 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from uqkernels.backends.buffers import ceil_div
-from uqkernels.backends.interface import (
-    Noise,
-)
+from uqkernels.backends.interface import Noise
 from uqkernels.backends.triton import fits
 from uqkernels.backends.triton.launch import launch
 from uqkernels.backends.triton.tiles import TILE, Values, load

@@ -10,11 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from uqkernels.backends.buffers import add_up, ceil_div, partial_sums, rows_and_width
-from uqkernels.backends.interface import (
-    Grads,
-    Norm,
-    Wanted,
-)
+from uqkernels.backends.interface import Grads, Norm, Wanted
 from uqkernels.backends.triton.launch import launch, resident_programs
 from uqkernels.backends.triton.tiles import (
     Values,
