@@ -72,7 +72,7 @@ def norm_backward(a: Norm, grads: Grads, others: Wanted) -> None:
 
 
 def _reparam_arguments(a: Reparam) -> tuple[float, ...]:
-    return *a.strides(), 0 if a.seed is None else a.seed.data_ptr(), a.samples, *a.prior_and_bounds()
+    return *a.strides(), 0 if a.seed is None else a.seed.data_ptr(), a.samples, *a.prior(), a.low, a.high
 
 
 def reparam_forward(a: Reparam, z: Tensor, kl: Tensor, sums: Diagnosed) -> None:

@@ -47,7 +47,7 @@ class Grads(NamedTuple):
     var: Tensor
 
     def around(self, a: Activation | Norm) -> tuple[Tensor, ...]:
-        """The order in which every backward kernel takes them."""
+        """The order in which every C++ backward kernel takes them."""
         return self.out_mean, self.out_var, a.mean, a.var, self.mean, self.var
 
 
@@ -67,8 +67,8 @@ class Reparam(NamedTuple):
     def strides(self) -> tuple[int, int]:
         return self.mean.stride(0), self.log_var.stride(0)
 
-    def prior_and_bounds(self) -> tuple[float, ...]:
-        return self.prior_mean, math.log(self.prior_var), 1 / self.prior_var, self.low, self.high
+    def prior(self) -> tuple[float, ...]:
+        return self.prior_mean, math.log(self.prior_var), 1 / self.prior_var
 
 
 class ReparamGrads(NamedTuple):

@@ -10,30 +10,19 @@ from uqkernels.backends.triton.formulas import ACTIVATIONS, if_taken
 from uqkernels.backends.triton.launch import launch
 from uqkernels.backends.triton.tiles import TILE, load, load_scale, nan_unless
 
-BLOCK, WARPS = TILE, 4
-
 
 def activation_forward(a: Activation, out_mean: Tensor, out_var: Tensor) -> None:
     size, moments = a.mean.numel(), ACTIVATIONS[a.activation][0]
-    arguments = (
-        a.mean,
-        a.var,
-        out_mean,
-        out_var,
-        a.var_scale,
-        if_taken(a.activation, a.parameter),
-        size,
-        moments,
-    )
-    launch(activation_fwd_kernel, ceil_div(size, BLOCK), a.mean.device, *arguments, BLOCK, num_warps=WARPS)
+    arguments = a.mean, a.var, out_mean, out_var, a.var_scale, if_taken(a.activation, a.parameter), size
+    launch(activation_fwd_kernel, ceil_div(size, TILE), a.mean.device, *arguments, moments, TILE)
 
 
 def activation_backward(a: Activation, grads: Grads, grad_scale: Tensor | None) -> None:
     size, gradients = a.mean.numel(), ACTIVATIONS[a.activation][1]
-    programs = ceil_div(size, BLOCK)
+    programs = ceil_div(size, TILE)
     sums = partial_sums(grad_scale, programs)
-    arguments = *grads.around(a), sums, a.var_scale, if_taken(a.activation, a.parameter), size, gradients
-    launch(activation_bwd_kernel, programs, a.mean.device, *arguments, BLOCK, num_warps=WARPS)
+    arguments = a.mean, a.var, grads, sums, a.var_scale, if_taken(a.activation, a.parameter), size, gradients
+    launch(activation_bwd_kernel, programs, a.mean.device, *arguments, TILE)
     add_up(sums, grad_scale)
 
 
@@ -60,12 +49,9 @@ def activation_fwd_kernel(
 
 @triton.jit
 def activation_bwd_kernel(
-    grad_out_mean: tl.tensor,
-    grad_out_var: tl.tensor,
     mean: tl.tensor,
     var: tl.tensor,
-    grad_mean: tl.tensor,
-    grad_var: tl.tensor,
+    grads: Grads,
     scale_sums: tl.tensor,
     var_scale: tl.tensor,
     parameter: tl.tensor,
@@ -77,13 +63,13 @@ def activation_bwd_kernel(
     inside = at < size
     scale = load_scale(var_scale)
     mu, unscaled = load(mean + at, inside), load(var + at, inside)
-    gm, gv = load(grad_out_mean + at, inside), load(grad_out_var + at, inside)
+    gm, gv = load(grads.out_mean + at, inside), load(grads.out_var + at, inside)
     v = unscaled * scale
     d = GRADIENTS(mu, v) if parameter is None else GRADIENTS(mu, v, parameter)
     mean_by_mean, mean_by_var, var_by_mean, var_by_var = d
     gm = nan_unless((mu == mu) & (v >= 0.0), gm)
     grad_v = gm * mean_by_var + gv * var_by_var
-    tl.store(grad_mean + at, gm * mean_by_mean + gv * var_by_mean, mask=inside)
-    tl.store(grad_var + at, grad_v * scale, mask=inside)
+    tl.store(grads.mean + at, gm * mean_by_mean + gv * var_by_mean, mask=inside)
+    tl.store(grads.var + at, grad_v * scale, mask=inside)
     if scale_sums is not None:
         tl.store(scale_sums + tl.program_id(0), tl.sum(grad_v * unscaled))

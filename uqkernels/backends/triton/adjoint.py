@@ -12,12 +12,10 @@ from torch import Tensor
 
 from uqkernels.backends.buffers import ceil_div
 from uqkernels.backends.interface import Covariance, Squares
-from uqkernels.backends.triton.launch import INTERPRETED, launch, resident_programs
-from uqkernels.backends.triton.tiles import Values, load
+from uqkernels.backends.triton.launch import launch, resident_programs
+from uqkernels.backends.triton.tiles import PRECISION, Values, load
 
 HEIGHT, LENGTH, DEPTH, WARPS = 64, 128, 32, 4
-# Three TensorFloat-32 products are as exact as one in float32, and run on the tensor cores.
-PRECISION = "ieee" if INTERPRETED or torch.version.hip else "tf32x3"
 
 
 def covariance_forward(a: Covariance, covariance: Tensor) -> None:
@@ -28,7 +26,7 @@ def covariance_forward(a: Covariance, covariance: Tensor) -> None:
     tiles = ceil_div(rows, HEIGHT // group) * ceil_div(columns, LENGTH)
     parts = min(tiles, ceil_div(2 * resident_programs(a.grads.device, WARPS), max(jobs, 1)))
     sums = covariance.new_empty((parts, batch, outputs, outputs))
-    arguments = *a, sums, outputs, batch, tokens, rows, columns, parts
+    arguments = a, sums, outputs, batch, tokens, rows, columns, parts
     tile = group, groups > 1, HEIGHT, LENGTH, DEPTH, PRECISION
     launch(covariance_fwd_kernel, jobs * parts, a.grads.device, *arguments, *tile, num_warps=WARPS)
     torch.sum(sums, 0, out=covariance)
@@ -39,7 +37,7 @@ def squares_forward(a: Squares, squares: Tensor) -> None:
     tiles = ceil_div(rows, HEIGHT) * ceil_div(columns, LENGTH)
     shares = max(min(batch, resident_programs(a.grads.device, WARPS) // max(tiles, 1)), 1)
     sums = squares if shares == 1 else squares.new_empty((shares, rows, columns))
-    arguments = *a, sums, outputs, batch, tokens, rows, columns, shares
+    arguments = a, sums, outputs, batch, tokens, rows, columns, shares
     tile = HEIGHT, LENGTH, DEPTH, PRECISION
     # Two tiles are live, so twice the warps share them.
     launch(squares_fwd_kernel, tiles * shares, a.grads.device, *arguments, *tile, num_warps=2 * WARPS)
@@ -82,10 +80,7 @@ def gradient_tile(
 
 @triton.jit(do_not_specialize=["outputs", "batch", "tokens", "parts"])
 def covariance_fwd_kernel(
-    grads: tl.tensor,
-    inputs: tl.tensor,
-    weight_var: tl.tensor,
-    spans: tl.tensor,
+    a: Covariance,
     sums: tl.tensor,
     outputs: tl.tensor,
     batch: tl.tensor,
@@ -108,7 +103,7 @@ def covariance_fwd_kernel(
         job // batch // groups * GROUP,
         job // batch % groups * GROUP,
     )
-    start, stop = tokens_of(spans, b, tokens)
+    start, stop = tokens_of(a.spans, b, tokens)
     slot = tl.arange(0, HEIGHT)[:, None]
     k, l = (first_k + slot // PER_OUTPUT).to(tl.int64), (first_l + slot // PER_OUTPUT).to(tl.int64)
 
@@ -116,14 +111,14 @@ def covariance_fwd_kernel(
     for tile in range(part, tl.cdiv(rows, PER_OUTPUT) * across, parts):
         row = tile // across * PER_OUTPUT + slot % PER_OUTPUT
         column = tile % across * LENGTH + tl.arange(0, LENGTH)[None, :]
-        x, real = inputs + b * tokens * columns + column, column < columns
-        g, wanted = grads + (k * batch + b) * tokens * rows + row, (k < outputs) & (row < rows)
+        x, real = a.inputs + b * tokens * columns + column, column < columns
+        g, wanted = a.grads + (k * batch + b) * tokens * rows + row, (k < outputs) & (row < rows)
         left = gradient_tile(g, wanted, x, real, start, stop, rows, columns, DEPTH, PRECISION)
         right = left
         if SEVERAL_GROUPS:
-            g, wanted = grads + (l * batch + b) * tokens * rows + row, (l < outputs) & (row < rows)
+            g, wanted = a.grads + (l * batch + b) * tokens * rows + row, (l < outputs) & (row < rows)
             right = gradient_tile(g, wanted, x, real, start, stop, rows, columns, DEPTH, PRECISION)
-        left *= load(weight_var + row.to(tl.int64) * columns + column, (row < rows) & real)
+        left *= load(a.weight_var + row.to(tl.int64) * columns + column, (row < rows) & real)
         if GROUP == 1:
             products += tl.sum(left * right, 1, keep_dims=True)
         else:
@@ -141,9 +136,7 @@ def covariance_fwd_kernel(
 
 @triton.jit(do_not_specialize=["outputs", "batch", "tokens", "shares"])
 def squares_fwd_kernel(
-    grads: tl.tensor,
-    inputs: tl.tensor,
-    spans: tl.tensor,
+    a: Squares,
     sums: tl.tensor,
     outputs: tl.tensor,
     batch: tl.tensor,
@@ -162,10 +155,10 @@ def squares_fwd_kernel(
     squares = tl.zeros((HEIGHT, LENGTH), tl.float32)
     for example in range(share, batch, shares):
         b = tl.cast(example, tl.int64)
-        start, stop = tokens_of(spans, b, tokens)
-        x = inputs + b * tokens * columns + column
+        start, stop = tokens_of(a.spans, b, tokens)
+        x = a.inputs + b * tokens * columns + column
         for k in range(outputs):
-            g = grads + (tl.cast(k, tl.int64) * batch + b) * tokens * rows + row
+            g = a.grads + (tl.cast(k, tl.int64) * batch + b) * tokens * rows + row
             each = gradient_tile(
                 g, row < rows, x, column < columns, start, stop, rows, columns, DEPTH, PRECISION
             )

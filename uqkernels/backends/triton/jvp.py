@@ -11,7 +11,6 @@ from uqkernels.backends.triton.launch import launch
 from uqkernels.backends.triton.norms import statistics
 from uqkernels.backends.triton.tiles import TILE, load, locate, row_mean, tile_rows, tiling
 
-WARPS = 4
 SHAPE = 8192, 256  # the widest block, and elements per warp
 
 
@@ -19,21 +18,21 @@ def activation_jvp(a: ActivationJvp, y: Tensor, y_dot: Tensor) -> None:
     size, width = y.numel(), 1 if a.bias_dot is None else rows_and_width(y)[1]
     arguments = a.x, a.x_dot, y, y_dot, a.bias_dot, if_taken(a.activation, a.parameter), len(y_dot), size
     constants = ACTIVATIONS[a.activation][2], width, TILE
-    launch(activation_jvp_kernel, ceil_div(size, TILE), y.device, *arguments, *constants, num_warps=WARPS)
+    launch(activation_jvp_kernel, ceil_div(size, TILE), y.device, *arguments, *constants)
 
 
 def norm_jvp(a: NormJvp, y: Tensor, y_dot: Tensor) -> None:
     rows, width = rows_and_width(y)
     tile = tiling(width, *SHAPE)
-    arguments = a.x, a.x_dot, y, y_dot, a.weight, a.bias, a.weight_dot, a.bias_dot, a.eps, len(y_dot), rows
-    launch(norm_jvp_kernel, ceil_div(rows, tile["ROWS"]), y.device, *arguments, a.centered, **tile)
+    arguments = a, y, y_dot, len(y_dot), rows, a.centered
+    launch(norm_jvp_kernel, ceil_div(rows, tile["ROWS"]), y.device, *arguments, **tile)
 
 
 def softmax_jvp(a: SoftmaxJvp, y: Tensor, y_dot: Tensor) -> None:
     rows, width = rows_and_width(y)
     # The width of a softmax is a sequence length, so only its next power of two is compiled in.
     tile = tiling(triton.next_power_of_2(width), *SHAPE)
-    arguments = *a, y, y_dot, len(y_dot), rows, width
+    arguments = a, y, y_dot, len(y_dot), rows, width
     launch(softmax_jvp_kernel, ceil_div(rows, tile["ROWS"]), y.device, *arguments, **tile)
 
 
@@ -66,15 +65,9 @@ def activation_jvp_kernel(
 
 @triton.jit(do_not_specialize=["samples", "rows"])
 def norm_jvp_kernel(
-    x: tl.tensor,
-    x_dot: tl.tensor,
+    a: NormJvp,
     y: tl.tensor,
     y_dot: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    weight_dot: tl.tensor,
-    bias_dot: tl.tensor,
-    eps: tl.tensor,
     samples: tl.tensor,
     rows: tl.tensor,
     CENTERED: tl.constexpr,
@@ -83,14 +76,14 @@ def norm_jvp_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     row = tile_rows(tl.program_id(0), ROWS)
-    center, shift, rho, _gain, _floor = statistics(x, None, 1.0, eps, row, rows, CENTERED, WIDTH, BLOCK)
+    center, shift, rho, _gain, _floor = statistics(a.x, None, 1.0, a.eps, row, rows, CENTERED, WIDTH, BLOCK)
     for begin in range(0, WIDTH, BLOCK):
         column, real, at, inside = locate(row, rows, begin, WIDTH, BLOCK)
-        value = (load(x + at, inside) - center - shift) * rho
-        if weight is not None:
-            value *= load(weight + column, real)
-        if bias is not None:
-            value += load(bias + column, real)
+        value = (load(a.x + at, inside) - center - shift) * rho
+        if a.weight is not None:
+            value *= load(a.weight + column, real)
+        if a.bias is not None:
+            value += load(a.bias + column, real)
         tl.store(y + at, value, mask=inside)
 
     for sample in range(samples):
@@ -98,20 +91,20 @@ def norm_jvp_kernel(
         common, along = tl.zeros(row.shape, tl.float32), tl.zeros(row.shape, tl.float32)
         for begin in range(0, WIDTH, BLOCK):
             column, real, at, inside = locate(row, rows, begin, WIDTH, BLOCK)
-            d = load(x_dot + s * rows * WIDTH + at, inside)
-            along += row_mean(d * ((load(x + at, inside) - center - shift) * rho), WIDTH)
+            d = load(a.x_dot + s * rows * WIDTH + at, inside)
+            along += row_mean(d * ((load(a.x + at, inside) - center - shift) * rho), WIDTH)
             if CENTERED:
                 common += row_mean(d, WIDTH)
         for begin in range(0, WIDTH, BLOCK):
             column, real, at, inside = locate(row, rows, begin, WIDTH, BLOCK)
-            m_hat = (load(x + at, inside) - center - shift) * rho
-            d = (load(x_dot + s * rows * WIDTH + at, inside) - common - m_hat * along) * rho
-            if weight is not None:
-                d *= load(weight + column, real)
-            if weight_dot is not None:
-                d += load(weight_dot + s * WIDTH + column, real) * m_hat
-            if bias_dot is not None:
-                d += load(bias_dot + s * WIDTH + column, real)
+            m_hat = (load(a.x + at, inside) - center - shift) * rho
+            d = (load(a.x_dot + s * rows * WIDTH + at, inside) - common - m_hat * along) * rho
+            if a.weight is not None:
+                d *= load(a.weight + column, real)
+            if a.weight_dot is not None:
+                d += load(a.weight_dot + s * WIDTH + column, real) * m_hat
+            if a.bias_dot is not None:
+                d += load(a.bias_dot + s * WIDTH + column, real)
             tl.store(y_dot + s * rows * WIDTH + at, d, mask=inside)
 
 
@@ -122,8 +115,7 @@ def exponential(pointers: tl.tensor, inside: tl.tensor, top: tl.tensor) -> tl.te
 
 @triton.jit(do_not_specialize=["samples", "rows"])
 def softmax_jvp_kernel(
-    x: tl.tensor,
-    x_dot: tl.tensor,
+    a: SoftmaxJvp,
     y: tl.tensor,
     y_dot: tl.tensor,
     samples: tl.tensor,
@@ -137,23 +129,23 @@ def softmax_jvp_kernel(
     top, total = tl.full(row.shape, -FLT_MAX, tl.float32), tl.zeros(row.shape, tl.float32)
     for begin in range(0, WIDTH, BLOCK):
         _column, _real, at, inside = locate(row, rows, begin, width, BLOCK)
-        top = tl.maximum(top, tl.max(tl.where(inside, load(x + at, inside), -FLT_MAX), 1, keep_dims=True))
+        top = tl.maximum(top, tl.max(tl.where(inside, load(a.x + at, inside), -FLT_MAX), 1, keep_dims=True))
     for begin in range(0, WIDTH, BLOCK):
         _column, _real, at, inside = locate(row, rows, begin, width, BLOCK)
-        total += tl.sum(exponential(x + at, inside, top), 1, keep_dims=True)
+        total += tl.sum(exponential(a.x + at, inside, top), 1, keep_dims=True)
     scale = 1.0 / total
     for begin in range(0, WIDTH, BLOCK):
         _column, _real, at, inside = locate(row, rows, begin, width, BLOCK)
-        tl.store(y + at, exponential(x + at, inside, top) * scale, mask=inside)
+        tl.store(y + at, exponential(a.x + at, inside, top) * scale, mask=inside)
 
     for sample in range(samples):
         first = tl.cast(sample, tl.int64) * rows * width
         expected = tl.zeros(row.shape, tl.float32)
         for begin in range(0, WIDTH, BLOCK):
             _column, _real, at, inside = locate(row, rows, begin, width, BLOCK)
-            weighted = exponential(x + at, inside, top) * scale * load(x_dot + first + at, inside)
+            weighted = exponential(a.x + at, inside, top) * scale * load(a.x_dot + first + at, inside)
             expected += tl.sum(weighted, 1, keep_dims=True)
         for begin in range(0, WIDTH, BLOCK):
             _column, _real, at, inside = locate(row, rows, begin, width, BLOCK)
-            d = exponential(x + at, inside, top) * scale * (load(x_dot + first + at, inside) - expected)
+            d = exponential(a.x + at, inside, top) * scale * (load(a.x_dot + first + at, inside) - expected)
             tl.store(y_dot + first + at, d, mask=inside)

@@ -16,10 +16,15 @@ def launch(kernel: Any, programs: int, device: torch.device, *arguments: Any, **
     """Run on the tensors' device, which need not be the current one, and on its current stream."""
     if INTERPRETED:
         with np.errstate(all="ignore"):
-            kernel[(programs,)](*arguments, **options)
+            kernel[(programs,)](*map(_without_bools, arguments), **options)
     else:
         with torch.cuda.device(device.index):
             kernel[(programs,)](*arguments, enable_fp_fusion=True, **options)
+
+
+def _without_bools(x: Any) -> Any:
+    """The interpreter fails on a bool that is not a compile-time constant."""
+    return x._make(int(y) if isinstance(y, bool) else y for y in x) if hasattr(x, "_make") else x
 
 
 @functools.cache

@@ -13,7 +13,7 @@ from uqkernels.backends.triton.tiles import TILE, Values, load
 
 def noise_forward(a: Noise, out: Tensor) -> None:
     arguments = a.var, out, a.var.numel(), a.seed, a.stream, a.first_sample, a.samples, TILE
-    launch(noise_fwd_kernel, ceil_div(a.var.numel(), TILE), out.device, *arguments, num_warps=4)
+    launch(noise_fwd_kernel, ceil_div(a.var.numel(), TILE), out.device, *arguments)
 
 
 @triton.jit

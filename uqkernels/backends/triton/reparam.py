@@ -24,9 +24,8 @@ def reparam_forward(a: Reparam, z: Tensor, kl: Tensor, sums: Diagnosed) -> None:
     if sums:
         groups = min(groups, ceil_div(resident_programs(z.device, tile["num_warps"]), max(spans, 1)))
     partial = ReparamSums(kl, sums, spans, groups)
-    arguments = a.mean, a.log_var, z, partial.along, partial.down, a.seed, *a.strides(), *a.prior_and_bounds()
-    band = a.band_low, a.band_high
-    launch(reparam_fwd_kernel, groups * spans, z.device, *arguments, *band, a.samples, rows, **tile)
+    arguments = a, z, partial.along, partial.down, a.strides(), a.prior(), rows
+    launch(reparam_fwd_kernel, groups * spans, z.device, *arguments, **tile)
     partial.add_up()
 
 
@@ -34,22 +33,14 @@ def reparam_backward(a: Reparam, grads: ReparamGrads) -> None:
     rows, width = rows_and_width(a.mean)
     tile = tiling(width, *SHAPE)
     programs = ceil_div(rows, tile["ROWS"]) * ceil_div(width, tile["BLOCK"])
-    arguments = a.mean, a.log_var, *grads, a.seed, *a.strides(), *a.prior_and_bounds(), a.samples, rows
-    launch(reparam_bwd_kernel, programs, a.mean.device, *arguments, **tile)
+    launch(reparam_bwd_kernel, programs, a.mean.device, a, grads, a.strides(), a.prior(), rows, **tile)
 
 
 @triton.jit
-def local_posterior(
-    mu: tl.tensor,
-    log_var: tl.tensor,
-    prior_mean: tl.tensor,
-    prior_log_var: tl.tensor,
-    precision: tl.tensor,
-    low: tl.tensor,
-    high: tl.tensor,
-) -> Values:
+def local_posterior(a: Reparam, prior: Values, mu: tl.tensor, log_var: tl.tensor) -> Values:
     """σ, the KL, and its derivatives in μ and log_var."""
-    log_var = tl.where(log_var < low, low, tl.where(log_var > high, high, log_var))
+    prior_mean, prior_log_var, precision = prior
+    log_var = tl.where(log_var < a.low, a.low, tl.where(log_var > a.high, a.high, log_var))
     sigma = tl.exp2(log_var * (0.5 * LOG2E))
     l, d = log_var - prior_log_var, mu - prior_mean
     series = l * l * (1 / 2 + l * (1 / 6 + l * (1 / 24 + l * (1 / 120 + l * (1 / 720 + l * (1 / 5040))))))
@@ -69,22 +60,12 @@ def diagnose(x: tl.tensor, inside: tl.tensor, row_sums: tl.tensor, wanted: tl.te
 
 @triton.jit(do_not_specialize=["rows"])
 def reparam_fwd_kernel(
-    mean: tl.tensor,
-    log_var: tl.tensor,
+    a: Reparam,
     z: tl.tensor,
     row_sums: tl.tensor,
     column_sums: tl.tensor,
-    seed: tl.tensor,
-    mean_stride: tl.tensor,
-    log_var_stride: tl.tensor,
-    prior_mean: tl.tensor,
-    prior_log_var: tl.tensor,
-    precision: tl.tensor,
-    low: tl.tensor,
-    high: tl.tensor,
-    band_low: tl.tensor,
-    band_high: tl.tensor,
-    samples: tl.tensor,
+    strides: Values,
+    prior: Values,
     rows: tl.tensor,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -99,20 +80,18 @@ def reparam_fwd_kernel(
     for tile in range(group, tl.cdiv(rows, ROWS), tl.num_programs(0) // SPANS):
         row = tile_rows(tile, ROWS)
         column, _real, at, inside = locate(row, rows, span * BLOCK, WIDTH, BLOCK)
-        mu = load(mean + row * mean_stride + column, inside)
-        l = load(log_var + row * log_var_stride + column, inside)
-        sigma, kl, _by_mean, _by_log_var = local_posterior(
-            mu, l, prior_mean, prior_log_var, precision, low, high
-        )
-        if seed is not None:
-            for sample in range(samples):
-                noise = normals(tl.load(seed), 0, sample, row * WIDTH + span * BLOCK, WIDTH % 4 == 0, BLOCK)
+        mu = load(a.mean + row * strides[0] + column, inside)
+        l = load(a.log_var + row * strides[1] + column, inside)
+        sigma, kl, _by_mean, _by_log_var = local_posterior(a, prior, mu, l)
+        if a.seed is not None:
+            for sample in range(a.samples):
+                noise = normals(tl.load(a.seed), 0, sample, row * WIDTH + span * BLOCK, WIDTH % 4 == 0, BLOCK)
                 tl.store(z + tl.cast(sample, tl.int64) * rows * WIDTH + at, mu + sigma * noise, mask=inside)
 
         totals = row_sums + (row * SPANS + span) * KINDS
         kls += diagnose(kl, inside, totals, row < rows)
         if column_sums is not None:
-            in_band = tl.where((mu >= band_low) & (mu <= band_high), 1.0, 0.0)
+            in_band = tl.where((mu >= a.band_low) & (mu <= a.band_high), 1.0, 0.0)
             variances += diagnose(sigma * sigma, inside, totals + 1, row < rows)
             energies += diagnose(mu * mu, inside, totals + 2, row < rows)
             occupancies += diagnose(in_band, inside, totals + 3, row < rows)
@@ -125,21 +104,10 @@ def reparam_fwd_kernel(
 
 @triton.jit(do_not_specialize=["rows"])
 def reparam_bwd_kernel(
-    mean: tl.tensor,
-    log_var: tl.tensor,
-    grad_z: tl.tensor,
-    grad_kl: tl.tensor,
-    grad_mean: tl.tensor,
-    grad_log_var: tl.tensor,
-    seed: tl.tensor,
-    mean_stride: tl.tensor,
-    log_var_stride: tl.tensor,
-    prior_mean: tl.tensor,
-    prior_log_var: tl.tensor,
-    precision: tl.tensor,
-    low: tl.tensor,
-    high: tl.tensor,
-    samples: tl.tensor,
+    a: Reparam,
+    grads: ReparamGrads,
+    strides: Values,
+    prior: Values,
     rows: tl.tensor,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -148,18 +116,18 @@ def reparam_bwd_kernel(
     SPANS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     row, begin = tile_rows(tl.program_id(0) // SPANS, ROWS), tl.program_id(0) % SPANS * BLOCK
     column, _real, at, inside = locate(row, rows, begin, WIDTH, BLOCK)
-    mu = load(mean + row * mean_stride + column, inside)
-    l = load(log_var + row * log_var_stride + column, inside)
-    g_kl = load(grad_kl + row, row < rows)
+    mu = load(a.mean + row * strides[0] + column, inside)
+    l = load(a.log_var + row * strides[1] + column, inside)
+    g_kl = load(grads.kl + row, row < rows)
 
     plain, noisy = tl.zeros((ROWS, BLOCK), tl.float32), tl.zeros((ROWS, BLOCK), tl.float32)
-    if seed is not None:
-        for sample in range(samples):
-            g = load(grad_z + tl.cast(sample, tl.int64) * rows * WIDTH + at, inside)
+    if a.seed is not None:
+        for sample in range(a.samples):
+            g = load(grads.z + tl.cast(sample, tl.int64) * rows * WIDTH + at, inside)
             plain += g
-            noisy += g * normals(tl.load(seed), 0, sample, row * WIDTH + begin, WIDTH % 4 == 0, BLOCK)
+            noisy += g * normals(tl.load(a.seed), 0, sample, row * WIDTH + begin, WIDTH % 4 == 0, BLOCK)
 
-    sigma, _kl, by_mean, by_log_var = local_posterior(mu, l, prior_mean, prior_log_var, precision, low, high)
-    tl.store(grad_mean + at, plain + g_kl * by_mean, mask=inside)
-    grad_l = tl.where((l < low) | (l > high), 0.0, 0.5 * sigma * noisy + g_kl * by_log_var)
-    tl.store(grad_log_var + at, grad_l, mask=inside)
+    sigma, _kl, by_mean, by_log_var = local_posterior(a, prior, mu, l)
+    tl.store(grads.mean + at, plain + g_kl * by_mean, mask=inside)
+    grad_l = tl.where((l < a.low) | (l > a.high), 0.0, 0.5 * sigma * noisy + g_kl * by_log_var)
+    tl.store(grads.log_var + at, grad_l, mask=inside)

@@ -1,7 +1,8 @@
 """What the kernels share: tiles of ROWS x BLOCK over a [rows, WIDTH] matrix, and loads as float32.
 
 The width is a compile-time constant, since a model has few. The number of rows is not, so a new batch size
-compiles nothing. Offsets are int64.
+compiles nothing. Offsets are int64. A kernel takes its op's operands as one named tuple, `a`, unless they
+hold a string or a dtype, which Triton cannot pass.
 """
 
 import functools
