@@ -50,12 +50,8 @@ def _column_sum_groups(rows: int, width: int, threads: int) -> int:
 
 
 def activation_forward(a: Activation, out_mean: Tensor, out_var: Tensor) -> None:
-    arguments = (
-        *arrays(a.mean, a.var, out_mean, out_var),
-        _scale(a.var_scale),
-        a.mean.numel(),
-        torch.get_num_threads(),
-    )
+    size, threads = a.mean.numel(), torch.get_num_threads()
+    arguments = *arrays(a.mean, a.var, out_mean, out_var), _scale(a.var_scale), size, threads
     _native.activation_forward(_ACTIVATIONS[a.activation], a.parameter, *arguments)
 
 

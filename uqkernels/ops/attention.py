@@ -1,6 +1,6 @@
 """Moments of scaled dot-product attention."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -53,8 +53,7 @@ def attention_moments(
         q, q_var = q.expand(*batch, -1, -1), None if q_var is None else q_var.expand(*batch, -1, -1)
     operands = [_by_heads(x, batch) for x in (q, q_var, k, k_var, v, v_var)]
     operands.append(_by_heads(attn_mask, batch, may_broadcast=True))
-    op: Callable[..., Outputs] = reference.attention_moments if exact else _OP
-    results = op(*operands, bool(is_causal), scale, *dtypes)
+    results = (_OP.reference if exact else _OP)(*operands, bool(is_causal), scale, *dtypes)
     return Moments(*(x if len(batch) == 2 else x.reshape(*batch, *x.shape[2:]) for x in results))
 
 

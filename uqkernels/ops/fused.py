@@ -45,7 +45,7 @@ def fused_op(
     name: str,
     operands: type[A],
     outputs: int,
-    reference: Callable[..., Outputs],
+    reference: Callable[[A], Outputs],
     forward: Callable[[Backend, A], Outputs],
     backward: Callable[[Backend, A, Sequence[Tensor], list[bool]], Outputs] | None = None,
     omitted: tuple = (),
@@ -53,7 +53,7 @@ def fused_op(
     """An op that takes the fields of `operands`. The first tensor decides the backend.
 
     Args:
-        reference: takes the same arguments, in differentiable PyTorch.
+        reference: the op in differentiable PyTorch.
         forward: allocates the outputs, and calls the backend's kernel.
         backward: also takes the outputs' gradients, and which are needed. Gives one or None for each tensor.
         omitted: the values of the last fields, if the op is not to take those.
@@ -61,16 +61,19 @@ def fused_op(
     fields = [f"{_TYPES[kind]} {x}" for x, kind in get_type_hints(operands, include_extras=True).items()]
     fields = fields[: len(fields) - len(omitted)]
 
+    def plain(*arguments: Any) -> Outputs:
+        return reference(operands(*arguments, *omitted))
+
     def launch(backend: Backend, arguments: tuple) -> Outputs:
         # The class's own constructor costs three times as much.
         return forward(backend, tuple.__new__(operands, arguments + omitted))
 
-    op = FusedOp(name, fields, ["Tensor"] * outputs, reference, launch)
+    op = FusedOp(name, fields, ["Tensor"] * outputs, plain, launch)
     op.backward = backward and FusedOp(
         f"{name}_backward",
         [*(f"Tensor grad_{i}" for i in range(outputs)), *fields, "bool[] needed"],
         ["Tensor?"] * op.tensor_count,
-        functools.partial(_differentiate, reference, outputs),
+        functools.partial(_differentiate, plain, outputs),
         lambda backend, x: backward(backend, operands(*x[outputs:-1], *omitted), x[:outputs], x[-1]),
     )
     return op

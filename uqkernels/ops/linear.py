@@ -7,7 +7,7 @@ from torch import Tensor
 
 from uqkernels._core.checks import variance
 from uqkernels._core.precision import product_dtype, result_var_dtype, variance_dtype, without_autocast
-from uqkernels.backends.interface import Backend, Linear
+from uqkernels.backends.interface import Activation, Backend, Linear
 from uqkernels.backends.reference import linear as reference
 from uqkernels.backends.reference.activations import WITHOUT_PARAMETER, activation_moments
 from uqkernels.backends.selection import request
@@ -81,13 +81,12 @@ def runs_fused(*tensors: Tensor | None) -> bool:
     return all(x is None or x.dtype != torch.float64 for x in tensors)
 
 
-def _reference(*arguments: Any) -> Outputs:
-    *tensors, activation, mean_dtype, var_dtype = arguments
-    wide: list[Any] = [x if x is None else x.float() for x in tensors]
-    with without_autocast(wide[0].device):
+def _reference(a: Linear) -> Outputs:
+    wide: list[Any] = [x if x is None else x.float() for x in a[:6]]
+    with without_autocast(a.mean.device):
         out = reference.layer_moments(*wide)
-    y_mean, y_var = out if activation is None else activation_moments(*out, None, activation)
-    return y_mean.to(mean_dtype), y_var.to(var_dtype)
+    mean, var = out if a.activation is None else activation_moments(Activation(*out, None, a.activation))
+    return mean.to(a.mean_dtype), var.to(a.var_dtype)
 
 
 def _forward(backend: Backend, a: Linear) -> Outputs:

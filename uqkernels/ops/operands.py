@@ -8,7 +8,6 @@ from torch import Tensor
 
 from uqkernels._core.checks import floating, variance
 from uqkernels._core.precision import under_autocast
-from uqkernels.backends.reference.attention import Operand
 
 
 def check_operand(name: str, x: Any, like: Tensor | None = None) -> None:
@@ -62,7 +61,7 @@ def check_parameters(mean: Tensor, weight: Tensor, bias: Any, weight_var: Any, b
             check_expands(name, var, shape)
 
 
-def check_moments(name: str, x: Any) -> Operand:
+def check_moments(name: str, x: Any) -> tuple[Tensor, Tensor | None]:
     """The mean and the variance of a `Moments` or a bare tensor, broadcast together."""
     if not (isinstance(x, tuple) and len(x) == 2):
         check_operand(name, x)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from uqkernels._core.precision import widened
+from uqkernels.backends.interface import Activation, ActivationJvp
 from uqkernels.backends.reference import logistic, points, rectifiers
 from uqkernels.backends.reference.common import variance
 
@@ -31,9 +32,13 @@ ACTIVATIONS = {
 WITHOUT_PARAMETER = [name for name, row in ACTIVATIONS.items() if not row.has_parameter]
 
 
-def activation_moments(
-    mean: Tensor, var: Tensor, var_scale: Tensor | None, activation: str, *parameter: float
-) -> tuple[Tensor, Tensor]:
-    out_mean, out_var = ACTIVATIONS[activation].moments(widened(mean), variance(var, var_scale), *parameter)
+def parameters(a: Activation | ActivationJvp) -> tuple[float, ...]:
+    """The last arguments of the activation's formulas."""
+    return () if a.activation in WITHOUT_PARAMETER else (a.parameter,)
+
+
+def activation_moments(a: Activation) -> tuple[Tensor, Tensor]:
+    mu, v = widened(a.mean), variance(a.var, a.var_scale)
+    mean, var = ACTIVATIONS[a.activation].moments(mu, v, *parameters(a))
     # Not `clamp`: at v = 0 the gradient must pass.
-    return out_mean.to(mean.dtype), torch.where(out_var < 0, 0.0, out_var).to(var.dtype)
+    return mean.to(a.mean.dtype), torch.where(var < 0, 0.0, var).to(a.var.dtype)

@@ -7,43 +7,42 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from uqkernels._core.precision import widened, without_autocast
+from uqkernels.backends.interface import Covariance, Gram, Squares
 
 _TILE = 2**21  # elements of the per-example gradients that exist at a time
 _BANDS, _LEAST_BAND = 4, 32
 
 
-def gradient_covariance(
-    grads: Tensor, inputs: Tensor, weight_var: Tensor, spans: Tensor | None
-) -> tuple[Tensor]:
-    outputs, batch = grads.shape[:2]
-    s = widened(weight_var)
+def gradient_covariance(a: Covariance) -> tuple[Tensor]:
+    outputs, batch = a.grads.shape[:2]
+    s = widened(a.weight_var)
     covariance = s.new_zeros(batch, outputs, outputs)
-    with without_autocast(grads.device):
-        for rows, tile in _tiles(grads, inputs, spans):
+    with without_autocast(a.grads.device):
+        for rows, tile in _tiles(a):
             covariance = covariance + (tile * s[rows]).flatten(2) @ tile.flatten(2).mT
     return (covariance,)
 
 
-def gradient_squares(grads: Tensor, inputs: Tensor, spans: Tensor | None) -> tuple[Tensor]:
-    with without_autocast(grads.device):
-        return (torch.cat([tile.square().sum((0, 1)) for _, tile in _tiles(grads, inputs, spans)]),)
+def gradient_squares(a: Squares) -> tuple[Tensor]:
+    with without_autocast(a.grads.device):
+        return (torch.cat([tile.square().sum((0, 1)) for _, tile in _tiles(a)]),)
 
 
-def weighted_gram(x: Tensor, weights: Tensor, spans: Tensor | None) -> tuple[Tensor]:
+def weighted_gram(a: Gram) -> tuple[Tensor]:
     """Each band of rows stops at the diagonal."""
-    x, tokens = _within(x, spans), x.shape[1]
+    x, tokens = _within(a.x, a.spans), a.x.shape[1]
     height, bands = max(-(-tokens // _BANDS), _LEAST_BAND), []
     with without_autocast(x.device):
         for top in range(0, max(tokens, 1), height):
-            band = (x[:, top : top + height] * widened(weights)) @ x[:, : top + height].mT
+            band = (x[:, top : top + height] * widened(a.weights)) @ x[:, : top + height].mT
             bands.append(F.pad(band, (0, tokens - band.shape[2])))
     lower = torch.cat(bands, 1)
     return (lower.tril() + lower.tril(-1).mT,)
 
 
-def _tiles(grads: Tensor, inputs: Tensor, spans: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
+def _tiles(a: Covariance | Squares) -> Iterator[tuple[slice, Tensor]]:
     """A few rows of G at a time, [B, K, rows, I]."""
-    g, x = _within(grads, spans).transpose(0, 1), _within(inputs, spans)
+    g, x = _within(a.grads, a.spans).transpose(0, 1), _within(a.inputs, a.spans)
     height = max(_TILE // max(g.shape[0] * g.shape[1] * x.shape[-1], 1), 1)
     for top in range(0, max(g.shape[-1], 1), height):
         rows = slice(top, top + height)

@@ -5,47 +5,35 @@ With A the softmax of the mean scores and s the variance of the scores:
     mean = Σⱼ Aⱼμⱼ          var = Σⱼ Aⱼ²vⱼ + Σⱼ Aⱼ²sⱼ(μⱼ − mean)²
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from uqkernels._core.precision import without_autocast
+from uqkernels.backends.interface import Attention
 from uqkernels.backends.reference.common import nan_if_negative
 from uqkernels.backends.reference.linear import second_moment
 from uqkernels.moments import Moments
 
-Operand = tuple[Tensor, Tensor | None]
 
+def attention_moments(a: Attention) -> tuple[Tensor, Tensor]:
+    dtype = torch.promote_types(torch.promote_types(a.mean_dtype, a.var_dtype), torch.float32)
+    scale, mask = score_scale(a.q, a.scale), a.mask
+    if a.is_causal:
+        mask = torch.ones(a.q.shape[-2], a.k.shape[-2], dtype=torch.bool, device=a.q.device).tril()
 
-def attention_moments(
-    q: Tensor,
-    q_var: Tensor | None,
-    k: Tensor,
-    k_var: Tensor | None,
-    v: Tensor,
-    v_var: Tensor | None,
-    attn_mask: Tensor | None,
-    is_causal: bool,
-    scale: float | None,
-    mean_dtype: torch.dtype,
-    var_dtype: torch.dtype,
-) -> tuple[Tensor, Tensor]:
-    """Tensors are [batch, heads, rows, columns]. Keys and values may have fewer heads than queries."""
-    dtype = torch.promote_types(torch.promote_types(mean_dtype, var_dtype), torch.float32)
-    scale = score_scale(q, scale)
-    if is_causal:
-        attn_mask = causal_mask(q, k)
+    def lay_out(x: Any) -> Any:
+        """Once for all its products, with one head for each head of the query."""
+        return x if x is None else with_heads(x, a.q.shape[-3]).to(dtype).contiguous()
 
-    heads = q.shape[-3]
-    q, q_var = _prepare(q, q_var, dtype, heads)
-    k, k_var = _prepare(k, k_var, dtype, heads)
-    v, v_var = _prepare(v, v_var, dtype, heads)
-
+    q, q_var, k, k_var, v, v_var = map(lay_out, (a.q, a.q_var, a.k, a.k_var, a.v, a.v_var))
     with without_autocast(q.device):
         q, q_var = q * scale, None if q_var is None else q_var * scale**2
         scores = q @ k.mT
         blind = None
-        if attn_mask is not None and k.shape[-2] > 0:
-            bias, blind = mask_bias(attn_mask, dtype)
+        if mask is not None and k.shape[-2] > 0:
+            bias, blind = mask_bias(mask, dtype)
             scores = scores + bias
         score_var = matmul_variance(q, q_var, k.mT, None if k_var is None else k_var.mT)
         mean, var = average_values(scores.softmax(-1), score_var, v, v_var)
@@ -59,7 +47,7 @@ def attention_moments(
         var = var + sum(flags)
     if blind is not None:
         mean, var = mean.masked_fill(blind, 0), var.masked_fill(blind, 0)
-    return mean.to(mean_dtype), var.to(var_dtype)
+    return mean.to(a.mean_dtype), var.to(a.var_dtype)
 
 
 def score_scale(q: Tensor, scale: float | None) -> float:
@@ -112,22 +100,9 @@ def _rows(value: Tensor, index: Tensor) -> Tensor:
     return value.expand(*batch, -1, -1).gather(-2, index.expand(*batch, -1, value.shape[-1]))
 
 
-def _prepare(mean: Tensor, var: Tensor | None, dtype: torch.dtype, heads: int | None) -> Operand:
-    """Lay an operand out once for all its products, with one head for each head of the query."""
-
-    def lay_out(x: Tensor) -> Tensor:
-        return with_heads(x, heads).to(dtype).contiguous()
-
-    return lay_out(mean), None if var is None else lay_out(var)
-
-
 def with_heads(x: Tensor, heads: int | None) -> Tensor:
     """In grouped-query attention, each head repeated for the queries that share it."""
     return x if heads is None or x.shape[-3] == heads else x.repeat_interleave(heads // x.shape[-3], -3)
-
-
-def causal_mask(q: Tensor, k: Tensor) -> Tensor:
-    return torch.ones(q.shape[-2], k.shape[-2], dtype=torch.bool, device=q.device).tril()
 
 
 def mask_bias(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from uqkernels._core.precision import widened
+from uqkernels.backends.interface import Noise
 
 Word = Tensor | int  # 32 bits, held in int64
 _LOW = 0xFFFFFFFF
@@ -60,6 +61,6 @@ def _normals_at(
     return pairs.flatten(1)
 
 
-def gaussian_noise(var: Tensor, seed: int, stream: int, first_sample: int, samples: int) -> tuple[Tensor]:
-    sd = widened(var).sqrt()
-    return ((sd * normals(sd, seed, stream, first_sample, samples)).to(var.dtype),)
+def gaussian_noise(a: Noise) -> tuple[Tensor]:
+    sd = widened(a.var).sqrt()
+    return ((sd * normals(sd, a.seed, a.stream, a.first_sample, a.samples)).to(a.var.dtype),)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from uqkernels._core.precision import widened
+from uqkernels.backends.interface import Reparam
 from uqkernels.backends.reference.philox import normals
 
 
@@ -17,33 +18,21 @@ def excess(l: Tensor) -> Tensor:
     return torch.where(small, series, l.expm1() - l)
 
 
-def reparam_kl(
-    mean: Tensor,
-    log_var: Tensor,
-    seed: Tensor | None,
-    samples: int,
-    prior_mean: float,
-    prior_var: float,
-    low: float,
-    high: float,
-    band_low: float,
-    band_high: float,
-    diagnose: bool,
-) -> tuple[Tensor, ...]:
+def reparam_kl(a: Reparam) -> tuple[Tensor, ...]:
     """z, the KL, and the diagnostics' sums over units, [4, ...], and over examples, [4, width]."""
-    mu, l = widened(mean), widened(log_var)
-    if low > -math.inf or high < math.inf:
-        l = torch.where(l < low, low, torch.where(l > high, high, l))
+    mu, l = widened(a.mean), widened(a.log_var)
+    if a.low > -math.inf or a.high < math.inf:
+        l = torch.where(l < a.low, a.low, torch.where(l > a.high, a.high, l))
     sigma = (0.5 * l).exp()
-    if seed is None:
+    if a.seed is None:
         z = mu.new_empty((0, *mu.shape))
     else:
-        z = torch.addcmul(mu, sigma, normals(mu, seed, 0, 0, samples))
-    kl = 0.5 * ((mu - prior_mean).square() / prior_var + excess(l - math.log(prior_var)))
+        z = torch.addcmul(mu, sigma, normals(mu, a.seed, 0, 0, a.samples))
+    kl = 0.5 * ((mu - a.prior_mean).square() / a.prior_var + excess(l - math.log(a.prior_var)))
 
     by_example, by_unit = mu.new_empty(0), mu.new_empty(0)
-    if diagnose:
-        in_band = ((mu >= band_low) & (mu <= band_high)).to(mu.dtype)
+    if a.diagnose:
+        in_band = ((mu >= a.band_low) & (mu <= a.band_high)).to(mu.dtype)
         values = torch.stack([kl.detach(), sigma.detach().square(), mu.detach().square(), in_band])
         by_example, by_unit = values.sum(-1), values.unsqueeze(1).flatten(1, -2).sum(1)
-    return z.to(mean.dtype), kl.sum(-1), by_example, by_unit
+    return z.to(a.mean.dtype), kl.sum(-1), by_example, by_unit
