@@ -64,11 +64,19 @@ class Streamlining(Predictor):
         expected_norms: bool = False,
         per_layer_scales: bool = False,
         class_dim: int | None = None,
+        check_weights: bool = True,
     ) -> None:
         variant = Variant(exact_activations, expected_norms)
         method = Streamlined(variant=variant, has_layer_scales=per_layer_scales)
         super().__init__(
-            model, posterior, method, likelihood=likelihood, output=output, class_dim=class_dim, seed=seed
+            model,
+            posterior,
+            method,
+            likelihood=likelihood,
+            output=output,
+            class_dim=class_dim,
+            seed=seed,
+            check_weights=check_weights,
         )
         self._settings = {"likelihood": likelihood, "seed": int(seed), "per_layer_scales": per_layer_scales}
         self._settings |= vars(variant)

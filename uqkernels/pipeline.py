@@ -107,10 +107,13 @@ class Pipeline:
         """In the model's layout, from an estimate with the classes last."""
         found = self.calibration or Calibration(noise_var=self.posterior.noise_var)
         class_dim = None if reading.class_dim == -1 else reading.class_dim
+        noise = reading.noise_with_classes_last(found.noise_var)
+        if noise is not None and noise.dim() == 1 and noise.shape != estimate.mean.shape[-1:]:
+            noise = noise.mean()  # It was fitted along a sequence of another length.
         return Prediction(
             **estimate.with_classes_at(class_dim)._asdict(),
             likelihood=None if reading.objection else self.likelihood,
-            noise_var=reading.noise_with_classes_last(found.noise_var),
+            noise_var=noise,
             seed=self.estimator.seed,
             risks=found.risks,
             quantiles=found.quantiles,

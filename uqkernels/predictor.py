@@ -18,7 +18,7 @@ from uqkernels.forms.diagonal import Diagonal
 from uqkernels.likelihoods import likelihood_named
 from uqkernels.pipeline import Derived, Pipeline
 from uqkernels.posteriors.base import Posterior, packed, unpacked
-from uqkernels.posteriors.fingerprint import difference, fingerprint
+from uqkernels.posteriors.fingerprint import check_fitted_weights, difference, fingerprint
 from uqkernels.prediction.prediction import Prediction
 from uqkernels.tracing.call import check_model
 from uqkernels.tracing.readout import NoOutputError, Readout
@@ -55,6 +55,7 @@ class Predictor(nn.Module):
         seed: decides those draws, and a `Prediction`'s. Every call makes the same ones.
         top_k: for "adjoint", describe only this many of the largest outputs along `class_dim`.
         class_dim: the output's dimension of classes. By default the last layer and the targets show it.
+        check_weights: with False, a posterior that was fitted at other weights than the model's is accepted.
     """
 
     _latest: str | None = None  # The latest call's method, if its noise was too large for the usual one.
@@ -71,6 +72,7 @@ class Predictor(nn.Module):
         seed: int = 0,
         top_k: int | None = None,
         class_dim: int | None = None,
+        check_weights: bool = True,
     ) -> None:
         super().__init__()
         check_model(model, output)
@@ -100,6 +102,7 @@ class Predictor(nn.Module):
         }
         self._requested = estimator_for(method, form, **options)
         form.subspace.parameters(model)
+        check_fitted_weights(origin.weights if check_weights else {}, model)
         if likelihood is not None and posterior.likelihood not in (None, likelihood):
             raise ValueError(
                 f"likelihood is {likelihood!r}, but the posterior was fitted for {posterior.likelihood!r}"
@@ -168,10 +171,11 @@ class Predictor(nn.Module):
         self.pipeline, self._latest = calibrate(pipeline, self.model, data, layer_steps), None
         return self
 
-    def save(self, path: storage.PathLike) -> None:
+    def save(self, path: storage.PathLike, *, include_data: bool = False) -> None:
         """Writes the posterior, the settings and the calibration, but not the model or `output`.
 
         The file is safetensors. If writing is interrupted, a file already at `path` stays whole.
+        A posterior that holds its training examples is refused, unless `include_data` is True.
         """
         posterior = self._posterior
         state = {
@@ -180,7 +184,7 @@ class Predictor(nn.Module):
             "has_output": self.pipeline.readout.output is not None,
             "class_dim": self.pipeline.readout.class_dim,
             "model": fingerprint(self.model),
-            "posterior": None if posterior is None else packed(posterior),
+            "posterior": None if posterior is None else packed(posterior, include_data),
             "calibration": _calibration_state(self) or None,
         }
         storage.write(path, type(self).__name__, state)
@@ -209,7 +213,8 @@ class Predictor(nn.Module):
             raise ValueError(f"{path} was saved for a different model: {reason}")
         settings = state["settings"]
         if state["posterior"] is not None:
-            settings["posterior"] = unpacked(state["posterior"])
+            # The model was checked as it was saved, and may have trained on since the fit.
+            settings |= {"posterior": unpacked(state["posterior"]), "check_weights": False}
         predictor = cls(model, output=output, class_dim=state.get("class_dim"), **settings)
         predictor._load(state["method"], state["calibration"])
         return predictor

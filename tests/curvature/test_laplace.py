@@ -127,9 +127,9 @@ def test_sampled_columns_do_not_depend_on_batches_or_their_order():
         ("regression", {"prior_precision": 3}),
     ],
 )
-@pytest.mark.parametrize("examples", [3, 40])
+@pytest.mark.parametrize("examples", [20, 40])
 def test_what_is_not_given_maximizes_the_marginal_likelihood(likelihood, given, examples):
-    model, x, targets = problem(likelihood, examples, tokens=())
+    model, x, targets = problem(likelihood, examples, 1 if likelihood == "regression" else 6, tokens=())
     h, weights = flat(gauss_newton(model, x, targets, likelihood)), flat(model.state_dict())
     y = model(x).detach()
 
@@ -178,7 +178,8 @@ def test_a_fit_leaves_the_model_alone_in_any_mode_and_is_saved_whole(tmp_path):
     posterior.compress().save(tmp_path / "posterior")
     loaded = DiagonalPosterior.load(tmp_path / "posterior")
     assert_close(dict(loaded.variances), dict(expected.compress().variances))
-    assert (loaded.prior_precision, loaded.noise_var) == (expected.prior_precision, expected.noise_var)
+    assert loaded.prior_precision == expected.prior_precision
+    assert torch.equal(loaded.noise_var, expected.noise_var)
     assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert all(p.grad is None for p in model.parameters())
 

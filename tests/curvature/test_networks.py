@@ -1,5 +1,7 @@
 """Convolutions, embeddings, norms and attention: the direct solves, and the Kronecker factors."""
 
+import math
+
 import pytest
 import torch
 import transformers
@@ -18,6 +20,7 @@ from tests.curvature.truth import (
     mlp,
     problem,
 )
+from uqkernels.curvature import harm
 from uqkernels.curvature.solvers import kronecker
 from uqkernels.jacobians import terms
 
@@ -107,11 +110,12 @@ def partial_traces(curvature, shape):
 
 
 @pytest.mark.parametrize("likelihood", ["regression", "classification", "multilabel", "heteroscedastic"])
-def test_linear_layers_get_the_product_of_their_partial_traces(likelihood):
+def test_linear_layers_get_the_product_of_their_partial_traces(likelihood, monkeypatch):
+    monkeypatch.setattr(harm, "_NATS", math.inf)
     model, x, y = problem(likelihood, 20, 4)
     options = {"likelihood": likelihood, "solver": "kronecker"}
     posterior = fit(model, batches(x, y), subset="all", **options)
-    prior, noise = posterior.prior_precision, float(posterior.noise_var or 1)
+    prior, noise = posterior.prior_precision, 1 if posterior.noise_var is None else posterior.noise_var
     truth = Truth(model, posterior.names, x, y, likelihood)
     blocks = [
         partial_traces(Truth(model, [name], x, y, likelihood).curvature(noise), (len(w), w[0].numel()))

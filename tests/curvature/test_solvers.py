@@ -125,8 +125,8 @@ def test_the_chosen_prior_and_noise_give_the_least_free_energy(subset, size, out
         options = {"subset": subset, "solver": solver, "free_energy": form, "probes": 32, "num_samples": 4}
         posterior = fit(model, [(x, y)], likelihood="regression", **options, **given)
         truth = Truth(model, posterior.names, x, y, "regression")
-        prior, noise, energy = posterior.prior_precision, float(posterior.noise_var), getattr(truth, form)
-        assert {"prior_precision": prior, "noise_var": noise}.items() >= given.items()
+        prior, noise, energy = posterior.prior_precision, posterior.noise_var, getattr(truth, form)
+        assert all(getattr(posterior, name) == value for name, value in given.items())
         least, slack = energy(prior, noise), posterior.free_energy.error + 1e-5
         assert abs(posterior.free_energy.value - least) <= slack
         steps = [[1] if name in given else [0.9, 1, 1.1] for name in ("prior_precision", "noise_var")]

@@ -10,7 +10,7 @@ Q at the model's own weights, and the exact form at the linear model's best. At 
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -47,6 +47,10 @@ class Measure(NamedTuple):
     def inverse(self, ridges: Tensor) -> Tensor:
         return (self.weights / (self.nodes + ridges[:, None])).sum(1)
 
+    def determined(self, ridges: Tensor) -> Tensor:
+        """γ."""
+        return Measure(self.nodes, self.nodes * self.weights).inverse(ridges)
+
     def log_determinant(self, ridges: Tensor) -> Tensor:
         return (self.weights * (self.nodes / ridges[:, None]).log1p()).sum(1)
 
@@ -79,20 +83,35 @@ class Hyperparameters(NamedTuple):
 
 
 class Evidence(NamedTuple):
-    """Chooses λ unless a `precision` is given, and s if it `fits_noise`, at the least free energy."""
+    """Chooses λ unless a `precision` is given, and s if it `fits_noise`, at the least free energy.
+
+    Attributes:
+        floor: gives the least ridge that may be chosen, from the eigenvalues, the ridge at the least free
+            energy, and whether they are only an approximation's.
+    """
 
     operator: GaussNewton
     precision: float | None
     fits_noise: bool
     is_exact: bool
+    floor: Callable[[Measure, float, bool], float] | None = None
 
     @property
     def given(self) -> Hyperparameters | None:
         """The user's own λ and noise, if nothing is left to choose."""
         return None if self.precision is None or self.fits_noise else Hyperparameters(self.precision, 1.0)
 
-    def choose(self, eigenvalues: Measure, refit: Refit | None = None) -> Hyperparameters:
+    def choose(
+        self, eigenvalues: Measure, refit: Refit | None = None, *, is_rough: bool = False
+    ) -> Hyperparameters:
         chosen = self.given or self._search(eigenvalues, refit)
+        if self.precision is None and self.floor:
+            least = self.floor(eigenvalues, chosen.ridge, is_rough)
+            # The noise falls as λ rises, so that τ may fall short again.
+            for _ in range(16):
+                if chosen.ridge < 0.99 * least:
+                    raised = self._replace(precision=least / chosen.scale)
+                    chosen = raised.given or raised._search(eigenvalues, refit)
         ridge = torch.tensor([chosen.ridge], dtype=torch.float64, device="cpu")
         return self.at(chosen, float(eigenvalues.log_determinant(ridge)), refit and refit.least(ridge))
 
@@ -117,6 +136,8 @@ class Evidence(NamedTuple):
             )
         if self.fits_noise and not (refit or squares):
             raise ValueError("the model fits every target exactly, so the noise is unknown. Pass noise_var.")
+        # With a given λ, τ‖θ‖²/s is a constant, beside which the rest could round away.
+        norm *= precision is None
         low, high = (math.log(largest * 1e-12), math.log(largest * 1e6)) if refit else (-200, 200)
         while high - low > 2e-5:
             logs = torch.linspace(low, high, 65, dtype=torch.float64, device="cpu")

@@ -1,20 +1,25 @@
 """From a model and its data to the Gauss-Newton operator, and by a solver on to a form."""
 
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from uqkernels._core.data import Data
 from uqkernels._core.precision import without_autocast
 from uqkernels.curvature.evidence import Evidence
+from uqkernels.curvature.floors import Floors
 from uqkernels.curvature.free_energy import FreeEnergy
 from uqkernels.curvature.gauss_newton import GaussNewton
+from uqkernels.curvature.harm import harmless_precision
 from uqkernels.curvature.linear_model import LinearModel
-from uqkernels.curvature.options import ITERATIVE, Options
+from uqkernels.curvature.noise import Errors, noise_variances
+from uqkernels.curvature.options import ITERATIVE, ConvergenceWarning, Options
 from uqkernels.curvature.passes import Passes
 from uqkernels.curvature.plan import planned
+from uqkernels.curvature.probe import Probe
 from uqkernels.curvature.sizes import Extent, Sizes
 from uqkernels.curvature.solvers.base import Settings, Solution, Solver
 from uqkernels.curvature.solvers.diagonal import DiagonalSolver
@@ -30,28 +35,79 @@ from uqkernels.tracing.readout import Facts, Readout
 _COLUMNS_PER_SWEEP = 4
 
 
-def fit_diagonal(model: nn.Module, loader: Iterable[Any], options: Options) -> tuple[Solution, Facts]:
-    with _passes(model, Data(loader, model, distributed=options.distributed), options) as passes:
+class Fit(NamedTuple):
+    """A solution, with the `facts` of how the output was read, and a regression's noise."""
+
+    solution: Solution
+    facts: Facts
+    noise_var: Tensor | None
+
+
+def fit_diagonal(model: nn.Module, loader: Iterable[Any], options: Options) -> Fit:
+    data = _data(model, loader, options, repeats=False, ranks_repeat=options.fits_noise)
+    with _passes(model, data, options) as passes:
         passes.model.vary(Subspace.of(chosen_parameters(model, options.subset)))
         operator = GaussNewton(passes)
         solver = DiagonalSolver(operator, Settings(_COLUMNS_PER_SWEEP, options.num_samples, options.seed))
-        return solver.solve(_evidence(operator, options)), _facts(operator)
+        return _fitted(solver, _evidence(operator, options), options)
 
 
-def fit(model: nn.Module, loader: Iterable[Any], options: Options) -> tuple[Solution, Facts, str, int]:
+def fit(model: nn.Module, loader: Iterable[Any], options: Options) -> tuple[Fit, str, int]:
     """With the solver's name, and the number of outputs per example."""
     with _planned(model, loader, options) as (solver, evidence, sizes):
-        solution = solver.solve(evidence)
-        solver.operator.batches.loss  # noqa: B018 (it raises if it is not finite)
-        return solution, _facts(solver.operator), solver.name, sizes.outputs
+        return _fitted(solver, evidence, options), solver.name, sizes.outputs
 
 
 def least_free_energy(model: nn.Module, loader: Iterable[Any], options: Options) -> FreeEnergy:
     """The free energy of a fit, without its draws."""
     with _planned(model, loader, options) as (solver, evidence, _):
         energy = solver.choose(evidence).energy
+        _warn(solver)
     assert energy is not None
     return energy
+
+
+def _fitted(solver: Solver, evidence: Evidence, options: Options) -> Fit:
+    operator, passes, noise = solver.operator, solver.operator.batches, options.noise_var
+    if passes.probe:
+        evidence = evidence._replace(floor=Floors(operator, passes.probe, solver.rounding))
+    solution = _solved(solver, evidence)
+    passes.loss  # noqa: B018 (it raises if it is not finite)
+    _warn(solver)
+    if passes.errors:
+        found = passes.errors.ratios(operator.gathered)
+        noise = noise_variances(solution.hyperparameters.scale, passes.model.ratios, found)
+    return Fit(solution, passes.model.readout.agreed(operator.gathered).facts(), noise)
+
+
+def _solved(solver: Solver, evidence: Evidence) -> Solution:
+    """Under the prior that was given, or else the evidence's, raised until it does no harm."""
+    operator, latest = solver.operator, dict[tuple[Solver, float | None], Solution]()
+
+    def solution(solver: Solver, precision: float | None) -> Solution:
+        """Only the last one is kept, as a form can be large."""
+        if (solver, precision) not in latest:
+            latest.clear()
+            solver.shortfalls.clear()
+            found = solver.solve(evidence._replace(precision=precision))
+            latest[solver, precision] = latest[solver, found.hyperparameters.precision] = found
+        return latest[solver, precision]
+
+    precision, tried = evidence.precision, solver.stand_in()
+    # A regression model has no NLL of its own without a noise. Its floors look after it.
+    if (probe := operator.batches.probe) and not operator.likelihood.has_noise:
+        start = solution(tried, None).hyperparameters.precision
+        precision = harmless_precision(start, lambda x: solution(tried, x).form, probe)
+    return solution(solver, precision)
+
+
+def _warn(solver: Solver) -> None:
+    for shortfall in solver.shortfalls:
+        message = (
+            f"after max_iterations={solver.settings.max_iterations}, {shortfall}. Raise max_iterations. "
+            "If the loader augments its data at random, pass list(loader)."
+        )
+        warnings.warn(message, ConvergenceWarning, stacklevel=2)
 
 
 @contextmanager
@@ -62,7 +118,8 @@ def _passes(model: nn.Module, data: Data, options: Options) -> Iterator[Passes]:
         readout = Readout(options.output, likelihood.name, options.class_dim)
         linear = LinearModel(model, readout, likelihood, options.noise_var, data.device)
         with without_autocast(linear.device):
-            yield Passes(linear, data)
+            probe = None if options.prior_precision else Probe(linear, data, options.seed)
+            yield Passes(linear, data, probe, Errors() if options.fits_noise else None)
 
 
 @contextmanager
@@ -70,9 +127,7 @@ def _planned(model: nn.Module, loader: Any, options: Options) -> Iterator[tuple[
     """Runs the model on the first batch alone."""
     # The last layer streams: a generator's batches need not be kept.
     streams = options.is_last_layer and options.solver not in ITERATIVE and options.free_energy != "exact"
-    data = Data(loader, model, repeats=not streams, distributed=options.distributed)
-    if data.ranks > 1 and streams:
-        data = Data(loader, model, repeats=True, distributed=options.distributed)
+    data = _data(model, loader, options, repeats=not streams)
 
     def agreed(x: Any) -> Any:
         if (found := next((each for each in data.gathered(x) if each is not None), None)) is None:
@@ -99,10 +154,13 @@ def _planned(model: nn.Module, loader: Any, options: Options) -> Iterator[tuple[
         yield planned(operator, evidence, sizes, options), evidence, sizes
 
 
-def _facts(operator: GaussNewton) -> Facts:
-    return operator.batches.model.readout.agreed(operator.gathered).facts()
+def _data(
+    model: nn.Module, loader: Any, options: Options, *, repeats: bool, ranks_repeat: bool = True
+) -> Data:
+    data = Data(loader, model, repeats=repeats, distributed=options.distributed)
+    is_kept = data.ranks > 1 and ranks_repeat and not repeats
+    return Data(loader, model, repeats=True, distributed=options.distributed) if is_kept else data
 
 
 def _evidence(operator: GaussNewton, options: Options) -> Evidence:
-    fits_noise = operator.likelihood.has_noise and options.noise_var is None
-    return Evidence(operator, options.prior_precision, fits_noise, options.free_energy == "exact")
+    return Evidence(operator, options.prior_precision, options.fits_noise, options.free_energy == "exact")

@@ -62,7 +62,8 @@ class LinearModel:
     ) -> None:
         self._model, self.readout, self.likelihood = model, readout, likelihood
         self.device: torch.device = device or torch.device("cpu")
-        self.noise = self._given_noise = None if noise is None else noise.to(self.device)
+        self._noise = self._given_noise = None if noise is None else noise.to(self.device)
+        self.ratios: Tensor | None = None
         self._autocast = torch.autocast(self.device.type, enabled=torch.is_autocast_enabled(self.device.type))
 
     def vary(self, subspace: Subspace) -> None:
@@ -81,8 +82,14 @@ class LinearModel:
                 "the output needs a first dimension for the examples. Does the model squeeze it?"
             )
         targets = self.likelihood.targets(jacobian.mean, call.targets(batch.targets))
-        self.noise = call.reading.noise_with_classes_last(self._given_noise)
+        self._noise = call.reading.noise_with_classes_last(self._given_noise)
         return LinearBatch(jacobian, targets, self.root(jacobian.mean, targets), batch, place)
 
     def root(self, output: Tensor, targets: Tensor) -> HessianRoot:
-        return self.likelihood.root(output, targets, self.noise)
+        return self.likelihood.root(output, targets, self.noise(output))
+
+    def noise(self, output: Tensor) -> Tensor | None:
+        """The given noise, or else the outputs' `ratios`. Either is multiplied by s."""
+        if self.ratios is None:
+            return self._noise
+        return self.ratios if output.shape[1:][-1:] == self.ratios.shape else self.ratios.mean()

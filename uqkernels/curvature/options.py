@@ -60,6 +60,10 @@ class Options:
     def is_last_layer(self) -> bool:
         return isinstance(self.subset, str) and self.subset == "last_layer"
 
+    @property
+    def fits_noise(self) -> bool:
+        return likelihood_named(self.likelihood).has_noise and self.noise_var is None
+
     def _check_subset(self) -> None:
         if isinstance(self.subset, str) and self.subset not in ("last_layer", "all", "trainable"):
             raise ValueError(

@@ -1,6 +1,8 @@
 """Passes of a linear model over its training data, which must be the same on each."""
 
+import itertools
 import math
+from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -9,8 +11,15 @@ from torch import Tensor
 
 from uqkernels._core.data import Batch, Data
 from uqkernels._core.locks import cached_property
+from uqkernels._core.memory import parts
 from uqkernels._core.torch_internals import leaves
 from uqkernels.curvature.linear_model import LinearBatch, LinearModel
+from uqkernels.curvature.noise import Errors, positive
+from uqkernels.curvature.probe import Probe, as_rows
+from uqkernels.jacobians.jacobian import Head
+
+# The outputs' weights in H come from the first batches, as far as they hold this many elements.
+_LOOK_AHEAD = 1 << 24
 
 
 class TrainingLoss(NamedTuple):
@@ -29,9 +38,12 @@ class Passes:
         first: that batch, until a pass has used it.
         count: how many batches all ranks have together, once a pass has ended.
         keeps: whether the next pass is kept for all later ones.
+        probe: is filled on the first pass.
+        errors: are summed on it, if the noise is to be chosen.
     """
 
-    def __init__(self, model: LinearModel, data: Data) -> None:
+    def __init__(self, model: LinearModel, data: Data, probe: Probe | None, errors: Errors | None) -> None:
+        self.probe, self.errors = probe, errors
         self.model, self.data, self.count, self.keeps = model, data, 0.0, False
         self.begun: Iterator[Batch] | None = None
         self.first: LinearBatch | None = None
@@ -47,12 +59,17 @@ class Passes:
             yield from self._kept
             return
         kept, sums = [], torch.zeros(5, dtype=torch.float64, device=self.model.device)
-        for batch in self._linearized(description):
+        batches = self._linearized(description)
+        for batch in self._weighted(batches) if self.errors and not self._sums else batches:
             is_counted = self.model.likelihood.counted(batch.targets)
             marks = (batch.targets.double().cos() + 2).where(is_counted, 0).sum()
             sums[:3] += torch.stack([torch.ones_like(marks), is_counted.sum(), marks]).to(sums)
             if not self._sums:
                 sums[3:] += self._score(batch).to(sums)
+                if self.probe:
+                    self.probe.add(batch)
+                if self.errors:
+                    self.errors.add(batch)
             if self.keeps:
                 kept.append(batch._replace(source=Batch((), {}, None)))
             yield batch
@@ -89,12 +106,42 @@ class Passes:
                 yield self.model.at(batch, self.data.rank + self.data.ranks * number)
             self.first = None
 
+    def _weighted(self, batches: Iterator[LinearBatch]) -> Iterator[LinearBatch]:
+        """The first pass, with each output weighted by its errors, for which it looks ahead."""
+        errors, held, room = Errors(), deque[LinearBatch | tuple[Batch, int]](), _LOOK_AHEAD
+        # Ranks can share their errors only between passes.
+        for raw in self.read(None) if self.data.ranks > 1 else ():
+            if not errors.is_shared:
+                errors.add(self.model.at(raw, 0))
+        for batch in batches if self.data.ranks == 1 else ():
+            errors.add(batch)
+            # A recorded pass is too large to hold, and is run again.
+            if held and isinstance(last := held[-1], LinearBatch) and not isinstance(last.jacobian, Head):
+                held[-1] = last[-2:]
+            held.append(batch)
+            own = batch.source, getattr(batch.jacobian, "features", None)
+            room -= sum(x.numel() for x in leaves(own, Tensor) if isinstance(x, Tensor))
+            if errors.is_shared or room < 0:
+                break
+        if (ratios := errors.ratios(self.data.gathered)) is not None:
+            self.model.ratios = positive(ratios).to(self.model.device)
+        for x in itertools.chain((held.popleft() for _ in range(len(held))), batches):
+            batch = x if isinstance(x, LinearBatch) else self.model.at(*x)
+            yield batch._replace(root=self.model.root(batch.jacobian.mean, batch.targets))
+
     def _score(self, batch: LinearBatch) -> Tensor:
-        output, likelihood = batch.jacobian.mean.double(), self.model.likelihood
+        output, likelihood = batch.jacobian.mean, self.model.likelihood
+        if likelihood.has_noise:
+            nll = likelihood.nll(output.double(), batch.targets, self.model.noise(output)).sum()
+            errors = batch.root.apply(batch.targets - output.double())
+        else:
+            rows, targets = as_rows(output, batch.targets)
+            nll = torch.stack(
+                [likelihood.nll(rows[x].double(), targets[x]).sum() for x in parts(*rows.shape)]
+            ).sum()
+            errors = torch.zeros_like(nll)
         # An infinite logit may leave the loss finite.
-        nll = likelihood.nll(output, batch.targets, self.model.noise).sum()
-        nll = nll.where((output < math.inf).all(), math.nan)
-        errors = batch.root.apply(batch.targets - output) if likelihood.has_noise else torch.zeros_like(nll)
+        nll = nll.where(output.max() < math.inf, math.nan)
         return torch.stack([nll, errors.square().sum()])
 
 

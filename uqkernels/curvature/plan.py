@@ -9,7 +9,7 @@ from uqkernels.curvature.options import ITERATIVE, Options
 from uqkernels.curvature.sizes import Sizes
 from uqkernels.curvature.solvers.base import Settings, Solver
 from uqkernels.curvature.solvers.conjugate_gradients import ConjugateGradients
-from uqkernels.curvature.solvers.direct import InDataSpace, InParameterSpace
+from uqkernels.curvature.solvers.direct import InDataSpace, InParameterSpace, InSpan
 from uqkernels.curvature.solvers.kronecker import ExactFactors, Factors
 from uqkernels.curvature.solvers.sgd import SGD, NoiseFree
 
@@ -59,7 +59,8 @@ def _direct(operator: GaussNewton, sizes: Sizes, options: Options) -> tuple[type
         ((outputs, width),) = subspace.blocks.values()
         if outputs > 1 and width <= sizes.rows:
             return ExactFactors, width
-    return (InParameterSpace, subspace.size) if subspace.size <= sizes.rows else (InDataSpace, sizes.rows)
+    few, order = (InSpan, sizes.all_outputs) if subspace.is_head else (InDataSpace, sizes.rows)
+    return (InParameterSpace, subspace.size) if subspace.size <= order else (few, order)
 
 
 def _automatic(sizes: Sizes, order: float, options: Options) -> list[str]:

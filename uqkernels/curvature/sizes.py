@@ -83,6 +83,10 @@ class Sizes:
         return self.examples * self.rank * self.extent.targets
 
     @property
+    def all_outputs(self) -> float:
+        return self.examples * self.outputs * self.extent.targets
+
+    @property
     def per_sweep(self) -> int:
         """The cotangents that share a backward pass."""
         return max(min(SWEEP // max(int(self.terms * self.extent.largest), 1), SAMPLES_PER_PASS), 1)

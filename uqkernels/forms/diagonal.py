@@ -1,7 +1,7 @@
 """Independent noise on each element of some parameters, and of a call's inputs."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from uqkernels._core.precision import variance_dtype
 from uqkernels.engines.adjoint.covariance import covariance
 from uqkernels.engines.adjoint.grams import InputGrams
 from uqkernels.engines.tangents.dual import SAMPLES_PER_PASS, LazyDual
-from uqkernels.forms.base import Form, under_prior
+from uqkernels.forms.base import Form
 from uqkernels.jacobians.jacobian import Jacobian
 from uqkernels.jacobians.subspace import Subspace
 from uqkernels.ops.noise import gaussian_noise
@@ -25,13 +25,10 @@ class Diagonal(Form):
 
     name, draws_per_pass = "diagonal", SAMPLES_PER_PASS
     variances: dict[str, Variance]
-    precision: float | None = None
 
     @classmethod
-    def of(cls, variances: dict[str, Variance], precision: float | None = None) -> "Diagonal":
-        return cls(
-            Subspace({name: tuple(var.shape) for name, var in variances.items()}), variances, precision
-        )
+    def of(cls, variances: dict[str, Variance]) -> "Diagonal":
+        return cls(Subspace({name: tuple(var.shape) for name, var in variances.items()}), variances)
 
     def draw(self, seed: int, first: int, count: int) -> Tensor:
         draws = (
@@ -53,13 +50,6 @@ class Diagonal(Form):
             cov[first : first + examples] += covariance(gradients, variances[name], examples, grams).to(cov)
         return cov
 
-    def with_prior(self, precision: float) -> Form | None:
-        if self.precision is None:
-            return None
-        return replace(
-            self.mapped(lambda var: under_prior(var, self.precision, precision)), precision=precision
-        )
-
     def independent(self) -> Mapping[str, Variance]:
         return self.variances
 
@@ -71,8 +61,8 @@ class Diagonal(Form):
         def one(x: Variance) -> Variance:
             return RankOne(func(x.rows), func(x.columns), x.shape) if isinstance(x, RankOne) else func(x)
 
-        return Diagonal(self.subspace, {name: one(x) for name, x in self.variances.items()}, self.precision)
+        return Diagonal(self.subspace, {name: one(x) for name, x in self.variances.items()})
 
     def beside(self, parameters: Mapping[str, Tensor]) -> "Diagonal":
         moved = {name: self.variances[name].to(x.device, variance_dtype(x)) for name, x in parameters.items()}
-        return Diagonal(self.subspace, moved, self.precision)
+        return Diagonal(self.subspace, moved)

@@ -20,11 +20,13 @@ class Origin:
         readout: how it read the model's output.
         outputs: the number of outputs per example.
         num_samples: the number of draws that a Predictor takes by default.
+        weights: the fingerprint of the model's parameters at the time.
     """
 
     readout: Facts = field(default_factory=Facts)
     outputs: int | None = None
     num_samples: int = 32
+    weights: dict[str, Any] = field(default_factory=dict, repr=False)
 
 
 class Posterior:
@@ -41,9 +43,12 @@ class Posterior:
     def __init__(self, form: Form) -> None:
         self.form, self.origin = form, Origin()
 
-    def save(self, path: storage.PathLike) -> None:
-        """Writes a safetensors file. If that is interrupted, a file already at `path` stays whole."""
-        storage.write(path, _kind(type(self)), packed(self))
+    def save(self, path: storage.PathLike, *, include_data: bool = False) -> None:
+        """Writes a safetensors file. If that is interrupted, a file already at `path` stays whole.
+
+        A posterior that holds its training examples is refused, unless `include_data` is True.
+        """
+        storage.write(path, _kind(type(self)), packed(self, include_data))
 
     @classmethod
     def load(cls: type[_P], path: storage.PathLike) -> _P:
@@ -60,7 +65,13 @@ class Posterior:
         raise TypeError(f"a {cls.__name__} has no file format")
 
 
-def packed(posterior: Posterior) -> dict[str, Any]:
+def packed(posterior: Posterior, include_data: bool) -> dict[str, Any]:
+    if posterior.form.holds_examples and not include_data:
+        raise ValueError(
+            "this posterior was solved in data space, so anyone with its file could read the training "
+            'examples. Fit with solver="kronecker", "cg" or "sgd", which keep none, or pass '
+            "include_data=True."
+        )
     fitted = {"likelihood": posterior.likelihood, "noise_var": posterior.noise_var}
     contents = posterior._pack()
     return {
@@ -68,6 +79,7 @@ def packed(posterior: Posterior) -> dict[str, Any]:
         "contents": contents,
         **fitted,
         "readout": posterior.origin.readout._asdict(),
+        "weights": posterior.origin.weights,
     }
 
 
@@ -76,7 +88,8 @@ def unpacked(state: dict[str, Any], cls: Any = None) -> Any:
     posterior = cls._unpack(state["contents"])
     posterior.likelihood, posterior.noise_var = state["likelihood"], state["noise_var"]
     released = {"had_output": state.get("had_output"), "is_literal": posterior.likelihood is not None}
-    posterior.origin = replace(posterior.origin, readout=Facts(**state.get("readout", released)))
+    facts = Facts(**state.get("readout", released))
+    posterior.origin = replace(posterior.origin, readout=facts, weights=state.get("weights", {}))
     return posterior
 
 

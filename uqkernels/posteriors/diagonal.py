@@ -13,9 +13,9 @@ from uqkernels.curvature.fit import fit_diagonal
 from uqkernels.curvature.options import Options
 from uqkernels.forms.diagonal import Diagonal
 from uqkernels.jacobians.subsets import Subset
-from uqkernels.likelihoods import likelihood_named
 from uqkernels.ops.variances import RankOne, Variance, expanded
 from uqkernels.posteriors.base import Origin, Posterior
+from uqkernels.posteriors.fingerprint import weights_fingerprint
 from uqkernels.posteriors.sources.bayes import bayes_variances
 from uqkernels.posteriors.sources.ivon import ivon_variances
 from uqkernels.posteriors.sources.relative import relative_variances
@@ -61,7 +61,7 @@ class DiagonalPosterior(Posterior):
         likelihood: str,
         output: Output = None,
         prior_precision: float | None = None,
-        noise_var: float | None = None,
+        noise_var: float | Tensor | None = None,
         subset: Subset = "trainable",
         num_samples: int = 16,
         seed: int = 0,
@@ -74,8 +74,9 @@ class DiagonalPosterior(Posterior):
             loader: yields `(inputs, targets)` pairs, or mappings with a `labels` key.
             likelihood: "classification", "multilabel", "regression" or "heteroscedastic".
             output, class_dim: as for `Predictor`.
-            prior_precision: of a Gaussian prior about zero. None maximizes the marginal likelihood.
-            noise_var: for "regression", the variance of the observation noise. None does the same.
+            prior_precision: of a Gaussian prior about zero. None maximizes the marginal likelihood, as far
+                as that does the predictions no harm.
+            noise_var: for "regression", a variance, or one for each output. With None, each is chosen.
             subset: "trainable", "all", or names of parameters and modules. The others are certain.
             num_samples: the most backward passes that an example gets. The exact curvature takes one per
                 output, less one per softmax. Where that is more, so many random columns estimate it.
@@ -94,12 +95,11 @@ class DiagonalPosterior(Posterior):
             distributed=distributed,
             class_dim=class_dim,
         )
-        (chosen, form, *_), facts = fit_diagonal(model, loader, options)
+        (chosen, form, *_), facts, noise = fit_diagonal(model, loader, options)
         posterior = cls({})
         posterior.form, posterior.prior_precision = cast(Diagonal, form), chosen.precision
-        posterior.likelihood, posterior.origin = likelihood, Origin(facts)
-        if likelihood_named(likelihood).has_noise:
-            posterior.noise_var = form.tensors()[0].new_tensor(noise_var or chosen.scale)
+        posterior.likelihood, posterior.origin = likelihood, Origin(facts, weights=weights_fingerprint(model))
+        posterior.noise_var = None if noise is None else noise.to(form.tensors()[0])
         return posterior
 
     @classmethod
@@ -119,17 +119,23 @@ class DiagonalPosterior(Posterior):
                 it is refused, unless it has names of its own or its groups' sizes leave one choice.
             subset: as for `fit_laplace`. So frozen parameters are certain, also those in the optimizer.
         """
-        return cls(ivon_variances(model, optimizer, names, subset))
+        return cls._about(model, ivon_variances(model, optimizer, names, subset))
 
     @classmethod
     def from_bayes(cls, model: nn.Module, *, subset: Subset = "all") -> "DiagonalPosterior":
         """The variances of the model's Bayes-by-Backprop layers, which then draw no noise in a Predictor."""
-        return cls(bayes_variances(model, subset))
+        return cls._about(model, bayes_variances(model, subset))
 
     @classmethod
     def from_swag(cls, model: nn.Module, swag: SWAG, *, subset: Subset = "all") -> "DiagonalPosterior":
         """The variances of the snapshots in `swag`. `model` must hold their mean: use `swag.averaged()`."""
-        return cls(swag_variances(model, swag, subset))
+        return cls._about(model, swag_variances(model, swag, subset))
+
+    @classmethod
+    def _about(cls, model: nn.Module, variances: Mapping[str, Tensor]) -> "DiagonalPosterior":
+        posterior = cls(variances)
+        posterior.origin = Origin(weights=weights_fingerprint(model))
+        return posterior
 
     def compress(self, rank: int = 1) -> "DiagonalPosterior":
         """A posterior with each matrix of variances replaced by the outer product of its row and column sums.

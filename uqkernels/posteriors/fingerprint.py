@@ -1,4 +1,4 @@
-"""Enough of a model's tensors to tell, at loading, whether it is the model that was saved for."""
+"""Enough of a model's tensors to tell whether it is the model that was fitted or saved for."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,9 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from uqkernels.tracing.names import canonical_modules
+from uqkernels._core.precision import HALF_DTYPES
+from uqkernels.tracing.names import canonical_modules, canonical_parameters, find_parameters
 
 _PROBES = 8
+# Of a larger parameter, a posterior's fingerprint reads about so many elements, from the start of every row.
+_READ, _FEWEST_COLUMNS = 1 << 16, 16
 # Either side may have been cast to bfloat16 or float16, whose smallest step is 6e-8.
 _HALF_RTOL, _HALF_ATOL, _FULL_RTOL = 2.0**-7, 1e-7, 1e-6
 
@@ -30,16 +33,49 @@ def difference(saved: Mapping[str, Any], model: nn.Module, *, check_weights: boo
     for name in {**saved, **found}:
         if name not in found or name not in saved:
             return f"{name!r} is {'missing from' if name in saved else 'only in'} this one"
-        a, b = saved[name], found[name]
-        if a["shape"] != b["shape"]:
-            return f"{name!r} had shape {tuple(a['shape'])}, and here has {tuple(b['shape'])}"
-        rtol, atol = (_HALF_RTOL, _HALF_ATOL) if a["is_half"] or b["is_half"] else (_FULL_RTOL, 0.0)
-        before, now = (torch.tensor(x["values"], dtype=torch.float64, device="cpu") for x in (a, b))
-        # Rounding errors add up in a projection as the elements do, however small their sum happens to be.
-        projections = zip(a.get("projections", ()), b["projections"], strict=False)
-        is_moved = any(abs(x - y) > atol + rtol * (a["values"][0] + abs(x)) for x, y in projections)
-        if check_weights and (is_moved or not torch.allclose(before, now, rtol, atol, equal_nan=True)):
-            return f"{name!r} has other values. Pass check_weights=False if that is intended"
+        if reason := _change(name, saved[name], found[name], check_weights):
+            return reason
+    return None
+
+
+def weights_fingerprint(model: nn.Module) -> dict[str, dict[str, Any]]:
+    """That of the parameters alone, at a cost that hardly grows with their width."""
+    return {name: _sampled(x) for name, x in canonical_parameters(model).items() if _is_readable(x)}
+
+
+def check_fitted_weights(fitted: Mapping[str, Any], model: nn.Module) -> None:
+    """Parameters that only one side has are passed over, as a model may be wrapped or cut after its fit."""
+    for name, x in find_parameters(model, fitted).items():
+        if _is_readable(x) and (reason := _change(name, fitted[name], _sampled(x), True)):
+            raise ValueError(f"the posterior was fitted at other weights than this model's: {reason}")
+
+
+def _is_readable(x: Tensor) -> bool:
+    return (
+        x.is_floating_point() and not x.is_meta and x.layout == torch.strided and not nn.parameter.is_lazy(x)
+    )
+
+
+def _sampled(x: Tensor) -> dict[str, Any]:
+    part = x.detach()
+    if part.dim() > 1 and part.numel() > _READ:
+        part = part.flatten(1)[:, : max(_READ // len(part), _FEWEST_COLUMNS)]
+    part = part.cpu()
+    # Weights that have been through half precision keep its rounding.
+    is_half = any(torch.equal(part.to(half).to(part), part) for half in HALF_DTYPES)
+    return {"shape": list(x.shape), "is_half": is_half, **_summary(part)}
+
+
+def _change(name: str, a: Mapping[str, Any], b: Mapping[str, Any], check_weights: bool) -> str | None:
+    if a["shape"] != b["shape"]:
+        return f"{name!r} had shape {tuple(a['shape'])}, and here has {tuple(b['shape'])}"
+    rtol, atol = (_HALF_RTOL, _HALF_ATOL) if a["is_half"] or b["is_half"] else (_FULL_RTOL, 0.0)
+    before, now = (torch.tensor(x["values"], dtype=torch.float64, device="cpu") for x in (a, b))
+    # Rounding errors add up in a projection as the elements do, however small their sum happens to be.
+    projections = zip(a.get("projections", ()), b["projections"], strict=False)
+    is_moved = any(abs(x - y) > atol + rtol * (a["values"][0] + abs(x)) for x, y in projections)
+    if check_weights and (is_moved or not torch.allclose(before, now, rtol, atol, equal_nan=True)):
+        return f"{name!r} has other values. Pass check_weights=False if that is intended"
     return None
 
 

@@ -24,6 +24,7 @@ from uqkernels.jacobians.subsets import Subset
 from uqkernels.jacobians.subspace import Subspace
 from uqkernels.likelihoods import likelihood_named
 from uqkernels.posteriors.base import Origin, Posterior
+from uqkernels.posteriors.fingerprint import weights_fingerprint
 from uqkernels.tracing.call import Output
 
 _FORMS: dict[str, Any] = {form.name: form for form in (Dense, Kernel, Kronecker, Drawn)}
@@ -85,8 +86,8 @@ class LinearizedPosterior(Posterior):
             output: maps the model's result to a tensor. The default is the result itself, or its `.logits`.
             subset: "last_layer", "all", "trainable", or a list of names of parameters and modules.
             num_samples: the draws that an iterative solver stores. The others store the covariance.
-            prior_precision: λ. With None, that of the least free energy.
-            noise_var: for regression, a number or one for each output. With None, one is chosen like λ.
+            prior_precision: λ. With None, that of the least free energy, raised until it does no harm.
+            noise_var: for regression, a number or one for each output. With None, each output's is chosen.
             solver: one of these, or "auto" to choose by size.
 
                 - "direct": exact, in parameter space or data space, whichever is smaller.
@@ -115,15 +116,12 @@ class LinearizedPosterior(Posterior):
             *(likelihood, output, subset, num_samples, prior_precision, noise_var, solver, last_layer),
             *(free_energy, tolerance, max_iterations, probes, memory_limit, seed, distributed, class_dim),
         )
-        (chosen, form, residual, iterations), facts, solver, outputs = fit(model, loader, options)
+        ((chosen, form, residual, iterations), facts, noise), solver, outputs = fit(model, loader, options)
         posterior = cls(
             form, chosen.precision, chosen.energy, solver, residual, iterations, options.num_samples
         )
-        posterior.likelihood = likelihood
-        posterior.origin = Origin(facts, outputs, options.num_samples)
-        if likelihood_named(likelihood).has_noise:
-            scale = torch.tensor(chosen.scale, dtype=torch.float64, device="cpu")
-            posterior.noise_var = scale if noise_var is None else options.noise_var
+        posterior.likelihood, posterior.noise_var = likelihood, noise
+        posterior.origin = Origin(facts, outputs, options.num_samples, weights_fingerprint(model))
         return posterior
 
     @staticmethod
@@ -193,8 +191,11 @@ class LinearizedPosterior(Posterior):
         scope = contents["scope"] | {
             "shapes": {name: tuple(x) for name, x in contents["scope"]["shapes"].items()}
         }
+        kind, state = _FORMS[contents["form"]], contents["state"]
+        # Format 1 had it in the form only for a kernel.
+        state = state if kind is Drawn else {"precision": contents["prior_precision"]} | state
         posterior = cls(
-            _FORMS[contents["form"]](Subspace(**scope), **contents["state"]),
+            kind(Subspace(**scope), **state),
             contents["prior_precision"],
             contents["free_energy"] and FreeEnergy(*contents["free_energy"]),
             *(contents[name] for name in ("solver", "residual", "iterations", "num_samples")),

@@ -1,7 +1,6 @@
 """What a solver is given, and what it gives."""
 
 import math
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any, ClassVar, NamedTuple
@@ -10,7 +9,6 @@ from tqdm.auto import tqdm
 
 from uqkernels.curvature.evidence import Evidence, Hyperparameters
 from uqkernels.curvature.gauss_newton import GaussNewton
-from uqkernels.curvature.options import ConvergenceWarning
 from uqkernels.curvature.sizes import Sizes
 from uqkernels.forms.base import Form
 
@@ -35,18 +33,30 @@ class Solution(NamedTuple):
 
 
 class Solver(ABC):
-    """From H to a form for s(H + τ)⁻¹. Making one reads no data. `name` is the user's word for it."""
+    """From H to a form for s(H + τ)⁻¹. Making one reads no data, and it keeps what serves another prior.
+
+    Attributes:
+        name: the user's word for it.
+        rounding: the error that it adds to H, in last digits of the model's precision. None for a solver in
+            which nothing cancels.
+        shortfalls: what the last solve has to warn of.
+    """
 
     name: ClassVar[str]
+    rounding: ClassVar[float | None] = 0.0
 
     def __init__(self, operator: GaussNewton, settings: Settings) -> None:
-        self.operator, self.settings = operator, settings
+        self.operator, self.settings, self.shortfalls = operator, settings, list[str]()
 
     @abstractmethod
     def solve(self, evidence: Evidence) -> Solution: ...
 
     def choose(self, evidence: Evidence) -> Hyperparameters:
         return self.solve(evidence).hyperparameters
+
+    def stand_in(self) -> "Solver":
+        """The solver whose forms show, on the training data, what this one's do elsewhere."""
+        return self
 
     @abstractmethod
     def memory(self, sizes: Sizes, evidence: Evidence) -> float:
@@ -56,10 +66,3 @@ class Solver(ABC):
         """A bar over `items`, or over the iterations. It shows on a terminal, on the first rank."""
         items = range(1, self.settings.max_iterations + 1) if items is None else items
         return tqdm(items, desc=description, disable=True if self.operator.rank else None, leave=False)
-
-    def warn(self, shortfall: str) -> None:
-        message = (
-            f"after max_iterations={self.settings.max_iterations}, {shortfall}. Raise max_iterations. "
-            "If the loader augments its data at random, pass list(loader)."
-        )
-        warnings.warn(message, ConvergenceWarning, stacklevel=2)

@@ -27,7 +27,8 @@ TOLERANCE = 0.1
 class ConjugateGradients(Solver):
     """Its `_vectors` per draw are the solution, right side, residual, search directions and products."""
 
-    name, _vectors, _always_factors = "cg", 9, True
+    name, _vectors, _always_factors, rounding = "cg", 9, True, 2.0
+    _estimate: Callable[[Evidence], Hyperparameters] | None = None
 
     def memory(self, sizes: Sizes, evidence: Evidence) -> float:
         samples, probes = self.settings.num_samples, self.settings.probes
@@ -38,7 +39,8 @@ class ConjugateGradients(Solver):
 
     def choose(self, evidence: Evidence) -> Hyperparameters:
         if self.settings.probes:
-            return lanczos.estimate(self, evidence)
+            self._estimate = self._estimate or lanczos.run(self, evidence)
+            return self._estimate(evidence)
         return evidence.given or self._factors.choose(evidence)._replace(energy=None)
 
     def solve(self, evidence: Evidence) -> Solution:
@@ -102,7 +104,7 @@ class ConjugateGradients(Solver):
                 if residual <= tolerance:
                     break
             else:
-                self.warn(
+                self.shortfalls.append(
                     f"the draws have a residual of {residual:.3g}, above the tolerance of {tolerance:.3g}"
                 )
         return x, residual, iteration

@@ -12,17 +12,21 @@ from uqkernels.forms.diagonal import Diagonal
 
 
 class DiagonalSolver(Solver):
-    name = "diagonal"
+    name, rounding = "diagonal", None
 
     def memory(self, sizes: Sizes, evidence: Evidence) -> float:
         return 2 * sizes.subspace.size * sizes.item + sizes.recorded()
 
     def solve(self, evidence: Evidence) -> Solution:
-        chosen = evidence.choose(Measure.binning(self._diagonal.values()))
+        chosen = evidence.choose(self._eigenvalues, is_rough=True)
         variances = {
             k: (x / chosen.scale).add_(chosen.precision).reciprocal_() for k, x in self._diagonal.items()
         }
         return Solution(chosen, Diagonal.of(dict(variances)))
+
+    @cached_property
+    def _eigenvalues(self) -> Measure:
+        return Measure.binning(self._diagonal.values())
 
     @cached_property
     def _diagonal(self) -> dict[str, Tensor]:

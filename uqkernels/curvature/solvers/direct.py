@@ -1,6 +1,8 @@
 """The direct solves: from H itself, or in data space from the neural tangent kernel GGᵀ."""
 
 from abc import abstractmethod
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,10 +19,19 @@ from uqkernels.jacobians import terms
 from uqkernels.jacobians.jacobian import Head, full_rows
 
 
+class _Term(NamedTuple):
+    """Rows of G, or a head's features with its output and targets."""
+
+    vectors: Tensor
+    mean: Tensor | None = None
+    targets: Tensor | None = None
+
+
 class Direct(Solver):
     """A Cholesky factor of a matrix plus τ."""
 
     name = "direct"
+    _matrix: Tensor | None = None
 
     @abstractmethod
     def _formed(self, is_exact: bool) -> Tensor:
@@ -33,10 +44,13 @@ class Direct(Solver):
     def _form(self, lower: Tensor, chosen: Hyperparameters) -> Form: ...
 
     def solve(self, evidence: Evidence) -> Solution:
-        matrix, chosen = finite(self._formed(evidence.is_exact)), evidence.given
+        if self._matrix is None:
+            self._matrix = finite(self._formed(evidence.is_exact))
+            self._diagonal = self._matrix.diagonal().clone()
+        matrix, chosen = self._matrix, evidence.given
         if evidence.is_exact or chosen is None:
             chosen = evidence.choose(*self._spectrum(matrix, evidence.is_exact))
-        matrix.diagonal().add_(chosen.ridge)
+        matrix.diagonal().copy_(self._diagonal + chosen.ridge)
         lower, failed = torch.linalg.cholesky_ex(matrix)
         if failed:
             raise ValueError(
@@ -58,33 +72,43 @@ class Direct(Solver):
 
 
 class InParameterSpace(Direct):
+    _span: Tensor | None = None
+
     def memory(self, sizes: Sizes, evidence: Evidence) -> float:
         size = sizes.subspace.size
         rows = 0 if sizes.subspace.is_head else max(SWEEP, sizes.examples * size) * sizes.item
         return matrix_bytes(size) + sizes.recorded() + rows
 
     def _formed(self, is_exact: bool) -> Tensor:
-        operator, size = self.operator, self.operator.subspace.size
-        curvature = torch.zeros(size, size, dtype=torch.float64, device=operator.device)
-        for batch in operator.batches("fit"):
-            if isinstance(batch.jacobian, Head):
-                self._add_head(curvature, batch.jacobian, batch.targets)
-                continue
-            count = max(min(self.settings.per_sweep, SWEEP // (len(batch.targets) * size)), 1)
-            for columns in batch.columns(count):
-                rows = full_rows(operator.subspace, batch.jacobian, columns, operator.dtype).flatten(0, 1)
-                for some in map(Tensor.double, rows.split(1024)):
-                    curvature.addmm_(some.T, some)
-        return operator.total(curvature)
+        return self._summed(self._terms(), self.operator.subspace.size)
 
-    def _add_head(self, curvature: Tensor, head: Head, targets: Tensor) -> None:
+    def _terms(self) -> Iterator[_Term]:
+        operator = self.operator
+        for batch in operator.batches("fit"):
+            if isinstance(head := batch.jacobian, Head):
+                yield _Term(head.features.flatten(0, 1), head.mean, batch.targets)
+                continue
+            count = min(self.settings.per_sweep, SWEEP // (len(batch.targets) * operator.subspace.size))
+            for columns in batch.columns(max(count, 1)):
+                rows = full_rows(operator.subspace, batch.jacobian, columns, operator.dtype).flatten(0, 1)
+                yield from map(_Term, rows.split(1024))
+
+    def _summed(self, each: Iterable[_Term], order: int) -> Tensor:
+        curvature = torch.zeros(order, order, dtype=torch.float64, device=self.operator.device)
+        for vectors, mean, targets in each:
+            if mean is None:
+                curvature.addmm_((rows := vectors.double()).T, rows)
+            else:
+                self._add_head(curvature, vectors.double(), mean.double(), targets)
+        return self.operator.total(curvature)
+
+    def _add_head(self, curvature: Tensor, features: Tensor, mean: Tensor, targets: Any) -> None:
         """Σ Λ ⊗ φφᵀ, a class at a time. From the rows of G it would cost once more for every class."""
-        (classes, width), features = head.shape, head.features.flatten(0, 1).double()
-        root, blocks = self.operator.root(head.mean.double(), targets), curvature.view(*head.shape, -1)
-        for k, unit in enumerate(torch.eye(classes, dtype=features.dtype, device=features.device)):
-            hessian = root.apply(root.transpose(unit.expand(head.mean.shape))).reshape(-1, classes, 1)
-            for part in parts(len(features), classes * width):
-                blocks[k].addmm_(features[part].T, (hessian[part] * features[part, None]).flatten(1))
+        root, blocks = self.operator.root(mean, targets), curvature.unflatten(0, (-1, features.shape[1]))
+        for block, unit in zip(blocks, torch.eye(len(blocks), device=mean.device).double(), strict=True):
+            hessian = root.apply(root.transpose(unit.expand(mean.shape))).reshape(-1, len(blocks), 1)
+            for part in parts(len(features), len(curvature)):
+                block.addmm_(features[part].T, (hessian[part] * features[part, None]).flatten(1))
 
     def _refit(self, eigenvalues: Tensor, basis: Tensor) -> Refit:
         squares, pulled = self.operator.refit
@@ -92,8 +116,44 @@ class InParameterSpace(Direct):
 
     def _form(self, lower: Tensor, chosen: Hyperparameters) -> Form:
         root = torch.eye(len(lower), dtype=lower.dtype, device=lower.device).mul_(chosen.scale**0.5)
-        root = torch.linalg.solve_triangular(lower.T, root, upper=True)
-        return Dense(self.operator.subspace, root.to(self.operator.dtype).contiguous())
+        root = torch.linalg.solve_triangular(lower.T, root, upper=True).to(self.operator.dtype)
+        span = None if self._span is None else self._span.to(root).contiguous()
+        return Dense(self.operator.subspace, root.contiguous(), span, chosen.precision)
+
+
+class InSpan(InParameterSpace):
+    """For a head with fewer examples than features: H in an orthonormal basis of the examples' features.
+
+    That is about as small as the kernel in data space, and its form holds no example.
+    """
+
+    def memory(self, sizes: Sizes, evidence: Evidence) -> float:
+        return matrix_bytes(sizes.all_outputs) + sizes.recorded() + 32 * sizes.terms * sizes.extent.targets
+
+    def _formed(self, is_exact: bool) -> Tensor:
+        operator, ((classes, width),) = self.operator, self.operator.subspace.blocks.values()
+        held = list(self._terms())
+        everyone = operator.gathered([x.vectors.reshape(-1, width).cpu() for x in held])
+        features = finite(torch.cat([x for each in everyone for x in each]).double())
+        # Ranks might choose other signs.
+        span = operator.gathered(torch.linalg.svd(features, full_matrices=False).Vh.T)[0]
+        self._span = span = span.to(operator.device)
+        inside = (x._replace(vectors=_within(span, x.vectors)) for x in held)
+        return self._summed(inside, classes * span.shape[1])
+
+    def _refit(self, eigenvalues: Tensor, basis: Tensor) -> Refit:
+        """In float64, as with so few examples the least squared error is a difference that cancels."""
+        operator, squares, pulled = self.operator, basis.new_zeros(1), torch.zeros_like(basis[:1])
+        for batch in operator.batches():
+            z, count = operator.whitened_targets(batch).double(), self.settings.per_sweep
+            squares += z.square().sum()
+            for columns, some in zip(
+                batch.columns(count), z.view(z.shape[1], -1).split(count, 1), strict=True
+            ):
+                rows = full_rows(operator.subspace, batch.jacobian, columns.double(), torch.float64)
+                pulled += _within(self._span, torch.einsum("kbp,bk->p", rows, some))
+        projections = (operator.total(pulled)[0] @ basis).square().cpu()
+        return Refit(float(operator.total(squares)), Measure(eigenvalues, projections), torch.float64)
 
 
 class InDataSpace(Direct):
@@ -124,6 +184,10 @@ class InDataSpace(Direct):
 
     def _form(self, lower: Tensor, chosen: Hyperparameters) -> Form:
         return Kernel(self.operator.subspace, self._rows, lower, chosen.precision, chosen.ridge)
+
+
+def _within(span: Any, vectors: Tensor) -> Tensor:
+    return (vectors.double().unflatten(-1, (-1, len(span))) @ span).flatten(-2)
 
 
 def matrix_bytes(order: float) -> float:

@@ -11,6 +11,7 @@ effect. Any other parameter enters through its whole gradients G, as Σ GGᵀ an
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -70,25 +71,29 @@ class Factors(Solver):
 
     def solve(self, evidence: Evidence) -> Solution:
         chosen = self.choose(evidence)
-        return Solution(chosen, self.inverse(chosen.ridge, chosen.scale))
+        return Solution(chosen, replace(self.inverse(chosen.ridge, chosen.scale), precision=chosen.precision))
 
     def choose(self, evidence: Evidence) -> Hyperparameters:
-        blocks = self._blocks.values()
         if not (evidence.is_exact and self.operator.subspace.is_head):
-            rows = ((a[part], b) for *_, a, b in blocks for part in parts(len(a), len(b)))
-            return evidence.choose(Measure.binning(torch.outer(*x) for x in rows))
-        (squares, pulled), ((u, v, a, b),) = self.operator.refit, blocks
+            return evidence.choose(self._eigenvalues, is_rough=not self.operator.subspace.is_head)
+        (squares, pulled), ((u, v, a, b),) = self.operator.refit, self._blocks.values()
         spectrum = Measure.counting(torch.outer(a, b))
         weights = rotated(pulled.view(1, len(a), len(b)), u, v).double().square().flatten().cpu()
         return evidence.choose(spectrum, Refit(squares, Measure(spectrum.nodes, weights), pulled.dtype))
 
     def inverse(self, ridge: float, scale: float = 1.0) -> Kronecker:
         """s(H + τ)⁻¹."""
-        blocks = {
-            name: [u, v, (scale / torch.outer(a, b).add_(ridge)).to(self.operator.dtype)]
-            for name, (u, v, a, b) in self._blocks.items()
-        }
+        blocks = {}
+        for name, (u, v, a, b) in self._blocks.items():
+            blocks[name] = [u, v, var := a.new_empty(len(a), len(b), dtype=self.operator.dtype)]
+            for part in parts(len(a), len(b)):
+                var[part] = scale / torch.outer(a[part], b).add_(ridge)
         return Kronecker(self.operator.subspace, blocks)
+
+    @cached_property
+    def _eigenvalues(self) -> Measure:
+        rows = ((a[part], b) for *_, a, b in self._blocks.values() for part in parts(len(a), len(b)))
+        return Measure.binning(torch.outer(*x) for x in rows)
 
     @cached_property
     def _blocks(self) -> dict[str, tuple]:

@@ -5,6 +5,7 @@ Gauss-Radau rule err to opposite sides, so their gap bounds the error of stoppin
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -18,8 +19,8 @@ from uqkernels.ops.noise import normals
 _NEGLIGIBLE = 0.01
 
 
-def estimate(solver: Solver, evidence: Evidence) -> Hyperparameters:
-    """The hyperparameters and the free energy. It iterates until the gap is below the standard error."""
+def run(solver: Solver, evidence: Evidence) -> Callable[[Evidence], Hyperparameters]:
+    """Iterates until the gap is below the standard error. The result chooses, also under a tighter prior."""
     operator, settings, size = solver.operator, solver.settings, solver.operator.subspace.size
     probes = min(settings.probes, size)
     if is_complete := probes == size:
@@ -34,7 +35,22 @@ def estimate(solver: Solver, evidence: Evidence) -> Hyperparameters:
     lengths = starts.norm(dim=1)
     masses = lengths.double().square().cpu()
     current, previous = _normalized(starts, lengths), torch.zeros_like(starts)
-    diagonals, couplings, due = [], [torch.zeros_like(lengths)], 1
+    diagonals, couplings, due = list[Tensor](), [torch.zeros_like(lengths)], 1
+
+    def estimate(evidence: Evidence) -> tuple[Hyperparameters, float, float]:
+        diagonal, coupling = (torch.stack(x, 1).double().cpu() for x in (diagonals, couplings[1:]))
+        chosen, samples, gap = _quadrature(evidence, diagonal, coupling, masses, probes, squares)
+        return chosen, gap, 0.0 if is_complete else float(samples.std()) / probes**0.5
+
+    def choose(evidence: Evidence) -> Hyperparameters:
+        chosen, gap, noise = estimate(evidence)
+        if gap > max(noise, _NEGLIGIBLE) and len(diagonals) == settings.max_iterations:
+            solver.shortfalls.append(f"the free energy is known only to within {gap:.3g}")
+        assert chosen.energy is not None
+        return chosen._replace(
+            energy=FreeEnergy(chosen.energy.value, math.hypot(noise, gap, chosen.energy.error))
+        )
+
     with solver.progress("free energy") as bar:
         for iteration in bar:
             following = operator.product(current)
@@ -48,18 +64,11 @@ def estimate(solver: Solver, evidence: Evidence) -> Hyperparameters:
             if iteration < min(due, settings.max_iterations):
                 continue
             due = iteration + 1 + iteration // 8
-            diagonal, coupling = (torch.stack(x, 1).double().cpu() for x in (diagonals, couplings[1:]))
-            chosen, samples, gap = _quadrature(evidence, diagonal, coupling, masses, probes, squares)
-            noise = 0.0 if is_complete else float(samples.std()) / probes**0.5
+            _, gap, noise = estimate(evidence)
             bar.set_postfix(gap=gap, error=noise, refresh=False)
             if gap <= max(noise, _NEGLIGIBLE):
                 break
-        else:
-            solver.warn(f"the free energy is known only to within {gap:.3g}")
-    assert chosen.energy is not None
-    return chosen._replace(
-        energy=FreeEnergy(chosen.energy.value, math.hypot(noise, gap, chosen.energy.error))
-    )
+    return choose
 
 
 def _normalized(vectors: Tensor, lengths: Tensor) -> Tensor:

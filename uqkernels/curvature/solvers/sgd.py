@@ -11,7 +11,7 @@ from torch import Tensor
 
 from uqkernels.curvature.gauss_newton import GaussNewton, finite
 from uqkernels.curvature.linear_model import LinearBatch
-from uqkernels.curvature.solvers.base import Settings
+from uqkernels.curvature.solvers.base import Settings, Solver
 from uqkernels.curvature.solvers.conjugate_gradients import ConjugateGradients
 from uqkernels.engines.tangents.dual import SAMPLES_PER_PASS
 
@@ -82,6 +82,10 @@ class NoiseFree(SGD):
     def __init__(self, operator: GaussNewton, settings: Settings) -> None:
         super().__init__(operator, settings._replace(probes=0))
 
+    def stand_in(self) -> Solver:
+        """These draws have no variance on the training data, whatever they have elsewhere."""
+        return self._factors
+
     def _draws(self, ridge: float) -> tuple[Tensor, float, int]:
         operator, rate, x = self.operator, _Rate(), self._prior_draws()
         tolerance = self.settings.tolerance or NOISE_FREE_TOLERANCE
@@ -112,7 +116,7 @@ class NoiseFree(SGD):
                 if residual <= tolerance:
                     break
             else:
-                self.warn(
+                self.shortfalls.append(
                     f"‖Jδ‖ is {residual:.3g} of its first value, above the tolerance of {tolerance:.3g}"
                 )
         return finite(x).div_(ridge**0.5), residual, epoch
