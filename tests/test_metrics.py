@@ -7,6 +7,7 @@ from scipy import integrate, stats
 from sklearn import calibration
 from sklearn import metrics as sk
 
+import uqkernels as uq
 from uqkernels import metrics
 
 CLASS_SCORES = [metrics.accuracy, metrics.nll, metrics.brier, metrics.ece]
@@ -59,6 +60,64 @@ def test_forms_of_one_input_agree(score, classes):
 def test_logits_are_refused(score, logits):
     with pytest.raises(ValueError, match="logits"):
         score(logits, [0])
+
+
+@pytest.mark.parametrize("score", CLASS_SCORES)
+@pytest.mark.parametrize("shape", [(2, 3, 4, 5), (2, 4, 4, 4), (3, 3, 3), (2, 4, 1, 4), (2, 1, 3)], ids=str)
+# At the smaller spread, every dimension of that size sums to 1 within a hundredth.
+@pytest.mark.parametrize("spread", [2, 1e-3])
+def test_classes_are_found_in_any_dimension(score, shape, spread):
+    for dim in (dim for dim in range(1, len(shape)) if shape[dim] > 1):
+        probs = (spread * torch.randn(shape)).softmax(dim)
+        rows = probs.movedim(dim, -1).flatten(0, -2)
+        labels = torch.randint(shape[dim], probs.sum(dim).shape)
+        one_hot = torch.zeros(shape).scatter(dim, labels.unsqueeze(dim), 1.0)
+        for targets in labels, labels.unsqueeze(dim), labels.tolist(), one_hot:
+            assert score(probs, targets) == pytest.approx(score(rows, labels.flatten()), rel=1e-12)
+        labels[0] = -100
+        probs[0] = 0
+        assert score(probs, labels) == pytest.approx(score(rows, labels.flatten()), rel=1e-12)
+
+
+def test_a_segmenter_s_prediction_is_scored_as_it_comes():
+    model, x, y = torch.nn.Conv2d(3, 4, 1).eval(), torch.randn(2, 3, 4, 4), torch.randint(4, (2, 4, 4))
+    posterior = uq.DiagonalPosterior.relative(model, 1e-4)
+    probs = uq.Predictor(model, posterior, likelihood="classification")(x).probs()
+    expected = torch.nn.functional.cross_entropy(model(x), y).item()
+    assert metrics.nll(probs, y) == pytest.approx(expected, rel=1e-4)
+    assert metrics.nll(probs.bfloat16(), y) == pytest.approx(expected, rel=1e-2)
+
+
+@pytest.mark.parametrize("score", CLASS_SCORES)
+def test_an_ambiguous_layout_is_refused_unless_it_makes_no_difference(score):
+    probs, labels = torch.tensor([[[0.7, 0.2, 0.1], [0.1, 0.7, 0.2], [0.2, 0.1, 0.7]]]), [[1, 1, 0]]
+    with pytest.raises(ValueError, match=r"dimensions \[1, 2\].*class_dim"):
+        score(probs, labels)
+    assert score(probs, labels, class_dim=-1) == score(probs[0], labels[0])
+    assert score(probs, labels, class_dim=1) == score(probs[0].T, labels[0])
+    uniform = torch.full_like(probs, 1 / 3)
+    assert score(uniform, labels) == score(uniform[0], labels[0])
+
+
+def test_targets_or_a_class_dim_that_contradict_the_sums_are_refused():
+    probs = torch.randn(2, 3, 5).softmax(1)
+    with pytest.raises(ValueError, match=r"sum to 1.*dimension 2"):
+        metrics.nll(probs, torch.zeros(2, 3))
+    with pytest.raises(ValueError, match="shape"):
+        metrics.nll(probs, torch.zeros(2, 5), class_dim=-1)
+    for dim in 0, 3, -3, "1":
+        with pytest.raises(ValueError, match="class_dim must"):
+            metrics.nll(probs, torch.zeros(2, 5), class_dim=dim)
+
+
+def test_varroc_does_not_guess_the_classes():
+    inside, outside = torch.rand(4, 3, 5) / 8, torch.rand(2, 3, 5) / 6
+    with pytest.raises(ValueError, match="class_dim"):
+        metrics.varroc(inside, outside)
+    assert metrics.varroc(inside, outside, class_dim=1) == metrics.auroc(inside.sum(1), outside.sum(1))
+    assert metrics.varroc(inside[..., :1], outside[..., :1]) == metrics.varroc(
+        inside[..., 0], outside[..., 0]
+    )
 
 
 @pytest.mark.parametrize("draws", [1, 3])

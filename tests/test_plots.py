@@ -16,6 +16,13 @@ def test_reliability_draws_each_bin():
     pyplot.close()
 
 
+@pytest.mark.parametrize("class_dim", [None, 1])
+def test_reliability_takes_classes_in_the_channels(class_dim):
+    probs, ax = [[[0.6, 0.6, 0.1], [0.4, 0.4, 0.9]]], Figure().subplots()
+    plots.reliability(probs, [[0, 1, 1]], class_dim=class_dim, ax=ax)
+    np.testing.assert_allclose(ax.lines[-1].get_xydata(), [[0.6, 0.5], [0.9, 1]])
+
+
 def test_risk_coverage_draws_each_threshold_and_keeps_labels_as_text():
     ax, labels = Figure().subplots(), ["_private", r"$5 \to$ or $\nosuch$"]
     for label in (None, *labels):

@@ -3,6 +3,9 @@
 Arguments are tensors, arrays or lists. Each score is a mean over decisions, computed in float64 on the CPU.
 Targets take the forms that `Prediction` takes, and those of -100 are left out. With `multilabel=True`, each
 element of `probs` is the probability of a label of its own.
+
+`probs` may have any layout, such as [B, C, H, W]. Its classes are in the dimension that the targets leave out
+and that sums to one. Where several dimensions do both, `class_dim` names it.
 """
 
 import math
@@ -11,7 +14,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from uqkernels.likelihoods import as_tensor, likelihood_named, normal_log_prob
+from uqkernels.likelihoods import (
+    Classification,
+    Likelihood,
+    Multilabel,
+    Regression,
+    as_tensor,
+    normal_log_prob,
+    with_classes_last,
+)
 from uqkernels.prediction.risks import sweep, within
 
 __all__ = [
@@ -41,36 +52,40 @@ class Reliability(NamedTuple):
     share: Tensor
 
 
-def accuracy(probs: Any, targets: Any, *, multilabel: bool = False) -> float:
+def accuracy(probs: Any, targets: Any, *, multilabel: bool = False, class_dim: int | None = None) -> float:
     """The share of decisions whose likeliest answer is right."""
-    return _mean(_top(*_answers(probs, targets, multilabel))[1])
+    return _mean(_top(*_answers(probs, targets, multilabel, class_dim))[1])
 
 
-def nll(probs: Any, targets: Any, *, multilabel: bool = False) -> float:
+def nll(probs: Any, targets: Any, *, multilabel: bool = False, class_dim: int | None = None) -> float:
     """The negative log-likelihood, in nats. A target of probability 0 makes it infinite."""
-    probs, truth = _answers(probs, targets, multilabel)
+    probs, truth = _answers(probs, targets, multilabel, class_dim)
     return -_mean(truth.xlogy(probs).sum(1))
 
 
-def brier(probs: Any, targets: Any, *, multilabel: bool = False) -> float:
+def brier(probs: Any, targets: Any, *, multilabel: bool = False, class_dim: int | None = None) -> float:
     """The squared error of the probabilities: summed over classes (0 to 2), or of a label (0 to 1)."""
-    probs, truth = _answers(probs, targets, multilabel)
+    probs, truth = _answers(probs, targets, multilabel, class_dim)
     return _mean((probs - truth).square().sum(1)) / (2 if multilabel else 1)
 
 
-def reliability(probs: Any, targets: Any, *, bins: int = 15, multilabel: bool = False) -> Reliability:
+def reliability(
+    probs: Any, targets: Any, *, bins: int = 15, multilabel: bool = False, class_dim: int | None = None
+) -> Reliability:
     """Groups decisions by their top probability, in equal bins that include their upper edge."""
     if not isinstance(bins, int) or bins < 1:
         raise ValueError(f"bins must be a whole number of at least 1, got {bins!r}")
-    confidence, right = _top(*_answers(probs, targets, multilabel))
+    confidence, right = _top(*_answers(probs, targets, multilabel, class_dim))
     _, index, counts = (confidence * bins).ceil().unique(return_inverse=True, return_counts=True)
     means = (index.bincount(x) / counts for x in (confidence, right))
     return Reliability(next(means), next(means), counts.double() / len(index))
 
 
-def ece(probs: Any, targets: Any, *, bins: int = 15, multilabel: bool = False) -> float:
+def ece(
+    probs: Any, targets: Any, *, bins: int = 15, multilabel: bool = False, class_dim: int | None = None
+) -> float:
     """The expected calibration error: the mean gap between confidence and accuracy in `reliability`."""
-    table = reliability(probs, targets, bins=bins, multilabel=multilabel)
+    table = reliability(probs, targets, bins=bins, multilabel=multilabel, class_dim=class_dim)
     return float((table.confidence - table.accuracy).abs() @ table.share)
 
 
@@ -140,14 +155,23 @@ def auroc(inside: Any, outside: Any) -> float:
     return _mean(below) / (2 * len(inside))
 
 
-def varroc(inside: Any, outside: Any) -> float:
-    """`auroc` of the softmax's variance, summed over classes. Both are `Prediction.probs_var()`."""
+def varroc(inside: Any, outside: Any, *, class_dim: int | None = None) -> float:
+    """`auroc` of the softmax's variance, summed over classes. Both are `Prediction.probs_var()`.
+
+    Variances do not show which dimension holds the classes, so with several that could, name `class_dim`.
+    """
     totals = []
     for name, values in ("inside", inside), ("outside", outside):
         var = _numbers(name, values)
         if var.ndim < 2 or (var < 0).any() or (var > 0.5).any():
             raise ValueError(f"{name} must be variances of probabilities [N, ..., classes], from probs_var()")
-        totals.append(var.sum(-1))
+        dims = _named(class_dim, var) or [dim for dim in range(1, var.ndim) if var.shape[dim] > 1] or [-1]
+        if len(dims) > 1:
+            raise ValueError(
+                f"the classes of {name} {list(var.shape)} could be in any of the dimensions {dims}. Name "
+                "theirs: class_dim=-1 for [B, T, classes], or class_dim=1 for [B, classes, H, W]"
+            )
+        totals.append(var.sum(dims[0]))
     return auroc(*totals)
 
 
@@ -162,28 +186,58 @@ def _mean(values: Tensor) -> float:
     return float(values.double().mean())
 
 
-def _answers(values: Any, targets: Any, multilabel: bool) -> tuple[Tensor, Tensor]:
+def _answers(values: Any, targets: Any, multilabel: bool, class_dim: int | None) -> tuple[Tensor, Tensor]:
     """The predicted and the true probability of each answer, both [decisions, answers]."""
-    probs, kind = (
-        _numbers("probs", values),
-        likelihood_named("multilabel" if multilabel else "classification"),
-    )
+    probs = _numbers("probs", values)
     if (probs < 0).any() or (probs > 1).any():
         raise ValueError("probs must lie from 0 to 1. If these are logits, pass prediction.probs()")
-    targets = kind.targets(probs, targets).detach()
-    counted = kind.counted(targets)
-    if not counted.any():
-        raise ValueError("every target is -100, so there is nothing to score")
-    probs, targets = probs[counted], targets[counted]
     if multilabel:
+        probs, targets = _counted(Multilabel(), probs, targets)
         return torch.stack([1 - probs, probs], 1), torch.stack([1 - targets, targets], 1)
-    # The slack admits probabilities that were once rounded to bfloat16.
-    if ((probs.sum(1) - 1).abs() > 0.01).any():
+    probs, labels = _rows_of_classes(probs, as_tensor(targets), class_dim)
+    return probs, torch.zeros_like(probs).scatter_(1, labels[:, None], 1.0)
+
+
+def _rows_of_classes(probs: Tensor, targets: Tensor, class_dim: int | None) -> tuple[Tensor, Tensor]:
+    """[decisions, classes], and the label of each decision."""
+    kind = Classification()
+    dims = _named(class_dim, probs) or kind.class_dims(probs.shape, targets) or [-1]
+    readings = {
+        dim: _counted(kind, probs.movedim(dim, -1), with_classes_last(targets, probs.shape, dim))
+        for dim in dims
+    }
+    errors = {dim: float((rows.sum(1) - 1).abs().max()) for dim, (rows, _) in readings.items()}
+    # The wide slack admits probabilities that were once rounded to bfloat16. It would also admit another
+    # dimension of nearly uniform ones.
+    slack = 1e-5 if min(errors.values()) <= 1e-5 else 0.01
+    if not (found := [dim for dim in dims if errors[dim] <= slack]):
         raise ValueError(
-            "probs must sum to 1 over the last dimension. If these are logits, pass prediction.probs(). "
-            "For several labels per example, pass multilabel=True"
+            f"probs {list(probs.shape)} must sum to 1 over the classes, which for targets "
+            f"{list(targets.shape)} are in dimension {' or '.join(map(str, dims))}. If these are logits, "
+            "pass prediction.probs(). For several labels per example, pass multilabel=True"
         )
-    return probs, torch.zeros_like(probs).scatter_(1, targets[:, None], 1.0)
+    first, *others = (readings[dim] for dim in found)
+    if not all(all(map(torch.equal, first, other)) for other in others):
+        raise ValueError(
+            f"the classes of probs {list(probs.shape)} could be in any of the dimensions {found}, as each "
+            "fits the targets and sums to 1. Name theirs with class_dim="
+        )
+    return first
+
+
+def _named(class_dim: int | None, like: Tensor) -> list[int]:
+    if class_dim is not None and class_dim not in (*range(1 - like.ndim, 0), *range(1, like.ndim)):
+        raise ValueError(
+            f"class_dim must be a dimension of {list(like.shape)} but the first, got {class_dim!r}"
+        )
+    return [] if class_dim is None else [class_dim]
+
+
+def _counted(kind: Likelihood, probs: Tensor, targets: Any) -> tuple[Tensor, Tensor]:
+    targets = kind.targets(probs, targets).detach()
+    if not (counted := kind.counted(targets)).any():
+        raise ValueError("every target is -100, so there is nothing to score")
+    return probs[counted], targets[counted]
 
 
 def _top(probs: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
@@ -192,7 +246,7 @@ def _top(probs: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _real_targets(like: Tensor, targets: Any) -> Tensor:
-    return likelihood_named("regression").targets(like, targets).detach()
+    return Regression().targets(like, targets).detach()
 
 
 def _gaussians(mean: Any, var: Any, targets: Any, mixture: bool) -> tuple[Tensor, Tensor, Tensor]:

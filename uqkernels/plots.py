@@ -21,11 +21,12 @@ def reliability(
     *,
     bins: int = 15,
     multilabel: bool = False,
+    class_dim: int | None = None,
     label: str | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
     """Accuracy against confidence, for the bins of `metrics.ece`. A dot's area grows with its bin's share."""
-    table = metrics.reliability(probs, targets, bins=bins, multilabel=multilabel)
+    table = metrics.reliability(probs, targets, bins=bins, multilabel=multilabel, class_dim=class_dim)
     ax = _axes(ax)
     if not any(line.get_gid() == _DIAGONAL for line in ax.lines):
         ax.plot([0, 1], [0, 1], ":", color="grey", gid=_DIAGONAL)
