@@ -33,7 +33,7 @@ class Covariance(ABC):
         """That of the outputs `chosen`, [rows, K], in some rows."""
 
     def where(self, is_live: Tensor) -> "Covariance":
-        """With no noise, and no NaN, for the outputs that are not live, [R, C]."""
+        """With no NaN from the outputs that are not live, [R, C], and the same noise on the others."""
         is_kept = is_live[:, :, None] & is_live[:, None] if self.table.dim() == 3 else is_live
         return replace(self, table=self.table.where(is_kept, 0))
 
@@ -92,6 +92,10 @@ class Factors(Covariance):
 
     def noise(self, normals: Tensor) -> Tensor:
         return self.loadings @ (deviation(self.table)[..., None] * normals)
+
+    def where(self, is_live: Tensor) -> Covariance:
+        # A column of the table belongs to no one output. Finite noise leaves a logit of −inf as it is.
+        return self
 
     def select(self, rows: Tensor, chosen: Tensor) -> Covariance:
         some = (
