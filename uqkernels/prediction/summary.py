@@ -9,6 +9,8 @@ from uqkernels._core.precision import widened
 
 # Elements in one piece of a draw, which then stays in cache.
 _PIECE = 1 << 17
+# The least log-probability: of a draw, so that it is finite, and of q, so that p/q is.
+_MASKED, _RAREST = -1e4, -60.0
 
 
 class SoftmaxSummary:
@@ -25,37 +27,48 @@ class SoftmaxSummary:
 
     def add(self, deviations: Tensor) -> None:
         self._count += len(deviations)
-        for rows, log_q in self._pieces():
-            q = log_q.exp()
+        for rows, logits, log_q, q in self._pieces():
             for x in deviations.flatten(1, -2)[:, rows]:
-                log_p = torch.add(log_q, x, alpha=self._sd / self._temperature).log_softmax(1)
+                log_p = torch.add(logits, x, alpha=self._sd / self._temperature).log_softmax(1)
                 p = log_p.exp()
                 self._sums[rows] += p
                 self._entropy[rows] -= torch.linalg.vecdot(p, log_p)
-                self._divergence[rows] += torch.linalg.vecdot(p, log_p.sub_(log_q))
-                self._squares[rows].addcmul_(p.sub_(q), p)
+                divergence, change = _compared(p, log_p, q, log_q)
+                self._divergence[rows] += divergence
+                self._squares[rows].addcmul_(change, change)
 
     def statistic(self, name: str) -> Tensor:
         """One of those in `class_draws`, for each row."""
-        results = []
-        for rows, log_q in self._pieces():
+        if name in ("probs", "max_prob"):
+            return (self._sums if name == "probs" else self._sums.amax(1)) / self._count
+        if name == "expected_entropy":
+            return self._entropy / self._count
+        out = torch.empty_like(self._sums if name == "probs_var" else self._entropy)
+        for rows, _, log_q, q in self._pieces():
             probs = self._sums[rows] / self._count
             if name == "probs_var":
-                result = (self._squares[rows] / self._count - (probs - log_q.exp()).square()).clamp_min(0)
+                out[rows] = self._squares[rows] / self._count - (probs - q).square()
             elif name == "mutual_information":
-                shift = (torch.xlogy(probs, probs) - probs * log_q).sum(1)
-                result = (self._divergence[rows] / self._count - shift).clamp_min(0)
-            elif name == "entropy":
-                result = torch.special.entr(probs).sum(1)
+                shift = _compared(probs, probs.log().clamp_min_(_MASKED), q, log_q)[0]
+                out[rows] = self._divergence[rows] / self._count - shift
             else:
-                expected_entropy = self._entropy[rows] / self._count
-                result = {"probs": probs, "max_prob": probs.amax(1), "expected_entropy": expected_entropy}[
-                    name
-                ]
-            results.append(result)
-        return torch.cat(results)
+                out[rows] = torch.special.entr(probs).sum(1)
+        return out.clamp_min_(0)
 
-    def _pieces(self) -> Iterator[tuple[slice, Tensor]]:
+    def _pieces(self) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
+        """Some rows, with their finite logits, log q and q."""
         step = max(_PIECE // self._mean.shape[1], 1)
         for rows in (slice(first, first + step) for first in range(0, len(self._mean), step)):
-            yield rows, (widened(self._mean[rows]) / self._temperature).log_softmax(1).clamp_min_(-1e4)
+            logits = (widened(self._mean[rows]) / self._temperature).log_softmax(1).clamp_min_(_MASKED)
+            log_q = logits.clamp_min(_RAREST)
+            yield rows, logits, log_q, log_q.exp()
+
+
+def _compared(p: Tensor, log_p: Tensor, q: Tensor, log_q: Tensor) -> tuple[Tensor, Tensor]:
+    """Σ p·log(p/q) − (p − q) for each row, and p − q. It overwrites `log_p`.
+
+    Each term is of second order in log(p/q), so it does not matter that rounding keeps a sum from being one.
+    """
+    gap = log_p.sub_(log_q)
+    change = gap.expm1().mul_(q)
+    return gap.mul_(p).sub_(change).sum(1), change

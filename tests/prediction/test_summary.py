@@ -1,0 +1,81 @@
+"""A summary of a softmax's draws gives what the draws themselves would."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import uqkernels as uq
+from uqkernels.estimators import sample_moments
+from uqkernels.prediction import summary
+from uqkernels.prediction.summary import SoftmaxSummary
+
+
+def statistics(logits):
+    probs = logits.double().softmax(-1).flatten(1, -2)
+    mean = probs.mean(0)
+    entropy, expected = torch.special.entr(mean).sum(-1), torch.special.entr(probs).sum(-1).mean(0)
+    return {
+        "probs": mean,
+        "probs_var": probs.var(0, correction=0),
+        "max_prob": mean.amax(-1),
+        "entropy": entropy,
+        "expected_entropy": expected,
+        "mutual_information": entropy - expected,
+    }
+
+
+def summarized(mean, deviations, *options):
+    result = SoftmaxSummary(mean, *options)
+    for some in deviations.split(3):
+        result.add(some)
+    return result
+
+
+@pytest.mark.parametrize(("scale", "temperature"), [(1, 1), (4, 1), (1, 0.5), (0.3, 2), (0, 1)])
+@pytest.mark.parametrize("piece", [1, 1 << 17])
+def test_every_statistic(scale, temperature, piece, monkeypatch):
+    monkeypatch.setattr(summary, "_PIECE", piece)
+    mean, deviations = 3 * torch.randn(2, 3, 7).double(), torch.randn(8, 2, 3, 7).double()
+    mean[0, 0, 0] = -math.inf
+    got = summarized(mean, deviations, scale, temperature)
+    for name, want in statistics((mean + scale**0.5 * deviations) / temperature).items():
+        assert_close(got.statistic(name), want, msg=name)
+
+
+@pytest.mark.parametrize("sd", [1e-3, 1e-2, 1, 100])
+@pytest.mark.parametrize("classes", [40, 50_000])
+def test_float32_keeps_the_digits_of_small_and_large_doubt(sd, classes):
+    mean, deviations = 10 + 3 * torch.randn(4, classes), sd * torch.randn(16, 4, classes)
+    got, want = summarized(mean, deviations), statistics(mean.double() + deviations.double())
+    assert_close(got.statistic("mutual_information").double(), want["mutual_information"], rtol=0.01, atol=0)
+    assert_close(got.statistic("probs_var").sum(1).double(), want["probs_var"].sum(1), rtol=0.01, atol=0)
+
+
+@pytest.mark.parametrize("method", ["tangents", "mc"])
+@pytest.mark.parametrize(("scale", "temperature"), [(1.0, 1.0), (1.0, 2.0), (3.0, 0.5)])
+@pytest.mark.parametrize("class_dim", [-1, 1])
+def test_a_prediction_reads_it_as_it_would_read_the_draws(method, scale, temperature, class_dim, monkeypatch):
+    layer = (lambda *sizes: nn.Conv1d(*sizes, 1)) if class_dim == 1 else nn.Linear
+    model = nn.Sequential(layer(5, 6), nn.Tanh(), layer(6, 40)).double().eval()
+    x, y = torch.randn(2, 5, 5).double(), torch.randint(40, (2, 5)).index_fill(1, torch.tensor(0), -100)
+    predictor = uq.Predictor(
+        model, uq.DiagonalPosterior.relative(model, 0.5), method, likelihood="classification"
+    )
+    calibration = uq.Calibration(scale=scale, temperature=temperature)
+    predictor.pipeline = replace(predictor.pipeline, calibration=calibration)
+    kept = predictor(x)
+    monkeypatch.setattr(sample_moments, "_KEPT", 0)
+    got = predictor(x)
+    assert kept.samples is not None
+    assert got.samples is None
+    want = statistics(kept.samples.movedim(2 if class_dim == 1 else -1, -1) / temperature)
+    assert_close(got.mutual_information().flatten(), want["mutual_information"])
+    for name in "probs", "probs_var", "entropy", "aleatoric", "decision", "confidence":
+        assert_close(getattr(got, name)(), getattr(kept, name)(), msg=name)
+    assert_close(got.log_likelihood(y), kept.log_likelihood(y))
+    assert_close(got.loss(y), kept.loss(y), equal_nan=True)
+    assert_close((got.mean, got.var), (kept.mean, kept.var))
