@@ -12,8 +12,18 @@ _PIECE, _KEPT = 2**19, 2**25
 
 def in_pieces(work: Callable[..., Tensor], width: int, *tables: Tensor) -> Tensor:
     """`work(*tables)`, a few rows at a time. It makes `width` elements of draws for each row."""
-    pieces = zip(*(table.split(max(_PIECE // width, 1)) for table in tables), strict=True)
+    step = max(_PIECE // width, 1)
+    pieces = list(zip(*(table.split(step) for table in tables), strict=True))
     has_graph = torch.is_grad_enabled() and any(table.requires_grad for table in tables)
     if has_graph and len(tables[0]) * width > _KEPT:
         return torch.cat([checkpoint(work, *piece, use_reentrant=False) for piece in pieces])
-    return torch.cat([work(*piece) for piece in pieces])
+    if has_graph or len(pieces) == 1:
+        return torch.cat([work(*piece) for piece in pieces])
+    # Kept in a list, each small result would split a block that its draws have freed, and malloc could not
+    # use that again. The process would grow by as much as all the draws together.
+    for n, piece in enumerate(pieces):
+        result = work(*piece)
+        if n == 0:
+            out = result.new_empty(tables[0].shape[0], *result.shape[1:])
+        out[n * step : (n + 1) * step] = result
+    return out
