@@ -85,9 +85,10 @@ class _Sums:
         self._shape = examples_and_outputs(like)
         if decisions:
             self._shape = (like.numel() // (size := decisions(like).shape[-1]), size)
+        self._products = None
+        if (size := self._shape[1]) <= MAX_JOINT_OUTPUTS:
             require(like.numel() * size * 8, like.device, f"the covariances of an output {list(like.shape)}")
-        is_small = self._shape[1] <= MAX_JOINT_OUTPUTS
-        self._products = self._squares.new_zeros(*self._shape, self._shape[1]) if is_small else None
+            self._products = self._squares.new_zeros(*self._shape, size)
 
     def add(self, deviations: Tensor) -> None:
         """`deviations` is [S, *shape]."""
