@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import uqkernels as uq
 
-X = torch.arange(84.0).view(21, 4).square().sin()
+X = torch.arange(84.0).view(21, 4).square().sin().bfloat16().float()
 NOISE = torch.arange(63.0).view(21, 3).square().cos()
 FITS = {
     "diagonal": lambda *args, **options: uq.DiagonalPosterior.fit_laplace(*args, **options),
@@ -186,7 +186,9 @@ def test_the_random_columns_of_a_fit_do_not_depend_on_the_form_of_the_targets():
 @kinds
 def test_a_model_that_writes_to_its_input_leaves_the_data_alone(fit, method):
     model, x, y = network(), X.clone(), targets()
-    expected = results(job(model, lambda: [(X * 2, y)], fit, method), X * 2)
+    handle = model.register_forward_pre_hook(lambda _, args: args[0] * 2)
+    expected = results(job(model, lambda: [(X, y)], fit, method))
+    handle.remove()
     handle = model.register_forward_pre_hook(lambda _, args: args[0].mul_(2))
     predictors = job(model, lambda: [(x, y)], fit, method)
     handle.remove()
@@ -223,7 +225,7 @@ def test_torchs_defaults_change_nothing(fit, method, tmp_path):
 
     def run():
         plain, calibrated = job(model, lambda: [(X, y)], fit, method, "classification")
-        calibrated.save(tmp_path / "saved")
+        calibrated.save(tmp_path / "saved", include_data=True)
         return results([plain, uq.Predictor.load(tmp_path / "saved", model)])
 
     expected = run()

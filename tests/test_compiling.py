@@ -175,5 +175,5 @@ def test_other_methods_run_uncompiled_and_are_not_exported(method):
     model, x = mlp(), torch.randn(3, 4)
     predictor = Predictor(model, everywhere(model), method, likelihood="classification")
     assert_same(compiled(predictor, fullgraph=False)(x), predictor(x))
-    with pytest.raises(ValueError, match='only method="moments"'):
+    with pytest.raises(ValueError, match="cannot be exported"):
         torch.export.export(predictor, (x,))

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
+from tests.engines.zoo import Net
 from uqkernels.moments import Moments
 from uqkernels.nn import EVE
 from uqkernels.posteriors.diagonal import DiagonalPosterior
@@ -160,9 +161,7 @@ def test_result_does_not_alias_the_input():
 
 def test_nothing_uncertain_gives_zero_variance():
     model = build().model
-    predictor = Predictor(model)
-    assert predictor.method == "moments"
-    got = predictor(X)
+    got = Predictor(model)(X)
     assert_close((got.mean, got.var), (model(X), torch.zeros(4, 2)))
 
 
@@ -236,4 +235,8 @@ def test_auto_without_a_posterior_samples_a_model_that_has_its_own_noise():
         predictor = Predictor(model, num_samples=1000)
         assert predictor.method == "mc"
         assert predictor(x).var.mean().item() == pytest.approx(var, rel=0.1)
-    assert Predictor(nn.Dropout(0.2).eval()).method == "moments"
+    functional = Net(lambda m, x: nn.functional.dropout(x, 0.2, m.training)).train()
+    assert Predictor(functional, num_samples=1000)(x).var.mean().item() == pytest.approx(0.25, rel=0.1)
+    predictor = Predictor(nn.Dropout(0.2).eval())
+    assert not predictor(x).var.any()
+    assert predictor.method == "adjoint"

@@ -18,6 +18,8 @@ from torch.overrides import TorchFunctionMode
 from uqkernels._core import torch_internals
 from uqkernels._core.data import arguments_of
 from uqkernels._core.trees import find
+from uqkernels.covariances import Blocks, Factors, Independent
+from uqkernels.estimators.auto import for_one_graph
 from uqkernels.moments import Moments
 from uqkernels.pipeline import Derived, Pipeline
 from uqkernels.prediction.estimate import Estimate
@@ -38,27 +40,34 @@ class Served(Protocol):
 
 # A graph can hold a number but not an object.
 _PREDICTORS: weakref.WeakValueDictionary[int, Served] = weakref.WeakValueDictionary()
-# How the output of this thread's last recorded call was read, which a graph cannot return.
+# Of this thread's last recorded call, what a graph cannot return: its reading, and the kind of its factors.
 _LAST = threading.local()
+_FACTORS: dict[str, Any] = {x.__name__: x for x in (Independent, Blocks, Factors)}
 
 
 def predict(
     predictor: Served, eagerly: Callable[..., Prediction], args: tuple, kwargs: dict[str, Any]
 ) -> Prediction:
     pipeline = predictor.pipeline
-    if not pipeline.estimator.compiles(pipeline.posterior.form):
+    if not pipeline.estimator.compiles(pipeline.posterior.form) and not _takes_moments(predictor):
         if torch.compiler.is_exporting():
-            raise ValueError(f'only method="moments" can be exported, not "{pipeline.estimator.name}"')
+            raise ValueError(
+                f'method="{pipeline.estimator.name}" cannot be exported here. Only '
+                'method="moments" can, and a last layer that was solved by "direct" or "kronecker", '
+                "without top_k."
+            )
         return _uncompiled(eagerly, args, kwargs)
-    if torch.compiler.is_dynamo_compiling():
-        _place_form(predictor)
+    _place_form(predictor)
     key = _register(predictor, id(predictor))
     # Dynamo compiles again when something that it has read changes.
     watched = id(pipeline.calibration), [module.training for module in predictor.model.modules()]
     inputs = [x for x in torch_internals.leaves((args, kwargs), Moments) if isinstance(x, Moments)]
     firsts = [[y is x for y in inputs].index(True) for x in inputs]
-    estimate = Estimate(*_estimate(key, watched, _tensors(predictor), args, kwargs, firsts))
-    return pipeline.prediction(estimate, Reading(*_last_reading()))
+    mean, var, *tables = _estimate(key, watched, _tensors(predictor), args, kwargs, firsts)
+    kind, *reading = _last_call()
+    factors = _FACTORS[kind](*tables) if kind in _FACTORS else None
+    estimate = Estimate(mean, var, tables[0] if tables and factors is None else None, factors=factors)
+    return pipeline.prediction(estimate, Reading(*reading))
 
 
 @torch.compiler.disable
@@ -73,15 +82,28 @@ def _register(predictor: Served, key: int) -> int:
 
 
 @torch_internals.constant_when_compiled
-def _place_form(predictor: Served) -> None:
-    """Otherwise the graph would move it to the model's device on every call."""
-    predictor.pipeline.request(predictor.model, (), {})
+def _takes_moments(predictor: Served) -> bool:
+    return _for_one_graph(predictor.pipeline) is not predictor.pipeline and torch_internals.wants_one_graph()
+
+
+def _for_one_graph(pipeline: Pipeline) -> Pipeline:
+    """A calibration holds for its own method alone."""
+    estimator = for_one_graph(pipeline.estimator, pipeline.posterior.form)
+    is_kept = pipeline.calibration is not None or estimator.name == pipeline.estimator.name
+    return pipeline if is_kept else replace(pipeline, estimator=estimator)
 
 
 @torch_internals.constant_when_compiled
-def _last_reading() -> tuple:
+def _place_form(predictor: Served) -> None:
+    """Otherwise the graph would give it the calibration's prior, and move it, on every call."""
+    with torch_internals.without_modes():
+        predictor.pipeline.request(predictor.model, (), {})
+
+
+@torch_internals.constant_when_compiled
+def _last_call() -> tuple:
     shape, *rest = _LAST.reading
-    return tuple(map(torch_internals.concrete, shape)), *rest
+    return _LAST.kind, tuple(map(torch_internals.concrete, shape)), *rest
 
 
 def _tensors(predictor: Served) -> list[Tensor]:
@@ -94,8 +116,11 @@ def _tensors(predictor: Served) -> list[Tensor]:
 @torch.compiler.allow_in_graph
 def _estimate(
     key: int, watched: Any, tensors: list[Tensor], args: tuple, kwargs: dict[str, Any], firsts: list[int]
-) -> tuple[Tensor, Tensor]:
-    """`firsts` names, for each `Moments` among the arguments, the first that was the same random variable."""
+) -> tuple[Tensor, ...]:
+    """The mean, the variance, and the covariance or its factors.
+
+    `firsts` names, for each `Moments` among the arguments, the first that was the same random variable.
+    """
     inputs = [x for x in torch_internals.leaves((args, kwargs), Moments) if isinstance(x, Moments)]
     inputs = [Moments(*x) for x in inputs]
     shared = (inputs[i] for i in firsts)
@@ -111,8 +136,8 @@ def _estimate(
     with _Recording(replaced, Aliases(predictor.model.parameters())) if is_fake else contextlib.nullcontext():
         request = pipeline.request(model, *arguments_of(model, args, kwargs))
         estimate = pipeline.estimate(request)
-    _LAST.reading = request.call.reading
-    return estimate[:2]
+    _LAST.reading, _LAST.kind = request.call.reading, type(estimate.factors).__name__
+    return tuple(x for x in torch_internals.leaves(tuple(estimate), Tensor) if x is not None)
 
 
 class _Recording(TorchFunctionMode):
@@ -157,4 +182,5 @@ def _holding(predictor: Served, tensors: list[Tensor]) -> tuple[nn.Module, Pipel
     for module in model.modules():
         for table in vars(module), torch_internals.own_buffers(module):
             table.update({name: swap(x) for name, x in table.items() if isinstance(x, Tensor)})
-    return model, replace(predictor.pipeline, derived=Derived(placed and (placed[0], placed[1].mapped(swap))))
+    derived = Derived(placed and (placed[0], placed[1].mapped(swap)))
+    return model, replace(_for_one_graph(predictor.pipeline), derived=derived)

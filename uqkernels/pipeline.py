@@ -88,7 +88,10 @@ class Pipeline:
         return self if estimator is self.estimator else replace(self, estimator=estimator)
 
     def estimate(self, request: Request) -> Estimate:
-        return self.calibrated(self.estimator.estimate(request))
+        estimate = self.calibrated(self.estimator.estimate(request))
+        if (inputs := request.call.differentiated()) and not any(x.requires_grad for x in estimate[:2]):
+            return estimate.refusing_gradients(inputs, self.estimator.name)
+        return estimate
 
     def calibrated(self, estimate: Estimate) -> Estimate:
         found = self.calibration or Calibration()

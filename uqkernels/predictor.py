@@ -30,7 +30,8 @@ class Predictor(nn.Module):
     """Carries the uncertainty of parameters and inputs through a model, without changing the model.
 
     Call it with the model's own arguments, any of which may be `Moments`, or with one batch from a loader.
-    Only "moments" builds an autograd graph, and only if an input requires gradients. Threads may share one.
+    If an input requires gradients, a last layer's prediction has them, and so has that of "moments". With
+    other methods a backward pass raises. Threads may share one Predictor.
 
     Args:
         model: a module in evaluation mode. For "mc", its dropout may be active.

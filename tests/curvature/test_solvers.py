@@ -43,7 +43,8 @@ def test_the_direct_solve_is_exact(likelihood, size, subset):
     truth, new = Truth(model, posterior.names, x, y, likelihood), torch.randn(5, 3).double()
     assert posterior.solver == "direct"
     is_product = (likelihood, subset) == ("regression", "last_layer")
-    assert posterior.form.name == ("kronecker" if is_product else "kernel" if size == 2 else "dense")
+    in_data_space = size == 2 and subset != "last_layer"
+    assert posterior.form.name == ("kronecker" if is_product else "kernel" if in_data_space else "dense")
     assert posterior.residual is None or posterior.residual < 1e-10
     assert_near(covariance(model, posterior, new), truth.covariance(new, 0.7, 0.2), 1e-7)
     assert posterior.free_energy == pytest.approx((truth.laplace(0.7, 0.2), 0), rel=1e-7)

@@ -53,9 +53,9 @@ def test_the_methods_agree_and_the_audit_says_so(fitted):
 def test_a_calibrated_predictor_survives_a_file(fitted, tmp_path):
     model, posterior, x = fitted
     predictor = uq.Predictor(model, posterior).calibrate([(x, torch.randint(3, (40,)))])
-    predictor.save(tmp_path / "predictor")
+    predictor.save(tmp_path / "predictor", include_data=True)
     assert torch.equal(uq.Predictor.load(tmp_path / "predictor", model)(x).probs(), predictor(x).probs())
-    posterior.save(tmp_path / "posterior")
+    posterior.save(tmp_path / "posterior", include_data=True)
     loaded = LinearizedPosterior.load(tmp_path / "posterior")
     assert repr(loaded) == repr(posterior)
     assert torch.equal(flat(loaded), flat(posterior))

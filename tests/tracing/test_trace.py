@@ -37,7 +37,7 @@ def test_error_names_the_function_and_the_module():
     with pytest.raises(UnsupportedOpError, match=r"torch\.cumsum, reached in 1\.0 \(Step\)"):
         run(lambda x, w: torch.cumsum(x, 0))
     with pytest.raises(UnsupportedOpError, match=r"exp, reached outside"):
-        Predictor(nn.Identity(), output=torch.exp)(moments())
+        Predictor(nn.Identity(), method="moments", output=torch.exp)(moments())
 
 
 ESCAPES = {

@@ -49,12 +49,13 @@ class Batch(NamedTuple):
         return Batch(*map_leaves(copy, tuple(self), Moments))
 
     def keys(self, examples: int, seed: int) -> list[int]:
-        """A hash of each example's own bytes, which does not depend on its batch, its turn or its rank."""
+        """A hash of each example's own values, which does not depend on its batch, its turn or its rank."""
         keys = [seed % 2**32] * examples
         for x in leaves(tuple(self), Tensor):
             if isinstance(x, Tensor):
                 is_by_example = x.shape[:1] == (len(keys),)
-                flat = torch.empty(x.shape, dtype=x.dtype, device="cpu").copy_(x).flatten().view(torch.uint8)
+                dtype = torch.float32 if x.is_floating_point() else x.dtype
+                flat = torch.empty(x.shape, dtype=dtype, device="cpu").copy_(x).flatten().view(torch.uint8)
                 rows: Any = flat.view(len(keys) if is_by_example else 1, -1).numpy()
                 # A tensor that is laid out otherwise cannot tell the examples apart, so their places do.
                 own = rows if is_by_example else [b"%d %d" % (zlib.crc32(rows), b) for b in range(len(keys))]

@@ -15,6 +15,8 @@ _PROCESS, _CGROUPS = Path("/proc/self"), Path("/sys/fs/cgroup")
 
 def parts(examples: int, size: int) -> Iterator[slice]:
     """Runs of examples that fit the workspace, where one takes `size` elements."""
+    if torch.compiler.is_compiling():  # A graph serves any number of examples.
+        return iter([slice(None)])
     step = max(_WORKSPACE // max(size, 1), 1)
     return (slice(first, first + step) for first in range(0, examples, step))
 
@@ -53,7 +55,11 @@ def _text(path: Path) -> str:
 
 def require(size: float, device: torch.device, what: str) -> None:
     """Raises at once if `size` bytes would take over half of the memory."""
-    if size > 1 << 28 and size > (available := available_bytes(device)) / 2:
+    if (
+        not torch.compiler.is_compiling()
+        and size > 1 << 28
+        and size > (available := available_bytes(device)) / 2
+    ):
         raise MemoryError(
             f"{what} would take {size / 1e9:,.1f} GB, over half of the {available / 1e9:,.1f} GB that are "
             "available. Pass fewer examples at a time, or select the outputs that matter with output=."

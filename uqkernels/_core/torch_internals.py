@@ -98,6 +98,13 @@ def constant_when_compiled(function: F) -> F:
     return function
 
 
+def wants_one_graph() -> bool:
+    """While the compiler reads a program: whether that may not break its graph."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return torch.compiler.is_exporting() or InstructionTranslator.current_tx().one_graph
+
+
 def without_storage(cls: type[T], like: torch.Tensor) -> T:
     """An instance of a tensor subclass with the shape, dtype and device of `like`, and no memory."""
     return torch.Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)

@@ -23,7 +23,7 @@ class Calibration:
         scale: multiplies the variance of the output.
         layer_scales: for "moments", multiply the variance entering each activation and norm, by its path.
         temperature: divides the logits, with their noise, before the softmax or sigmoid.
-        noise_var: for "regression", the observation noise of each output along the last dimension.
+        noise_var: for "regression", the observation noise of each output along `class_dim`.
         risks: the held-out losses at each threshold of confidence, which `Prediction.abstain` reads.
         nll: that of the calibrated predictor.
         prior_precision: replaces the posterior's, or is None where that stays.

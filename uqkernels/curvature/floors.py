@@ -69,7 +69,7 @@ class Floors:
         if not self._operator.subspace.is_head or len(batches := list(self._probe)) != 1:
             return None
         head, targets, *_ = batches[0]
-        if not isinstance(head, Head):
+        if not isinstance(head, Head) or head.features.shape[1] > 1:
             return None
         features, errors = head.features[:, 0].double(), (targets - head.mean).double()
         squares = (torch.linalg.eigh(features @ features.T)[1].T @ errors).square()

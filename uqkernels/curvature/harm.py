@@ -39,9 +39,10 @@ _SLACK, _TRIALS = 0.5, 10
 def harmless_precision(start: float, form_at: Callable[[float], Form], probe: Probe) -> float:
     """`start`, or else about the least precision above it that does no harm."""
     low, high, x, previous = math.log(start), math.inf, math.log(start), None
+    kept: dict[int, Tensor] = {}
     for trial in range(_TRIALS):
         precision = math.exp(x) if trial else start
-        room = probe.agreed(_room(list(_samples(form_at(precision), probe)), is_raised=trial > 0))
+        room = probe.agreed(_room(list(_samples(form_at(precision), probe, kept)), is_raised=trial > 0))
         if room >= 0 and (not trial or room <= _SLACK):
             return precision
         low, high = (low, x) if room >= 0 else (x, high)
@@ -87,7 +88,7 @@ class _Sample(NamedTuple):
 
 
 def _room(samples: list[_Sample], *, is_raised: bool) -> float:
-    """The logarithm of the largest harmless factor on the variance. Unless the prior `is_raised`, at most zero."""
+    """The log of the largest harmless factor on the variance: at most zero, unless the prior `is_raised`."""
     rows = sum(len(x.mean) for x in samples)
 
     def losses(scale: float) -> Tensor:
@@ -110,15 +111,18 @@ def _room(samples: list[_Sample], *, is_raised: bool) -> float:
     return (near + far) / 2
 
 
-def _samples(form: Form, probe: Probe) -> Iterator[_Sample]:
+def _samples(form: Form, probe: Probe, kept: dict[int, Tensor]) -> Iterator[_Sample]:
+    """`kept` has each batch's squared features in a Kronecker form's basis, which no prior changes."""
     likelihood, draws = probe.model.likelihood, _Draws(form)
     examples = sum(len(batch.targets) for batch, _ in probe.batches)
-    for batch in probe:
+    for n, batch in enumerate(probe):
         mean, targets = as_rows(widened(batch.jacobian.mean), batch.targets)
         rows = likelihood.counted(targets).reshape(len(mean), -1).any(1).nonzero()[:, 0]
         rows = rows[:: max(len(rows) * examples // (len(batch.targets) * wanted_rows(mean.shape[1])), 1)]
         mean, targets = mean[rows], targets[rows]
-        deviations = _deviations(form, draws, batch, rows, mean).to(mean).nan_to_num_()
+        if isinstance(head := batch.jacobian, Head) and isinstance(form, Kronecker) and n not in kept:
+            kept[n] = form.squared_features(head.of_rows(rows))
+        deviations = _deviations(form, draws, batch, rows, mean, kept.get(n)).to(mean).nan_to_num_()
         root = likelihood.root(mean, targets)
         whitened = torch.cat(
             [root.transpose(deviations[x]) for x in parts(len(deviations), mean.numel())]
@@ -132,15 +136,16 @@ def _samples(form: Form, probe: Probe) -> Iterator[_Sample]:
         )
 
 
-def _deviations(form: Form, draws: "_Draws", batch: LinearBatch, rows: Tensor, mean: Tensor) -> Tensor:
+def _deviations(
+    form: Form, draws: "_Draws", batch: LinearBatch, rows: Tensor, mean: Tensor, squares: Tensor | None
+) -> Tensor:
     """By the cheapest way: from a head's factors, from a backward pass per output, or from drawn weights."""
     jacobian, shape, width = batch.jacobian, batch.jacobian.mean.shape, mean.shape[1]
     noise = normals(mean[0], 0, 0, 0, min(max((1 << 22) // mean.numel(), _DRAWS // 2), 4 * _DRAWS))
     noise *= noise.square().mean(0).rsqrt()
-    if isinstance(jacobian, Head) and isinstance(form, Kronecker):
-        left, right, var = form.blocks[jacobian.name]
-        features = jacobian.features[rows, 0].to(var)
-        sd = ((features if right is None else features @ right).square() @ var.T).sqrt_()
+    if squares is not None and isinstance(form, Kronecker):
+        ((left, _, var),) = form.blocks.values()
+        sd = (squares @ var.T).sqrt_().view_as(mean)
         return sd * noise[:, None] if left is None else (sd * (noise.to(sd) @ left)[:, None]) @ left.T
     if not isinstance(jacobian, Head) and form.has_covariance and (outputs := shape[1:].numel()) <= _DRAWS:
         units = torch.eye(outputs, dtype=mean.dtype, device=mean.device)[:, None].repeat(1, shape[0], 1)

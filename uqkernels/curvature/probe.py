@@ -53,7 +53,7 @@ class Probe:
         self._seen, self._batch_size = self._seen + size, max(self._batch_size, size)
         if isinstance(jacobian, Head):
             keys = (keys[:, None] + _STRIDE * torch.arange(is_counted.shape[1], device="cpu")) % 2**32
-            features = jacobian.features.reshape(len(mean), 1, -1)
+            features = jacobian.features.reshape(len(mean), -1, jacobian.shape[1])
             self._room = rows * (2 if likelihood.has_noise else 1)
             self._keep(_Some(keys.flatten(), Batch((features, mean), {}, targets)), is_counted.flatten())
         elif is_counted.any():

@@ -34,7 +34,7 @@ class Adjoint(Estimator):
         return 1 if form.subspace.is_head else 1 + 2 * outputs
 
     def compiles(self, form: Form) -> bool:
-        return form.subspace.is_head and form.has_closed_form
+        return form.subspace.is_head and form.has_closed_form and self.top_k is None
 
     def for_generation(self, form: Form) -> Estimator:
         if form.subspace.is_head:
@@ -47,8 +47,11 @@ class Adjoint(Estimator):
         return Tangents(self.num_samples, None, self.seed, self.default_samples)
 
     def estimate(self, request: Request) -> Estimate:
-        with differentiating():
-            return self._estimate(request, jacobian_at(request.form.subspace, request.call))
+        has_graph = self.compiles(request.form) and request.call.wants_grad()
+        with differentiating(), torch.set_grad_enabled(has_graph):
+            jacobian = jacobian_at(request.form.subspace, request.call)
+            with torch.set_grad_enabled(has_graph and isinstance(jacobian, Head)):
+                return self._estimate(request, jacobian)
 
     @differentiating()
     def by_prior(self, request: Request, priors: Sequence[float]) -> Family:

@@ -35,7 +35,10 @@ class Auto(Estimator):
             return self._as(MonteCarlo)
         if outputs is None and call is not None:
             with ordinary_pass(call) as run:
-                outputs = examples_and_outputs(run())[1]
+                outputs = examples_and_outputs(first := run())[1]
+                # Noise that no module declares, such as that of `F.dropout`, shows in a second pass.
+                if not form.subspace.shapes and not first.allclose(run(), 0, 0, equal_nan=True):
+                    return self._as(MonteCarlo)
         able = [self._as(x) for x in _METHODS.values() if x().serves(form) and x().cost(form, 0) < math.inf]
         few, many = (
             min(able, key=lambda x: x.cost(form, n if outputs is None else outputs)) for n in (0, math.inf)

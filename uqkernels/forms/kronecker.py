@@ -59,17 +59,22 @@ class Kronecker(Form):
         }
         return replace(self, blocks=blocks, precision=precision)
 
+    def squared_features(self, head: Head) -> Tensor:
+        """Those of each row, in the basis V."""
+        _, right, var = self.blocks[head.name]
+        return _times(head.features.flatten(0, 1).to(var), right).square()
+
     def factors(self, head: Head) -> Covariance:
-        left, right, var = self.blocks[head.name]
-        table = _times(head.features[:, 0].to(var), right).square() @ var.T
+        left, _, var = self.blocks[head.name]
+        table = self.squared_features(head) @ var.T
         return Independent(table) if left is None else Factors(table, left)
 
     def head_variances(self, head: Head) -> Tensor:
         return self.factors(head).variances()
 
     def by_prior(self, head: Head, chosen: Tensor, priors: Sequence[float]) -> list[Covariance]:
-        left, right, var = self.blocks[head.name]
-        squares, results = _times(head.features[:, 0].to(var), right).square(), []
+        left, _, var = self.blocks[head.name]
+        squares, results = self.squared_features(head), []
         if left is None and chosen.shape[1] < len(var):
             # Of a vocabulary, only the chosen words are read.
             for part in parts(len(chosen), 16 * chosen.shape[1] * var.shape[1]):

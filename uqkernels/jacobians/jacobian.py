@@ -11,14 +11,9 @@ from torch import Tensor
 
 from uqkernels._core.locks import cached_property
 from uqkernels._core.precision import widened, without_autocast
+from uqkernels._core.torch_internals import is_fake
 from uqkernels.engines.adjoint.engine import Recording
-from uqkernels.engines.adjoint.gradients import (
-    Gradient,
-    Outer,
-    Stacked,
-    total,
-    whole,
-)
+from uqkernels.engines.adjoint.gradients import Gradient, Outer, Stacked, total, whole
 from uqkernels.engines.tangents.dual import Dual, LazyDual
 from uqkernels.engines.tangents.engine import push_forward
 from uqkernels.jacobians.last_layer import HeadTracker, LastLayerSearch, Product
@@ -110,7 +105,7 @@ class Head(Jacobian):
         ):
             return None
         features = features.clone() if product.bias is None else F.pad(features, (0, 1), value=1)
-        return cls(subspace, output.detach(), features)
+        return cls(subspace, output if torch.is_grad_enabled() else output.detach(), features)
 
     def tangents(
         self, parameters: Mapping[str, LazyDual], inputs: Mapping[int, LazyDual], count: int, *, repeats: bool
@@ -223,6 +218,7 @@ def full_rows(subspace: Subspace, jacobian: Jacobian, cotangents: Tensor, dtype:
 
 
 def jacobian_at(subspace: Subspace, call: Call) -> Jacobian:
+    """If gradients are enabled, a `Head` has them in the call's inputs."""
     if not subspace.is_head:
         return Network(subspace, call)
     weight, bias = (*call.parameters.values(), None)[:2]
@@ -230,7 +226,10 @@ def jacobian_at(subspace: Subspace, call: Call) -> Jacobian:
     if product and product.bias is bias and (head := Head.of(subspace, output, product, True)):
         return head
     network = Network(subspace, call)
-    if subspace.is_tied or not torch.allclose(network.mean, output, 1e-2, 1e-2, equal_nan=True):
+    with torch.no_grad():
+        is_refused = subspace.is_tied or is_fake(output)
+        is_refused = is_refused or not torch.allclose(network.mean, output, 1e-2, 1e-2, equal_nan=True)
+    if is_refused:
         raise UnsupportedOpError(
             f"this output is not the result of {next(iter(call.parameters))!r}, as it was in the fit. "
             "Pass the same output= here as there."

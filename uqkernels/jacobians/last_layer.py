@@ -13,9 +13,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from uqkernels._core.precision import widened, without_autocast
-from uqkernels._core.torch_internals import transform_level, writes_to
+from uqkernels._core.torch_internals import is_fake, require_later, transform_level, writes_to
 from uqkernels._core.trees import find
-from uqkernels.engines.linearization import differentiating
 from uqkernels.tracing.aliases import Aliases
 from uqkernels.tracing.call import Call
 from uqkernels.tracing.composites import COMPOSITES, RANDOM
@@ -74,14 +73,14 @@ class Product:
         if (features := self.at(-1 if is_row_wise else None)) is None:
             return None
         rows = math.prod(output.shape[1:-1] if is_row_wise else output.shape[1:])
-        return features.reshape(len(output), rows, features.shape[-1])
+        return features.reshape(output.shape[0], rows, features.shape[-1])
 
     def at(self, dim: int | None) -> Tensor | None:
         """The features, [..., D], of each row along `dim` of the moved tensor, if it holds all classes."""
         if _writes(self.input) != self.input_writes:
             return None
         with without_autocast(self.input.device):
-            if (features := self.rows(self.input.detach())) is None:
+            if (features := self.rows(self.input)) is None:
                 return None
         if not self.moves and dim is not None:
             return features if dim % features.dim() == features.dim() - 1 else None
@@ -95,7 +94,7 @@ class Product:
         for move in self.moves:
             rows, columns = move(rows), move(columns)
         rows, columns = (x[..., None] if dim is None else x.movedim(dim, -1) for x in (rows, columns))
-        if rows.shape[-1] != self.classes or not ((columns == order).all() and (rows == rows[..., :1]).all()):
+        if rows.shape[-1] != self.classes or not _holds((columns == order) & (rows == rows[..., :1])):
             return None
         return features.reshape(-1, features.shape[-1])[rows[..., 0]]
 
@@ -111,7 +110,7 @@ class HeadTracker(TorchFunctionMode):
 
     def run(self, call: Call) -> tuple[Tensor, Product | None]:
         self._models = [call.model, replicate(call.model, lambda x: x)]
-        with differentiating(), self:
+        with self:
             output = call.run(self._models[1], {})
         product = self._product(output)
         self._products.by_id.clear()
@@ -268,7 +267,7 @@ def _followed(product: Product, func: Callable, args: tuple, kwargs: dict[str, A
         if (features := product.at(1)) is None or features.dim() < 3:
             return None
         # The bias is multiplied by a feature of ones, which must stay ones.
-        is_average = ((resampled(torch.ones_like(features[:1, ..., :1])) - 1).abs() < 1e-5).all()
+        is_average = _holds((resampled(torch.ones_like(features[:1, ..., :1])) - 1).abs() < 1e-5)
         return resampled(features) if is_average else None
 
     return replace(product, rows=rows, moves=(_classes_second,))
@@ -285,6 +284,13 @@ def _patches(conv: Callable, kernel: torch.Size, options: dict[str, Any], input:
     input, channels, size = widened(input), input.shape[1], kernel.numel()
     units = torch.eye(size, dtype=input.dtype, device=input.device).view(size, 1, *kernel)
     return conv(input, torch.cat([units] * channels), None, **options, groups=channels).movedim(1, -1)
+
+
+def _holds(everywhere: Tensor) -> bool:
+    """The compiler has no values to tell from, so its program makes the check when it runs."""
+    if is_fake(everywhere):
+        require_later(everywhere.all(), "the output is no longer made of whole rows of the last layer")
+    return is_fake(everywhere) or bool(everywhere.all())
 
 
 def _classes_second(x: Tensor) -> Tensor:

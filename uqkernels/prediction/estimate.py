@@ -71,11 +71,32 @@ class Estimate(NamedTuple):
         samples = None if samples is None else samples.movedim(source + 1, dim + 1)
         return Estimate(mean.movedim(source, dim), var.movedim(source, dim), cov, indices, samples, factors)
 
+    def refusing_gradients(self, inputs: list[Tensor], method: str) -> "Estimate":
+        """Linked to the `inputs`, so that a backward pass raises where it would have left this out."""
+        return Estimate._make(
+            _NoGradient.apply(x, method, *inputs) if isinstance(x, Tensor) and x.is_floating_point() else x
+            for x in self
+        )
+
     def _times(self, factor: Tensor | float) -> "Estimate":
         return self._replace(
             var=self.var * factor,
             cov=None if self.cov is None else Blocks(self.cov).times(factor).table,
             factors=self.factors.times(factor) if isinstance(self.factors, Covariance) else self.factors,
+        )
+
+
+class _NoGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, method: str, *inputs: Tensor) -> Tensor:
+        ctx.method = method
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> None:
+        raise RuntimeError(
+            f'this prediction by method="{ctx.method}" has no gradient in its input. "moments" has one, and '
+            'so has "adjoint" on all outputs of a last layer. To treat it as a constant, detach the input.'
         )
 
 

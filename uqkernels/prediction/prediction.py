@@ -34,7 +34,7 @@ class Prediction:
             observation noise. Outside `top_k` it is NaN.
         cov: [B, K, K], the covariance within each example of the K elements of `mean.flatten(1)`, or of
             those that `indices` names. It is None for "moments", and for K above 128 without `top_k`.
-        indices: with `top_k`, the [B, ..., top_k] indices of the largest means along the last dimension.
+        indices: with `top_k`, the [B, ..., top_k] indices of the largest means, along `class_dim`.
         likelihood: "classification", "multilabel", "regression" or "heteroscedastic".
         noise_var: for "regression", the variance of the observation noise.
         samples: [S, *mean.shape], draws of the output.

@@ -141,6 +141,8 @@ class Summarized(Categorical):
 
     def statistic(self, name: str) -> Tensor:
         result = self.output.factors.statistic(name)
+        if self.output.var.requires_grad:  # An empty sum keeps the link by which a gradient is refused.
+            result = result + self.output.var[:0].sum()
         return result.view(self.output.mean.shape[:-1] + result.shape[1:])
 
     def decision(self) -> Tensor:
@@ -221,6 +223,9 @@ class Gaussian(Predictive):
 
     def loss(self, targets: Tensor) -> Tensor:
         return (self.decision() - targets).square()
+
+    def conformal_set(self, score: float) -> Tensor:
+        raise ValueError("prediction_set is for classes and labels. For real targets, use interval")
 
     def conformal_interval(self, score: Callable[[], float]) -> tuple[Tensor, Tensor]:
         mean, width = self.decision(), score() * (self.epistemic() + self.aleatoric()).sqrt()

@@ -79,9 +79,13 @@ class Call:
             call._key = *self._key, *(member is replica for member in self.model)
         return call
 
-    def wants_grad(self) -> bool:
+    def differentiated(self) -> list[Tensor]:
+        """The arguments in which the caller may take a gradient."""
         tensors = (x for leaf in self._leaves for x in (leaf if isinstance(leaf, Moments) else [leaf]))
-        return torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in tensors)
+        return [x for x in tensors if isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled()]
+
+    def wants_grad(self) -> bool:
+        return bool(self.differentiated())
 
     def run(self, replica: nn.Module, inputs: Mapping[int, Tensor], *, repeats: bool = False) -> Tensor:
         """The output of `replica`, with `inputs` in place of the arguments that have their ids.

@@ -125,7 +125,7 @@ def _agrees(probs: Tensor, logits: Tensor, ending: Ending) -> bool:
     logits = ending.sign * logits
     expected = logits.sigmoid() if ending.dim is None else logits.softmax(ending.dim)
     low, high = min(float(probs.min()), _CLAMP), max(float(probs.max()), 1 - _CLAMP)
-    return torch.allclose(probs.float(), expected.clamp(low, high), _TOLERANCE, _TOLERANCE)
+    return torch.allclose(probs.float(), expected.clamp(low, high).float(), _TOLERANCE, _TOLERANCE)
 
 
 def _without_logits(steps: list[Step], is_softmax: bool) -> Ending | None:
