@@ -18,15 +18,14 @@ DISTRIBUTIONS = {
 
 @pytest.mark.parametrize("shape", [(3, 4), (3, 2, 4)])
 @pytest.mark.parametrize("name", DISTRIBUTIONS)
-def test_the_loss_and_its_derivatives(name, shape):
+def test_the_loss_and_its_curvature(name, shape):
     likelihood, distribution = likelihood_named(name), DISTRIBUTIONS[name]
-    output = torch.randn(shape, dtype=torch.float64, requires_grad=True)
+    output = torch.randn(shape, dtype=torch.float64)
     targets = likelihood.targets(output, distribution(output).sample())
     nll = -distribution(output).log_prob(targets).reshape(3, -1).sum(1)
     assert_close(likelihood.nll(output, targets, NOISE), nll)
-    assert_close(likelihood.gradient(output, targets, NOISE), torch.autograd.grad(nll.sum(), output)[0])
 
-    output, size = output.detach(), output.numel()
+    size = output.numel()
     fisher = torch.autograd.functional.hessian(
         lambda x: kl_divergence(distribution(output), distribution(x)).sum(), output
     ).view(size, size)
@@ -39,11 +38,10 @@ def test_the_loss_and_its_derivatives(name, shape):
     assert_close(root.columns(1, 3), root.columns()[1:3])
 
 
-def test_a_confident_prediction_keeps_its_curvature_and_gradient():
+def test_a_confident_prediction_keeps_its_curvature():
     likelihood, output = likelihood_named("classification"), torch.tensor([[30.0, 0, -torch.inf]])
     expected = torch.tensor([[1.0, 1, 0]]) * torch.tensor(-30.0).exp()
     assert_close(likelihood.root(output).columns().square().sum(0), expected, rtol=1e-5, atol=0)
-    assert_close(likelihood.gradient(output, torch.tensor([0])).abs(), expected, rtol=1e-5, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -53,7 +51,7 @@ def test_ignored_targets_count_for_nothing(name, targets):
     likelihood, output = likelihood_named(name), torch.randn(2, 2)
     targets = likelihood.targets(output, targets)
     columns = likelihood.root(output, targets).columns().transpose(0, 1)
-    for result in likelihood.nll(output, targets), likelihood.gradient(output, targets), columns:
+    for result in likelihood.nll(output, targets), columns:
         assert result[0].any()
         assert not result[1].any()
 

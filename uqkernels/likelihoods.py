@@ -1,4 +1,4 @@
-"""How a model's output scores a target, and the first two derivatives of that score in the output.
+"""How a model's output scores a target, and the curvature of that score in the output.
 
 An output has its examples in the first dimension. A decision is one thing that is predicted: a row of class
 logits, one label of several, or one real number. Arithmetic is in float32 or wider.
@@ -121,10 +121,6 @@ class Likelihood(ABC):
         return -self.log_prob(output, targets, noise_var)[..., None].flatten(1).sum(1)
 
     @abstractmethod
-    def gradient(self, output: Tensor, targets: Tensor, noise_var: Noise = None) -> Tensor:
-        """Of the NLL, in the output."""
-
-    @abstractmethod
     def root(self, output: Tensor, targets: Tensor | None = None, noise_var: Noise = None) -> HessianRoot:
         """Λ^½. The targets only say which decisions are ignored."""
 
@@ -174,13 +170,6 @@ class Classification(Likelihood):
         index = targets.clamp(min=0).expand(output.shape[:-1])[..., None]
         return widened(output).log_softmax(-1).gather(-1, index)[..., 0].where(self.counted(targets), 0)
 
-    def gradient(self, output: Tensor, targets: Tensor, noise_var: Noise = None) -> Tensor:
-        index = targets.clamp(min=0)[..., None]
-        others = widened(output).softmax(-1).scatter(-1, index, 0.0)
-        # p − 1 would round to zero for a confident prediction.
-        gradient = others.scatter(-1, index, -others.sum(-1, keepdim=True))
-        return gradient.where(self.counted(targets)[..., None], 0)
-
     def root(self, output: Tensor, targets: Tensor | None = None, noise_var: Noise = None) -> HessianRoot:
         self.classes(output)
         return _SoftmaxRoot(widened(output), None if targets is None else self.counted(targets))
@@ -207,11 +196,6 @@ class Multilabel(Likelihood):
         yes = targets * F.logsigmoid(logits).where(targets > 0, 0)
         no = (1 - targets) * F.logsigmoid(-logits).where(targets < 1, 0)
         return (yes + no).where(self.counted(targets), 0)
-
-    def gradient(self, output: Tensor, targets: Tensor, noise_var: Noise = None) -> Tensor:
-        logits = widened(output)
-        gradient = (1 - targets) * logits.sigmoid() - targets * (-logits).sigmoid()
-        return gradient.where(self.counted(targets), 0)
 
     def root(self, output: Tensor, targets: Tensor | None = None, noise_var: Noise = None) -> HessianRoot:
         scale = 0.5 / (widened(output) / 2).cosh()
@@ -240,10 +224,6 @@ class Regression(Likelihood):
 
     def log_prob(self, output: Tensor, targets: Tensor, noise_var: Noise = None) -> Tensor:
         return normal_log_prob(targets, *self.split(output, noise_var))
-
-    def gradient(self, output: Tensor, targets: Tensor, noise_var: Noise = None) -> Tensor:
-        mean, noise = self.split(output, noise_var)
-        return (mean - targets) / noise
 
     def root(self, output: Tensor, targets: Tensor | None = None, noise_var: Noise = None) -> HessianRoot:
         return HessianRoot(self.split(output, noise_var)[1].rsqrt())
@@ -279,11 +259,6 @@ class Heteroscedastic(Regression):
     def split(self, output: Tensor, noise_var: Noise = None) -> tuple[Tensor, Tensor]:
         mean, log_var = self.halves(output)
         return mean, log_var.exp()
-
-    def gradient(self, output: Tensor, targets: Tensor, noise_var: Noise = None) -> Tensor:
-        mean, noise = self.split(output)
-        slope = (mean - targets) / noise
-        return torch.cat([slope, (1 - slope * (mean - targets)) / 2], -1)
 
     def root(self, output: Tensor, targets: Tensor | None = None, noise_var: Noise = None) -> HessianRoot:
         scale = self.split(output)[1].rsqrt()
