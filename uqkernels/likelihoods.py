@@ -110,7 +110,7 @@ class Likelihood(ABC):
 
     def counted(self, targets: Tensor) -> Tensor:
         """Which decisions have a target. The others have zero loss, gradient and curvature."""
-        return torch.ones_like(targets, dtype=torch.bool)
+        return targets != IGNORED if self.has_logits else torch.ones_like(targets, dtype=torch.bool)
 
     @abstractmethod
     def log_prob(self, output: Tensor, targets: Tensor, noise_var: Noise = None) -> Tensor:
@@ -163,9 +163,6 @@ class Classification(Likelihood):
         _require(valid, targets, f"whole numbers from 0 to {classes - 1}, or {IGNORED} for none")
         return labels
 
-    def counted(self, targets: Tensor) -> Tensor:
-        return targets != IGNORED
-
     def log_prob(self, output: Tensor, targets: Tensor, noise_var: Noise = None) -> Tensor:
         index = targets.clamp(min=0).expand(output.shape[:-1])[..., None]
         return widened(output).log_softmax(-1).gather(-1, index)[..., 0].where(self.counted(targets), 0)
@@ -181,15 +178,11 @@ class Multilabel(Likelihood):
     name, has_logits = "multilabel", True
 
     def targets(self, output: Tensor, targets: Any) -> Tensor:
-        targets = _shaped(_beside(targets, output), output.shape, output).to(
-            torch.promote_types(output.dtype, torch.float32)
-        )
+        dtype = torch.promote_types(output.dtype, torch.float32)
+        targets = _shaped(_beside(targets, output), output.shape, output).to(dtype)
         valid = (targets == IGNORED) | ((targets >= 0) & (targets <= 1))
         _require(valid, targets, f"from 0 to 1, or {IGNORED} for none")
         return targets
-
-    def counted(self, targets: Tensor) -> Tensor:
-        return targets != IGNORED
 
     def log_prob(self, output: Tensor, targets: Tensor, noise_var: Noise = None) -> Tensor:
         logits = widened(output)
