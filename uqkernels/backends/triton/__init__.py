@@ -4,9 +4,8 @@
 
 from uqkernels.backends.blocked_attention import attention_backward
 from uqkernels.backends.triton.activations import activation_backward, activation_forward
-from uqkernels.backends.triton.adjoint import covariance_forward, squares_forward
+from uqkernels.backends.triton.adjoint import covariance_forward, gram_forward, squares_forward
 from uqkernels.backends.triton.attention import attention_forward
-from uqkernels.backends.triton.gram import gram_forward
 from uqkernels.backends.triton.jvp import activation_jvp, norm_jvp, softmax_jvp
 from uqkernels.backends.triton.launch import DEVICE_TYPES
 from uqkernels.backends.triton.linear import linear_forward

@@ -1,4 +1,4 @@
-"""Σ S·Gₖ·Gₗ and Σ Gₖ², where a tile of the gradients G lives only in registers.
+"""Σ S·Gₖ·Gₗ and Σ Gₖ², where a tile of the gradients G lives only in registers, and x·diag(weights)·xᵀ.
 
 For the first, one product forms the tile for a group of outputs at once: its rows are pairs (output, row of
 the weight). A second product reduces it against itself, and the entries that pair a weight row with itself
@@ -11,11 +11,12 @@ import triton.language as tl
 from torch import Tensor
 
 from uqkernels.backends.buffers import ceil_div
-from uqkernels.backends.interface import Covariance, Squares
+from uqkernels.backends.interface import Covariance, Gram, Squares
 from uqkernels.backends.triton.launch import launch, resident_programs
 from uqkernels.backends.triton.tiles import PRECISION, Values, load
 
 HEIGHT, LENGTH, DEPTH, WARPS = 64, 128, 32, 4
+SIDE = 32  # of a Gram matrix's tile
 
 
 def covariance_forward(a: Covariance, covariance: Tensor) -> None:
@@ -43,6 +44,12 @@ def squares_forward(a: Squares, squares: Tensor) -> None:
     launch(squares_fwd_kernel, tiles * shares, a.grads.device, *arguments, *tile, num_warps=2 * WARPS)
     if shares > 1:
         torch.sum(sums, 0, out=squares)
+
+
+def gram_forward(a: Gram, gram: Tensor) -> None:
+    batch, tokens, width = a.x.shape
+    arguments = a, gram, tokens, width, SIDE, DEPTH, PRECISION
+    launch(gram_fwd_kernel, batch * ceil_div(tokens, SIDE) ** 2, gram.device, *arguments, num_warps=WARPS)
 
 
 @triton.jit
@@ -98,11 +105,8 @@ def covariance_fwd_kernel(
     PER_OUTPUT: tl.constexpr = HEIGHT // GROUP
     groups, across = tl.cdiv(outputs, GROUP), tl.cdiv(columns, LENGTH)
     part, job = tl.program_id(0) % parts, tl.program_id(0) // parts
-    b, first_k, first_l = (
-        (job % batch).to(tl.int64),
-        job // batch // groups * GROUP,
-        job // batch % groups * GROUP,
-    )
+    b = (job % batch).to(tl.int64)
+    first_k, first_l = job // batch // groups * GROUP, job // batch % groups * GROUP
     start, stop = tokens_of(a.spans, b, tokens)
     slot = tl.arange(0, HEIGHT)[:, None]
     k, l = (first_k + slot // PER_OUTPUT).to(tl.int64), (first_l + slot // PER_OUTPUT).to(tl.int64)
@@ -165,3 +169,31 @@ def squares_fwd_kernel(
             squares += each * each
     at = (share.to(tl.int64) * rows + row) * columns + column
     tl.store(sums + at, squares, mask=(row < rows) & (column < columns))
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def gram_fwd_kernel(
+    a: Gram,
+    gram: tl.tensor,
+    tokens: tl.tensor,
+    width: tl.tensor,
+    SIDE: tl.constexpr,
+    DEPTH: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """A program weights and multiplies one tile of the lower half, and stores it twice."""
+    across = tl.cdiv(tokens, SIDE)
+    b, tile = (tl.program_id(0) // (across * across)).to(tl.int64), tl.program_id(0) % (across * across)
+    start, stop = tokens_of(a.spans, b, tokens)
+    top, first = start + tile // across * SIDE, start + tile % across * SIDE
+    if (first <= top) & (top < stop):
+        t, s = top + tl.arange(0, SIDE)[:, None], first + tl.arange(0, SIDE)[None, :]
+        sums = tl.zeros((SIDE, SIDE), tl.float32)
+        for begin in range(0, width, DEPTH):
+            i = begin + tl.arange(0, DEPTH)
+            left = load(a.x + (b * tokens + t) * width + i[None, :], (t < stop) & (i[None, :] < width))
+            right = load(a.x + (b * tokens + s) * width + i[:, None], (s < stop) & (i[:, None] < width))
+            left *= load(a.weights + i, i < width)[None, :]
+            sums = tl.dot(left, right, sums, input_precision=PRECISION)
+        tl.store(gram + (b * tokens + t) * tokens + s, sums, mask=(s <= t) & (t < stop))
+        tl.store(gram + (b * tokens + s) * tokens + t, sums, mask=(s < t) & (t < stop))
