@@ -8,7 +8,7 @@ from uqkernels.backends.buffers import add_up, ceil_div, partial_sums
 from uqkernels.backends.interface import Activation, Grads
 from uqkernels.backends.triton.formulas import ACTIVATIONS, if_taken
 from uqkernels.backends.triton.launch import launch
-from uqkernels.backends.triton.tiles import TILE, load, load_scale, nan_unless
+from uqkernels.backends.triton.tiles import TILE, Values, load, load_scale, nan_unless
 
 
 def activation_forward(a: Activation, out_mean: Tensor, out_var: Tensor) -> None:
@@ -27,6 +27,14 @@ def activation_backward(a: Activation, grads: Grads, grad_scale: Tensor | None) 
 
 
 @triton.jit
+def activated(mu: tl.tensor, v: tl.tensor, parameter: tl.tensor, MOMENTS: tl.constexpr) -> Values:
+    """The moments after an activation. Both are NaN for a NaN mean or a negative variance."""
+    mean, var = MOMENTS(mu, v) if parameter is None else MOMENTS(mu, v, parameter)
+    valid = (mu == mu) & (v >= 0.0)
+    return nan_unless(valid, mean), nan_unless(valid, tl.maximum(var, 0.0))
+
+
+@triton.jit
 def activation_fwd_kernel(
     mean: tl.tensor,
     var: tl.tensor,
@@ -41,10 +49,9 @@ def activation_fwd_kernel(
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = at < size
     mu, v = load(mean + at, inside), load(var + at, inside) * load_scale(var_scale)
-    y_mean, y_var = MOMENTS(mu, v) if parameter is None else MOMENTS(mu, v, parameter)
-    valid = (mu == mu) & (v >= 0.0)
-    tl.store(out_mean + at, nan_unless(valid, y_mean), mask=inside)
-    tl.store(out_var + at, nan_unless(valid, tl.maximum(y_var, 0.0)), mask=inside)
+    y_mean, y_var = activated(mu, v, parameter, MOMENTS)
+    tl.store(out_mean + at, y_mean, mask=inside)
+    tl.store(out_var + at, y_var, mask=inside)
 
 
 @triton.jit

@@ -88,10 +88,8 @@ def mean_scores(
     scores = tl.zeros((query.shape[0], key.shape[0]), tl.float32)
     for first in range(0, FEATURES, DEPTH):
         feature = first + tl.arange(0, DEPTH)
-        left, right = (
-            read(q, head, query, queries, feature, FEATURES),
-            read(k, head, key, keys, feature, FEATURES),
-        )
+        left = read(q, head, query, queries, feature, FEATURES)
+        right = read(k, head, key, keys, feature, FEATURES)
         scores = product(left, tl.trans(right), scores, PRECISION)
     scores *= scale
     if mask is not None:

@@ -11,17 +11,10 @@ from torch import Tensor
 
 from uqkernels.backends.buffers import ceil_div
 from uqkernels.backends.interface import Linear
+from uqkernels.backends.triton.activations import activated
 from uqkernels.backends.triton.formulas import ACTIVATIONS
 from uqkernels.backends.triton.launch import generation, launch
-from uqkernels.backends.triton.tiles import (
-    Values,
-    as_variance,
-    nan_unless,
-    precision,
-    product,
-    strided,
-    strided_tile,
-)
+from uqkernels.backends.triton.tiles import Values, as_variance, precision, product, strided, strided_tile
 
 # Programs go down BAND tiles of rows before they go across, so that neighbours share operands in the cache.
 COLUMNS, BAND = 64, 8
@@ -88,9 +81,7 @@ def linear_fwd_kernel(
     if bias_var is not None:
         var += as_variance(strided_tile(bias_var, tl.arange(0, 1), 1, column, WIDTH))
     if MOMENTS is not None:
-        valid = (mean == mean) & (var >= 0.0)
-        mean, var = MOMENTS(mean, var)
-        mean, var = nan_unless(valid, mean), nan_unless(valid, tl.maximum(var, 0.0))
+        mean, var = activated(mean, var, None, MOMENTS)
     at, inside = row[:, None] * WIDTH + column[None, :], (row < rows)[:, None] & (column < WIDTH)[None, :]
     tl.store(out_mean + at, mean, mask=inside)
     tl.store(out_var + at, var, mask=inside)
