@@ -9,7 +9,7 @@ from torch import Tensor
 from uqkernels._core.checks import variance
 from uqkernels.backends.reference.linear import layer_moments
 from uqkernels.moments import Moments
-from uqkernels.ops.operands import check_broadcast, check_operand, check_parameters, check_weight
+from uqkernels.ops.operands import check_layer, check_operand, check_parameters
 
 
 def conv2d_moments(
@@ -41,11 +41,7 @@ def conv2d_moments(
     """
     check_operand("mean", mean)
     var, weight_var, bias_var = variance(var, mean), variance(weight_var, mean), variance(bias_var, mean)
-    check_weight(weight, mean, ("out", "in / groups", "height", "width"))
-    shape: tuple[int, ...] = mean.shape
-    if var is not None:
-        check_operand("var", var, mean)
-        shape = check_broadcast("var", var.shape, shape)
+    shape = check_layer(mean, var, weight, ("out", "in / groups", "height", "width"))
     if not isinstance(groups, int) or groups < 1 or weight.shape[0] % groups:
         raise ValueError(f"groups must divide the {weight.shape[0]} output channels, got {groups!r}")
     if len(shape) not in (3, 4) or shape[-3] != weight.shape[1] * groups:

@@ -14,7 +14,7 @@ from uqkernels.backends.selection import request
 from uqkernels.moments import Moments
 from uqkernels.ops.activations import moments_by_name
 from uqkernels.ops.fused import Outputs, fused_op, needs_grad
-from uqkernels.ops.operands import check_broadcast, check_operand, check_parameters, check_weight
+from uqkernels.ops.operands import check_layer, check_operand, check_parameters
 
 
 def linear_moments(
@@ -45,14 +45,8 @@ def linear_moments(
     """
     check_operand("mean", mean)
     var, weight_var, bias_var = variance(var, mean), variance(weight_var, mean), variance(bias_var, mean)
-    check_weight(weight, mean, ("out", "in"))
-    features = mean.shape[-1:]
-    if var is not None:
-        check_operand("var", var, mean)
-        check_broadcast("var", var.shape, mean.shape)
-        if var.dim() > 0 and (mean.dim() == 0 or mean.shape[-1] == 1):
-            features = var.shape[-1:]
-    if features != weight.shape[1:]:
+    shape = check_layer(mean, var, weight, ("out", "in"))
+    if shape[-1:] != weight.shape[1:]:
         raise ValueError(
             f"mean must have shape [..., {weight.shape[1]}] to fit weight, got {tuple(mean.shape)}"
         )

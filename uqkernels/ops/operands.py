@@ -26,9 +26,8 @@ def check_factor(name: str, x: Any, like: Tensor) -> None:
 
 
 def check_expands(name: str, x: Tensor, shape: tuple[int, ...]) -> None:
-    if x.dim() > len(shape) or any(
-        a != b and a != 1 for a, b in zip(x.shape[::-1], shape[::-1], strict=False)
-    ):
+    pairs = zip(x.shape[::-1], shape[::-1], strict=False)
+    if x.dim() > len(shape) or any(a != b and a != 1 for a, b in pairs):
         raise ValueError(f"{name} must broadcast to shape {tuple(shape)}, got {tuple(x.shape)}")
 
 
@@ -40,11 +39,15 @@ def check_broadcast(name: str, shape: tuple[int, ...], other: tuple[int, ...]) -
     return tuple(b if a == 1 else a for a, b in reversed(pairs))
 
 
-def check_weight(weight: Any, mean: Tensor, dims: tuple[str, ...]) -> None:
-    """`weight` can multiply `mean`, and has as many dimensions as `dims` names."""
+def check_layer(mean: Tensor, var: Any, weight: Any, dims: tuple[str, ...]) -> tuple[int, ...]:
+    """The shape of the input, which `weight` can multiply. `dims` names the weight's dimensions."""
     check_factor("weight", weight, mean)
     if weight.dim() != len(dims):
         raise ValueError(f"weight must have shape [{', '.join(dims)}], got {tuple(weight.shape)}")
+    if var is None:
+        return mean.shape
+    check_operand("var", var, mean)
+    return check_broadcast("var", var.shape, mean.shape)
 
 
 def check_parameters(mean: Tensor, weight: Tensor, bias: Any, weight_var: Any, bias_var: Any) -> None:
@@ -52,10 +55,8 @@ def check_parameters(mean: Tensor, weight: Tensor, bias: Any, weight_var: Any, b
     if bias is not None:
         check_factor("bias", bias, mean)
         check_expands("bias", bias, weight.shape[:1])
-    for name, var, shape in (
-        ("weight_var", weight_var, weight.shape),
-        ("bias_var", bias_var, weight.shape[:1]),
-    ):
+    variances = ("weight_var", weight_var, weight.shape), ("bias_var", bias_var, weight.shape[:1])
+    for name, var, shape in variances:
         if var is not None:
             check_operand(name, var, mean)
             check_expands(name, var, shape)
