@@ -51,20 +51,18 @@ class _Block:
         self.weights = self.unless_blind(scores.softmax(-1))
 
     def part_of_mask(self, mask: Tensor) -> Tensor:
-        return mask[
-            tuple(at if size > 1 else slice(None) for at, size in zip(self.at, mask.shape, strict=False))
-        ]
+        spans = zip(self.at, mask.shape, strict=False)
+        return mask[tuple(at if size > 1 else slice(None) for at, size in spans)]
 
     def unless_blind(self, x: Tensor) -> Tensor:
         return x if self.blind is None else x.masked_fill_(self.blind, 0)
 
     def score_var(self) -> Tensor:
+        factor = self.scale**2
         if self.q_var is None:
-            return _product(self.q.square(), self.k_var.mT, self.scale**2)
-        var = _product(self.q_var, self.k_second.mT, self.scale**2)
-        return (
-            var if self.k_var is None else var.baddbmm_(self.q.square(), self.k_var.mT, alpha=self.scale**2)
-        )
+            return _product(self.q.square(), self.k_var.mT, factor)
+        var = _product(self.q_var, self.k_second.mT, factor)
+        return var if self.k_var is None else var.baddbmm_(self.q.square(), self.k_var.mT, alpha=factor)
 
     def split(self) -> tuple[Tensor, ...]:
         """A centre, the values and the mean less that centre, the top keys, and mean − the top value.

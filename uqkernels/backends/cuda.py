@@ -55,9 +55,8 @@ def activation_backward(a: Activation, grads: Grads, grad_scale: Tensor | None) 
 
 
 def norm_forward(a: Norm, out_mean: Tensor, out_var: Tensor) -> None:
-    pointers = arrays(
-        a.mean, a.var, out_mean, out_var, a.weight, a.bias, a.weight_var, a.bias_var, a.var_scale
-    )
+    parameters = a.weight, a.bias, a.weight_var, a.bias_var, a.var_scale
+    pointers = arrays(a.mean, a.var, out_mean, out_var, *parameters)
     _launch(_native.norm_forward, a.mean.device, *pointers, a.eps, a.centered, *rows_and_width(a.mean))
 
 

@@ -85,9 +85,8 @@ def check_attention(
     if scale is not None and not isinstance(scale, (int, float, torch.SymFloat)):
         raise TypeError(f"scale must be a number or None, got {type(scale).__name__}")
     if attn_mask is not None:
-        if not isinstance(attn_mask, Tensor) or not (
-            attn_mask.dtype == torch.bool or attn_mask.is_floating_point()
-        ):
+        dtype = attn_mask.dtype if isinstance(attn_mask, Tensor) else None
+        if dtype is None or not (dtype == torch.bool or dtype.is_floating_point):
             raise TypeError("attn_mask must be a boolean or floating-point tensor")
         if attn_mask.device != q.device:
             raise ValueError(f"attn_mask must be on {q.device}, got {attn_mask.device}")

@@ -8,7 +8,7 @@ from torch import Tensor
 from uqkernels._core import checks
 from uqkernels._core.memory import parts
 from uqkernels._core.precision import product_dtype, variance_dtype, without_autocast
-from uqkernels.backends.reference.attention import mask_bias, with_heads
+from uqkernels.backends.reference.attention import mask_bias, score_scale, with_heads
 from uqkernels.ops.attention import check_attention
 from uqkernels.ops.jvp import softmax_jvp
 
@@ -73,7 +73,7 @@ def attend(
 
     q, k, v = (spread(with_heads(x[None], heads))[0] for x in operands)
     q_dot, k_dot, v_dot = (dot if dot is None else spread(with_heads(dot, heads)) for dot in dots)
-    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    scale = score_scale(q, scale)
     q, queries, keys = q * scale, q.shape[-2], k.shape[-2]
 
     # q̇·kᵀ + q·k̇ᵀ is one product, so that the scores' tangents are written once.
@@ -92,10 +92,8 @@ def attend(
             scores = scores + bias
         scores_dot = sides[0][..., rows, :] @ sides[1].mT if sides else None
         if mask_dot is not None:
-            bias_dot = spread(mask_dot(rows))
-            scores_dot = (
-                bias_dot.expand(-1, *scores.shape) if scores_dot is None else scores_dot.add_(bias_dot)
-            )
+            bias_dot = spread(mask_dot(rows)).expand(-1, *scores.shape)
+            scores_dot = bias_dot if scores_dot is None else scores_dot.add_(bias_dot)
         y, y_dot = _average(scores, scores_dot, v, columns)
         y, y_dot = (y, y_dot) if blind is None else (y.masked_fill(blind, 0), y_dot.masked_fill(blind, 0))
         return y.to(dtype), y_dot.to(dtype)

@@ -28,10 +28,8 @@ Outputs = tuple[Any, ...]
 _LIBRARY = torch.library.Library("uqkernels", "FRAGMENT")
 _PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None)})
 _TYPES: dict[Any, str] = {kind: kind.__name__ for kind in (Tensor, bool, float, int, str)}
-_TYPES |= {kind | None: f"{name}?" for kind, name in _TYPES.items()} | {
-    Size: "SymInt",
-    torch.dtype: "ScalarType",
-}
+_TYPES |= {kind | None: f"{name}?" for kind, name in _TYPES.items()}
+_TYPES |= {Size: "SymInt", torch.dtype: "ScalarType"}
 
 
 class _NoKernels:
@@ -141,10 +139,8 @@ class FusedOp:
         if backend != "reference":
             return self.launch(kernels(backend), arguments)
         # A program compiled where the kernels exist relies on their strides.
-        buffers = self._fake(requested, *arguments)
-        return tuple(
-            buffer.copy_(out) for buffer, out in zip(buffers, self.reference(*arguments), strict=True)
-        )
+        buffers, results = self._fake(requested, *arguments), self.reference(*arguments)
+        return tuple(buffer.copy_(result) for buffer, result in zip(buffers, results, strict=True))
 
     def _fake(self, requested: str, *arguments: Any) -> Outputs:
         return self.launch(_NoKernels(), arguments)

@@ -115,12 +115,9 @@ def _norm(
 ) -> Pair:
     x_dot = _tangent(x, x_dot)
     shape = checks.normalized_shape(normalized_shape, x, "x")
-    shapes = {"weight": shape, "bias": shape} | dict.fromkeys(
-        ("weight_dot", "bias_dot"), (x_dot.shape[0], *shape)
-    )
-    checked = (
-        checks.parameter(name, p, shapes[name], x, "x") for name, p in zip(shapes, parameters, strict=True)
-    )
+    each = x_dot.shape[0], *shape
+    shapes = {"weight": shape, "bias": shape, "weight_dot": each, "bias_dot": each}
+    checked = (checks.parameter(n, p, shapes[n], x, "x") for n, p in zip(shapes, parameters, strict=True))
     tensors = [t if t is None else t.flatten(-len(shape)) for t in (x, x_dot, *checked)]
     y, y_dot = _NORM(*tensors, checks.eps(eps, x, optional=not centered), centered)
     return (y, y_dot) if len(shape) == 1 else (y.view(x.shape), y_dot.view(x_dot.shape))

@@ -101,17 +101,14 @@ def _standardized_kl(
     """The KL does not change when both Gaussians are shifted and scaled to make the prior N(0, 1)."""
     dtype = variance_dtype(mean)
     log_prior = prior_var.to(dtype).log() if isinstance(prior_var, Tensor) else math.log(prior_var)
-    mean, log_var = (
-        (mean.to(dtype) - prior_mean) * math.e ** (-0.5 * log_prior),
-        log_var.to(dtype) - log_prior,
-    )
+    mean = (mean.to(dtype) - prior_mean) * math.e ** (-0.5 * log_prior)
+    log_var = log_var.to(dtype) - log_prior
     return _OP(mean, log_var, None, 0, 0.0, 1.0, -math.inf, math.inf, *options)[1:]
 
 
 def _interval(name: str, pair: Any) -> tuple[float, float]:
-    if not (
-        isinstance(pair, tuple | list) and len(pair) == 2 and all(isinstance(x, int | float) for x in pair)
-    ):
+    is_pair = isinstance(pair, tuple | list) and len(pair) == 2
+    if not is_pair or not all(isinstance(x, int | float) for x in pair):
         raise TypeError(f"{name} must be two numbers, not {pair!r}")
     if not pair[0] <= pair[1]:
         raise ValueError(f"{name} must be (low, high), not {pair!r}")

@@ -38,11 +38,8 @@ def attention_moments(a: Attention) -> tuple[Tensor, Tensor]:
         score_var = matmul_variance(q, q_var, k.mT, None if k_var is None else k_var.mT)
         mean, var = average_values(scores.softmax(-1), score_var, v, v_var)
 
-    flags = [
-        nan_if_negative(given, dims)
-        for given, dims in ((q_var, (-1,)), (k_var, (-2, -1)), (v_var, (-2,)))
-        if given is not None
-    ]
+    reaches = (q_var, (-1,)), (k_var, (-2, -1)), (v_var, (-2,))
+    flags = [nan_if_negative(given, dims) for given, dims in reaches if given is not None]
     if flags:
         var = var + sum(flags)
     if blind is not None:

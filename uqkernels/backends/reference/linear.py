@@ -58,9 +58,8 @@ def layer_moments(
     if var is not None:
         terms.append(Term(var, second_moment(weight.to(dtype), weight_var)))
         offset = offset if convolve else offset + nan_if_negative(as_rows(var), (1,))
-    out_var = layer_variance(out, terms, None if convolve and bias_var is None else offset, convolve).to(
-        var_dtype
-    )
+    has_offset = not convolve or bias_var is not None
+    out_var = layer_variance(out, terms, offset if has_offset else None, convolve).to(var_dtype)
     return Moments(out, out_var if terms else out_var.expand_as(out).contiguous())
 
 

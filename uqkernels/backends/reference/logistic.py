@@ -54,10 +54,8 @@ def _sigmoid_derivatives(x: Tensor, order: int) -> list[Tensor]:
     q_slope = q * torch.tanh(-0.5 * x)
     d = [f, q, q_slope]
     for polynomial in _ODD_ORDERS[1:order]:
-        d += [
-            q * _horner(q, polynomial),
-            q_slope * _horner(q, [c * (i + 1) for i, c in enumerate(polynomial)]),
-        ]
+        next_order = [c * (i + 1) for i, c in enumerate(polynomial)]
+        d += [q * _horner(q, polynomial), q_slope * _horner(q, next_order)]
     return d
 
 
