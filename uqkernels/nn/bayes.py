@@ -179,9 +179,5 @@ def add_posterior(layer: BayesLayer, prior_var: float, initial_var: float, local
     layer.prior_var, layer.initial_var = float(prior_var), float(initial_var)
     layer.local_reparam = local_reparam
     for name, mean in (("weight_log_var", layer.weight), ("bias_log_var", layer.bias)):
-        layer.register_parameter(
-            name,
-            None
-            if mean is None
-            else nn.Parameter(torch.full_like(mean, math.log(initial_var)), mean.requires_grad),
-        )
+        log_var = None if mean is None else torch.full_like(mean, math.log(initial_var))
+        layer.register_parameter(name, None if log_var is None else nn.Parameter(log_var, mean.requires_grad))

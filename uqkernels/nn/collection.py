@@ -66,9 +66,8 @@ class collect:
         """
         if mask is not None and not isinstance(mask, Tensor):
             raise TypeError(f"mask must be a tensor, not {type(mask).__name__}")
-        terms = [
-            _mean_over_rows(kl, mask, path) for path, uses in self.activation_kl().items() for kl in uses
-        ]
+        by_path = self.activation_kl()
+        terms = [_mean_over_rows(kl, mask, path) for path, uses in by_path.items() for kl in uses]
         if dataset_size is not None:
             check_positive("dataset_size", dataset_size)
         if any(isinstance(layer, BayesLayer) for layer in self._layers.values()):
@@ -91,21 +90,18 @@ class collect:
             if isinstance(layer, BayesLayer)
             for mean, log_var in layer.gaussians()
         }
-        return _total(
-            [
-                reparam_kl(mean.flatten(), log_var.flatten(), num_samples=0, prior_var=prior_var)[1]
-                for mean, log_var, prior_var in posteriors.values()
-            ]
-        )
+        terms = [
+            reparam_kl(mean.flatten(), log_var.flatten(), num_samples=0, prior_var=prior_var)[1]
+            for mean, log_var, prior_var in posteriors.values()
+        ]
+        return _total(terms)
 
     def diagnostics(self) -> dict[str, list[Diagnostics]]:
         """For each EVE layer's path, the diagnostics of each use."""
         if self._band is None:
             raise RuntimeError("no diagnostics were computed. Use collect(model, diagnostics=True).")
-        return {
-            path: [use.diagnostics for use in uses if use.diagnostics]
-            for path, uses in self._by_path().items()
-        }
+        by_path = self._by_path()
+        return {path: [use.diagnostics for use in uses if use.diagnostics] for path, uses in by_path.items()}
 
     def _by_path(self) -> dict[str, list[Use]]:
         if self._uses is None:

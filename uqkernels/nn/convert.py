@@ -8,20 +8,13 @@ import torch
 from torch import nn
 
 from uqkernels._core import torch_internals
-from uqkernels.nn.bayes import (
-    BayesConv1d,
-    BayesConv2d,
-    BayesConv3d,
-    BayesConvTranspose1d,
-    BayesConvTranspose2d,
-    BayesConvTranspose3d,
-    BayesLayer,
-    BayesLinear,
-    add_posterior,
-)
+from uqkernels.nn import bayes
+from uqkernels.nn.bayes import BayesLayer, add_posterior
 from uqkernels.nn.eve import EVE
-from uqkernels.nn.variational import Model, Variational, check_model, check_variances
+from uqkernels.nn.variational import Model, Variational, check_variances
 from uqkernels.nn.weights import product_weights, warn_of_certain
+from uqkernels.tracing.call import check_model
+from uqkernels.tracing.names import class_name
 
 # The first product of each kind of feed-forward block. Classes are named, so that none need be imported.
 _FIRST_PRODUCTS = {
@@ -35,13 +28,13 @@ _TRANSPOSED_LINEAR = "transformers.pytorch_utils.Conv1D"
 # Exact types: a subclass may compute something else, or never be called. nn.MultiheadAttention's out_proj is
 # one, and only its parameters are read.
 _BAYESIAN: dict[type, type[BayesLayer]] = {
-    nn.Linear: BayesLinear,
-    nn.Conv1d: BayesConv1d,
-    nn.Conv2d: BayesConv2d,
-    nn.Conv3d: BayesConv3d,
-    nn.ConvTranspose1d: BayesConvTranspose1d,
-    nn.ConvTranspose2d: BayesConvTranspose2d,
-    nn.ConvTranspose3d: BayesConvTranspose3d,
+    nn.Linear: bayes.BayesLinear,
+    nn.Conv1d: bayes.BayesConv1d,
+    nn.Conv2d: bayes.BayesConv2d,
+    nn.Conv3d: bayes.BayesConv3d,
+    nn.ConvTranspose1d: bayes.BayesConvTranspose1d,
+    nn.ConvTranspose2d: bayes.BayesConvTranspose2d,
+    nn.ConvTranspose3d: bayes.BayesConvTranspose3d,
 }
 # Every stored state of a converted model has variances for these. For the other kinds it may have none.
 _ALWAYS_CONVERTED = (nn.Linear, nn.Conv2d)
@@ -69,7 +62,7 @@ def to_eve(
         (f"{path}.{name}".lstrip("."), block, name)
         for path, block in modules.items()
         for cls in type(block).__mro__
-        if (name := _FIRST_PRODUCTS.get(_qualified(cls)))
+        if (name := _FIRST_PRODUCTS.get(class_name(cls)))
     ]
     sites = [site for site in sites if site[0] in modules and not isinstance(modules[site[0]], EVE)]
     if not sites:
@@ -172,7 +165,7 @@ def follow_checkpoint(model: nn.Module, state: Mapping[str, Any], prefix: str, *
 
 
 def _bayesian(module: nn.Module) -> type[BayesLayer] | None:
-    if _qualified(type(module)) == _TRANSPOSED_LINEAR:
+    if class_name(type(module)) == _TRANSPOSED_LINEAR:
         from uqkernels.nn.gpt2 import BayesGPT2Linear
 
         return BayesGPT2Linear
@@ -187,7 +180,7 @@ def _make_bayesian(layer: Any, prior_var: float, initial_var: float, local_repar
 
 def _included(model: nn.Module, exclude: Iterable[str]) -> dict[str, Any]:
     """The modules by path. One with several paths is under each, and is excluded by any."""
-    check_model(model)
+    check_model(model, None)
     if isinstance(exclude, str):
         raise TypeError(f"exclude must be a list of paths, such as [{exclude!r}]")
     modules = dict(model.named_modules(remove_duplicate=False))
@@ -225,7 +218,7 @@ def _objections(model: nn.Module, layers: dict[str, Any]) -> dict[str, str]:
 
 @torch.no_grad()
 def _as_eve(path: str, linear: Any, options: dict[str, Any]) -> EVE:
-    is_transposed = _qualified(type(linear)) == _TRANSPOSED_LINEAR
+    is_transposed = class_name(type(linear)) == _TRANSPOSED_LINEAR
     if type(linear) is not nn.Linear and not is_transposed:
         raise ValueError(f"{path!r} is a {type(linear).__name__}, not a plain linear layer. Exclude it.")
     if torch_internals.has_forward_hooks(linear):
@@ -248,7 +241,3 @@ def _close_fast_paths(model: nn.Module, converted: set[Any]) -> None:
             module.activation_relu_or_gelu = 0  # Read only to choose that call.
         if isinstance(module, nn.TransformerEncoder) and not converted.isdisjoint(module.modules()):
             module.use_nested_tensor = False
-
-
-def _qualified(cls: type) -> str:
-    return f"{cls.__module__}.{cls.__qualname__}"

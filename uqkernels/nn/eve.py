@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from uqkernels._core.precision import variance_dtype
 from uqkernels.moments import Moments
 from uqkernels.nn.tape import this_thread
-from uqkernels.nn.variational import Variational
+from uqkernels.nn.variational import Variational, check_variances
 from uqkernels.ops.activations import gelu_moments, relu_moments, sigmoid_moments, silu_moments, tanh_moments
 from uqkernels.ops.linear import linear_moments
 from uqkernels.ops.reparam import reparam_kl
@@ -63,7 +63,8 @@ class EVE(Variational):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self._set_variances(prior_var, initial_var)
+        check_variances(prior_var, initial_var)
+        self.prior_var, self.initial_var = float(prior_var), float(initial_var)
         for name, size in (("in_features", in_features), ("out_features", out_features)):
             if not isinstance(size, int) or size < 1:
                 raise ValueError(f"{name} must be a positive integer, not {size!r}")
@@ -90,13 +91,21 @@ class EVE(Variational):
 
     def forward(self, input: Tensor | Moments) -> Any:
         h, h_var = self._split(input)
-        if self.mode == "moments":
-            return self._emit_moments(self._latent_moments(h, h_var), input)
-        z = self._latent(h)
-        return z if self.g is None else self.g(z, h)
+        if self.mode != "moments":
+            z = self._latent(h)
+            return z if self.g is None else self.g(z, h)
+        latent = self._latent_moments(h, h_var)
+        if self.g is not None and not hasattr(self.g, "moments"):
+            raise TypeError('g needs a method moments(z, h) that returns a Moments, to run in "moments" mode')
+        return latent if self.g is None else self.g.moments(latent, input)
 
     def _latent(self, h: Tensor) -> Tensor:
-        return self._latent_sample(h) if self.mode == "sample" else self._latent_mean(h)
+        if self.mode != "sample":
+            return self._latent_mean(h)
+        mean, log_var = F.linear(h, self.weight, self.bias).chunk(2, -1)
+        z, *terms = self._reparam_kl(mean, log_var, None)
+        this_thread.tape.record(self, *terms)
+        return z
 
     def _latent_for_engines(self, h: Tensor) -> Tensor:
         """`_latent` without the KL, and with the draw as one call."""
@@ -104,12 +113,6 @@ class EVE(Variational):
             return F.linear(h, self.weight[: self.out_features], self.bias[: self.out_features])
         mean, log_var = F.linear(h, self.weight, self.bias).chunk(2, -1)
         return gaussian_draw(mean, log_var, self.log_var_bounds)
-
-    def _latent_sample(self, h: Tensor) -> Tensor:
-        mean, log_var = F.linear(h, self.weight, self.bias).chunk(2, -1)
-        z, *terms = self._reparam_kl(mean, log_var, None)
-        this_thread.tape.record(self, *terms)
-        return z
 
     def _latent_mean(self, h: Tensor) -> Tensor:
         units, tape = self.out_features, this_thread.tape
@@ -131,9 +134,8 @@ class EVE(Variational):
         log_var = log_var + var_of_log_var / 2
         _, kl, *diagnostics = self._reparam_kl(mean, log_var, 0)
         # These two terms make it the KL's expectation over h.
-        this_thread.tape.record(
-            self, kl + (var_of_mean / (2 * self.prior_var) + var_of_log_var / 4).sum(-1), *diagnostics
-        )
+        kl = kl + (var_of_mean / (2 * self.prior_var) + var_of_log_var / 4).sum(-1)
+        this_thread.tape.record(self, kl, *diagnostics)
         if self.log_var_bounds is not None:
             log_var = log_var.clamp(*self.log_var_bounds)
         return Moments(mean.contiguous(), var_of_mean + log_var.exp())
@@ -150,13 +152,6 @@ class EVE(Variational):
             log_var_bounds=self.log_var_bounds,
             **options,
         )
-
-    def _emit_moments(self, z: Moments, h: Tensor | Moments) -> Moments:
-        if self.g is None:
-            return z
-        if not hasattr(self.g, "moments"):
-            raise TypeError('g needs a method moments(z, h) that returns a Moments, to run in "moments" mode')
-        return self.g.moments(z, h)
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, prior_var={self.prior_var}, mode={self.mode!r}"
@@ -209,9 +204,8 @@ class EVEFeedForward(nn.Module):
             return self.down(self.dropout(activation(z)))
         mean, var = activation_moments(*z)
         if self.dropout.training and (p := self.dropout.p) > 0:
-            mean, var = (
-                (mean, (var + p * mean.to(var.dtype).square()) / (1 - p)) if p < 1 else (0 * mean, 0 * var)
-            )
+            var = (var + p * mean.to(var.dtype).square()) / (1 - p) if p < 1 else 0 * var
+            mean = mean if p < 1 else 0 * mean
         if isinstance(self.down, Variational):
             return self.down(Moments(mean, var))
         return linear_moments(mean, var, self.down.weight, self.down.bias)

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from uqkernels.moments import Moments
+from uqkernels.tracing.call import check_model
 
 Mode = Literal["sample", "mean", "moments"]
 Model = TypeVar("Model", bound=nn.Module)
@@ -19,10 +20,6 @@ class Variational(nn.Module):
     prior_var: float
     initial_var: float
     host_needs_tensors: bool
-
-    def _set_variances(self, prior_var: float, initial_var: float) -> None:
-        check_variances(prior_var, initial_var)
-        self.prior_var, self.initial_var = float(prior_var), float(initial_var)
 
     def _stream(self) -> int:
         """Ranks that share a seed must not train on the same noise. In evaluation they agree."""
@@ -65,16 +62,11 @@ def set_mode(model: Model, mode: Mode) -> Model:
 
 def variational_layers(model: nn.Module) -> dict[str, Variational]:
     """By path, each layer once."""
-    check_model(model)
+    check_model(model, None)
     layers = {path: module for path, module in model.named_modules() if isinstance(module, Variational)}
     if not layers:
         raise ValueError("model has no variational layers. Add some, or convert it with to_eve or to_bayes.")
     return layers
-
-
-def check_model(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
 
 
 def check_variances(prior_var: float, initial_var: float) -> None:

@@ -12,15 +12,14 @@ from uqkernels._core import torch_internals
 _PREFIXES = ("_orig_mod", "module")
 
 
-def class_name(module: nn.Module) -> str:
-    return f"{type(module).__module__}.{type(module).__qualname__}"
+def class_name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
 
 
 def is_wrapper(module: nn.Module) -> bool:
     """Whether it only changes how its one child runs. The compiler's class is named, so as not to load it."""
-    return (
-        isinstance(module, DistributedDataParallel) or class_name(module) == torch_internals.COMPILED_MODULE
-    )
+    is_compiled = class_name(type(module)) == torch_internals.COMPILED_MODULE
+    return is_compiled or isinstance(module, DistributedDataParallel)
 
 
 def canonical_modules(model: nn.Module, *, remove_duplicate: bool = True) -> Iterator[tuple[str, nn.Module]]:

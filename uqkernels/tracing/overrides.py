@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from uqkernels.tracing.names import class_name
 from uqkernels.tracing.traced import Traced
 
 
@@ -71,4 +72,4 @@ def override_for(cls: type) -> tuple[str, Callable] | None:
 
 @functools.lru_cache(1024)
 def _bases(cls: type) -> list[tuple[type, str]]:
-    return [(base, f"{base.__module__}.{base.__qualname__}") for base in cls.__mro__ if base is not object]
+    return [(base, class_name(base)) for base in cls.__mro__ if base is not object]

@@ -5,12 +5,12 @@ import math
 from torch import Tensor, nn
 
 from uqkernels._core.precision import widened
-from uqkernels.nn.variational import check_model
 from uqkernels.nn.weights import is_packed, product_weights, warn_of_certain
+from uqkernels.tracing.call import check_model
 
 
 def relative_variances(model: nn.Module, scale: float) -> dict[str, Tensor]:
-    check_model(model)
+    check_model(model, None)
     if not (math.isfinite(scale) and scale >= 0):
         raise ValueError(f"scale must be finite and not negative, got {scale}")
     weights = {id(x) for module in model.modules() for x in product_weights(module)}
@@ -18,13 +18,11 @@ def relative_variances(model: nn.Module, scale: float) -> dict[str, Tensor]:
     if not chosen:
         raise ValueError("model has no weight matrix or convolution among its floating-point parameters")
     left = weights - set(map(id, chosen.values()))
-    warn_of_certain(
-        {
-            path: module
-            for path, module in model.named_modules()
-            if is_packed(module) or not left.isdisjoint(map(id, product_weights(module)))
-        },
-        "these layers stay certain, as their weights are quantized, complex or no parameters: {}.",
-        stacklevel=3,
-    )
+    certain = {
+        path: module
+        for path, module in model.named_modules()
+        if is_packed(module) or not left.isdisjoint(map(id, product_weights(module)))
+    }
+    message = "these layers stay certain, as their weights are quantized, complex or no parameters: {}."
+    warn_of_certain(certain, message, stacklevel=3)
     return {name: (scale * widened(x.detach())).square() for name, x in chosen.items()}
