@@ -1,7 +1,7 @@
 """How the passes of a call get their key-value caches, and the caches that a caller passes in."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -82,8 +82,15 @@ def tensors_in(x: Any) -> Iterator[Tensor]:
     """The tensors that `x` holds, in containers and in the attributes of objects."""
     if isinstance(x, Tensor):
         yield x
-    elif isinstance(x, (Mapping, tuple, list)):
-        for item in x.values() if isinstance(x, Mapping) else x:
-            yield from tensors_in(item)
-    elif hasattr(x, "__dict__") and not callable(x):
-        yield from tensors_in(vars(x))
+    else:
+        for _, part in parts_of(x):
+            yield from tensors_in(part)
+
+
+def parts_of(x: Any) -> Iterable[tuple[Any, Any]]:
+    """The items of a container, or the attributes of an object, each with its key. A tensor has none."""
+    if isinstance(x, Mapping):
+        return x.items()
+    if isinstance(x, (tuple, list)):
+        return enumerate(x)
+    return vars(x).items() if hasattr(x, "__dict__") and not callable(x) and not isinstance(x, Tensor) else ()

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -97,9 +97,8 @@ def _from_logits(chain: Sequence[Link], start: int, steps: list[Step], is_softma
     if any(not b.is_move and a.shape != b.shape for a, b in itertools.pairwise(links)):
         return None
     dims = _dims(shape) if is_softmax else [None]
-    endings = [
-        (Ending(start, sign, dim), is_log) for is_log in (False, True) for sign in (1, -1) for dim in dims
-    ]
+    readings = itertools.product((False, True), (1, -1), dims)
+    endings = [(Ending(start, sign, dim), is_log) for is_log, sign, dim in readings]
     for _ in range(math.ceil(16 / max(math.prod(shape), 1))):
         probes = {first: 3 * torch.randn(first.shape)}
         try:
@@ -159,15 +158,13 @@ def _replayed(steps: list[Step], probes: dict[Step, Tensor]) -> Tensor | None:
 
 def _ancestors(last: Step) -> list[Step]:
     """With `last`, in the order in which they ran."""
-
-    def walk() -> Iterator[Step]:
-        seen, waiting = {last}, [last]
-        while waiting:
-            yield (step := waiting.pop())
-            waiting += (new := [x for x in step.parents if x not in seen] if step.func else [])
-            seen.update(new)
-
-    return sorted(set(walk()), key=lambda x: x.order)
+    seen, waiting = {last}, [last]
+    while waiting:
+        step = waiting.pop()
+        new = set(step.parents) - seen if step.func else set()
+        seen |= new
+        waiting += new
+    return sorted(seen, key=lambda x: x.order)
 
 
 def _dims(shape: tuple[int, ...]) -> list[int | None]:

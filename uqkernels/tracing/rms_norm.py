@@ -7,6 +7,7 @@ norm, that is one call of `F.rms_norm`. Any other use computes them as they were
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -83,16 +84,11 @@ def _axis(input: Tensor, dim: Any, keepdim: bool, options: dict[str, Any]) -> in
     return dim % input.dim() if is_plain and type(dim) is int and -input.dim() <= dim < input.dim() else None
 
 
-def _reduction(is_sum: bool) -> Callable:
-    def step(input: Any, dim: Any = None, keepdim: bool = False, **options: Any) -> Any:
-        if (
-            isinstance(form := _form(input), Squares)
-            and (dim := _axis(input, dim, keepdim, options)) is not None
-        ):
-            return Statistic(form.x, dim, input.shape[dim] if is_sum else 1)
+def _reduced(input: Any, dim: Any = None, keepdim: bool = False, *, is_sum: bool, **options: Any) -> Any:
+    if not isinstance(form := _form(input), Squares):
         return None
-
-    return step
+    dim = _axis(input, dim, keepdim, options)
+    return None if dim is None else Statistic(form.x, dim, input.shape[dim] if is_sum else 1)
 
 
 def _length(input: Any, p: Any = 2, dim: Any = None, keepdim: bool = False, **options: Any) -> Any:
@@ -149,19 +145,16 @@ def _normalized(x: Traced, eps: float) -> Traced:
     return deferred(x.value.mean, F.rms_norm, x, x.shape[-1:], None, eps, form=Normalized(x.value, eps))
 
 
-def _cast(func: Callable) -> Callable:
-    def step(input: Any, *args: Any, **kwargs: Any) -> Any:
-        if (form := _form(input)) is None or "memory_format" in kwargs:
-            return None
-        if (probe := func(empty := input.new_empty(0), *args, **kwargs)) is empty:
-            return input
-        # A norm that is taken in float32 and cast back is what the kernel does with the original.
-        x = form.x.origin()() if isinstance(form, Normalized) else None
-        if x is None or (x.mean.dtype, x.mean.device) != (probe.dtype, probe.device):
-            return None
-        return _normalized(Traced(input.owner, x), form.eps)
-
-    return step
+def _cast(func: Callable, input: Any, *args: Any, **kwargs: Any) -> Any:
+    if (form := _form(input)) is None or "memory_format" in kwargs:
+        return None
+    if (probe := func(empty := input.new_empty(0), *args, **kwargs)) is empty:
+        return input
+    # A norm that is taken in float32 and cast back is what the kernel does with the original.
+    x = form.x.origin()() if isinstance(form, Normalized) else None
+    if x is None or (x.mean.dtype, x.mean.device) != (probe.dtype, probe.device):
+        return None
+    return _normalized(Traced(input.owner, x), form.eps)
 
 
 STEPS = by_spelling(
@@ -171,8 +164,8 @@ STEPS = by_spelling(
         "sqrt": lambda input: _power(input, 0.5),
         "rsqrt": lambda input: _power(input, -0.5),
         "reciprocal": lambda input: _power(input, -1),
-        "mean": _reduction(is_sum=False),
-        "sum": _reduction(is_sum=True),
+        "mean": partial(_reduced, is_sum=False),
+        "sum": partial(_reduced, is_sum=True),
         "norm": _length,
         "add": _add,
         "mul multiply": _mul,
@@ -181,4 +174,4 @@ STEPS = by_spelling(
     }
 )
 STEPS |= dict.fromkeys((torch.linalg.norm, torch.linalg.vector_norm), _length)
-STEPS |= {func: _cast(func) for func in CASTS}
+STEPS |= {func: partial(_cast, func) for func in CASTS}

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from uqkernels._core.torch_internals import concrete
-from uqkernels.tracing.caches import is_cache
+from uqkernels.tracing.caches import is_cache, parts_of
 from uqkernels.tracing.tape import value_of
 
 Shapes = Mapping[str, list[int]]
@@ -32,11 +32,10 @@ def probed(result: Any, shapes: Shapes) -> tuple[Any, list[Tensor]]:
         like = value_of(x)
         shape = torch.Size(shapes.get(path, map(concrete, like.shape)))
         # Every dtype holds these values exactly.
-        values = (
-            _normals(zlib.crc32(path.encode()), _PERIOD).mul(16).round().div(16).to(like.device, like.dtype)
-        )
+        values = _normals(zlib.crc32(path.encode()), _PERIOD).mul(16).round().div(16)
+        values = values.to(like.device, like.dtype)
         probes.setdefault(id(x), values.repeat(shape.numel() // _PERIOD + 1)[: shape.numel()].view(shape))
-    caches = {id(x): x for _, x in _parts(result) if is_cache(x)}
+    caches = {id(x): x for _, x in parts_of(result) if is_cache(x)}
     return copy.deepcopy(result, probes | caches), list(probes.values())
 
 
@@ -53,27 +52,16 @@ def signature(x: Tensor, dim: int) -> dict[str, Any]:
 
 
 def agree(a: Mapping[str, Any], b: Mapping[str, Any]) -> bool:
-    error = max(a["error"], b["error"])
-    return a["shape"] == b["shape"] and all(
-        abs(x - y) <= error for x, y in zip(a["sums"], b["sums"], strict=True)
-    )
+    error, sums = max(a["error"], b["error"]), zip(a["sums"], b["sums"], strict=True)
+    return a["shape"] == b["shape"] and all(abs(x - y) <= error for x, y in sums)
 
 
 def _normals(seed: int, *shape: int) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32)
 
 
-def _parts(x: Any) -> Iterator[tuple[Any, Any]]:
-    if isinstance(x, Mapping):
-        yield from x.items()
-    elif isinstance(x, (tuple, list)):
-        yield from enumerate(x)
-    elif hasattr(x, "__dict__") and not callable(x) and not isinstance(x, Tensor):
-        yield from vars(x).items()
-
-
 def _tensors(x: Any, path: str) -> Iterator[tuple[str, Tensor]]:
     if isinstance(x, Tensor) and value_of(x).is_floating_point():
         yield path, x
-    for name, part in () if is_cache(x) else _parts(x):
+    for name, part in () if is_cache(x) else parts_of(x):
         yield from _tensors(part, f"{path}.{name}")

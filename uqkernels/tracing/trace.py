@@ -24,6 +24,7 @@ from uqkernels.tracing.randomness import DRAWS, gaussian_draw
 from uqkernels.tracing.replica import replicate
 from uqkernels.tracing.shapes import MAY_COPY, MOVES, VIEWS, Move, bind_move
 from uqkernels.tracing.tables import CASTS, LIKE_ANOTHER, METADATA
+from uqkernels.tracing.tape import value_of
 from uqkernels.tracing.traced import Memory, Traced, Value
 from uqkernels.tracing.writes import ASSIGNMENTS, IN_PLACE, written
 
@@ -168,7 +169,7 @@ class Trace(TorchFunctionMode, ABC):
             if func in derivatives.MARKS:
                 return args[0] if func is Tensor.requires_grad_ else None
             if func in LIKE_ANOTHER and not isinstance(args[0], Traced):
-                args, kwargs = replace(Traced, _mean, (args, kwargs))
+                args, kwargs = replace(Traced, value_of, (args, kwargs))
                 return func(*args, **kwargs)
             if kwargs.get("out") is not None:
                 raise Refusal("out= cannot receive an uncertain value. Use the function's result.")
@@ -193,7 +194,7 @@ class Trace(TorchFunctionMode, ABC):
         if func in self.rewrites and func not in self._rules:
             return self.rewrites[func](*args, **kwargs)
         if func in LIKE_ANOTHER:
-            rest, kwargs = replace(Traced, _mean, (args[1:], kwargs))
+            rest, kwargs = replace(Traced, value_of, (args[1:], kwargs))
             args = (args[0], *rest)
         if func in MOVES:
             return self._move(func, *bind_move(func, args, kwargs))
@@ -216,11 +217,9 @@ class Trace(TorchFunctionMode, ABC):
             return args[0]
         if func in CASTS:
             result.note_cast_of(values[0])
-        return (
-            Traced(self, result)
-            if isinstance(result, Value)
-            else replace(Value, partial(Traced, self), result)
-        )
+        if isinstance(result, Value):
+            return Traced(self, result)
+        return replace(Value, partial(Traced, self), result)
 
     def _move(self, func: Callable, move: Move, operands: list[Any]) -> Any:
         if find(Traced, move.settings):
@@ -303,8 +302,4 @@ def piece(func: Callable, index: int, *tensors: Tensor) -> Tensor:
 def _shared_memory(value: Value, operands: Sequence[Traced]) -> Memory | None:
     """The memory of the operand of which `value` is a view, if there is one."""
     storage = storage_id(value.mean)
-    return next((x.memory for x in operands if storage_id(_mean(x)) == storage), None)
-
-
-def _mean(traced: Traced) -> Tensor:
-    return traced.value.mean
+    return next((x.memory for x in operands if storage_id(x.value.mean) == storage), None)
