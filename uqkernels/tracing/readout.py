@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -112,14 +112,7 @@ class Readout:
 
     def __reduce__(self) -> tuple:
         """What was found holds torch's functions, some of which cannot be pickled."""
-        return Readout, (
-            self.output,
-            self.likelihood,
-            self.class_dim,
-            self.fit,
-            self.is_literal,
-            self.learned,
-        )
+        return Readout, tuple(getattr(self, x.name) for x in fields(self) if x.init)
 
     def afresh(self) -> "Readout":
         """A readout that has learned nothing yet."""
@@ -224,9 +217,7 @@ class Readout:
             same = []
         else:
             same = []
-            for shapes in (
-                [fit.shapes] if fit.shapes else [signatures.shapes_in(result, n) for n in (2, None)]
-            ):
+            for shapes in [fit.shapes] if fit.shapes else signatures.probe_shapes(result):
                 with contextlib.suppress(Exception):  # A function that fails on the fit's probe is another.
                     wanted = fit.signature or signatures.signature(self._probe(None, result, shapes), fitted)
                     probe = self._probe(self.output, result, shapes)
@@ -242,7 +233,7 @@ class Readout:
     def _sign(self, result: Any, dim: int) -> None:
         self.learned["signature"] = None
         with without_modes(), torch.no_grad():
-            for shapes in (signatures.shapes_in(result, n) for n in (2, None)):
+            for shapes in signatures.probe_shapes(result):
                 with contextlib.suppress(Exception):  # Then only `had_output` is known.
                     found = signatures.signature(self._probe(self.output, result, shapes), dim)
                     self.learned.update(shapes=shapes, signature=found)

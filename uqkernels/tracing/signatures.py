@@ -19,10 +19,10 @@ Shapes = Mapping[str, list[int]]
 _PERIOD, _SUMS = 65_537, 8_191
 
 
-def shapes_in(result: Any, most_examples: int | None = None) -> Shapes:
-    """Those of the floating-point tensors in a model's result, by their paths."""
+def probe_shapes(result: Any) -> list[Shapes]:
+    """Those of a result's floating-point tensors, by their paths: for two examples, and then for all."""
     shapes = {path: [concrete(n) for n in value_of(x).shape] for path, x in _tensors(result, "")}
-    return {path: [min(n, most_examples or n) for n in x[:1]] + x[1:] for path, x in shapes.items()}
+    return [{path: [min(n, 2) for n in x[:1]] + x[1:] for path, x in shapes.items()}, shapes]
 
 
 def probed(result: Any, shapes: Shapes) -> tuple[Any, list[Tensor]]:
