@@ -78,19 +78,16 @@ def audit(predictor: Predictor, loader: Iterable[Any], *, num_samples: int = 64,
     spent = plain = 0.0
     with torch.no_grad():
         for args, kwargs, _ in data.batches("audit"):
-            request = replace(
-                predictor.pipeline.request(predictor.model, args, kwargs), likelihood=None, sink=None
-            )
+            request = predictor.pipeline.request(predictor.model, args, kwargs)
             call = request.call.with_model(predictor.pipeline.estimator.sampled_model(request.call.model))
+            request = replace(request, call=call, likelihood=None, sink=None)
             if not variances:
                 predictor(*args, **kwargs)  # Choices and caches of the first call are no part of the cost.
             # Two independent halves, whose disagreement measures Monte Carlo's noise.
-            halves = [
-                MonteCarlo(count, seed=int(torch.randint(2**62, (), generator=seeds, device="cpu")))
-                .estimate(replace(request, call=call))
-                .var
-                for count in (num_samples // 2, num_samples - num_samples // 2)
-            ]
+            halves = []
+            for count in num_samples // 2, num_samples - num_samples // 2:
+                own_seed = int(torch.randint(2**62, (), generator=seeds, device="cpu"))
+                halves.append(MonteCarlo(count, seed=own_seed).estimate(request).var)
             with ordinary_pass(call) as run:
                 plain += _timed(run)[1]
             prediction, seconds = _timed(functools.partial(predictor, *args, **kwargs))

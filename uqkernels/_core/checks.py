@@ -3,7 +3,6 @@
 import math
 import numbers
 from collections.abc import Sequence
-from numbers import Integral
 from typing import Any
 
 import torch
@@ -123,7 +122,7 @@ def eps(given: float | None, x: Tensor, optional: bool) -> float:
 
 
 def count(name: str, n: int) -> int:
-    if isinstance(n, bool) or not isinstance(n, Integral | torch.SymInt):
+    if isinstance(n, bool) or not isinstance(n, numbers.Integral | torch.SymInt):
         raise TypeError(f"{name} must be an integer, not {type(n).__name__}")
     if n < 0:
         raise ValueError(f"{name} must not be negative, but is {n}")

@@ -59,9 +59,8 @@ def keywords_of(model: nn.Module) -> dict[str, inspect.Parameter]:
         named = {name: x for name, x in own.items() if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)}
         if not found or _is_pretrained(module):
             found = named | found
-        passes_on = (
-            any(x.kind is x.VAR_KEYWORD for x in own.values()) or type(module).forward is nn.Module.forward
-        )
+        takes_any = any(x.kind is x.VAR_KEYWORD for x in own.values())
+        passes_on = takes_any or type(module).forward is nn.Module.forward
         if not passes_on or _is_pretrained(module):
             break
     return found
@@ -87,11 +86,8 @@ class NextTokens:
         tokens = next((kwargs[x] for x in ("input_ids", "inputs_embeds") if kwargs.get(x) is not None), None)
         if not isinstance(item, Mapping) or item.get("shift_labels") is not None or labels is None:
             return False
-        if (
-            not isinstance(tokens, Tensor)
-            or tokens.shape[:2] != labels.shape
-            or "decoder_input_ids" in kwargs
-        ):
+        is_one_per_token = isinstance(tokens, Tensor) and tokens.shape[:2] == labels.shape
+        if not is_one_per_token or "decoder_input_ids" in kwargs:
             return False
         if self._shifts is None:
             self._shifts = _loss_shifts(self._model)

@@ -33,9 +33,8 @@ class Terms(NamedTuple):
     row: Tensor
 
     def part(self, which: slice | Tensor, shift: int = 0) -> "Terms":
-        return Terms(
-            self.left[which], None if self.right is None else self.right[which], self.row[which] + shift
-        )
+        right = None if self.right is None else self.right[which]
+        return Terms(self.left[which], right, self.row[which] + shift)
 
 
 Rows = dict[str, list[Terms]]
@@ -206,10 +205,8 @@ def _whole_terms(grads: Tensor, first: int) -> Terms:
 def _live(left: Tensor, right: Tensor, grads: Tensor, first: int) -> Terms:
     """From [K, B, T, ...], without the tokens that have no gradient, such as padding."""
     b, k, t = grads.any(-1).transpose(0, 1).nonzero().unbind(1)
-    left = left[k, b, t]
-    return Terms(
-        left if left.dim() == 1 else widened(left), widened(right[k, b, t]), first + b * len(grads) + k
-    )
+    left, row = left[k, b, t], first + b * len(grads) + k
+    return Terms(left if left.dim() == 1 else widened(left), widened(right[k, b, t]), row)
 
 
 def _concatenated(each: list[Terms]) -> Terms:

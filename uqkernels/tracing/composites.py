@@ -160,9 +160,8 @@ def multi_head_attention(
     if need_weights and any(isinstance(x, Traced) for x in (q, k, mask)):
         # Few callers read the weights that they get by default, which are quadratic in the length.
         shape = *q.shape[: -3 if average_attn_weights else -2], q.shape[-2], k.shape[-2]
-        weights = deferred(
-            q.new_empty(()).expand(shape), _attention_weights, q, k, mask, average_attn_weights
-        )
+        like = q.new_empty(()).expand(shape)
+        weights = deferred(like, _attention_weights, q, k, mask, average_attn_weights)
     elif need_weights:
         weights = _attention_weights(q, k, mask, average_attn_weights)
     heads = F.scaled_dot_product_attention(q, k, v, mask)

@@ -139,9 +139,8 @@ def _objection(module: nn.Module, may_draw: bool, is_mixed: bool) -> str | None:
         return "is in training mode, and would update its running statistics. Call model.eval() first."
     if not may_draw and _has_own_dropout(module):
         return "has active dropout, so the result would be one random draw. Call model.eval() first."
-    if is_mixed and (
-        _has_own_dropout(module) or (isinstance(module, _NOISY) and getattr(module, "p", 1) > 0)
-    ):
+    is_noisy = isinstance(module, _NOISY) and getattr(module, "p", 1) > 0
+    if is_mixed and (is_noisy or _has_own_dropout(module)):
         return (
             "is in training mode with the rest of the model, and would add its noise to the posterior's. "
             "Call model.eval() first. To sample both, then put only the dropout layers back in training mode."

@@ -78,10 +78,9 @@ class Step:
     def moved(self, x: Tensor) -> Tensor:
         """This move, of another tensor."""
         args, kwargs = self.arguments
-        if self.name.endswith("_as") or self.name == "to":  # Only the shape or the dtype of the other counts.
-            like = find(Step, (args[1:], kwargs))
-            if like:
-                return x if self.func in CASTS else getattr(x, self.name[:-3])(like[0].shape)
+        # Only the shape or the dtype of the other tensor counts.
+        if (self.name.endswith("_as") or self.name == "to") and (like := find(Step, (args[1:], kwargs))):
+            return x if self.func in CASTS else getattr(x, self.name[:-3])(like[0].shape)
         return self._run(*replace(Step, lambda _: x, (args, kwargs)))
 
     def on_probes(self, probes: dict["Step", Tensor]) -> Tensor:
@@ -194,8 +193,8 @@ class Tape(TorchFunctionMode):
             step = self._step(x)
             step.func, step.item, step.error = func, item, error
             if is_layer:
-                kept = replace(Tensor, lambda x: notes.get(id(x)) is not None, (args, {}))
-                step.arguments = kept  # Which operands were on the tape, and not weights.
+                # Which operands were on the tape, and not weights.
+                step.arguments = replace(Tensor, lambda x: id(x) in notes, (args, {}))
             else:
                 step.arguments = replace(Tensor, lambda x: _step_or(notes, x), (args, kwargs))
                 step.parents = [note.step for note, _ in taped]

@@ -119,11 +119,8 @@ class Traced(Tensor):
 
     @property
     def form(self) -> Any:
-        return (
-            self.value.form
-            if type(self.value) is Deferred and self.writes_seen == self.memory.writes
-            else None
-        )
+        is_current = type(self.value) is Deferred and self.writes_seen == self.memory.writes
+        return self.value.form if is_current else None
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Traced(shape={tuple(self.shape)}, dtype={self.dtype})"
