@@ -10,6 +10,10 @@ from torch import Tensor
 
 from uqkernels._core.precision import HALF_DTYPES, under_autocast, variance_dtype
 
+# What the public ops take for a variance, where None means certain, and for a factor on it.
+Var = Tensor | float | None
+Scale = Tensor | float | None
+
 _DTYPES = (torch.float32, torch.float64, *HALF_DTYPES)
 
 
@@ -62,7 +66,7 @@ def is_number(x: object) -> bool:
     return isinstance(x, (numbers.Real, torch.SymInt, torch.SymFloat))
 
 
-def mean_and_var(mean: Tensor, var: Tensor | float | None) -> tuple[Tensor, Tensor]:
+def mean_and_var(mean: Tensor, var: Var) -> tuple[Tensor, Tensor]:
     """Both, checked and of one shape."""
     floating("mean", mean)
     if var is None:
@@ -70,7 +74,7 @@ def mean_and_var(mean: Tensor, var: Tensor | float | None) -> tuple[Tensor, Tens
     return broadcast(mean, "var", beside("var", variance(var, mean), mean))
 
 
-def scale(var_scale: Tensor | float | None, mean: Tensor) -> Tensor | None:
+def scale(var_scale: Scale, mean: Tensor) -> Tensor | None:
     """`var_scale` as a tensor with no dimensions, in the dtype of the arithmetic."""
     if var_scale is None:
         return None

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from uqkernels._core import checks
+from uqkernels._core.checks import Scale, Var
 from uqkernels.backends.buffers import laid_out
 from uqkernels.backends.interface import Activation, Backend, Grads
 from uqkernels.backends.reference.activations import activation_moments
@@ -19,52 +20,34 @@ from uqkernels.ops.fused import Outputs, fused_op
 _GELU_FORMS = {"none": "gelu", "tanh": "gelu_tanh"}
 
 
-def relu_moments(
-    mean: Tensor, var: Tensor | float | None, *, var_scale: Tensor | float | None = None
-) -> Moments:
+def relu_moments(mean: Tensor, var: Var, *, var_scale: Scale = None) -> Moments:
     """The moments of `F.relu` of a Gaussian."""
     return moments_by_name("relu", mean, var, var_scale)
 
 
 def leaky_relu_moments(
-    mean: Tensor,
-    var: Tensor | float | None,
-    negative_slope: float = 0.01,
-    *,
-    var_scale: Tensor | float | None = None,
+    mean: Tensor, var: Var, negative_slope: float = 0.01, *, var_scale: Scale = None
 ) -> Moments:
     """The moments of `F.leaky_relu` of a Gaussian."""
     return moments_by_name("leaky_relu", mean, var, var_scale, checked_slope(negative_slope))
 
 
-def gelu_moments(
-    mean: Tensor,
-    var: Tensor | float | None,
-    approximate: str = "none",
-    *,
-    var_scale: Tensor | float | None = None,
-) -> Moments:
+def gelu_moments(mean: Tensor, var: Var, approximate: str = "none", *, var_scale: Scale = None) -> Moments:
     """The moments of `F.gelu` of a Gaussian. With `approximate="tanh"` they are exact only at `var` = 0."""
     return moments_by_name(gelu_form(approximate), mean, var, var_scale)
 
 
-def tanh_moments(
-    mean: Tensor, var: Tensor | float | None, *, var_scale: Tensor | float | None = None
-) -> Moments:
+def tanh_moments(mean: Tensor, var: Var, *, var_scale: Scale = None) -> Moments:
     """The moments of `torch.tanh` of a Gaussian."""
     return moments_by_name("tanh", mean, var, var_scale)
 
 
-def sigmoid_moments(
-    mean: Tensor, var: Tensor | float | None, *, var_scale: Tensor | float | None = None
-) -> Moments:
+def sigmoid_moments(mean: Tensor, var: Var, *, var_scale: Scale = None) -> Moments:
     """The moments of `torch.sigmoid` of a Gaussian."""
     return moments_by_name("sigmoid", mean, var, var_scale)
 
 
-def silu_moments(
-    mean: Tensor, var: Tensor | float | None, *, var_scale: Tensor | float | None = None
-) -> Moments:
+def silu_moments(mean: Tensor, var: Var, *, var_scale: Scale = None) -> Moments:
     """The moments of `F.silu` of a Gaussian."""
     return moments_by_name("silu", mean, var, var_scale)
 
@@ -81,13 +64,7 @@ def checked_slope(negative_slope: float) -> float:
     return float(negative_slope)
 
 
-def moments_by_name(
-    activation: str,
-    mean: Tensor,
-    var: Tensor | float | None,
-    var_scale: Tensor | float | None,
-    *parameter: float,
-) -> Moments:
+def moments_by_name(activation: str, mean: Tensor, var: Var, var_scale: Scale, *parameter: float) -> Moments:
     mean, var = checks.mean_and_var(mean, var)
     return Moments(*_OPS[len(parameter)](mean, var, checks.scale(var_scale, mean), activation, *parameter))
 

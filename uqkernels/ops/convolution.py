@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from uqkernels._core.checks import variance
+from uqkernels._core.checks import Var, variance
 from uqkernels.backends.reference.linear import layer_moments
 from uqkernels.moments import Moments
 from uqkernels.ops.operands import check_layer, check_operand, check_parameters
@@ -14,7 +14,7 @@ from uqkernels.ops.operands import check_layer, check_operand, check_parameters
 
 def conv2d_moments(
     mean: Tensor,
-    var: Tensor | float | None,
+    var: Var,
     weight: Tensor,
     bias: Tensor | None = None,
     stride: int | Sequence[int] = 1,
@@ -22,8 +22,8 @@ def conv2d_moments(
     dilation: int | Sequence[int] = 1,
     groups: int = 1,
     *,
-    weight_var: Tensor | float | None = None,
-    bias_var: Tensor | float | None = None,
+    weight_var: Var = None,
+    bias_var: Var = None,
 ) -> Moments:
     """The exact mean and variance of `F.conv2d`, whose arguments this follows, with independent elements.
 

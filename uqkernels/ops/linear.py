@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from uqkernels._core.checks import variance
+from uqkernels._core.checks import Var, variance
 from uqkernels._core.precision import product_dtype, result_var_dtype, variance_dtype, without_autocast
 from uqkernels.backends.interface import Activation, Backend, Linear
 from uqkernels.backends.reference import linear as reference
@@ -19,12 +19,12 @@ from uqkernels.ops.operands import check_layer, check_operand, check_parameters
 
 def linear_moments(
     mean: Tensor,
-    var: Tensor | float | None,
+    var: Var,
     weight: Tensor,
     bias: Tensor | None = None,
     *,
-    weight_var: Tensor | float | None = None,
-    bias_var: Tensor | float | None = None,
+    weight_var: Var = None,
+    bias_var: Var = None,
     activation: str | None = None,
 ) -> Moments:
     """The exact mean and variance of `F.linear(x, weight, bias)`, with every element independent.

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from uqkernels._core import checks
+from uqkernels._core.checks import Scale, Var
 from uqkernels.backends.buffers import all_dense, dense
 from uqkernels.backends.interface import Backend, Grads, Norm
 from uqkernels.backends.reference.norms import norm_moments
@@ -15,15 +16,15 @@ from uqkernels.ops.fused import Outputs, fused_op
 
 def layer_norm_moments(
     mean: Tensor,
-    var: Tensor | float | None,
+    var: Var,
     normalized_shape: Sequence[int] | int,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-5,
     *,
-    weight_var: Tensor | float | None = None,
-    bias_var: Tensor | float | None = None,
-    var_scale: Tensor | float | None = None,
+    weight_var: Var = None,
+    bias_var: Var = None,
+    var_scale: Scale = None,
 ) -> Moments:
     """The moments of `F.layer_norm` of independent Gaussians. Weight and bias may be uncertain."""
     parameters = {"weight": weight, "bias": bias, "weight_var": weight_var, "bias_var": bias_var}
@@ -32,13 +33,13 @@ def layer_norm_moments(
 
 def rms_norm_moments(
     mean: Tensor,
-    var: Tensor | float | None,
+    var: Var,
     normalized_shape: Sequence[int] | int,
     weight: Tensor | None = None,
     eps: float | None = None,
     *,
-    weight_var: Tensor | float | None = None,
-    var_scale: Tensor | float | None = None,
+    weight_var: Var = None,
+    var_scale: Scale = None,
 ) -> Moments:
     """The moments of `F.rms_norm` of independent Gaussians. `eps=None` means what it does there."""
     parameters = {"weight": weight, "bias": None, "weight_var": weight_var, "bias_var": None}
@@ -47,10 +48,10 @@ def rms_norm_moments(
 
 def _moments(
     mean: Tensor,
-    var: Tensor | float | None,
+    var: Var,
     normalized_shape: Sequence[int] | int,
     parameters: dict[str, Any],
-    var_scale: Tensor | float | None,
+    var_scale: Scale,
     eps: float | None,
     centered: bool,
 ) -> Moments:
