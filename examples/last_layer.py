@@ -24,7 +24,7 @@ def main():
         predictor.save(Path(folder, "predictor.safetensors"))
         prediction = uq.Predictor.load(Path(folder, "predictor.safetensors"), model)(x)
 
-    probs, kept = prediction.probs(), ~prediction.abstain(0.02)
+    probs, kept = prediction.probs(), ~prediction.abstain(risk=0.04)
     scores = {
         "NLL of the model": uq.metrics.nll(model(x).softmax(-1), y),
         "NLL, calibrated": uq.metrics.nll(probs, y),

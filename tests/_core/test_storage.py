@@ -8,6 +8,7 @@ import signal
 from pathlib import Path
 
 import pytest
+import scipy.stats
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
@@ -260,7 +261,16 @@ def test_version_1_predictors_predict_what_they_did(name):
     prediction = uq.Predictor.load(STORED / f"v1_{name}.safetensors", fixed_model())(X)
     assert_close(prediction.var, torch.tensor(expected["var"]), rtol=1e-3, atol=0)
     assert_close(prediction.confidence(), torch.tensor(expected["confidence"]), rtol=0.02, atol=0)
-    assert prediction.abstain(expected["risk"]).tolist() == expected["abstain"]
+    if name == "regression":  # Its file does not say how many examples the decisions came from.
+        with pytest.warns(UserWarning, match="only estimated"):
+            assert prediction.abstain(expected["risk"]).tolist() == expected["abstain"]
+        return
+    curve = prediction.risks
+    assert curve.thresholds[curve.risks <= expected["risk"]].min() > prediction.confidence()[2]
+    assert prediction.abstain(expected["risk"]).all()  # 40 examples cannot show so low a risk.
+    count = len(curve.risks)
+    assert scipy.stats.binom.cdf(round(count * float(curve.risks[-1])), count, 0.8) < 0.01
+    assert torch.equal(prediction.abstain(0.8), prediction.confidence() < curve.thresholds[-1])
 
 
 def test_a_version_1_posterior_opens():

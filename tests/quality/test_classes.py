@@ -28,7 +28,7 @@ def test_estimates_from_the_whole_covariance_are_those_of_real_passes():
     posterior = uq.DiagonalPosterior.relative(model, 0.05)
     found = classes.estimates(*classes.exactly(model, posterior, x))
     real = uq.Predictor(model, posterior, likelihood="classification", top_k=2)(x)
-    assert_close(found["top k", 2], real.mutual_information(), rtol=1e-3, atol=0)
+    assert_close(found["top k against the rest", 2], real.mutual_information(), rtol=1e-3, atol=0)
     # Eight directions span all that a softmax of nine classes can see.
     for name in "top k against the rest", "leading directions":
         assert (found[name, 8] / found["truth"]).tolist() == pytest.approx([1] * 6, abs=0.1)

@@ -64,11 +64,12 @@ def test_the_top_of_distilbert_predicts_as_the_whole_does(method):
 
 @pytest.mark.parametrize("method", ["adjoint", "mc"])
 def test_undoing_the_scale_gives_the_uncalibrated_prediction(method):
-    model, x = torch.nn.Linear(3, 4).eval(), torch.randn(20, 3)
+    model, x = torch.nn.Linear(3, 4).eval(), torch.randn(500, 3)
     predictor = uq.Predictor(
         model, uq.DiagonalPosterior.relative(model, 0.5), method, likelihood="classification"
     )
     before = predictor(x)
-    scale = predictor.calibrate([(x, torch.randint(4, (20,)))]).calibration.scale
+    labels = torch.distributions.Categorical(logits=3 * model(x) / x.norm(dim=1, keepdim=True) ** 3).sample()
+    scale = predictor.calibrate([(x, labels)]).calibration.scale
     assert scale != pytest.approx(1, abs=0.1)
     assert_close(methods.unscaled(predictor(x), scale).probs(), before.probs(), rtol=0, atol=1e-4)

@@ -153,17 +153,12 @@ def thinned(size: int, most: int) -> Tensor:
 
 def _binomial_cdf(errors: Tensor, counts: Tensor, risk: float) -> Tensor:
     """The chance of so few errors at that risk. Above their expectation it is given as 1."""
-    # Terms more than ten standard deviations below the last add nothing.
-    k = errors[:, None] - torch.arange(50 + int(10 * (risk * counts[-1]) ** 0.5), device="cpu")
-    n, k, is_term = counts[:, None], k.clamp_min(0), k >= 0
-    logs = (
-        (n + 1).lgamma()
-        - (k + 1).lgamma()
-        - (n - k + 1).lgamma()
-        + k * math.log(risk)
-        + (n - k) * math.log1p(-risk)
-    )
-    return logs.exp().where(is_term, 0).sum(1).where(errors < risk * counts, 1)
+    n, e, odds = counts, errors, (1 - risk) / risk
+    last = (n + 1).lgamma() - (e + 1).lgamma() - (n - e + 1).lgamma() - e * math.log(odds)
+    # Each term follows from the one above it. Those ten standard deviations further down add nothing.
+    k = (e[:, None] - torch.arange(20 + int(10 * (risk * n[-1]) ** 0.5), device="cpu")).clamp_min_(0)
+    others = (k * odds).div_(n[:, None] + 1 - k).cumprod_(1).sum(1)
+    return ((last + n * math.log1p(-risk)).exp() * (1 + others)).where(e < risk * n, 1)
 
 
 def _gamma_cdf(errors: Tensor, squares: Tensor, counts: Tensor, risk: float) -> Tensor:

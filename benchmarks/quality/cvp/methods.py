@@ -76,7 +76,7 @@ def evaluate(predictor, task, pairs, max_steps):
 
 
 def unscaled(prediction, scale):
-    """Undoes the one scale, which saves running the model again."""
+    """Undoes the one scale and leaves the temperature off, which saves running the model again."""
     estimate = Estimate(*(getattr(prediction, name) for name in Estimate._fields)).scaled(1 / scale)
     return uq.Prediction(**estimate._asdict(), likelihood="classification", seed=prediction.seed)
 
