@@ -1,4 +1,4 @@
-"""How a model's output scores a target, and the first two derivatives of that score in the output.
+"""How a model's output scores a target, and the curvature of that score in the output.
 
 An output has its examples in the first dimension. A decision is one thing that is predicted: a row of class
 logits, one label of several, or one real number. Arithmetic is in float32 or wider.
@@ -110,7 +110,7 @@ class Likelihood(ABC):
 
     def counted(self, targets: Tensor) -> Tensor:
         """Which decisions have a target. The others have zero loss, gradient and curvature."""
-        return torch.ones_like(targets, dtype=torch.bool)
+        return targets != IGNORED if self.has_logits else torch.ones_like(targets, dtype=torch.bool)
 
     @abstractmethod
     def log_prob(self, output: Tensor, targets: Tensor, noise_var: Noise = None) -> Tensor:
@@ -119,10 +119,6 @@ class Likelihood(ABC):
     def nll(self, output: Tensor, targets: Tensor, noise_var: Noise = None) -> Tensor:
         """[N]: the negative log-likelihood of each example, summed over its decisions."""
         return -self.log_prob(output, targets, noise_var)[..., None].flatten(1).sum(1)
-
-    @abstractmethod
-    def gradient(self, output: Tensor, targets: Tensor, noise_var: Noise = None) -> Tensor:
-        """Of the NLL, in the output."""
 
     @abstractmethod
     def root(self, output: Tensor, targets: Tensor | None = None, noise_var: Noise = None) -> HessianRoot:
@@ -167,19 +163,9 @@ class Classification(Likelihood):
         _require(valid, targets, f"whole numbers from 0 to {classes - 1}, or {IGNORED} for none")
         return labels
 
-    def counted(self, targets: Tensor) -> Tensor:
-        return targets != IGNORED
-
     def log_prob(self, output: Tensor, targets: Tensor, noise_var: Noise = None) -> Tensor:
         index = targets.clamp(min=0).expand(output.shape[:-1])[..., None]
         return widened(output).log_softmax(-1).gather(-1, index)[..., 0].where(self.counted(targets), 0)
-
-    def gradient(self, output: Tensor, targets: Tensor, noise_var: Noise = None) -> Tensor:
-        index = targets.clamp(min=0)[..., None]
-        others = widened(output).softmax(-1).scatter(-1, index, 0.0)
-        # p − 1 would round to zero for a confident prediction.
-        gradient = others.scatter(-1, index, -others.sum(-1, keepdim=True))
-        return gradient.where(self.counted(targets)[..., None], 0)
 
     def root(self, output: Tensor, targets: Tensor | None = None, noise_var: Noise = None) -> HessianRoot:
         self.classes(output)
@@ -192,26 +178,17 @@ class Multilabel(Likelihood):
     name, has_logits = "multilabel", True
 
     def targets(self, output: Tensor, targets: Any) -> Tensor:
-        targets = _shaped(_beside(targets, output), output.shape, output).to(
-            torch.promote_types(output.dtype, torch.float32)
-        )
+        dtype = torch.promote_types(output.dtype, torch.float32)
+        targets = _shaped(_beside(targets, output), output.shape, output).to(dtype)
         valid = (targets == IGNORED) | ((targets >= 0) & (targets <= 1))
         _require(valid, targets, f"from 0 to 1, or {IGNORED} for none")
         return targets
-
-    def counted(self, targets: Tensor) -> Tensor:
-        return targets != IGNORED
 
     def log_prob(self, output: Tensor, targets: Tensor, noise_var: Noise = None) -> Tensor:
         logits = widened(output)
         yes = targets * F.logsigmoid(logits).where(targets > 0, 0)
         no = (1 - targets) * F.logsigmoid(-logits).where(targets < 1, 0)
         return (yes + no).where(self.counted(targets), 0)
-
-    def gradient(self, output: Tensor, targets: Tensor, noise_var: Noise = None) -> Tensor:
-        logits = widened(output)
-        gradient = (1 - targets) * logits.sigmoid() - targets * (-logits).sigmoid()
-        return gradient.where(self.counted(targets), 0)
 
     def root(self, output: Tensor, targets: Tensor | None = None, noise_var: Noise = None) -> HessianRoot:
         scale = 0.5 / (widened(output) / 2).cosh()
@@ -240,10 +217,6 @@ class Regression(Likelihood):
 
     def log_prob(self, output: Tensor, targets: Tensor, noise_var: Noise = None) -> Tensor:
         return normal_log_prob(targets, *self.split(output, noise_var))
-
-    def gradient(self, output: Tensor, targets: Tensor, noise_var: Noise = None) -> Tensor:
-        mean, noise = self.split(output, noise_var)
-        return (mean - targets) / noise
 
     def root(self, output: Tensor, targets: Tensor | None = None, noise_var: Noise = None) -> HessianRoot:
         return HessianRoot(self.split(output, noise_var)[1].rsqrt())
@@ -279,11 +252,6 @@ class Heteroscedastic(Regression):
     def split(self, output: Tensor, noise_var: Noise = None) -> tuple[Tensor, Tensor]:
         mean, log_var = self.halves(output)
         return mean, log_var.exp()
-
-    def gradient(self, output: Tensor, targets: Tensor, noise_var: Noise = None) -> Tensor:
-        mean, noise = self.split(output)
-        slope = (mean - targets) / noise
-        return torch.cat([slope, (1 - slope * (mean - targets)) / 2], -1)
 
     def root(self, output: Tensor, targets: Tensor | None = None, noise_var: Noise = None) -> HessianRoot:
         scale = self.split(output)[1].rsqrt()

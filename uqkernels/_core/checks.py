@@ -3,13 +3,16 @@
 import math
 import numbers
 from collections.abc import Sequence
-from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from uqkernels._core.precision import HALF_DTYPES, under_autocast, variance_dtype
+
+# What the public ops take for a variance, where None means certain, and for a factor on it.
+Var = Tensor | float | None
+Scale = Tensor | float | None
 
 _DTYPES = (torch.float32, torch.float64, *HALF_DTYPES)
 
@@ -63,7 +66,7 @@ def is_number(x: object) -> bool:
     return isinstance(x, (numbers.Real, torch.SymInt, torch.SymFloat))
 
 
-def mean_and_var(mean: Tensor, var: Tensor | float | None) -> tuple[Tensor, Tensor]:
+def mean_and_var(mean: Tensor, var: Var) -> tuple[Tensor, Tensor]:
     """Both, checked and of one shape."""
     floating("mean", mean)
     if var is None:
@@ -71,7 +74,7 @@ def mean_and_var(mean: Tensor, var: Tensor | float | None) -> tuple[Tensor, Tens
     return broadcast(mean, "var", beside("var", variance(var, mean), mean))
 
 
-def scale(var_scale: Tensor | float | None, mean: Tensor) -> Tensor | None:
+def scale(var_scale: Scale, mean: Tensor) -> Tensor | None:
     """`var_scale` as a tensor with no dimensions, in the dtype of the arithmetic."""
     if var_scale is None:
         return None
@@ -123,7 +126,7 @@ def eps(given: float | None, x: Tensor, optional: bool) -> float:
 
 
 def count(name: str, n: int) -> int:
-    if isinstance(n, bool) or not isinstance(n, Integral | torch.SymInt):
+    if isinstance(n, bool) or not isinstance(n, numbers.Integral | torch.SymInt):
         raise TypeError(f"{name} must be an integer, not {type(n).__name__}")
     if n < 0:
         raise ValueError(f"{name} must not be negative, but is {n}")

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from uqkernels._core.checks import variance
+from uqkernels._core.checks import Var, variance
 from uqkernels._core.precision import product_dtype, result_var_dtype, variance_dtype, without_autocast
 from uqkernels.backends.interface import Activation, Backend, Linear
 from uqkernels.backends.reference import linear as reference
@@ -14,17 +14,17 @@ from uqkernels.backends.selection import request
 from uqkernels.moments import Moments
 from uqkernels.ops.activations import moments_by_name
 from uqkernels.ops.fused import Outputs, fused_op, needs_grad
-from uqkernels.ops.operands import check_broadcast, check_operand, check_parameters, check_weight
+from uqkernels.ops.operands import check_layer, check_operand, check_parameters
 
 
 def linear_moments(
     mean: Tensor,
-    var: Tensor | float | None,
+    var: Var,
     weight: Tensor,
     bias: Tensor | None = None,
     *,
-    weight_var: Tensor | float | None = None,
-    bias_var: Tensor | float | None = None,
+    weight_var: Var = None,
+    bias_var: Var = None,
     activation: str | None = None,
 ) -> Moments:
     """The exact mean and variance of `F.linear(x, weight, bias)`, with every element independent.
@@ -45,14 +45,8 @@ def linear_moments(
     """
     check_operand("mean", mean)
     var, weight_var, bias_var = variance(var, mean), variance(weight_var, mean), variance(bias_var, mean)
-    check_weight(weight, mean, ("out", "in"))
-    features = mean.shape[-1:]
-    if var is not None:
-        check_operand("var", var, mean)
-        check_broadcast("var", var.shape, mean.shape)
-        if var.dim() > 0 and (mean.dim() == 0 or mean.shape[-1] == 1):
-            features = var.shape[-1:]
-    if features != weight.shape[1:]:
+    shape = check_layer(mean, var, weight, ("out", "in"))
+    if shape[-1:] != weight.shape[1:]:
         raise ValueError(
             f"mean must have shape [..., {weight.shape[1]}] to fit weight, got {tuple(mean.shape)}"
         )
