@@ -21,7 +21,7 @@ LAYERS = [
     {"_core", "moments"},
     {"backends"},
     {"ops", "reference"},
-    {"tracing", "likelihoods", "covariances"},
+    {"tracing", "likelihoods", "covariances", "templates"},
     {"engines", "nn"},
     {"jacobians"},
     {"forms"},

@@ -5,6 +5,7 @@ Each holds tables with a row per decision. No size of the output makes one of th
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -12,6 +13,9 @@ from torch import Tensor
 
 from uqkernels._core import torch_internals
 from uqkernels._core.memory import parts
+
+# Tables with a row per decision, and the noise of some rows, from which of their outputs are live and those.
+Sampler = tuple[tuple[Tensor, ...], Callable[..., Tensor]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,9 +28,21 @@ class Covariance(ABC):
     def variances(self) -> Tensor:
         """[R, C]."""
 
-    @abstractmethod
     def noise(self, normals: Tensor) -> Tensor:
         """[R, C, S], from standard normal draws [table.shape[1], S] that all rows share."""
+        raise NotImplementedError
+
+    def along(self, directions: Tensor) -> Tensor:
+        """[R, K, K]: the covariance of each row's products with K directions, [R, K, C]."""
+        raise NotImplementedError
+
+    def sampler(self, normals: Callable[[int], Tensor]) -> Sampler:
+        """`normals` gives S standard draws of any size."""
+        draws = normals(self.table.shape[1])
+        return (self.table,), lambda is_live, table: replace(self, table=table).where(is_live).noise(draws)
+
+    def to(self, like: Tensor) -> "Covariance":
+        return type(self)(*(x.to(like) for x in vars(self).values()))
 
     @abstractmethod
     def select(self, rows: Tensor, chosen: Tensor) -> "Covariance":
@@ -52,6 +68,9 @@ class Independent(Covariance):
 
     def noise(self, normals: Tensor) -> Tensor:
         return deviation(self.table)[..., None] * normals
+
+    def along(self, directions: Tensor) -> Tensor:
+        return (directions * self.table[:, None]) @ directions.mT
 
     def select(self, rows: Tensor, chosen: Tensor) -> Covariance:
         return type(self)(self.table[rows[:, None], chosen])
@@ -92,6 +111,9 @@ class Factors(Covariance):
 
     def noise(self, normals: Tensor) -> Tensor:
         return self.loadings @ (deviation(self.table)[..., None] * normals)
+
+    def along(self, directions: Tensor) -> Tensor:
+        return Independent(self.table).along(directions @ self.loadings)
 
     def where(self, is_live: Tensor) -> Covariance:
         # A column of the table belongs to no one output. Finite noise leaves a logit of −inf as it is.

@@ -18,8 +18,9 @@ from uqkernels.likelihoods import LIKELIHOODS
 from uqkernels.posteriors.base import Posterior
 from uqkernels.posteriors.sources.bayes import without_own_noise
 from uqkernels.prediction.estimate import Estimate
-from uqkernels.prediction.prediction import Prediction
+from uqkernels.prediction.prediction import FactoredPrediction, Prediction
 from uqkernels.prediction.summary import SoftmaxSummary
+from uqkernels.templates import Templated
 from uqkernels.tracing.call import Call
 from uqkernels.tracing.readout import Reading, Readout
 
@@ -74,7 +75,13 @@ class Pipeline:
         sink = functools.partial(SoftmaxSummary, scale=found.scale, temperature=found.temperature)
         is_softmax = likelihood is not None and likelihood.couples_outputs
         return Request(
-            call, placed[1], likelihood, self.derived.moments, scales, sink if is_softmax else None
+            call,
+            placed[1],
+            likelihood,
+            self.derived.moments,
+            scales,
+            sink if is_softmax else None,
+            found.bulk,
         )
 
     def chosen(self, request: Request) -> "Pipeline":
@@ -113,7 +120,7 @@ class Pipeline:
         noise = reading.noise_with_classes_last(found.noise_var)
         if noise is not None and noise.dim() == 1 and noise.shape != estimate.mean.shape[-1:]:
             noise = noise.mean()  # It was fitted along a sequence of another length.
-        return Prediction(
+        return (FactoredPrediction if isinstance(estimate.factors, Templated) else Prediction)(
             **estimate.with_classes_at(class_dim)._asdict(),
             likelihood=None if reading.objection else self.likelihood,
             noise_var=noise,

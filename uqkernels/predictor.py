@@ -39,13 +39,15 @@ class Predictor(nn.Module):
             the model's own noise.
         method: one of these.
 
+            - "margin": for one decision among classes, the linearized model's covariance as a backward
+              pass along the margin estimates it. The cost does not grow with the classes.
             - "adjoint": the exact covariance of the linearized model, by a backward pass per output.
             - "tangents": `num_samples` draws through the linearized model.
             - "mc": `num_samples` ordinary passes with sampled parameters and inputs.
             - "moments": a mean and a variance per activation. It drops the correlations between them.
-            - "auto": "adjoint" for a last layer, with `top_k`, or for up to `num_samples` outputs per
-              example, and "tangents" for more. "mc" for a call whose input noise is too large to
-              linearize, and without a posterior for a model with sampling layers or active dropout.
+            - "auto": "adjoint" for a last layer or with `top_k`. Otherwise "margin" for one decision among
+              classes, "adjoint" for up to `num_samples` other outputs, and "tangents" for more. "mc" for a
+              call whose input noise is too large to linearize, and without a posterior for a noisy model.
         likelihood: "classification", "multilabel", "regression" or "heteroscedastic". The default is that
             of a fitted posterior. Probabilities, intervals with noise and `calibrate` need one.
         output: maps the model's result to the tensor to describe, with the examples in its first
@@ -55,6 +57,8 @@ class Predictor(nn.Module):
             posterior stores.
         seed: decides those draws, and a `Prediction`'s. Every call makes the same ones.
         top_k: for "adjoint", describe only this many of the largest outputs along `class_dim`.
+        directions: for "margin", the backward passes. The default is 2, and 1 after `calibrate`. With as
+            many as there are classes, it is "adjoint".
         class_dim: the output's dimension of classes. By default the last layer and the targets show it.
         check_weights: with False, a posterior that was fitted at other weights than the model's is accepted.
     """
@@ -72,6 +76,7 @@ class Predictor(nn.Module):
         num_samples: int | None = None,
         seed: int = 0,
         top_k: int | None = None,
+        directions: int | None = None,
         class_dim: int | None = None,
         check_weights: bool = True,
     ) -> None:
@@ -82,26 +87,15 @@ class Predictor(nn.Module):
                 "posterior must be a DiagonalPosterior, a LinearizedPosterior or None, "
                 f"got {type(posterior).__name__}"
             )
-        check_count("num_samples", num_samples)
-        check_count("top_k", top_k)
-        num_samples, top_k = (None if x is None else int(x) for x in (num_samples, top_k))
-        seed = int(checks.count("seed", seed))
-        self._settings: dict[str, Any] = {
-            "method": method,
-            "likelihood": likelihood,
-            "num_samples": num_samples,
-            "seed": seed,
-            "top_k": top_k,
-        }
+        options = {"num_samples": num_samples, "top_k": top_k, "directions": directions}
+        for name, x in options.items():
+            check_count(name, x)
+            options[name] = None if x is None else int(x)
+        options["seed"] = int(checks.count("seed", seed))
+        self._settings: dict[str, Any] = {"method": method, "likelihood": likelihood, **options}
         self._posterior, posterior = posterior, posterior or Posterior(Diagonal.of({}))
         form, origin = posterior.form, posterior.origin
-        options = {
-            "num_samples": num_samples,
-            "top_k": top_k,
-            "seed": seed,
-            "default_samples": origin.num_samples,
-        }
-        self._requested = estimator_for(method, form, **options)
+        self._requested = estimator_for(method, form, default_samples=origin.num_samples, **options)
         form.subspace.parameters(model)
         check_fitted_weights(origin.weights if check_weights else {}, model)
         if likelihood is not None and posterior.likelihood not in (None, likelihood):
@@ -111,7 +105,9 @@ class Predictor(nn.Module):
         likelihood = posterior.likelihood if likelihood is None else likelihood_named(likelihood).name
         self.model = model
         self.training = model.training
-        estimator = self._requested.chosen(model, form, None, origin.outputs)
+        # Whether classes make one decision or several shows only in a call.
+        is_classes = likelihood is not None and likelihood_named(likelihood).couples_outputs
+        estimator = self._requested.chosen(model, form, None, None if is_classes else origin.outputs)
         self.pipeline = Pipeline(posterior, estimator, Readout(output, likelihood, class_dim, origin.readout))
         self.register_state_dict_post_hook(_add_calibration)
         self.register_load_state_dict_pre_hook(_take_calibration)

@@ -16,6 +16,7 @@ from uqkernels.calibration.layers import fit_layers
 from uqkernels.calibration.result import Calibration
 from uqkernels.calibration.search import Search
 from uqkernels.engines.linearization import differentiating
+from uqkernels.estimators.margin import fitted_bulk
 from uqkernels.likelihoods import likelihood_named
 from uqkernels.pipeline import Derived, Pipeline
 from uqkernels.prediction.predictives import predictive
@@ -59,12 +60,14 @@ def calibrate(pipeline: Pipeline, model: nn.Module, data: Data, layer_steps: int
         layer_scales, logs, held_out = fit_layers(first, search, logs, names, model, data, layer_steps)
         search, place, logs = searched(held_out.sample, True, logs)
 
+    sums = [x[(place or 0) % len(x)] for each in data.gathered(first.bulk_sums) for x in each]
     found = Calibration(
         float(logs[0].exp()),
         layer_scales,
         float(logs[1].exp()) if likelihood.has_logits else 1.0,
         search.noise_var(logs),
         prior_precision=None if place is None else held_out.priors[place],
+        bulk=fitted_bulk(torch.stack(sums).sum(0)) if sums else None,
         plain_nll=plain.mean_nll(alone) if likelihood.has_noise else plain_total / count,
     )
     pipeline = replace(pipeline, calibration=found)

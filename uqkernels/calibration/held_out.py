@@ -36,6 +36,7 @@ class HeldOut:
         priors: the prior precisions to choose from, if the form knows its own.
         sample, plain: the decisions with their noise, and those of the model alone.
         totals: the number of decisions, and the sum of the plain model's NLL.
+        bulk_sums: those of each batch's `Family`.
     """
 
     def __init__(self, pipeline: Pipeline, model: nn.Module, data: Data) -> None:
@@ -50,6 +51,7 @@ class HeldOut:
             Sample(self._likelihood, data, 1),
         )
         self.totals = torch.zeros(2, dtype=torch.float64, device="cpu")
+        self.bulk_sums: list[Tensor] = []
         self._kept: list[Kept] = []
         self._size = self._examples = self._decisions = 0
 
@@ -75,11 +77,8 @@ class HeldOut:
             return found[0][1]
 
         request = replace(request, layer_scales=scales, sink=request.sink and select)
-        family = (
-            estimator.by_prior(request, self.priors)
-            if self.priors
-            else Family.of([estimator.estimate(request)])
-        )
+        family = estimator.by_prior(request, self.priors)
+        self.bulk_sums += [] if family.bulk_sums is None else [family.bulk_sums]
         is_summarized, mean = bool(found), family.mean.detach()
         selection, targets = found[0][1] if found else select(mean), found[0][0]
         if (
@@ -129,8 +128,8 @@ class HeldOut:
                 request = pipeline.request(self._model, *kept.source)
                 yield pipeline.for_call(request).estimate(request), kept
             else:
-                form = pipeline.request(self._model, (), {}).form
-                yield pipeline.calibrated(kept.source.estimate(place or 0, form)), kept
+                request = pipeline.request(self._model, (), {})
+                yield pipeline.calibrated(kept.source.estimate(place or 0, request)), kept
 
     def _numbered(self, targets: Tensor) -> Targets:
         def numbers(first: int, count: int) -> Tensor:

@@ -12,6 +12,7 @@ from uqkernels.prediction.conformal import Quantiles
 from uqkernels.prediction.risks import RiskCurve
 
 _NUMBERS = ("scale", "temperature", "nll", "prior_precision", "plain_nll", "temperature_nll")
+_TENSORS = ("noise_var", "bulk")
 _TABLES = {"risks": RiskCurve, "quantiles": Quantiles}
 
 
@@ -30,6 +31,7 @@ class Calibration:
         quantiles: the held-out scores, which `Prediction.interval` and `prediction_set` read.
         plain_nll: that of the model alone. For "regression" it has the best constant noise.
         temperature_nll: for classes and labels, that of the model with the best temperature.
+        bulk: for "margin", the a and b with which the variance away from the margin follows that along it.
     """
 
     scale: float = 1.0
@@ -43,6 +45,7 @@ class Calibration:
     quantiles: Quantiles | None = None
     plain_nll: float = math.nan
     temperature_nll: float = math.nan
+    bulk: Tensor | None = None
 
     def __repr__(self) -> str:
         found = {
@@ -67,7 +70,7 @@ class Calibration:
 
 
 def as_tensors(calibration: Calibration) -> dict[str, Tensor]:
-    flat: dict[str, Any] = {x: getattr(calibration, x) for x in (*_NUMBERS, "noise_var")}
+    flat: dict[str, Any] = {x: getattr(calibration, x) for x in (*_NUMBERS, *_TENSORS)}
     flat |= {f"layer_scales.{site}": x for site, x in calibration.layer_scales.items()}
     for name in _TABLES:
         if (table := getattr(calibration, name)) is not None:
@@ -86,4 +89,5 @@ def from_tensors(flat: Mapping[str, Tensor]) -> Calibration:
     found: dict[str, Any] = {name: float(flat[name]) for name in _NUMBERS if name in flat}
     found |= {name: kind(**table) for name, kind in _TABLES.items() if (table := under(f"{name}."))}
     layer_scales = {site: float(x) for site, x in under("layer_scales.").items()}
-    return Calibration(**found, layer_scales=layer_scales, noise_var=under("noise_var").get(""))
+    found |= {name: under(name).get("") for name in _TENSORS}
+    return Calibration(**found, layer_scales=layer_scales)

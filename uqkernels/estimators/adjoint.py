@@ -41,8 +41,8 @@ class Adjoint(Estimator):
             return replace(self, top_k=None)
         if not self.is_chosen:
             raise ValueError(
-                'method="adjoint" would take a backward pass through the whole sequence for each word of the '
-                'vocabulary, at every step. Use method="tangents", which estimates the same variance.'
+                f'method="{self.name}" would take backward passes through the whole sequence at every step. '
+                'Use method="tangents", which estimates the same variance.'
             )
         return Tangents(self.num_samples, None, self.seed, self.default_samples)
 
@@ -55,18 +55,21 @@ class Adjoint(Estimator):
 
     @differentiating()
     def by_prior(self, request: Request, priors: Sequence[float]) -> Family:
-        form, jacobian = request.form, jacobian_at(request.form.subspace, request.call)
-        mean = jacobian.mean
-        if self.top_k is None and mean.numel() and isinstance(jacobian, Head) and form.has_closed_form:
+        return self._by_prior(request, jacobian_at(request.form.subspace, request.call), priors)
+
+    def _by_prior(self, request: Request, jacobian: Jacobian, priors: Sequence[float]) -> Family:
+        form, mean = request.form, jacobian.mean
+        has_priors = bool(priors) and self.top_k is None and mean.numel()
+        if has_priors and isinstance(jacobian, Head) and form.has_closed_form:
             head = jacobian.by_decision()
             return Family(
                 mean,
                 lambda rows, chosen: form.by_prior(head.of_rows(rows), chosen, priors),
-                lambda _, form: self._estimate(replace(request, form=form), jacobian),
+                lambda _, calibrated: self._estimate(replace(request, form=calibrated.form), jacobian),
                 mean.numel() + head.features.numel(),
             )
         chosen = _positions(mean)
-        if self.top_k is None and mean.numel() and chosen.shape[1] <= MAX_JOINT_OUTPUTS:
+        if has_priors and chosen.shape[1] <= MAX_JOINT_OUTPUTS:
             with without_autocast(mean.device):
                 each = form.covariances(jacobian, _units(mean, chosen), priors)
             if each is not None:

@@ -1,21 +1,29 @@
 """The methods by name, and the rule by which "auto" chooses among them."""
 
+import contextlib
 import math
 from dataclasses import asdict, replace
 from typing import Any
 
 from torch import nn
 
+from uqkernels.engines.adjoint.engine import Recording
 from uqkernels.estimators.adjoint import Adjoint
 from uqkernels.estimators.base import Estimator, Request
+from uqkernels.estimators.margin import Margin, is_one_decision
 from uqkernels.estimators.moments import MomentPropagation
 from uqkernels.estimators.monte_carlo import MonteCarlo, draws_noise, is_linear_in_inputs, ordinary_pass
 from uqkernels.estimators.tangents import Tangents
 from uqkernels.forms.base import Form
+from uqkernels.likelihoods import LIKELIHOODS
 from uqkernels.prediction.estimate import Estimate, examples_and_outputs
+from uqkernels.tracing.caches import GivenCaches
 from uqkernels.tracing.call import Call
+from uqkernels.tracing.errors import UnsupportedOpError
 
-_METHODS: dict[str, type[Estimator]] = {x.name: x for x in (MomentPropagation, Adjoint, Tangents, MonteCarlo)}
+_METHODS: dict[str, type[Estimator]] = {
+    x.name: x for x in (MomentPropagation, Margin, Adjoint, Tangents, MonteCarlo)
+}
 
 
 class Auto(Estimator):
@@ -33,6 +41,12 @@ class Auto(Estimator):
             return self._as(Adjoint)
         if not form.subspace.shapes and draws_noise(model):
             return self._as(MonteCarlo)
+        if call is not None and (recording := _recorded(call, form)):
+            is_margin = is_one_decision(recording.mean) and not call.reading.objection
+            outputs = examples_and_outputs(recording.mean)[1]
+            chosen = self._as(Margin) if is_margin else self.chosen(model, form, None, outputs)
+            call.recording = recording if isinstance(chosen, Adjoint) else None
+            return chosen
         if outputs is None and call is not None:
             with ordinary_pass(call) as run:
                 outputs = examples_and_outputs(first := run())[1]
@@ -53,6 +67,16 @@ class Auto(Estimator):
 
     def _as(self, method: type[Estimator]) -> Estimator:
         return method(**asdict(self) | {"is_chosen": True})
+
+
+def _recorded(call: Call, form: Form) -> Recording | None:
+    """Where the call may be one for "margin", its pass, which that method then need not repeat."""
+    likelihood, subspace = LIKELIHOODS.get(call.readout.likelihood or ""), form.subspace
+    is_classes = likelihood is not None and likelihood.couples_outputs
+    if is_classes and subspace.shapes and form.has_covariance and not isinstance(call.caches, GivenCaches):
+        with contextlib.suppress(UnsupportedOpError):  # Another method may serve, or else say why not.
+            return Recording(call, repeats=True)
+    return None
 
 
 def for_call(estimator: Estimator, call: Call) -> Estimator:
@@ -82,6 +106,10 @@ def estimator_for(method: str | Estimator, form: Form, **options: Any) -> Estima
         raise ValueError(f"this posterior serves method {served}, not {estimator.name!r}")
     if estimator.num_samples is not None and not isinstance(estimator, (Auto, Tangents, MonteCarlo)):
         raise ValueError(f'num_samples is for method="tangents" or "mc": "{estimator.name}" draws no samples')
-    if estimator.top_k is not None and not isinstance(estimator, (Auto, Adjoint)):
+    if estimator.directions is not None and (estimator.top_k or not isinstance(estimator, (Auto, Margin))):
+        raise ValueError('directions is for method="margin", which takes no top_k')
+    if estimator.top_k is not None and (
+        estimator.name == Margin.name or not isinstance(estimator, (Auto, Adjoint))
+    ):
         raise ValueError(f'top_k is for method="adjoint": "{estimator.name}" gives all outputs at one cost')
     return estimator

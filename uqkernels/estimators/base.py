@@ -38,6 +38,7 @@ class Request:
         moments: keeps what the moments engine derives from the weights, from call to call.
         layer_scales: those of a calibration.
         sink: from the mean, makes what takes the draws if they are too many to keep.
+        bulk: that of a calibration, for "margin".
     """
 
     call: Call
@@ -46,6 +47,7 @@ class Request:
     moments: MomentsEngine
     layer_scales: Scales | None = None
     sink: Callable[[Tensor], Sink] | None = None
+    bulk: Tensor | None = None
 
     @property
     def applied(self) -> Likelihood | None:
@@ -59,14 +61,16 @@ class Family(NamedTuple):
     Attributes:
         covariances: for some rows of the last dimension, those of the outputs chosen in each, for each
             prior. It is None for a single estimate.
-        estimate: for the number of a prior, and the form under that prior.
+        estimate: for the number of a prior, and a request of the calibrated predictor, which has that prior.
         size: the elements that all this holds.
+        bulk_sums: for "margin", a row for each prior, from whose totals the bulk is fitted.
     """
 
     mean: Tensor
     covariances: Callable[[Tensor, Tensor], list[Covariance]] | None
     estimate: Callable[[int, Any], Estimate]
     size: int
+    bulk_sums: Tensor | None = None
 
     def only(self) -> Estimate:
         return self.estimate(0, None)
@@ -105,6 +109,7 @@ class Estimator(ABC):
     seed: int = 0
     default_samples: int = 32
     is_chosen: bool = False
+    directions: int | None = None
 
     @property
     def count(self) -> int:

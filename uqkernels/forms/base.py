@@ -11,6 +11,7 @@ from uqkernels._core.locks import cached_property
 from uqkernels._core.precision import without_autocast
 from uqkernels._core.trees import find, replace
 from uqkernels.covariances import Covariance
+from uqkernels.engines.adjoint.last_product import LastProduct
 from uqkernels.engines.tangents.dual import SAMPLES_PER_PASS, LazyDual
 from uqkernels.jacobians.jacobian import Head, Jacobian
 from uqkernels.jacobians.subspace import Subspace
@@ -69,6 +70,10 @@ class Form(ABC):
     def factors(self, head: Head) -> Covariance | None:
         """The covariance of all outputs of such a head, if it has a smaller form than whole blocks."""
         return None
+
+    def of_product(self, product: LastProduct) -> list[Covariance]:
+        """The terms that a last layer's own weight and bias add, if the other parameters are independent."""
+        return []
 
     def independent(self) -> Mapping[str, Variance] | None:
         """The variance of each parameter by name, if all elements are independent."""

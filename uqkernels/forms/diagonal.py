@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from uqkernels._core.precision import variance_dtype
+from uqkernels.covariances import Covariance, Independent
 from uqkernels.engines.adjoint.covariance import covariance
 from uqkernels.engines.adjoint.grams import InputGrams
+from uqkernels.engines.adjoint.last_product import LastProduct
 from uqkernels.engines.tangents.dual import SAMPLES_PER_PASS, LazyDual
 from uqkernels.forms.base import Form
 from uqkernels.jacobians.jacobian import Jacobian
@@ -49,6 +51,16 @@ class Diagonal(Form):
         for name, gradients, first, examples in jacobian.gradients(cotangents):
             cov[first : first + examples] += covariance(gradients, variances[name], examples, grams).to(cov)
         return cov
+
+    def of_product(self, product: LastProduct) -> list[Covariance]:
+        tables = []
+        for name, features in product.features.items():
+            var = self.variances[name]
+            if isinstance(var, RankOne):
+                tables.append(torch.outer(features.to(var.rows).square() @ var.columns, var.rows))
+            else:
+                tables.append(features.to(var).square() @ var.reshape(len(var), -1).T)
+        return [Independent(sum(tables[1:], tables[0]))] if tables else []
 
     def independent(self) -> Mapping[str, Variance]:
         return self.variances

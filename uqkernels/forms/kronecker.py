@@ -10,6 +10,7 @@ from uqkernels._core.memory import parts
 from uqkernels.covariances import Blocks, Covariance, Factors, Independent
 from uqkernels.engines.adjoint.covariance import covariance
 from uqkernels.engines.adjoint.gradients import Gradient, Lookup, Outer, Stacked, factored, outers, whole
+from uqkernels.engines.adjoint.last_product import LastProduct
 from uqkernels.forms.base import Form, under_prior
 from uqkernels.jacobians.jacobian import Head, Jacobian
 from uqkernels.ops.noise import normals
@@ -65,8 +66,14 @@ class Kronecker(Form):
         return _times(head.features.flatten(0, 1).to(var), right).square()
 
     def factors(self, head: Head) -> Covariance:
-        left, _, var = self.blocks[head.name]
-        table = self.squared_features(head) @ var.T
+        return self._of_rows(head.name, head.features[:, 0])
+
+    def of_product(self, product: LastProduct) -> list[Covariance]:
+        return [self._of_rows(*x) for x in product.features.items()]
+
+    def _of_rows(self, name: str, features: Tensor) -> Covariance:
+        left, right, var = self.blocks[name]
+        table = _times(features.to(var), right).square() @ var.T
         return Independent(table) if left is None else Factors(table, left)
 
     def head_variances(self, head: Head) -> Tensor:

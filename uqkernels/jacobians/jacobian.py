@@ -14,6 +14,7 @@ from uqkernels._core.precision import widened, without_autocast
 from uqkernels._core.torch_internals import is_fake
 from uqkernels.engines.adjoint.engine import Recording
 from uqkernels.engines.adjoint.gradients import Gradient, Outer, Stacked, total, whole
+from uqkernels.engines.adjoint.last_product import LastProduct
 from uqkernels.engines.tangents.dual import Dual, LazyDual
 from uqkernels.engines.tangents.engine import push_forward
 from uqkernels.jacobians.last_layer import HeadTracker, LastLayerSearch, Product
@@ -70,6 +71,10 @@ class Jacobian(ABC):
     def widest(self) -> int:
         """The most elements that a cotangent's gradient has on its way back."""
         return self.mean.numel()
+
+    def last_product(self) -> LastProduct | None:
+        """The product through which all other parameters reach an output of one row per example."""
+        return None
 
     @abstractmethod
     def tangents(
@@ -152,7 +157,11 @@ class Network(Jacobian):
 
     @cached_property
     def _recording(self) -> Recording:
-        return Recording(self._call)
+        recording, self._call.recording = self._call.recording, None
+        return recording or Recording(self._call)
+
+    def last_product(self) -> LastProduct | None:
+        return self._recording.last_product
 
     @property
     def mean(self) -> Tensor:  # type: ignore[override]

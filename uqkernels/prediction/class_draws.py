@@ -8,7 +8,6 @@ are innermost in memory, as loops over a few classes would not vectorize.
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -17,7 +16,7 @@ from torch.nn import functional as F
 from torch.quasirandom import SobolEngine
 
 from uqkernels._core.precision import widened, without_autocast
-from uqkernels.covariances import Certain, Covariance, Factors, deviation
+from uqkernels.covariances import Blocks, Certain, Covariance, Independent, deviation
 from uqkernels.prediction.pieces import in_pieces
 
 _NODES, _REACH, _KNEE = 64, 8.0, 4.0
@@ -66,30 +65,28 @@ def from_margin(mean: Tensor, var: Tensor) -> Source:
 
 def from_gaussian(mean: Tensor, covariance: Covariance, indices: Tensor | None, seed: int) -> Source:
     """Logits [rows, C]. `indices` [rows, K] names those that `covariance` is of. With None, it is of all."""
-    classes, table = mean.shape[1], covariance.table.to(mean.dtype)
+    classes = mean.shape[1]
     if isinstance(covariance, Certain):
         return from_samples(mean[None], mean.shape)
-
-    def live(table: Tensor, mean: Tensor, indices: Tensor | None = None) -> Covariance:
-        is_live = (mean if indices is None else mean.gather(1, indices)) != -math.inf
-        return replace(covariance, table=table).where(is_live)
-
-    if classes == 2 and indices is None and not isinstance(covariance, Factors):
-        x = live(table, mean).table
+    if classes == 2 and indices is None and isinstance(covariance, (Blocks, Independent)):
+        x = covariance.where(mean != -math.inf).table.to(mean.dtype)
         var = (x[:, 0, 0] + x[:, 1, 1] - 2 * x[:, 0, 1]).clamp(min=0) if x.dim() == 3 else x.sum(1)
         return from_margin(mean[:, 1] - mean[:, 0], var)
     count = min(max(2**18 >> (classes - 1).bit_length(), _FEWEST_DRAWS), _MOST_DRAWS)
-    normals = standard_normals(count, table.shape[1], seed).to(mean)
+    with without_autocast(mean.device):
+        tables, sampled = covariance.sampler(lambda size: standard_normals(count, size, seed).to(mean))
 
-    def draw(table: Tensor, mean: Tensor, indices: Tensor | None = None) -> Draws:
+    def draw(mean: Tensor, places: Tensor, *tables: Tensor) -> Draws:
+        is_live = (mean if indices is None else mean.gather(1, places)) != -math.inf
         with without_autocast(mean.device):
-            noise = live(table, mean, indices).noise(normals)
+            noise = sampled(is_live, *(x.to(mean.dtype) for x in tables))
         if indices is not None:
-            places = indices[..., None].expand_as(noise)
-            noise = noise.new_zeros(len(mean), classes, count).scatter(1, places, noise)
+            noise = noise.new_zeros(len(mean), classes, count).scatter(
+                1, places[..., None].expand_as(noise), noise
+            )
         return _equal((mean[..., None] + noise).log_softmax(1).mT)
 
-    return Source(draw, count * classes, (table, mean) if indices is None else (table, mean, indices))
+    return Source(draw, count * classes, (mean, mean if indices is None else indices, *tables))
 
 
 def standard_normals(count: int, size: int, seed: int) -> Tensor:

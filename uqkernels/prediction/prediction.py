@@ -6,12 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from uqkernels._core import torch_internals
-from uqkernels.likelihoods import (
-    Multilabel,
-    as_tensor,
-    likelihood_named,
-    with_classes_last,
-)
+from uqkernels._core.precision import without_autocast
+from uqkernels.likelihoods import Multilabel, as_tensor, likelihood_named, with_classes_last
 from uqkernels.prediction.conformal import Quantiles
 from uqkernels.prediction.estimate import Estimate
 from uqkernels.prediction.predictives import Predictive, predictive
@@ -28,12 +24,13 @@ class Prediction:
     labels or numbers get NaN.
 
     Attributes:
-        mean: the expected output, in the output's shape and dtype. For "adjoint" and "tangents", that is
+        mean: the expected output, in the output's shape and dtype. For the linearized methods, that is
             the model's ordinary output.
         var: its variance from uncertain parameters and inputs, in float32 or wider. It does not include
             observation noise. Outside `top_k` it is NaN.
         cov: [B, K, K], the covariance within each example of the K elements of `mean.flatten(1)`, or of
             those that `indices` names. It is None for "moments", and for K above 128 without `top_k`.
+            "margin" has it for any K, and forms it when it is read.
         indices: with `top_k`, the [B, ..., top_k] indices of the largest means, along `class_dim`.
         likelihood: "classification", "multilabel", "regression" or "heteroscedastic".
         noise_var: for "regression", the variance of the observation noise.
@@ -156,7 +153,7 @@ class Prediction:
                 f"{method} needs to know what the output means: give the Predictor likelihood="
                 '"classification", "multilabel", "regression" or "heteroscedastic"'
             )
-        output = Estimate(self.mean, self.var, self.cov, self.indices, self.samples, self.factors)
+        output = Estimate(*(vars(self)[name] for name in Estimate._fields))
         output = output.with_classes_at(-1, self.class_dim) if self.class_dim else output
         temperature = self.temperature if is_tempered else None
         return predictive(self.likelihood, output, self.noise_var, self.seed, temperature)
@@ -170,6 +167,22 @@ class Prediction:
             targets = with_classes_last(as_tensor(targets), mean.shape, self.class_dim)
             mean = mean.movedim(self.class_dim, -1)
         return likelihood_named(self.likelihood).targets(mean, targets)
+
+
+class FactoredPrediction(Prediction):
+    """One whose `cov` is formed from its `factors`, each time that it is read."""
+
+    @property
+    def cov(self) -> Tensor:
+        with without_autocast(self.mean.device):
+            return self.factors.whole()
+
+    @cov.setter
+    def cov(self, _: Any) -> None:
+        vars(self)["cov"] = None
+
+    def __repr__(self) -> str:
+        return repr(Prediction(**vars(self)))
 
 
 def _check_level(level: float) -> None:

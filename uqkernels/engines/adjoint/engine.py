@@ -11,6 +11,7 @@ from uqkernels._core.trees import find
 from uqkernels.engines.adjoint import autograd, products, views, zeros
 from uqkernels.engines.adjoint.gradients import Gradient, Split, total
 from uqkernels.engines.adjoint.graph import Node, Recorded, record, sweep
+from uqkernels.engines.adjoint.last_product import LastProduct, ProductWatch
 from uqkernels.engines.linearization import LinearizedTrace, differentiating
 from uqkernels.tracing.call import Call
 from uqkernels.tracing.composites import norm_then_affine
@@ -41,15 +42,20 @@ class AdjointTrace(LinearizedTrace):
 class Recording:
     """A forward pass, through which gradients can be taken back to the call's uncertain tensors."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, *, repeats: bool = False) -> None:
         with differentiating():
             parameters = {id(x): Recorded(x) for x in call.parameters.values()}
             inputs = {key: Recorded(x.mean) for key, x in call.inputs.items()}
-            result = AdjointTrace(call.model, parameters, RULES).run(call, inputs)
+            watch = ProductWatch()
+            result = AdjointTrace(call.model, parameters, RULES | watch.rules()).run(
+                call, inputs, repeats=repeats
+            )
             self.mean: Tensor = mean_of(result).clone()
         self._names: dict[Node, Any] = {parameters[id(x)].node: name for name, x in call.parameters.items()}
         self._names |= {x.node: key for key, x in inputs.items()}
         self._root = result.node if isinstance(result, Recorded) and self.mean.numel() else None
+        with differentiating():
+            self.last_product = watch.found(self._root, self.mean, self._names)
 
     def widest(self) -> int:
         """The elements of the largest tensor that was recorded, apart from the leaves."""
