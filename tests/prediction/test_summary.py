@@ -9,8 +9,10 @@ from torch import nn
 from torch.testing import assert_close
 
 import uqkernels as uq
+from uqkernels.covariances import Independent
 from uqkernels.estimators import sample_moments
 from uqkernels.prediction import summary
+from uqkernels.prediction.estimate import Estimate
 from uqkernels.prediction.summary import SoftmaxSummary
 
 
@@ -79,3 +81,10 @@ def test_a_prediction_reads_it_as_it_would_read_the_draws(method, scale, tempera
     assert_close(got.log_likelihood(y), kept.log_likelihood(y))
     assert_close(got.loss(y), kept.loss(y), equal_nan=True)
     assert_close((got.mean, got.var), (kept.mean, kept.var))
+
+
+def test_a_vocabulary_s_variances_are_held_once_when_scaled():
+    var = torch.rand(2, 3, 7)
+    estimate = Estimate(torch.randn(2, 3, 7), var, factors=Independent(var.view(6, 7))).scaled(3).tempered(2)
+    assert_close(estimate.var, 0.75 * var)
+    assert estimate.var.data_ptr() == estimate.factors.table.data_ptr()

@@ -41,6 +41,7 @@ def gaussian_moments(pieces: Iterable[tuple[Tensor, Tensor]], count: int, reques
         if samples is not None:
             torch.add(mean, piece.to(samples.dtype), out=samples[first : first + len(piece)])
         first += len(piece)
+        del piece  # Or it would stand beside the next one.
     estimate = sums.estimate(mean, count)._replace(samples=samples)
     if size == 1 and samples is not None:
         return estimate._replace(factors=Independent(estimate.var.reshape(-1, 1)))

@@ -27,7 +27,9 @@ class Tangents(Estimator):
         def pieces() -> Iterator[tuple[Tensor, Tensor]]:
             for parameters, inputs, count in perturbations(request.form, request.call, self.seed, self.count):
                 output = jacobian.tangents(parameters, inputs, count, repeats=count < self.count)
-                yield from ((output.mean, piece) for _, piece in output.pieces())
+                for _, piece in output.pieces():
+                    yield output.mean, piece
+                    del piece
                 del output
 
         estimate = gaussian_moments(pieces(), self.count, request)

@@ -79,10 +79,13 @@ class Estimate(NamedTuple):
         )
 
     def _times(self, factor: Tensor | float) -> "Estimate":
+        factors = self.factors.times(factor) if isinstance(self.factors, Covariance) else self.factors
+        # Independent factors are the variances again, and for a vocabulary too large to hold twice.
+        is_var = isinstance(factors, Independent)
         return self._replace(
-            var=self.var * factor,
+            var=factors.table.to(self.var).reshape(self.var.shape) if is_var else self.var * factor,
             cov=None if self.cov is None else Blocks(self.cov).times(factor).table,
-            factors=self.factors.times(factor) if isinstance(self.factors, Covariance) else self.factors,
+            factors=factors,
         )
 
 
