@@ -21,7 +21,9 @@ def assert_as_released(name, prediction):
 @pytest.mark.parametrize("name", ["Predictor", "MeanNetwork", "TemperatureScaling", "Streamlining"])
 def test_a_calibrated_file(name):
     cls = getattr(uq.baselines, name, uq.Predictor)
-    assert_as_released(name, cls.load(STORED / f"v1_calibrated_{name}.safetensors", fixed_model())(X))
+    predictor = cls.load(STORED / f"v1_calibrated_{name}.safetensors", fixed_model())
+    assert not predictor.pipeline.estimator.is_fast
+    assert_as_released(name, predictor(X))
 
 
 def test_a_state_dict():
@@ -29,6 +31,7 @@ def test_a_state_dict():
     posterior = uq.DiagonalPosterior.relative(model, 0.2)
     predictor = uq.Predictor(model, posterior, "moments", likelihood="classification")
     predictor.load_state_dict(load_file(STORED / "v1_state_dict.safetensors"))
+    assert not predictor.pipeline.estimator.is_fast
     assert_as_released("state_dict", predictor(X))
 
 

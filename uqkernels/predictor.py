@@ -59,6 +59,8 @@ class Predictor(nn.Module):
         top_k: for "adjoint", describe only this many of the largest outputs along `class_dim`.
         directions: for "margin", the backward passes. The default is 2, and 1 after `calibrate`. With as
             many as there are classes, it is "adjoint".
+        precision: "full" is the arithmetic as written, and "fast" allows shortcuts of bounded error. The
+            default is "full" for "adjoint" and "mc", and "fast" for the methods that are estimates anyway.
         class_dim: the output's dimension of classes. By default the last layer and the targets show it.
         check_weights: with False, a posterior that was fitted at other weights than the model's is accepted.
     """
@@ -77,6 +79,7 @@ class Predictor(nn.Module):
         seed: int = 0,
         top_k: int | None = None,
         directions: int | None = None,
+        precision: str | None = None,
         class_dim: int | None = None,
         check_weights: bool = True,
     ) -> None:
@@ -95,7 +98,9 @@ class Predictor(nn.Module):
         self._settings: dict[str, Any] = {"method": method, "likelihood": likelihood, **options}
         self._posterior, posterior = posterior, posterior or Posterior(Diagonal.of({}))
         form, origin = posterior.form, posterior.origin
-        self._requested = estimator_for(method, form, default_samples=origin.num_samples, **options)
+        self._requested = estimator_for(
+            method, form, precision, default_samples=origin.num_samples, **options
+        )
         form.subspace.parameters(model)
         check_fitted_weights(origin.weights if check_weights else {}, model)
         if likelihood is not None and posterior.likelihood not in (None, likelihood):
@@ -178,6 +183,7 @@ class Predictor(nn.Module):
         state = {
             "settings": self._settings,
             "method": self.pipeline.estimator.name,
+            "precision": self.pipeline.estimator.precision,
             "has_output": self.pipeline.readout.output is not None,
             "class_dim": self.pipeline.readout.class_dim,
             "model": fingerprint(self.model),
@@ -213,6 +219,8 @@ class Predictor(nn.Module):
             # The model was checked as it was saved, and may have trained on since the fit.
             settings |= {"posterior": unpacked(state["posterior"]), "check_weights": False}
         predictor = cls(model, output=output, class_dim=state.get("class_dim"), **settings)
+        # Format 1 has no precision, and took no shortcut.
+        predictor._requested = replace(predictor._requested, precision=state.get("precision", "full"))
         predictor._load(state["method"], state["calibration"])
         return predictor
 
@@ -240,6 +248,14 @@ class Predictor(nn.Module):
     def _load(self, method: str, flat: dict[str, Tensor] | None) -> None:
         if (estimator := self._requested.restored(method)) is None:
             raise ValueError(f'the state was calibrated for method="{method}", not "{self.method}"')
+        if flat and (was_fast := bool(flat.get("is_fast", False))) != estimator.is_fast:
+            precision = "fast" if was_fast else "full"
+            if estimator.precision is not None:
+                raise ValueError(
+                    f'the state was calibrated with precision="{precision}", not "{estimator.precision}". '
+                    "Leave precision out, and the Predictor takes that of the state."
+                )
+            estimator = replace(estimator, precision=precision)
         pipeline = replace(self.pipeline, estimator=estimator)
         if flat:
             pipeline = replace(
@@ -249,11 +265,10 @@ class Predictor(nn.Module):
 
 
 def _calibration_state(predictor: Predictor) -> dict[str, Tensor]:
-    return (
-        as_tensors(predictor.calibration) | predictor.pipeline.readout.state()
-        if predictor.calibration
-        else {}
-    )
+    if (pipeline := predictor.pipeline).calibration is None:
+        return {}
+    is_fast = torch.tensor(pipeline.estimator.is_fast, device="cpu")
+    return as_tensors(pipeline.calibration) | pipeline.readout.state() | {"is_fast": is_fast}
 
 
 # The calibration is not held in buffers, which `.half()` would round. Its keys name the method.

@@ -92,14 +92,19 @@ def for_call(estimator: Estimator, call: Call) -> Estimator:
 def for_one_graph(estimator: Estimator, form: Form) -> Estimator:
     """Where a program must be one graph, "auto" has only "moments" for noisy inputs."""
     is_free = isinstance(estimator, Auto) or (estimator.is_chosen and not isinstance(estimator, MonteCarlo))
-    return MomentPropagation(seed=estimator.seed) if is_free and not form.subspace.shapes else estimator
+    moments = MomentPropagation(seed=estimator.seed, precision=estimator.precision)
+    return moments if is_free and not form.subspace.shapes else estimator
 
 
-def estimator_for(method: str | Estimator, form: Form, **options: Any) -> Estimator:
+def estimator_for(method: str | Estimator, form: Form, precision: str | None, **options: Any) -> Estimator:
     """The method with these options, after checking that it can use them and serves the form."""
     methods: dict[str, type[Estimator]] = {Auto.name: Auto, **_METHODS}
     if not isinstance(method, Estimator) and method not in tuple(methods):
         raise ValueError(f"method must be one of {', '.join(map(repr, methods))}, got {method!r}")
+    if precision is not None:
+        if precision not in ("fast", "full"):
+            raise ValueError(f'precision must be "fast", "full" or None, got {precision!r}')
+        options["precision"] = precision
     estimator = replace(method if isinstance(method, Estimator) else methods[method](), **options)
     if not estimator.serves(form):
         served = " or ".join(repr(name) for name, x in _METHODS.items() if x().serves(form))

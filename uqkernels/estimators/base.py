@@ -16,6 +16,9 @@ from uqkernels.likelihoods import Likelihood
 from uqkernels.prediction.estimate import Estimate
 from uqkernels.tracing.call import Call
 
+# These are estimates anyway, so they take shortcuts unless they are told not to.
+_FAST_BY_DEFAULT = ("margin", "tangents", "moments")
+
 
 class Sink(Protocol):
     """Takes deviations, [S, *shape], and becomes the estimate's `factors`.
@@ -94,6 +97,7 @@ class Estimator(ABC):
     Attributes:
         default_samples: the posterior's number of draws, which stands for a `num_samples` of None.
         is_chosen: whether "auto" chose it, and not the user.
+        precision: "fast", "full", or None for the method's default.
         has_variance, has_temperature, has_layer_scales: what a calibration fits.
         tempers_mean: whether the temperature divides `mean` itself, and not only the logits of `probs`.
     """
@@ -110,6 +114,12 @@ class Estimator(ABC):
     default_samples: int = 32
     is_chosen: bool = False
     directions: int | None = None
+    precision: str | None = None
+
+    @property
+    def is_fast(self) -> bool:
+        """Whether it may take the shortcuts of docs/precision.md."""
+        return self.name in _FAST_BY_DEFAULT if self.precision is None else self.precision == "fast"
 
     @property
     def count(self) -> int:

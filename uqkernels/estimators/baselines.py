@@ -33,6 +33,7 @@ class Tempered(Mean):
 
 @dataclass(frozen=True)
 class Streamlined(MomentPropagation):
+    precision: str | None = "full"
     variant: Variant = MomentPropagation.variant
     has_layer_scales: bool = False  # type: ignore[misc]
 
