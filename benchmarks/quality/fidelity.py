@@ -76,17 +76,22 @@ def sentences(data, count=64):
     return Task(f"DistilBERT, {count} SST-2 sentences, logit margin", model, batches, margin, 0.05)
 
 
-def images(data, count=32):
+def photographs(data, count, size=IMAGE_SIZE):
+    """Random CIFAR-10 images, enlarged, and their labels."""
     stored = np.load(data / "cifar10_test10k_jpeg.npz")
     jpeg, offsets = stored["jpeg"], stored["offsets"]
     chosen = np.random.default_rng(0).choice(len(offsets) - 1, count, replace=False)
     decoded = (Image.open(io.BytesIO(jpeg[offsets[i] : offsets[i + 1]].tobytes())) for i in chosen)
-    pixels = np.stack([x.convert("RGB").resize((IMAGE_SIZE, IMAGE_SIZE), Image.BICUBIC) for x in decoded])
+    pixels = np.stack([x.convert("RGB").resize((size, size), Image.BICUBIC) for x in decoded])
     # The channel statistics of ImageNet, on which the model was trained.
     x = (torch.from_numpy(pixels) / 255 - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor(
         [0.229, 0.224, 0.225]
     )
-    batches = [{"pixel_values": part} for part in x.permute(0, 3, 1, 2).contiguous().split(BATCH)]
+    return x.permute(0, 3, 1, 2).contiguous(), torch.from_numpy(stored["y"][chosen]).long()
+
+
+def images(data, count=32):
+    batches = [{"pixel_values": part} for part in photographs(data, count)[0].split(BATCH)]
     model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
     title = f"ResNet-50, {count} CIFAR-10 images at {IMAGE_SIZE} pixels, logit of the predicted class"
     # At 0.05 its logits have an sd of 3 to 10, far outside the range in which it is linear.

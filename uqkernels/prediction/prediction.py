@@ -153,7 +153,8 @@ class Prediction:
                 f"{method} needs to know what the output means: give the Predictor likelihood="
                 '"classification", "multilabel", "regression" or "heteroscedastic"'
             )
-        output = Estimate(*(vars(self)[name] for name in Estimate._fields))
+        held_cov = vars(self)["cov"]  # A `FactoredPrediction` must not form its own.
+        output = Estimate(self.mean, self.var, held_cov, self.indices, self.samples, self.factors)
         output = output.with_classes_at(-1, self.class_dim) if self.class_dim else output
         temperature = self.temperature if is_tempered else None
         return predictive(self.likelihood, output, self.noise_var, self.seed, temperature)
