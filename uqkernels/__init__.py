@@ -1,7 +1,7 @@
 """Fused kernels that make uncertainty in neural networks cheap."""
 
 from uqkernels import baselines, metrics, nn, plots, reference
-from uqkernels.audit import Audit, audit
+from uqkernels.audit import Agreement, Audit, audit
 from uqkernels.backends.selection import active_backend, use_backend
 from uqkernels.calibration.result import Calibration
 from uqkernels.curvature.free_energy import Comparison, FreeEnergy
@@ -46,6 +46,7 @@ from uqkernels.tracing.errors import UnsupportedOpError
 __all__ = [
     "SWAG",
     "Activity",
+    "Agreement",
     "Audit",
     "Calibration",
     "Comparison",

@@ -3,16 +3,22 @@
 import functools
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from uqkernels._core import checks
 from uqkernels._core.data import Data
 from uqkernels.estimators.monte_carlo import MonteCarlo, ordinary_pass
+from uqkernels.likelihoods import likelihood_named
+from uqkernels.ops.variances import RankOne
+from uqkernels.pipeline import Derived, Pipeline
+from uqkernels.posteriors.diagonal import DiagonalPosterior
+from uqkernels.prediction.prediction import Prediction
 from uqkernels.predictor import Predictor
 
 _T = TypeVar("_T")
@@ -21,26 +27,53 @@ _T = TypeVar("_T")
 # factor of Monte Carlo's. Below the last figure, Monte Carlo's own order is too noisy to judge by.
 _RANK_SHARE, _SCALE_FACTOR, _LEAST_CEILING = 0.9, 1.25, 0.7
 _FEWEST_OUTPUTS = 8
+# Its probabilities may be this far off, beyond twice Monte Carlo's own error.
+_PROBABILITY = 0.01
 
 _MEANINGS = {
     "faithful": "the error bars agree with Monte Carlo in order and in size",
-    "miscalibrated": "the error bars have the wrong size",
+    "miscalibrated": "the error bars or the probabilities have the wrong size",
     "unfaithful": "the error bars put the outputs in the wrong order",
     "inconclusive": "Monte Carlo cannot order these outputs, so use more samples or more varied data",
 }
 
 
+class Agreement(NamedTuple):
+    """How some positive numbers agree with those that they stand for.
+
+    Attributes:
+        rank_correlation: Spearman's.
+        rank_ceiling: what the true numbers would score, given the noise of the reference.
+        ratio, low, high: the median of the ratios to the reference, and their 5% and 95% quantiles.
+    """
+
+    rank_correlation: float
+    rank_ceiling: float
+    ratio: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        order = f"rank correlation {self.rank_correlation:.2f} of about {self.rank_ceiling:.2f} possible"
+        return f"{order}, ratio {self.ratio:.2f} ({self.low:.2f} to {self.high:.2f})"
+
+
 @dataclass(frozen=True)
 class Audit:
-    """A comparison of standard deviations, over every output element that the predictor describes.
+    """A comparison with Monte Carlo. A field that does not apply is None.
 
     Attributes:
         method: the predictor's method.
-        verdict: "faithful", "miscalibrated", "unfaithful" or "inconclusive".
-        rank_correlation: Spearman's, with Monte Carlo.
-        rank_ceiling: what the true variances would score against a Monte Carlo run this noisy.
-        sd_ratio: the median of the predictor's standard deviation over Monte Carlo's.
+        verdict: "faithful", "miscalibrated", "unfaithful" or "inconclusive". For classes and labels it judges
+            the mutual information and the probabilities, and otherwise the standard deviations (sd).
+        rank_correlation, rank_ceiling, sd_ratio: as in an `Agreement`, for the sd of every described output.
         cost: the time of the predictor, in ordinary passes.
+        mutual_information: the agreement of each decision's.
+        probs_error, probs_noise: the mean total variation distance from Monte Carlo's probabilities, and
+            how much of it their own noise would explain.
+        precision: with precision="fast", how the sd agree with those of "full".
+        compression: how the sd agree with those from the `uncompressed` posterior, both at "full".
+        is_compressed: whether the predictor's posterior is.
     """
 
     method: str
@@ -49,74 +82,169 @@ class Audit:
     rank_ceiling: float
     sd_ratio: float
     cost: float
+    mutual_information: Agreement | None = None
+    probs_error: float | None = None
+    probs_noise: float | None = None
+    precision: Agreement | None = None
+    compression: Agreement | None = None
+    is_compressed: bool = False
 
     def __str__(self) -> str:
-        return (
-            f'method="{self.method}" is {self.verdict}: {_MEANINGS[self.verdict]}.\n'
-            f"  rank correlation  {self.rank_correlation:.2f} "
-            f"(Monte Carlo's noise allows about {self.rank_ceiling:.2f})\n"
-            f"  median sd ratio   {self.sd_ratio:.2f}\n"
-            f"  cost              {self.cost:.1f} ordinary passes"
-        )
+        order = f"rank correlation {self.rank_correlation:.2f} of about {self.rank_ceiling:.2f} possible"
+        unknown = "not measured: pass uncompressed=, the posterior as it was" * self.is_compressed
+        lines = {
+            "mutual information": self.mutual_information,
+            "probabilities": self.mutual_information
+            and f"off by {self.probs_error:.4f}, where Monte Carlo's own are off by {self.probs_noise:.4f}",
+            "sd": f"{order}, ratio {self.sd_ratio:.2f}",
+            'sd, "fast" to "full"': self.precision,
+            "sd, compressed to not": self.compression or unknown,
+            "cost": f"{self.cost:.1f} ordinary passes",
+        }
+        title = f'method="{self.method}" is {self.verdict}: {_MEANINGS[self.verdict]}.'
+        return "\n".join([title, *(f"  {name:<23}{x}" for name, x in lines.items() if x)])
 
 
-def audit(predictor: Predictor, loader: Iterable[Any], *, num_samples: int = 64, seed: int = 0) -> Audit:
-    """Compares a predictor's standard deviations with those of `num_samples` Monte Carlo passes.
+@torch.no_grad()
+def audit(
+    predictor: Predictor,
+    loader: Iterable[Any],
+    *,
+    num_samples: int = 64,
+    seed: int = 0,
+    uncompressed: DiagonalPosterior | None = None,
+) -> Audit:
+    """Compares a predictor's results with those of `num_samples` Monte Carlo passes.
 
     Args:
         loader: yields `(inputs, targets)` pairs, mappings of keyword arguments, or bare inputs. Targets and
             `labels` are not used. Tensors are moved to the model's device.
         seed: decides Monte Carlo's draws, which are new for each batch and differ from the predictor's.
+        uncompressed: the posterior whose `compress` gave the predictor's. Monte Carlo then samples this one.
     """
     if not isinstance(predictor, Predictor):
         raise TypeError(f"predictor must be a Predictor, got {type(predictor).__name__}")
     if checks.count("num_samples", num_samples) < 4:
         raise ValueError(f"num_samples must be at least 4, got {num_samples}")
+    form, model = predictor.pipeline.posterior.form, predictor.model
+    is_compressed = any(isinstance(x, RankOne) for x in (form.independent() or {}).values())
+    if uncompressed is not None and not (
+        is_compressed
+        and isinstance(uncompressed, DiagonalPosterior)
+        and uncompressed.form.subspace.shapes == form.subspace.shapes
+    ):
+        raise ValueError("uncompressed must be the DiagonalPosterior whose compress() gave the predictor's")
     seeds = torch.Generator().manual_seed(int(checks.count("seed", seed)))
-    data = Data(loader, predictor.model, labelled=False, distributed=False)
-    variances: list[Tensor] = []
+    counts = num_samples // 2, num_samples - num_samples // 2
+    found: dict[str, list[Tensor]] = defaultdict(list)
     spent = plain = 0.0
-    with torch.no_grad():
-        for args, kwargs, _ in data.batches("audit"):
-            request = predictor.pipeline.request(predictor.model, args, kwargs)
-            call = request.call.with_model(predictor.pipeline.estimator.sampled_model(request.call.model))
-            request = replace(request, call=call, likelihood=None, sink=None)
-            if not variances:
-                predictor(*args, **kwargs)  # Choices and caches of the first call are no part of the cost.
-            # Two independent halves, whose disagreement measures Monte Carlo's noise.
-            halves = []
-            for count in num_samples // 2, num_samples - num_samples // 2:
-                own_seed = int(torch.randint(2**62, (), generator=seeds, device="cpu"))
-                halves.append(MonteCarlo(count, seed=own_seed).estimate(request).var)
-            with ordinary_pass(call) as run:
-                plain += _timed(run)[1]
-            prediction, seconds = _timed(functools.partial(predictor, *args, **kwargs))
-            spent += seconds
-            dim = call.reading.class_dim
-            stacked = torch.stack([prediction.var.movedim(dim, -1), *halves])
-            if prediction.indices is not None:
-                indices = prediction.indices.movedim(dim, -1)
-                stacked = stacked.gather(-1, indices.expand(3, *indices.shape))
-            variances.append(stacked.reshape(3, -1).cpu().double())
-    return _judge(predictor.method, torch.cat(variances, 1), spent / plain)
+    for args, kwargs, _ in Data(loader, model, labelled=False, distributed=False).batches("audit"):
+        if not found:
+            predictor(*args, **kwargs)  # Choices and caches of the first call are no part of the cost.
+            twins = _twins(predictor.pipeline, uncompressed)
+        own, seconds = _timed(functools.partial(predictor, *args, **kwargs))
+        # Two independent halves, whose disagreement measures Monte Carlo's noise.
+        sampled = twins.get("uncompressed", predictor.pipeline)
+        draws = (
+            MonteCarlo(n, seed=int(torch.randint(2**62, (), generator=seeds, device="cpu"))) for n in counts
+        )
+        halves = [_sampled(sampled, x, model, args, kwargs) for x in draws]
+        call = sampled.request(model, args, kwargs).call
+        with ordinary_pass(call.with_model(sampled.estimator.sampled_model(call.model))) as run:
+            spent, plain = spent + seconds, plain + _timed(run)[1]
+        others = {name: _predicted(x, model, args, kwargs) for name, x in twins.items()}
+        for name, x in {"own": own, "first": halves[0], "second": halves[1], **others}.items():
+            found[name].append(_described(x.var, own))
+        if own.likelihood and likelihood_named(own.likelihood).has_logits:
+            found["decisions"].append(_decisions(own, halves, counts))
+    joined = {name: torch.cat(x, -1).cpu().double() for name, x in found.items()}
+    return replace(_judge(predictor.method, joined, spent / plain), is_compressed=is_compressed)
 
 
-def _judge(method: str, variances: Tensor, cost: float) -> Audit:
-    if not variances.isfinite().all():
+def _twins(pipeline: Pipeline, uncompressed: DiagonalPosterior | None) -> dict[str, Pipeline]:
+    """The pipeline without its shortcuts, and then without its compression too."""
+    full = replace(pipeline, estimator=replace(pipeline.estimator, precision="full"), derived=Derived())
+    twins = {"full": full} if pipeline.estimator.is_fast else {}
+    if uncompressed is not None:
+        twins["uncompressed"] = replace(full, posterior=uncompressed, derived=Derived())
+    return twins
+
+
+def _predicted(pipeline: Pipeline, model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Prediction:
+    request = pipeline.request(model, args, kwargs)
+    used = pipeline.for_call(request)
+    return used.prediction(used.estimate(request), request.call.reading)
+
+
+def _sampled(
+    pipeline: Pipeline, draws: MonteCarlo, model: nn.Module, args: tuple, kwargs: dict[str, Any]
+) -> Prediction:
+    """Of a calibration, the prior and the temperature say what is sampled. Its scale is what is judged."""
+    calibration = pipeline.calibration and replace(pipeline.calibration, scale=1.0)
+    reference = replace(pipeline, estimator=draws, calibration=calibration)
+    request = reference.request(model, args, kwargs)
+    call = request.call.with_model(pipeline.estimator.sampled_model(request.call.model))
+    likelihood = request.likelihood if request.likelihood and request.likelihood.has_logits else None
+    return reference.prediction(
+        draws.estimate(replace(request, call=call, likelihood=likelihood)), call.reading
+    )
+
+
+def _described(x: Tensor, own: Prediction) -> Tensor:
+    """The elements of an output that are within its `top_k`."""
+    return (x if own.indices is None else x.gather(own.class_dim or -1, own.indices)).flatten()
+
+
+def _decisions(own: Prediction, halves: list[Prediction], counts: tuple[int, int]) -> Tensor:
+    """[5, decisions]: the three mutual informations, and the errors of both sets of probabilities."""
+    # As a sample variance does, so few draws underestimate it.
+    information = [x.mutual_information() * (n / (n - 1)) for x, n in zip(halves, counts, strict=True)]
+    first, second = (x.probs() for x in halves)
+    gaps = (own.probs() - (first + second) / 2).abs(), (first - second).abs() / 2
+    if information[0].shape == first.shape:  # Each label is a decision.
+        return torch.stack([_described(x, own) for x in (own.mutual_information(), *information, *gaps)])
+    distances = (x.sum(own.class_dim or -1) / 2 for x in gaps)
+    return torch.stack([x.flatten() for x in (own.mutual_information(), *information, *distances)])
+
+
+def _judge(method: str, found: dict[str, Tensor], cost: float) -> Audit:
+    if not all(x.isfinite().all() for x in found.values()):
         raise ValueError("the predictor or Monte Carlo gave variances that are not finite")
-    if not variances.any():
+    own, first, second = (found[name] for name in ("own", "first", "second"))
+    if not (own.any() or first.any()):
         raise ValueError("nothing is uncertain: the predictor and Monte Carlo both give zero variance")
-    own, first, second = variances[:, variances.any(0)]
+    sd, verdict = _compared(own, first, second, 0.5)
+    changes: dict[str, Any] = {}
+    if "full" in found:
+        changes["precision"] = _compared(own, found["full"], found["full"], 0.5)[0]
+    if (whole := found.get("uncompressed")) is not None:
+        changes["compression"] = _compared(found.get("full", own), whole, whole, 0.5)[0]
+    if (decisions := found.get("decisions")) is not None and decisions[:3].any():
+        information, verdict = _compared(decisions[0], decisions[1], decisions[2], 1)
+        error, noise = decisions[3:].mean(1).tolist()
+        changes |= {"mutual_information": information, "probs_error": error, "probs_noise": noise}
+        if verdict != "unfaithful" and error > 2 * noise + _PROBABILITY:
+            verdict = "miscalibrated"
+    return Audit(method, verdict, sd.rank_correlation, sd.rank_ceiling, sd.ratio, cost, **changes)
+
+
+def _compared(own: Tensor, first: Tensor, second: Tensor, power: float) -> tuple[Agreement, str]:
+    """For variances, or what grows as they do, with two estimates of the truth. Ratios are to the `power`."""
+    is_uncertain = (own != 0) | (first != 0) | (second != 0)
+    own, first, second = (x[is_uncertain] for x in (own, first, second))
     truth = (first + second) / 2
-    rank, ratio = rank_correlation(own, truth), float((own / truth).sqrt().median())
+    rank, ratios = rank_correlation(own, truth), (own / truth).sort().values
+    ratio, low, high = (
+        float(ratios[int(q * (len(own) - 1))]) if len(own) else 1.0 for q in (0.5, 0.05, 0.95)
+    )
 
     # Spearman-Brown: halves that agree to r make a whole of reliability 2r / (1 + r). A score that is free
     # of noise correlates with it by the square root of that.
-    agreement = max(rank_correlation(first, second), 0.0)
-    ceiling = math.sqrt(2 * agreement / (1 + agreement))
+    halves = max(rank_correlation(first, second), 0.0)
+    ceiling = math.sqrt(2 * halves / (1 + halves))
     # Half the gap between the halves is one draw of the error of their mean.
     scale_noise = abs(float((first / second).log().nanmedian())) / 4
-    is_sized = ratio > 0 and abs(math.log(ratio)) <= math.log(_SCALE_FACTOR) + scale_noise
+    is_sized = ratio > 0 and abs(math.log(ratio)) / 2 <= math.log(_SCALE_FACTOR) + scale_noise
     can_order = ceiling >= _LEAST_CEILING and len(truth) >= _FEWEST_OUTPUTS
 
     if can_order and rank < _RANK_SHARE * ceiling:
@@ -125,7 +253,7 @@ def _judge(method: str, variances: Tensor, cost: float) -> Audit:
         verdict = "miscalibrated"
     else:
         verdict = "faithful" if can_order else "inconclusive"
-    return Audit(method, verdict, rank, ceiling, ratio, cost)
+    return Agreement(rank, ceiling, ratio**power, low**power, high**power), verdict
 
 
 def rank_correlation(a: Tensor, b: Tensor) -> float:

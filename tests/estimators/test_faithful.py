@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import uqkernels as uq
+from tests.engines.zoo import Net
 from tests.estimators.test_cost import peak_bytes
 from uqkernels._core import memory
 
@@ -51,6 +52,24 @@ def test_auto_covers_for_any_input_noise(name, sd, together):
     assert 0.9 < covered.mean() < 0.98
     assert covered.quantile(0.1) > 0.8
     assert 0.8 < ((high - low) / 3.92 / truth.std(0)).median() < 1.2
+
+
+@pytest.mark.parametrize("step", [torch.round, lambda x: x.floor() + x / 5, lambda x: x.long().float()])
+@pytest.mark.parametrize(("width", "sd"), [(1, 3), (1, 30), (300, 3)])
+def test_auto_sees_a_staircase(step, width, sd):
+    model = Net(lambda m, x: step(x) @ m.w, w=(width,)).eval()
+    for seed in range(5):
+        x = 100 + 10 * torch.randn(1, width)
+        truth = model(x + sd * torch.randn(2000, width)).std()
+        assert 0.6 < uq.Predictor(model, seed=seed)(uq.Moments(x, sd**2)).var.sqrt() / truth < 1.4
+
+
+@pytest.mark.parametrize(("name", "offset"), [("relu", 0), ("relu", 1), ("gelu", 0), ("gelu", 1), ("cnn", 1)])
+@pytest.mark.parametrize("sd", [1e-7, 1e-5, 1e-4, 1e-3])
+def test_rounding_is_not_taken_for_a_bend(name, sd, offset):
+    model, x = built(name, 8)
+    (predictor := uq.Predictor(model))(uq.Moments(offset * x, sd**2))
+    assert predictor.method == "adjoint"
 
 
 @pytest.mark.parametrize(("name", "cheap"), [("gelu", "adjoint"), ("many outputs", "tangents")])

@@ -99,37 +99,42 @@ def is_linear_in_inputs(call: Call, seed: int) -> bool:
     """Whether the inputs' noise is small enough to linearize, for every example.
 
     Along each of a few draws, the slope to a far point on one side is compared with that to a near point on
-    the other. They differ both where the model bends and where it saturates.
+    the other. They differ both where the model bends and where it saturates. A staircase, as of `round`,
+    looks straight from afar, so the steepest draw is also compared with two very short steps.
     """
     run = _Passes(call, None, half := _half_dtype(call))
     means = {key: widened(x.mean) if half else x.mean for key, x in call.inputs.items()}
+    digits = {key: 64 * torch.finfo(x.dtype).eps * x.abs() for key, x in means.items()}
+
+    def slope(steps: dict[int, Tensor], t: float) -> Tensor:
+        return deviations(run([], {key: means[key] + t * x for key, x in steps.items()}), centre) / t
+
+    def size(x: Tensor, rounding: Tensor | float = 0) -> Tensor:
+        x = (x.abs() - rounding).clamp_min(0).nan_to_num(math.inf).where(centre.isfinite(), 0)
+        return x.square().reshape(examples_and_outputs(centre)).sum(1)
+
     with _seeded(call.model, 0):
         centre = run([], {key: x.clone() for key, x in means.items()})
-        bends, slopes = torch.zeros_like(centre), torch.zeros_like(centre)
-        rounding = 16 * torch.finfo(centre.dtype).eps * centre.abs()
+        rounding = 16 * torch.finfo(centre.dtype).eps * centre.abs().nan_to_num(0, 0)
+        zero = torch.zeros_like(centre)
+        bends, slopes, steepest = size(zero), size(zero), (dict[int, Tensor](), zero)
         for n in range(_PROBES):
             steps = {
                 key: gaussian_noise(x.var, seed, call.streams[key], n, 1)[0] for key, x in call.inputs.items()
             }
             # Noise in an input's last digits is linear, and would be rounded.
-            steps = {
-                key: x.where(x.abs() > 64 * torch.finfo(x.dtype).eps * means[key].abs(), 0)
-                for key, x in steps.items()
-            }
-            far, near = (
-                deviations(run([], {key: means[key] + t * x for key, x in steps.items()}), centre) / t
-                for t in (1.5, -0.75)
-            )
-            bends += (
-                ((far - near).abs() - rounding)
-                .clamp_min(0)
-                .nan_to_num(math.inf)
-                .where(centre.isfinite(), 0)
-                .square()
-            )
-            slopes += ((far + near) / 2).square()
-    bend, slope = (x.reshape(examples_and_outputs(centre)).sum(1) for x in (bends, slopes))
-    return bool((bend <= _MOST_BEND * slope).all())
+            steps = {key: x.where(x.abs() > digits[key], 0) for key, x in steps.items()}
+            far, near = slope(steps, 1.5), slope(steps, -0.75)
+            bends, slopes = bends + size(far - near, rounding), slopes + size((far + near) / 2)
+            steepest = max(steepest, (steps, (far + 2 * near) / 3), key=lambda x: float(size(x[1]).sum()))
+        if not (bends <= _MOST_BEND * slopes).all():
+            return False
+        steps, secant = steepest
+        t = max([1e-3, *(float(4 * digits[key].norm() / x.norm()) for key, x in steps.items() if x.any())])
+        if not steps or not t < 0.25:
+            return True
+        error = sum(size(slope(steps, x) - secant, (rounding + rounding.mean()) / t) for x in (t, -t))
+    return bool((error <= _MOST_BEND * (size(secant) + slopes / _PROBES)).all())
 
 
 def _half_dtype(call: Call) -> torch.dtype | None:
