@@ -7,8 +7,16 @@
 
 namespace uq::UQ_ISA {
 
-// 6 x kVectors accumulators, a vector of x and a broadcast of g fill the registers.
-constexpr int kPanelRows = 6, kPackedRows = (kTileRows + kWidth - 1) / kWidth * kWidth;
+// kPanelRows x kVectors sums of products, or kPairs x kPairs sums over pairs of outputs, stay in registers
+// beside their operands. Eight rows also divide the usual numbers of channels.
+#if defined(UQ_ISA_avx512)
+constexpr int kPanelRows = 8, kPairs = 5;
+#else
+constexpr int kPanelRows = 6, kPairs = 3;
+#endif
+static_assert(kTileRows % kPanelRows == 0 && kTileRows % kNativeWidth == 0);
+
+#define UQ_UNROLLED _Pragma("GCC unroll 8") for
 
 // The tokens that count in an example.
 struct Tokens {
@@ -21,61 +29,133 @@ UQ_INLINE Tokens tokens_of(uintptr_t spans, int64_t b, int64_t tokens) {
   return {own.start < 0 ? 0 : smaller(own.start, tokens), smaller(own.stop, tokens)};
 }
 
-// tile[6, kWidth] (+)= g[tokens, 6]^T x[tokens, kWidth].
-UQ_INLINE void multiply_panels(const float* g, const float* x, int64_t tokens, float* tile, bool first) {
-  Lanes sums[kPanelRows];
-  _Pragma("GCC unroll 6") for (int r = 0; r < kPanelRows; ++r) sums[r] =
-      first ? 0.0f : load(tile + r * kTileColumns);
+// One native vector from `index` on, with zeros beyond `count` elements. A convolution's rows are so short
+// that a partial vector must cost no more than a whole one.
+UQ_INLINE Floats load_up_to(Array a, int64_t index, int64_t count) {
+  if (count >= kNativeWidth) {
+    if (__builtin_expect(a.type == DType::kFloat32, 1)) return read<Floats>(a.data, index, 0);
+    const Shorts bits = read<Shorts>(a.data, index, 0);
+    return a.type == DType::kBFloat16 ? from_bfloat16(bits) : from_float16(bits);
+  }
+#if defined(UQ_ISA_avx512)
+  if (a.type == DType::kFloat32)
+    return _mm512_maskz_loadu_ps((1 << count) - 1, static_cast<float*>(a.data) + index);
+#elif defined(UQ_ISA_avx2)
+  const Ints inside = Ints{0, 1, 2, 3, 4, 5, 6, 7} < int32_t(count);
+  if (a.type == DType::kFloat32)
+    return _mm256_maskload_ps(static_cast<float*>(a.data) + index, __m256i(inside));
+#endif
+  return Partial{index, count}.load(a).v[0];
+}
+
+// Rows of floats, one for each token.
+struct Panel {
+  const float* data;
+  int64_t stride;
+};
+
+// tile[kPanelRows, kCount vectors] (+)= g[tokens, kPanelRows]^T x[tokens, kCount vectors].
+template <int kCount>
+UQ_INLINE void multiply_panels(Panel g, Panel x, int64_t tokens, float* tile, bool first) {
+  Floats sums[kPanelRows][kCount], right[kCount];
+  UQ_UNROLLED(int r = 0; r < kPanelRows; ++r) {
+    UQ_UNROLLED(int v = 0; v < kCount; ++v) {
+      sums[r][v] = first ? Floats{} : read<Floats>(tile, r * kTileColumns, v);
+    }
+  }
   _Pragma("GCC unroll 2") for (int64_t t = 0; t < tokens; ++t) {
-    const Lanes right = load(x + t * kWidth);
-    _Pragma("GCC unroll 6") for (int r = 0; r < kPanelRows; ++r) sums[r] =
-        sums[r] + g[t * kPackedRows + r] * right;
+    UQ_UNROLLED(int v = 0; v < kCount; ++v) right[v] = read<Floats>(x.data, t * x.stride, v);
+    UQ_UNROLLED(int r = 0; r < kPanelRows; ++r) {
+      UQ_UNROLLED(int v = 0; v < kCount; ++v) sums[r][v] += g.data[t * g.stride + r] * right[v];
+    }
   }
-  _Pragma("GCC unroll 6") for (int r = 0; r < kPanelRows; ++r) store(tile + r * kTileColumns, sums[r]);
-}
-
-// Copies [tokens, length] out of a matrix, whose rows would collide in the cache, as float32 with zero
-// padding.
-UQ_INLINE void pack_panels(Array from, int64_t stride, int64_t tokens, int64_t length, float* to,
-                           int64_t per_token, int64_t per_column) {
-  const bool plain = all_float32(from);
-  for (int64_t t = 0; t < tokens; ++t) {
-    const Array row = offset(from, t * stride);
-    for_each_vector(plain, 0, length, [&](auto at) UQ_BODY {
-      store(to + t * per_token + at.index * per_column, at.load(row));
-    });
+  UQ_UNROLLED(int r = 0; r < kPanelRows; ++r) {
+    UQ_UNROLLED(int v = 0; v < kCount; ++v) write(tile, r * kTileColumns, v, sums[r][v]);
   }
 }
 
-// covariance[k, l] += sum of S G_k G_l over one tile, for l <= k.
-UQ_INLINE void reduce_tiles(const float* tiles, int64_t outputs, Array weight_var, int64_t stride,
-                            int64_t height, int64_t length, float* covariance) {
-  const bool plain = all_float32(weight_var);
-  for (int64_t k = 0; k < outputs; ++k) {
-    for (int64_t l = 0; l <= k; ++l) {
-      const float *left = tiles + k * kTileScratch[1], *right = tiles + l * kTileScratch[1];
-      Lanes total = 0.0f;
-      for (int64_t r = 0; r < height; ++r, left += kTileColumns, right += kTileColumns) {
-        const Array s = offset(weight_var, r * stride);
-        Lanes part = 0.0f;
-        for_each_vector(plain, 0, length, [&](auto at) UQ_BODY {
-          part = part + at.load(s) * load(left + at.index) * load(right + at.index);
-        });
-        total = total + part;
+// Copies [tokens, length] out of a matrix, whose rows would collide in the cache, into panels of
+// [tokens, kPanel], as float32 with the last vector's padding zero.
+template <int kPanel>
+__attribute__((noinline)) void pack_panels(Array from, int64_t stride, int64_t tokens, int64_t length,
+                                           float* to) {
+  const auto pack = [=](Array a) UQ_BODY {
+    const int64_t whole = length / kPanel * kPanel;
+    for (int64_t t = 0; whole && t < tokens; ++t) {
+      for (int64_t c = 0; c < whole; c += kPanel) {
+        UQ_UNROLLED(int i = 0; i < kPanel; i += kNativeWidth) {
+          write(to, c * tokens + t * kPanel + i, 0, load_up_to(a, t * stride + c + i, kNativeWidth));
+        }
       }
-      covariance[l * outputs + k] = covariance[k * outputs + l] += sum(total);
+    }
+    for (int64_t c = whole; c < length; c += kNativeWidth) {
+      float* column = to + whole * tokens + c - whole;
+      for (int64_t t = 0; t < tokens; ++t) write(column, t * kPanel, 0, load_up_to(a, t * stride + c, length - c));
+    }
+  };
+  all_float32(from) ? pack({from.data, DType::kFloat32}) : pack(from);
+}
+
+// A tile of each of the `outputs`, with [height, length] in use.
+struct Tiles {
+  const float* data;
+  int64_t outputs, height, length;
+};
+
+// covariance[k + i, l + j] += sum of S G_(k + i) G_(l + j) over one tile, for i and j below kSide. On the
+// diagonal, where k is l, only for j <= i.
+template <int kSide, bool kIsDiagonal>
+UQ_INLINE void reduce_block(Tiles tiles, int64_t k, int64_t l, Array weight_var, int64_t stride,
+                            float* covariance) {
+  const int64_t outputs = tiles.outputs;
+  const float *left[kSide], *right = tiles.data + l * kTileScratch[1];
+  UQ_UNROLLED(int i = 0; i < kSide; ++i) left[i] = tiles.data + smaller(k + i, outputs - 1) * kTileScratch[1];
+  Floats totals[kSide][kSide] = {};
+  for (int64_t r = 0; r < tiles.height; ++r) {
+    // Few sums start anew in each row, so that the rows' chains of additions overlap.
+    Floats own[kSide][kSide] = {};
+    auto& sums = kSide < 3 ? own : totals;
+    for (int64_t c = 0; c < tiles.length; c += kNativeWidth) {
+      const Floats s = load_up_to(weight_var, r * stride + c, tiles.length - c);
+      Floats weighted[kSide];
+      UQ_UNROLLED(int i = 0; i < kSide; ++i) weighted[i] = s * read<Floats>(left[i], r * kTileColumns + c, 0);
+      UQ_UNROLLED(int j = 0; j < kSide; ++j) {
+        const float* other = kIsDiagonal ? left[j] : right + j * kTileScratch[1];
+        const Floats each = read<Floats>(other, r * kTileColumns + c, 0);
+        UQ_UNROLLED(int i = kIsDiagonal ? j : 0; i < kSide; ++i) sums[i][j] += weighted[i] * each;
+      }
+    }
+    UQ_UNROLLED(int n = 0; n < (kSide < 3 ? kSide * kSide : 0); ++n) {
+      totals[n / kSide][n % kSide] += own[n / kSide][n % kSide];
+    }
+  }
+  UQ_UNROLLED(int i = 0; i < kSide; ++i) {
+    UQ_UNROLLED(int j = 0; j < (kIsDiagonal ? i + 1 : kSide); ++j) {
+      if (k + i >= outputs) return;
+      Lanes total = 0.0f;
+      total.v[0] = totals[i][j];
+      covariance[(l + j) * outputs + k + i] = covariance[(k + i) * outputs + l + j] += sum(total);
     }
   }
 }
 
+template <int kSide>
+__attribute__((noinline)) void reduce_tiles(Tiles tiles, Array weight_var, int64_t stride, float* covariance) {
+  for (int64_t k = 0; k < tiles.outputs; k += kSide) {
+    for (int64_t l = 0; l < k; l += kSide) {
+      reduce_block<kSide, false>(tiles, k, l, weight_var, stride, covariance);
+    }
+    reduce_block<kSide, true>(tiles, k, k, weight_var, stride, covariance);
+  }
+}
+
 // squares += sum of G_k^2 over one tile.
-UQ_INLINE void square_tiles(const float* tiles, int64_t outputs, Array squares, int64_t stride,
-                            int64_t height, int64_t length) {
-  for (int64_t r = 0; r < height; ++r, tiles += kTileColumns) {
-    for_each_vector(true, 0, length, [&](auto at) UQ_BODY {
+UQ_INLINE void square_tiles(Tiles tiles, Array squares, int64_t stride) {
+  for (int64_t r = 0; r < tiles.height; ++r) {
+    for_each_vector(true, 0, tiles.length, [&](auto at) UQ_BODY {
       Lanes total = 0.0f;
-      for (int64_t k = 0; k < outputs; ++k) {
-        const Lanes each = load(tiles + k * kTileScratch[1] + at.index);
+      for (int64_t k = 0; k < tiles.outputs; ++k) {
+        const Lanes each = load(tiles.data + k * kTileScratch[1] + r * kTileColumns + at.index);
         total = total + each * each;
       }
       add_to(at, offset(squares, r * stride), total);
@@ -92,7 +172,7 @@ struct Factors {
   int64_t across() const { return ceil_div(columns, kTileColumns); }
   int64_t pieces() const { return across() * ceil_div(rows, kTileSpan); }
 
-  // Calls reduce(tiles, offset in the weight, height, length) for each tile of one example's piece.
+  // Calls reduce(tiles, offset in the weight) for each tile of one example's piece.
   template <class Reduce>
   UQ_INLINE void for_each_tile(int64_t b, int64_t piece, Array scratch, int64_t worker, Reduce reduce) const {
     float* x = static_cast<float*>(scratch.data) + worker * (kTileScratch[0] + outputs * kTileScratch[1]);
@@ -101,28 +181,39 @@ struct Factors {
     if (start >= stop) return;
     const int64_t top = piece / across() * kTileSpan, column = piece % across() * kTileColumns;
     const int64_t length = smaller(kTileColumns, columns - column);
+    // Few rows of G use each element of x too seldom to pay for a copy.
+    const bool packs_x = !all_float32(inputs) || outputs * rows > 64 || length % (kWidth / 2);
     for (int64_t row = top; row < smaller(top + kTileSpan, rows); row += kTileRows) {
       const int64_t height = smaller(kTileRows, rows - row);
       for (int64_t t = start; t < stop; t += kTileTokens) {
         const int64_t depth = smaller(kTileTokens, stop - t);
-        if (row == top || stop - start > kTileTokens) {
-          pack_panels(offset(inputs, (b * tokens + t) * columns + column), columns, depth, length, x, kWidth,
-                      depth);
+        const Array own_x = offset(inputs, (b * tokens + t) * columns + column);
+        if (packs_x && (row == top || stop - start > kTileTokens)) {
+          pack_panels<kWidth>(own_x, columns, depth, length, x);
         }
         for (int64_t k = 0; k < outputs; ++k) {
-          // Whole vectors where the row allows, although only `height` of them count.
-          const int64_t packed = smaller(ceil_div(height, kWidth) * kWidth, rows - row);
-          pack_panels(offset(grads, ((k * batch + b) * tokens + t) * rows + row), rows, depth, packed, g,
-                      kPackedRows, 1);
+          const int64_t token = (k * batch + b) * tokens + t;
+          const Array own_g = offset(grads, token * rows + row);
+          // Short rows lie as close as packed ones. A panel reads past its row, so not at the tensor's end.
+          const bool packs_g = !all_float32(grads) || rows > kTileRows ||
+                               (outputs * batch * tokens - token - depth) * rows < kPanelRows;
+          if (packs_g) pack_panels<kTileRows>(own_g, rows, depth, height, g);
+          const Panel left = packs_g ? Panel{g, kTileRows} : Panel{static_cast<float*>(own_g.data), rows};
           for (int64_t c = 0; c < length; c += kWidth) {
+            const Panel right =
+                packs_x ? Panel{x + c * depth, kWidth} : Panel{static_cast<float*>(own_x.data) + c, columns};
             for (int64_t r = 0; r < height; r += kPanelRows) {
-              multiply_panels(g + r, x + c * depth, depth, tiles + k * kTileScratch[1] + r * kTileColumns + c,
-                              t == start);
+              float* tile = tiles + k * kTileScratch[1] + r * kTileColumns + c;
+              if (length - c > kWidth / 2) {
+                multiply_panels<kVectors>({left.data + r, left.stride}, right, depth, tile, t == start);
+              } else {
+                multiply_panels<kVectors / 2>({left.data + r, left.stride}, right, depth, tile, t == start);
+              }
             }
           }
         }
       }
-      reduce(tiles, row * columns + column, height, length);
+      reduce(Tiles{tiles, outputs, height, length}, row * columns + column);
     }
   }
 };
@@ -132,16 +223,16 @@ inline void gradient_covariance(Array grads, Array inputs, Array weight_var, Arr
                                 int64_t columns, int threads) {
   const Factors factors = {grads, inputs, spans, outputs, batch, tokens, rows, columns};
   const int64_t pieces = factors.pieces(), jobs = batch * pieces;
+  const auto reduce = outputs == 1 ? reduce_tiles<1> : outputs <= 4 ? reduce_tiles<2> : reduce_tiles<kPairs>;
   for_each_range(smaller(threads, jobs), 1, threads, [=](int64_t worker, int64_t, int64_t) {
     // The example varies fastest, so that a piece of S stays in cache for the whole batch. The workers take
     // turns at each example, as their lengths may differ.
     for (int64_t job = worker; job < jobs; job += threads) {
       const int64_t piece = job / batch, b = (job + (batch % threads ? 0 : piece)) % batch;
       float* covariance = static_cast<float*>(sums.data) + (b * pieces + piece) * outputs * outputs;
-      factors.for_each_tile(
-          b, piece, scratch, worker, [&](float* tiles, int64_t at, int64_t height, int64_t length) UQ_BODY {
-            reduce_tiles(tiles, outputs, offset(weight_var, at), columns, height, length, covariance);
-          });
+      factors.for_each_tile(b, piece, scratch, worker, [&](Tiles tiles, int64_t at) UQ_BODY {
+        reduce(tiles, offset(weight_var, at), columns, covariance);
+      });
     }
   });
 }
@@ -155,10 +246,9 @@ inline void gradient_squares(Array grads, Array inputs, Array sums, Array scratc
     for (int64_t job = worker; job < jobs; job += threads) {
       const Array squares = offset(sums, job % shares * rows * columns);
       for (int64_t b = job % shares; b < batch; b += shares) {
-        factors.for_each_tile(b, job / shares, scratch, worker,
-                              [&](float* tiles, int64_t at, int64_t height, int64_t length) UQ_BODY {
-                                square_tiles(tiles, outputs, offset(squares, at), columns, height, length);
-                              });
+        factors.for_each_tile(b, job / shares, scratch, worker, [&](Tiles tiles, int64_t at) UQ_BODY {
+          square_tiles(tiles, offset(squares, at), columns);
+        });
       }
     }
   });

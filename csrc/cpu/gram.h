@@ -45,19 +45,19 @@ UQ_INLINE void pack_strip(const float* x, const float* weights, int64_t count, i
   }
 }
 
-// tile[6, kWidth] = x[count, width] panel. The last token fills the rows beyond `count`.
+// tile[kPanelRows, kWidth] = x[count, width] panel. The last token fills the rows beyond `count`.
 UQ_INLINE void multiply_strip(const float* x, const float* panel, int64_t count, int64_t width, float* tile) {
   const float* from[kPanelRows];
   Lanes sums[kPanelRows];
-  _Pragma("GCC unroll 6") for (int r = 0; r < kPanelRows; ++r) {
+  UQ_UNROLLED(int r = 0; r < kPanelRows; ++r) {
     from[r] = x + smaller(r, count - 1) * width;
     sums[r] = 0.0f;
   }
   _Pragma("GCC unroll 2") for (int64_t i = 0; i < width; ++i) {
     const Lanes right = load(panel + i * kWidth);
-    _Pragma("GCC unroll 6") for (int r = 0; r < kPanelRows; ++r) sums[r] = sums[r] + from[r][i] * right;
+    UQ_UNROLLED(int r = 0; r < kPanelRows; ++r) sums[r] = sums[r] + from[r][i] * right;
   }
-  _Pragma("GCC unroll 6") for (int r = 0; r < kPanelRows; ++r) store(tile + r * kWidth, sums[r]);
+  UQ_UNROLLED(int r = 0; r < kPanelRows; ++r) store(tile + r * kWidth, sums[r]);
 }
 
 inline void weighted_gram(Array x, Array weights, Array gram, Array scratch, uintptr_t spans, int64_t batch,
