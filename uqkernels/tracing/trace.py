@@ -68,7 +68,7 @@ class Trace(TorchFunctionMode, ABC):
     and a view of it by its storage.
 
     A rule has the signature of its torch function, takes a `Value` for each uncertain tensor, and returns
-    a `Value`, or NotImplemented to leave the call to `without_rule`.
+    a `Value`, or NotImplemented to leave the call to its rewrite, or else to `without_rule`.
     """
 
     # Functions that are written in terms of others, unless the engine has a rule for them.
@@ -189,10 +189,9 @@ class Trace(TorchFunctionMode, ABC):
             self._defers = defers
 
     def _apply(self, func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
-        if func in COMPOSITES:
-            return COMPOSITES[func](*args, **kwargs)
-        if func in self.rewrites and func not in self._rules:
-            return self.rewrites[func](*args, **kwargs)
+        rewrite = COMPOSITES.get(func) or self.rewrites.get(func)
+        if rewrite and func not in self._rules:
+            return rewrite(*args, **kwargs)
         if func in LIKE_ANOTHER:
             rest, kwargs = replace(Traced, value_of, (args[1:], kwargs))
             args = (args[0], *rest)
@@ -208,6 +207,8 @@ class Trace(TorchFunctionMode, ABC):
             self._has_complex and any(x.mean.is_complex() for x in find(Value, (values, keywords)))
         )
         result = self._rules[func](*values, **keywords) if is_real and func in self._rules else NotImplemented
+        if result is NotImplemented and rewrite:
+            return rewrite(*args, **kwargs)
         if result is NotImplemented or (isinstance(result, Value) and result.mean.is_complex()):
             result, operands = self.without_rule(func, values, keywords), find(Traced, (args, kwargs))
             self._has_complex |= any(x.mean.is_complex() for x in find(Value, [result]))

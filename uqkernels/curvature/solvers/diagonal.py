@@ -10,6 +10,9 @@ from uqkernels.curvature.solvers.base import Solution, Solver
 from uqkernels.engines.adjoint.squares import add_squares
 from uqkernels.forms.diagonal import Diagonal
 
+# A sweep has costs that do not grow with its columns. It takes more while a layer's stay within this size.
+_SMALL_SWEEP = 1 << 23
+
 
 class DiagonalSolver(Solver):
     name, rounding = "diagonal", None
@@ -30,10 +33,11 @@ class DiagonalSolver(Solver):
 
     @cached_property
     def _diagonal(self) -> dict[str, Tensor]:
-        per_sweep, most, seed, *_ = self.settings
+        fewest, most, seed, *_ = self.settings
         sums = {k: x.new_zeros(x.shape, dtype=variance_dtype(x)) for k, x in self.operator.parameters.items()}
         for batch in self.operator.batches("Laplace"):
             left = min(batch.root.rank, most)
+            per_sweep = max(fewest, _SMALL_SWEEP // max(batch.jacobian.widest, 1))
             is_exact = left == batch.root.rank
             for columns in (
                 batch.columns(per_sweep) if is_exact else batch.random_columns(per_sweep, most, seed)

@@ -5,6 +5,7 @@ it for a whole batch, unless the tensor is small enough to have been broadcast o
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from torch import Tensor
 from uqkernels._core.memory import parts
 from uqkernels.engines.adjoint.gradients import Gradient, Lookup, Outer, Patches, Split, factored, stacked
 from uqkernels.engines.adjoint.grams import InputGrams, by_grams, multiplications
+from uqkernels.engines.adjoint.transposing import transposed
 from uqkernels.ops.adjoint import gradient_covariance
 from uqkernels.ops.variances import RankOne, Variance, as_matrix, expanded, rows_of
 
@@ -28,12 +30,21 @@ def covariance(
         return _of_outer(outer, as_matrix(var, transposed=outer.transposed), grams)
     match gradients:
         case [Patches(groups=1) as x]:
-            return torch.cat([_of_outer(outer, as_matrix(var), grams) for outer in x.outers()])
+            reorders = isinstance(var, RankOne) or x.outnumber_weights
+            var = _channels_last(var) if reorders else as_matrix(var)
+            return torch.cat([_of_outer(outer, var, grams) for outer in x.outers(channels_last=reorders)])
         case [Split() as x]:
             weights = x.by_example(expanded(var).flatten(), 0, x.block)
             return _weighted(x.by_example(x.grad.reshape(len(x.grad), -1), 1, x.block), weights)
     weights = expanded(var).flatten()
     return torch.cat([_weighted(grads, weights) for grads in stacked(gradients, examples)])
+
+
+def _channels_last(var: Variance) -> Variance:
+    """A convolution's variances, [O, C, *window], as the matrix [O, window·C]."""
+    if isinstance(var, Tensor):
+        return transposed(var.flatten(2)).flatten(1)
+    return as_matrix(replace(var, columns=var.columns.reshape(var.shape[1], -1).T.flatten()))
 
 
 def _weighted(grads: Tensor, weights: Tensor, others: Tensor | None = None) -> Tensor:

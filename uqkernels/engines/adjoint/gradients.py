@@ -15,6 +15,10 @@ from torch import Tensor
 
 from uqkernels._core.memory import parts
 from uqkernels._core.precision import widened
+from uqkernels.engines.adjoint.transposing import transposed
+
+# Patches pass through up to so many buffers, which should all stay in cache.
+_COPIES = 4
 
 
 class Gradient(Protocol):
@@ -193,22 +197,34 @@ class Patches:
     dilation: Sequence[int]
     groups: int
 
-    def unfolded(self, examples: slice) -> Outer:
-        """The same gradients for some examples, with a token for each patch."""
-        dims = len(self.stride)
-        x = F.pad(self.images[examples], [n for n in reversed(self.padding) for _ in range(2)])
+    def unfolded(self, examples: slice, *, channels_last: bool = False) -> Outer:
+        """The same gradients for some examples, with a token for each patch.
+
+        A patch is copied in long runs if it has its `channels_last`. The weight's order takes a second pass.
+        """
+        dims, images = len(self.stride), self.images[examples]
+        x = transposed(images.flatten(3)).unflatten(2, images.shape[3:])
+        if any(self.padding):
+            x = F.pad(x, [0, 0, *(n for n in reversed(self.padding) for _ in range(2))])
         for d, (size, stride, step) in enumerate(
             zip(self.shape[2:], self.stride, self.dilation, strict=True)
         ):
-            x = x.unfold(3 + d, step * (size - 1) + 1, stride)[..., ::step]
-        patches = x.movedim(2, 2 + dims).flatten(2 + dims).flatten(1, 1 + dims)
-        return Outer(self.grads[:, examples].movedim(3, -1).flatten(2, -2), patches)
+            x = x.unfold(2 + d, step * (size - 1) + 1, stride)[..., ::step]
+        patches = x.movedim(2 + dims, -1).contiguous().flatten(2 + dims, -2).flatten(1, 1 + dims)
+        grads = transposed(self.grads[:, examples].flatten(4)).flatten(2, 3)
+        return Outer(grads, (patches if channels_last else transposed(patches)).flatten(2))
 
-    def outers(self) -> Iterator[Outer]:
+    def outers(self, *, channels_last: bool = False) -> Iterator[Outer]:
         """The whole batch unfolded, a few examples at a time."""
         count, examples = self.grads.shape[:2]
         patches = self.grads.shape[2:].numel() // self.shape[0]
-        return map(self.unfolded, parts(examples, patches * (self.shape[1:].numel() + count * self.shape[0])))
+        runs = parts(examples, _COPIES * patches * (self.shape[1:].numel() + count * self.shape[0]))
+        return (self.unfolded(run, channels_last=channels_last) for run in runs)
+
+    @property
+    def outnumber_weights(self) -> bool:
+        """Whether reordering a tensor of the weight's shape is less work than reordering the patches."""
+        return self.grads.shape[1:].numel() > self.shape[0] ** 2
 
     def example(self, b: int) -> Tensor:
         outer = self.unfolded(slice(b, b + 1))
@@ -239,12 +255,12 @@ def factored(gradients: Sequence[Gradient]) -> tuple[Outer | None, Lookup | None
     """
     outers = [x for x in gradients if isinstance(x, Outer)]
     lookups = [x for x in gradients if isinstance(x, Lookup)]
-    transposed = {x.transposed for x in outers} | {False for _ in lookups}
+    ways = {x.transposed for x in outers} | {False for _ in lookups}
     outer = lookup = None
-    if len(outers) + len(lookups) == len(gradients) and len(transposed) == 1:
+    if len(outers) + len(lookups) == len(gradients) and len(ways) == 1:
         if outers:
             grads, inputs = _joined([x.grads for x in outers], 2), _joined([x.inputs for x in outers], 1)
-            outer = Outer(grads, inputs, transposed.pop(), outers[0].spans if len(outers) == 1 else None)
+            outer = Outer(grads, inputs, ways.pop(), outers[0].spans if len(outers) == 1 else None)
         if lookups:
             grads, ids = _joined([x.grads for x in lookups], 2), _joined([x.ids for x in lookups], 1)
             lookup = Lookup(grads, ids, lookups[0].rows)

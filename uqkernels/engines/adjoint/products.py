@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.grad import conv1d_input, conv2d_input, conv3d_input
 
+from uqkernels._core.precision import widened
 from uqkernels.engines.adjoint.gradients import Gradient, Lookup, Outer, Patches, Split
 from uqkernels.engines.adjoint.graph import Recorded, record, saved
 from uqkernels.engines.adjoint.zeros import live_rows, trimmed
@@ -62,7 +62,7 @@ def _times_matrix(mean: Tensor, input: Any, weight: Any, bias: Any, transposed: 
     return Recorded(mean, [x for x in (input, weight, bias) if isinstance(x, Recorded)], pull)
 
 
-def _convolution(func: Callable, input_gradient: Callable, dims: int) -> Callable:
+def _convolution(func: Callable, dims: int) -> Callable:
     def each(x: Any) -> tuple[int, ...]:
         return (x,) * dims if isinstance(x, int) else tuple(x) * (dims // len(x))
 
@@ -91,7 +91,11 @@ def _convolution(func: Callable, input_gradient: Callable, dims: int) -> Callabl
             if g.rows_per_block(1) is None:
                 return None
             grads = g.grad.flatten(0, 1)
-            grad = input_gradient((len(grads), *shape[1:]), kernel().to(grads.dtype), grads, *geometry)
+            # Only its shape is read. `torch.nn.grad` passes an expanded one, which is then filled.
+            blank, weights = grads.new_empty(len(grads), *shape[1:]), kernel().to(grads.dtype)
+            grad, *_ = torch.ops.aten.convolution_backward(
+                grads, blank, weights, None, *geometry[:3], False, [0] * dims, groups, [True, False, False]
+            )
             return replace(g.with_rows(grad.unflatten(0, g.grad.shape[:2]), 1), is_sparse=False)
 
         def to_weight(g: Split) -> Gradient | None:
@@ -145,6 +149,35 @@ def mul(input: Any, other: Any) -> Recorded:
     return record(torch.mul(a, b), _scaled(input, b), _scaled(other, a))
 
 
+def batch_norm(
+    input: Any,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Recorded:
+    """With running statistics, it is one product and one sum for each channel."""
+    if training or not (isinstance(running_mean, Tensor) and isinstance(running_var, Tensor)):
+        return NotImplemented
+    x, w = mean_of(input), mean_of(weight)
+    mean = F.batch_norm(x, running_mean, running_var, w, mean_of(bias), False, momentum, eps)
+    channels, images = (x.shape[1], *[1] * (x.dim() - 2)), saved(x if isinstance(weight, Recorded) else None)
+    centre, scale = running_mean.view(channels).clone(), (widened(running_var) + eps).rsqrt().view(channels)
+
+    def to_channels(g: Split) -> Gradient | None:
+        summed = g.summed_to(channels)
+        return summed and summed.reshaped(channels[:1])
+
+    def to_weight(g: Split) -> Gradient | None:
+        return to_channels(replace(g, grad=g.grad * (images() - centre).to(scale).mul_(scale)))
+
+    slope = (scale if w is None else scale * w.view(channels)).to(mean.dtype)
+    return record(mean, _scaled(input, slope), (weight, to_weight), (bias, to_channels))
+
+
 RULES: dict[Callable, Callable] = by_spelling(
     {
         "linear": linear,
@@ -156,7 +189,8 @@ RULES: dict[Callable, Callable] = by_spelling(
     }
 ) | {
     F.embedding: embedding,
-    F.conv1d: _convolution(F.conv1d, conv1d_input, 1),
-    F.conv2d: _convolution(F.conv2d, conv2d_input, 2),
-    F.conv3d: _convolution(F.conv3d, conv3d_input, 3),
+    F.batch_norm: batch_norm,
+    F.conv1d: _convolution(F.conv1d, 1),
+    F.conv2d: _convolution(F.conv2d, 2),
+    F.conv3d: _convolution(F.conv3d, 3),
 }

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from uqkernels.engines.adjoint.gradients import Gradient, Outer, Patches, Split, factored, stacked
+from uqkernels.engines.adjoint.transposing import transposed
 from uqkernels.ops.adjoint import gradient_squares
 
 
@@ -25,8 +26,10 @@ def add_squares(sums: Tensor, gradients: Sequence[Gradient], examples: int) -> N
         return
     match gradients:
         case [Patches(groups=1) as x]:
-            for outer in x.outers():
-                _add_outer(sums.flatten(1), outer)
+            own = sums.new_zeros(len(sums), sums.shape[2:].numel(), sums.shape[1])
+            for outer in x.outers(channels_last=True):
+                _add_outer(own.flatten(1), outer)
+            sums += transposed(own).view_as(sums)
         case [Split() as x]:
             sums += x.grad.to(sums).square().sum(0)
         case _:

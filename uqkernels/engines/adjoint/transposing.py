@@ -1,0 +1,17 @@
+"""A fast transpose. Convolutions keep their pixels last, and the kernels want tokens first."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def transposed(x: Tensor) -> Tensor:
+    """`x.mT`, with dense rows.
+
+    Torch copies a transposed view one element at a time. But shuffling the channels of a channels-last pixel
+    is the same permutation, and that it does in vector registers, two to four times as fast.
+    """
+    rows, columns = x.shape[-2:]
+    if x.stride(-2) == 1 or min(rows, columns) == 1 or not x.numel():
+        return x.mT.contiguous()
+    pixels = x.contiguous().view(-1, 1, 1, rows * columns).permute(0, 3, 1, 2)
+    return F.channel_shuffle(pixels, rows).view(*x.shape[:-2], columns, rows)
