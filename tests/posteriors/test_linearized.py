@@ -39,7 +39,7 @@ def fitted(request):
 
 def test_the_methods_agree_and_the_audit_says_so(fitted):
     model, posterior, x = fitted
-    predictor = uq.Predictor(model, posterior)
+    predictor = uq.Predictor(model, posterior, "adjoint" if posterior.form.has_covariance else "auto")
     assert_near(predictor(x).mean, model(x).detach(), 1e-6)
     assert predictor.likelihood == "classification"
     sampled = covariance(model, posterior, x, method="mc", num_samples=600)
@@ -314,4 +314,6 @@ def test_it_agrees_with_laplace_torch(subset, likelihood):
     )
     theirs.fit(loader)
     assert posterior.free_energy.value == pytest.approx(-float(theirs.log_marginal_likelihood()), rel=1e-4)
-    assert_near(covariance(model, posterior, x), theirs._glm_predictive_distribution(x)[1], 1e-3)
+    assert_near(
+        covariance(model, posterior, x, method="adjoint"), theirs._glm_predictive_distribution(x)[1], 1e-3
+    )

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -31,7 +32,7 @@ from uqkernels.likelihoods import likelihood_named
 from uqkernels.tracing.call import check_model
 from uqkernels.tracing.readout import Facts, Readout
 
-# For the diagonal, the gradients of this many columns of Λ^½ exist at a time.
+# For the diagonal, at least so many columns of Λ^½ share a sweep.
 _COLUMNS_PER_SWEEP = 4
 
 
@@ -60,7 +61,7 @@ def fit(model: nn.Module, loader: Iterable[Any], options: Options) -> tuple[Fit,
 
 def least_free_energy(model: nn.Module, loader: Iterable[Any], options: Options) -> FreeEnergy:
     """The free energy of a fit, without its draws."""
-    with _planned(model, loader, options) as (solver, evidence, _):
+    with _planned(model, loader, replace(options, compares=True)) as (solver, evidence, _):
         energy = solver.choose(evidence).energy
         _warn(solver)
     assert energy is not None

@@ -40,6 +40,7 @@ class Options:
     seed: int = 0
     distributed: Distributed = True
     class_dim: int | None = None
+    compares: bool = False  # Two free energies, of which the factors would overstate the whole network's.
 
     def __post_init__(self) -> None:
         for name, allowed in ("solver", ("auto", *SOLVERS)), ("free_energy", ("laplace", "exact")):

@@ -1,8 +1,9 @@
-"""Which solver a fit gets, from its sizes and the memory that each would take."""
+"""Which solver a fit gets, from its sizes and the time and memory that each would take."""
 
 import math
 
 from uqkernels._core.memory import available_bytes
+from uqkernels.curvature import work
 from uqkernels.curvature.evidence import Evidence
 from uqkernels.curvature.gauss_newton import GaussNewton
 from uqkernels.curvature.options import ITERATIVE, Options
@@ -17,6 +18,8 @@ from uqkernels.curvature.solvers.sgd import SGD, NoiseFree
 _DIRECT_ORDER, _LAST_LAYER_ORDER = 8192, 4096
 # From so many examples on, "auto" takes minibatch steps.
 _MANY_EXAMPLES = 100_000
+# An exact solver may take this much work, a few seconds of a CPU, or so many times that of the factors.
+_LITTLE_WORK, _PRICE_OF_EXACT = 1e11, 4
 
 
 def planned(operator: GaussNewton, evidence: Evidence, sizes: Sizes, options: Options) -> Solver:
@@ -28,7 +31,7 @@ def planned(operator: GaussNewton, evidence: Evidence, sizes: Sizes, options: Op
     needs = {name: x.memory(sizes, evidence) for name, x in solvers.items()}
     share = 0.8 if operator.device.type == "cuda" else 0.5
     limit = min(operator.gathered(options.memory_limit or share * available_bytes(operator.device)))
-    wanted = _automatic(sizes, order, options) if options.solver == "auto" else [options.solver]
+    wanted = _automatic(sizes, order, settings, options) if options.solver == "auto" else [options.solver]
     if name := next((name for name in wanted if needs[name] <= limit), None):
         features = (sizes.terms + 4 * sizes.examples * sizes.outputs) * sizes.extent.inputs * sizes.item
         operator.batches.keeps = (
@@ -63,11 +66,20 @@ def _direct(operator: GaussNewton, sizes: Sizes, options: Options) -> tuple[type
     return (InParameterSpace, subspace.size) if subspace.size <= order else (few, order)
 
 
-def _automatic(sizes: Sizes, order: float, options: Options) -> list[str]:
+def _automatic(sizes: Sizes, order: float, settings: Settings, options: Options) -> list[str]:
+    """In order of preference. The first that fits the memory is taken."""
     if options.is_last_layer and options.free_energy != "exact":
         return ["direct"] * (order <= _LAST_LAYER_ORDER) + ["kronecker"]
     is_small = sizes.examples * sizes.extent.targets < _MANY_EXAMPLES
-    return ["direct"] * (order <= _DIRECT_ORDER) + ["cg"] * is_small + ["sgd"]
+    exact = ["direct"] * (order <= _DIRECT_ORDER) + ["cg"] * is_small + ["sgd"]
+    if options.free_energy == "exact" or options.compares:
+        return exact
+    limit, iterative = (
+        max(_LITTLE_WORK, _PRICE_OF_EXACT * work.kronecker(sizes)),
+        work.iterative(sizes, settings),
+    )
+    quick = [x for x in exact if (work.direct(sizes) if x == "direct" else iterative) <= limit]
+    return [*quick, "kronecker", *exact]
 
 
 def _size(count: float) -> str:

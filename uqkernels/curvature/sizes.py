@@ -1,7 +1,7 @@
 """How large a fit is, from its first batch and the lengths of the others."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,10 +12,11 @@ from uqkernels._core.data import Batch, Data
 from uqkernels._core.precision import widened
 from uqkernels._core.torch_internals import leaves
 from uqkernels.curvature.linear_model import LinearBatch
+from uqkernels.engines.adjoint.gradients import Gradient, Lookup, Outer, Patches
 from uqkernels.engines.tangents.dual import SAMPLES_PER_PASS
 from uqkernels.jacobians.jacobian import Head
 from uqkernels.jacobians.subspace import Subspace
-from uqkernels.jacobians.terms import rows_of
+from uqkernels.jacobians.terms import terms_of
 from uqkernels.ops.noise import normals
 
 # Cotangents that share a sweep hold about this many elements of the Jacobian, or of its factors.
@@ -56,7 +57,8 @@ class Extent(NamedTuple):
 class Sizes:
     """The first batch's `examples`, and the elements that one cotangent's gradients take there as `terms`.
 
-    Each example has so many `outputs`, and `rank` rows of G. An element takes `item` bytes.
+    Each example has so many `outputs`, and `rank` rows of G. An element takes `item` bytes. Off the
+    fast path, `layers` has each product's tokens in that batch, and its two widths.
     """
 
     subspace: Subspace
@@ -66,16 +68,21 @@ class Sizes:
     outputs: int
     rank: int
     terms: int
+    layers: tuple[tuple[int, int, int], ...]
 
     @classmethod
     def of(cls, first: LinearBatch, subspace: Subspace, extent: Extent, item: int) -> "Sizes":
         jacobian, mean = first.jacobian, first.jacobian.mean
         if isinstance(jacobian, Head):
-            terms = jacobian.features.numel() + mean.numel()
+            terms, layers = jacobian.features.numel() + mean.numel(), []
         else:
-            probed = rows_of(jacobian, normals(widened(mean), 0, 0, 0, 1)).values()
-            terms = sum(x.numel() for each in probed for term in each for x in term if x is not None)
-        return cls(subspace, extent, item, len(mean), mean[0].numel(), first.root.rank, terms)
+            terms, layers = 0, []
+            for name, gradients, _, examples in jacobian.gradients(normals(widened(mean), 0, 0, 0, 1)):
+                terms += sum(
+                    x.numel() for term in terms_of(gradients, 0, examples) for x in term if x is not None
+                )
+                layers.append(_layer(gradients, examples, *subspace.blocks[name]))
+        return cls(subspace, extent, item, len(mean), mean[0].numel(), first.root.rank, terms, tuple(layers))
 
     @property
     def rows(self) -> float:
@@ -95,6 +102,19 @@ class Sizes:
         """The bytes of a recorded pass with so many cotangents. The default is those of one sweep."""
         cotangents = min(self.per_sweep, self.rank) if cotangents is None else cotangents
         return self.terms * self.extent.largest * self.item * _ACTIVATIONS * (1 + cotangents)
+
+
+def _layer(gradients: Sequence[Gradient], examples: int, rows: int, columns: int) -> tuple[int, int, int]:
+    """A table's token meets one row. Any parameter without factors counts as one token for each example."""
+    if all(isinstance(x, Lookup) for x in gradients):
+        rows = 1
+    tokens = 0
+    for x in gradients:
+        if isinstance(x, (Outer, Lookup)):
+            tokens += x.grads.shape[1:3].numel()
+        elif isinstance(x, Patches):
+            tokens += x.grads[0].numel() // rows
+    return max(tokens, examples), rows, columns
 
 
 def _elements(batch: Batch) -> tuple[int, int]:

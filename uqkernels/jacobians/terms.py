@@ -44,7 +44,7 @@ def rows_of(jacobian: Jacobian, cotangents: Tensor) -> Rows:
     """Row b·K + k is Jᵀ times example b's cotangent k."""
     rows: Rows = {}
     for name, gradients, first, examples in jacobian.gradients(cotangents):
-        rows.setdefault(name, []).extend(_terms(gradients, first * len(cotangents), examples))
+        rows.setdefault(name, []).extend(terms_of(gradients, first * len(cotangents), examples))
     return rows
 
 
@@ -170,7 +170,8 @@ def _applied(x: Terms, blocks: Tensor) -> Tensor:
     return torch.cat(results)
 
 
-def _terms(gradients: Sequence[Gradient], first: int, examples: int) -> Iterator[Terms]:
+def terms_of(gradients: Sequence[Gradient], first: int, examples: int) -> Iterator[Terms]:
+    """Those of one block, whose rows are numbered from `first`."""
     outer, lookup = factored(gradients)
     if lookup:
         ids = lookup.ids.expand(lookup.grads.shape[:3])

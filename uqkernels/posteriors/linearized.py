@@ -88,7 +88,7 @@ class LinearizedPosterior(Posterior):
             num_samples: the draws that an iterative solver stores. The others store the covariance.
             prior_precision: λ. With None, that of the least free energy, raised until it does no harm.
             noise_var: for regression, a number or one for each output. With None, each output's is chosen.
-            solver: one of these, or "auto" to choose by size.
+            solver: one of these, or "auto" for the most exact that is quick and fits the memory.
 
                 - "direct": exact, in parameter space or data space, whichever is smaller.
                 - "kronecker": one pass, for a Kronecker product in place of each layer's curvature.

@@ -34,7 +34,8 @@ def predictors(name, train, validation, steps):
     model, held_out = networks[decay], [validation]
     yield "the model alone", MeanNetwork(model, **OPTIONS).calibrate(held_out), {}
     for label, subset in ("last layer", "last_layer"), ("whole network", "all"):
-        posterior = uq.LinearizedPosterior.fit(model, models.batches(*train, 1024), subset=subset, **OPTIONS)
+        loader = models.batches(*train, 1024)
+        posterior = uq.LinearizedPosterior.fit(model, loader, subset=subset, solver="direct", **OPTIONS)
         energy = {"free energy": posterior.free_energy.value}
         yield f"{label}, no validation", uq.Predictor(model, posterior), energy
         yield label, uq.Predictor(model, posterior).calibrate(held_out), {}

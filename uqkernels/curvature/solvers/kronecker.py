@@ -33,7 +33,7 @@ from uqkernels.likelihoods import Likelihood
 # A larger factor, such as that of a vocabulary, is kept as its diagonal.
 LARGEST_FACTOR = 4096
 # With more columns of Λ^½ to an example than the first figure, so many random combinations stand for them.
-_MOST_COLUMNS, _RANDOM_COLUMNS = 128, 32
+MOST_COLUMNS, RANDOM_COLUMNS = 128, 32
 
 
 class _Factor:
@@ -111,8 +111,8 @@ class Factors(Solver):
             if isinstance(batch.jacobian, Head):
                 _add_head(*sums[batch.jacobian.name], batch.jacobian, operator.likelihood, batch)
                 continue
-            random = batch.random_columns(per_sweep, _RANDOM_COLUMNS, seed)
-            for columns in batch.columns(per_sweep) if batch.root.rank <= _MOST_COLUMNS else random:
+            random = batch.random_columns(per_sweep, RANDOM_COLUMNS, seed)
+            for columns in batch.columns(per_sweep) if batch.root.rank <= MOST_COLUMNS else random:
                 for name, gradients, _, examples in batch.jacobian.gradients(columns):
                     _add(*sums[name], gradients, examples)
         blocks = {}
