@@ -32,6 +32,13 @@ def image(*shape, channels_last=False, **options):
     return on(Net(lambda m, x: m.layers(x).sin().flatten(2).sum(2)[:, :2], layers=layers), *shape)
 
 
+def grouped():
+    def forward(m, x):
+        return m.layer(x.flatten(0, 1)).sin().reshape(len(x), -1, 3).sum(1)
+
+    return on(Net(forward, layer=nn.Conv2d(4, 6, (2, 3), groups=2)), 3, 2, 4, 3, 5)
+
+
 def lstm(read, frames=1, **options):
     """Each example is so many sequences, whose first state is learned."""
 
@@ -50,6 +57,8 @@ def lstm(read, frames=1, **options):
 DEEP = {"num_layers": 2, "bidirectional": True}
 CASES = {
     "many patches": lambda: image(3, 2, 6, 7, kernel_size=(3, 2), stride=(2, 1), padding=(1, 2)),
+    "many pixels": lambda: image(3, 2, 9, 14, kernel_size=(3, 2), stride=(1, 2), padding=1, dilation=(1, 2)),
+    "groups of frames": grouped,
     "few patches": lambda: image(2, 2, 4, 5, kernel_size=(2, 3), dilation=(2, 1), stride=2),
     "channels last": lambda: image(3, 2, 5, 4, kernel_size=(3, 2), padding=1, channels_last=True),
     "one pixel wide": lambda: image(3, 1, 6, 1, kernel_size=1, stride=2),

@@ -1,7 +1,7 @@
 """One tensor's share of the output covariance, Σ S·Gₖ·Gₗ, by the cheapest exact route.
 
 G is one example's gradient, summed over all uses of the tensor before anything is squared. No route holds
-it for a whole batch, unless the tensor is small enough to have been broadcast over that batch.
+it for a whole batch, unless it fits the workspace, or the tensor was broadcast over that batch.
 """
 
 from collections.abc import Sequence
@@ -29,8 +29,9 @@ def covariance(
     if outer:
         return _of_outer(outer, as_matrix(var, transposed=outer.transposed), grams)
     match gradients:
-        case [Patches(groups=1) as x]:
-            reorders = isinstance(var, RankOne) or x.outnumber_weights
+        case [Patches(are_worth_unfolding=True) as x]:
+            # The variances are reordered to suit the patches, unless they are the larger of the two.
+            reorders = isinstance(var, RankOne) or examples * x.tokens > x.shape[0]
             var = _channels_last(var) if reorders else as_matrix(var)
             return torch.cat([_of_outer(outer, var, grams) for outer in x.outers(channels_last=reorders)])
         case [Split() as x]:

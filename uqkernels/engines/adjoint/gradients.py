@@ -19,6 +19,8 @@ from uqkernels.engines.adjoint.transposing import transposed
 
 # Patches pass through up to so many buffers, which should all stay in cache.
 _COPIES = 4
+# Patches that take so many times the memory of the gradients cost more to copy than they save.
+_FAR_SMALLER = 4
 
 
 class Gradient(Protocol):
@@ -217,20 +219,35 @@ class Patches:
     def outers(self, *, channels_last: bool = False) -> Iterator[Outer]:
         """The whole batch unfolded, a few examples at a time."""
         count, examples = self.grads.shape[:2]
-        patches = self.grads.shape[2:].numel() // self.shape[0]
-        runs = parts(examples, _COPIES * patches * (self.shape[1:].numel() + count * self.shape[0]))
+        runs = parts(examples, _COPIES * self.tokens * (self.shape[1:].numel() + count * self.shape[0]))
         return (self.unfolded(run, channels_last=channels_last) for run in runs)
 
     @property
-    def outnumber_weights(self) -> bool:
-        """Whether reordering a tensor of the weight's shape is less work than reordering the patches."""
-        return self.grads.shape[1:].numel() > self.shape[0] ** 2
+    def tokens(self) -> int:
+        """The patches of one example."""
+        return self.grads.shape[2:].numel() // self.shape[0]
+
+    @property
+    def are_worth_unfolding(self) -> bool:
+        """False where the gradients in full are so much smaller than the patches that forming them is faster."""
+        return self.groups == 1 and self.tokens < _FAR_SMALLER * len(self.grads) * self.shape[0]
+
+    def formed(self, examples: slice) -> Tensor:
+        """[K, some examples, *shape], as the gradient of one convolution in which each image is a group."""
+        grads, images = widened(self.grads[:, examples]), widened(self.images[examples])
+        (count, size, each), groups = grads.shape[:3], images.shape[:2].numel() * self.groups
+        grads = grads.unflatten(3, (self.groups, -1)).movedim(0, 3).reshape(1, -1, *grads.shape[4:])
+        images = images.reshape(1, -1, *images.shape[3:])
+        blank = images.new_empty(grads.shape[1], *self.shape[1:])
+        geometry = self.stride, self.padding, self.dilation, False, [0] * len(self.stride), groups
+        _, grad, _ = torch.ops.aten.convolution_backward(
+            grads, images, blank, None, *geometry, [False, True, False]
+        )
+        grad = grad.reshape(size, each, self.groups, count, -1)
+        return (grad.sum(1) if each > 1 else grad[:, 0]).movedim(2, 0).reshape(count, size, *self.shape)
 
     def example(self, b: int) -> Tensor:
-        outer = self.unfolded(slice(b, b + 1))
-        grads = widened(outer.grads[:, 0]).unflatten(-1, (self.groups, -1))
-        inputs = widened(outer.inputs[0]).unflatten(-1, (self.groups, -1))
-        return torch.einsum("ktgo,tgi->kgoi", grads, inputs).reshape(len(grads), *self.shape)
+        return self.formed(slice(b, b + 1))[:, 0]
 
 
 @dataclass(frozen=True)
@@ -268,9 +285,12 @@ def factored(gradients: Sequence[Gradient]) -> tuple[Outer | None, Lookup | None
 
 
 def stacked(gradients: Sequence[Gradient], examples: int) -> Iterator[Tensor]:
-    """The gradients in full, [K, some examples, *shape]. All come at once only if they are held already."""
+    """The gradients in full, [K, some examples, *shape]. All come at once if they are held already."""
     if len(stacks := [x.grad for x in gradients if isinstance(x, Stacked)]) == len(gradients):
         yield sum(stacks[1:], stacks[0])
+    elif len(gradients) == 1 and isinstance(x := gradients[0], Patches):
+        size = x.grads[:, 0].numel() + len(x.grads) * x.grads.shape[2] * x.shape.numel()
+        yield from map(x.formed, parts(examples, size))
     else:
         yield from (total(gradients, b).unsqueeze(1) for b in range(examples))
 

@@ -25,7 +25,7 @@ def add_squares(sums: Tensor, gradients: Sequence[Gradient], examples: int) -> N
     if outer or lookup:
         return
     match gradients:
-        case [Patches(groups=1) as x]:
+        case [Patches(are_worth_unfolding=True) as x]:
             own = sums.new_zeros(len(sums), sums.shape[2:].numel(), sums.shape[1])
             for outer in x.outers(channels_last=True):
                 _add_outer(own.flatten(1), outer)
