@@ -25,7 +25,10 @@ def predictors(model, task, seed):
     yield "Temperature scaling", baselines.TemperatureScaling(model, **common)
     common["seed"] = seed
     yield "Streamlining", baselines.Streamlining(model, posterior, **common)
-    yield "CVP", uq.Predictor(model, posterior, "moments", **common)
+    yield "CVP", uq.Predictor(model, posterior, "moments", precision="full", **common)
+    for precision in "full", "fast":
+        compressed = uq.Predictor(model, posterior.compress(), "moments", precision=precision, **common)
+        yield f"CVP at rank one, {precision}", compressed
     for part, switch in ABLATIONS.items():
         # BatchNorm is affine in evaluation, so without a LayerNorm that row would repeat CVP's.
         if switch != "expected_norms" or any(isinstance(x, nn.LayerNorm) for x in model.modules()):
@@ -33,6 +36,7 @@ def predictors(model, task, seed):
             yield f"CVP without {part}", baselines.Streamlining(model, posterior, **common, **switches)
     for passes in 2, 4, 32:
         yield f"Monte Carlo {passes}", uq.Predictor(model, posterior, "mc", num_samples=passes, **common)
+    yield "Margin", uq.Predictor(model, posterior, "margin", **common)
     yield "Adjoint", uq.Predictor(model, posterior, "adjoint", **common)
     yield "Adjoint at rank one", uq.Predictor(model, posterior.compress(), "adjoint", **common)
     yield "Tangents 8", uq.Predictor(model, posterior, "tangents", num_samples=8, **common)
@@ -60,7 +64,8 @@ def joined(parts):
 
 def evaluate(predictor, task, pairs, max_steps):
     """The predictions before and after calibration."""
-    before = [predictor(*x) for x, _ in task.test] if predictor.method in ("moments", "mean") else None
+    is_only_scaled = predictor.method not in ("moments", "mean", "margin")
+    before = None if is_only_scaled else [predictor(*x) for x, _ in task.test]
     found = predictor.calibrate(task.validation, max_steps=max_steps).calibration
     after = [predictor(*x) for x, _ in task.test]
     before = before or [unscaled(prediction, found.scale) for prediction in after]

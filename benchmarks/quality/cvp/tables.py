@@ -18,9 +18,10 @@ RIVALS = [
     ("Monte Carlo 4", "before"),
     ("Monte Carlo 4", "after"),
     ("Monte Carlo 32", "after"),
+    ("Margin", "after"),
     ("Adjoint", "after"),
 ]
-PLOTTED = ["Mean network", "Streamlining", "CVP", "Monte Carlo 4", "Adjoint"]
+PLOTTED = ["Mean network", "Streamlining", "CVP", "Monte Carlo 4", "Margin"]
 
 
 def selective(probs, labels):
@@ -140,7 +141,7 @@ def figure(run):
         own = run["methods"][name]["after"]
         plots.reliability(own["probs"], run["labels"], bins=10, ax=left)
         plots.risk_coverage(*selective(own["probs"], run["labels"]), label=name, ax=middle)
-        if name in ("CVP", "Adjoint"):
+        if name in ("CVP", "Margin"):
             sds = truth["margin_var"].sqrt(), own["margin_var"][truth["rows"]].sqrt()
             right.scatter(*sds, s=5, color=f"C{i}", alpha=0.5, linewidths=0, label=name)
     right.set(xlim=0, ylim=0, xlabel="Margin's sd: Monte Carlo", ylabel="Margin's sd: calibrated")
