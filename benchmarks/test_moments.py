@@ -5,10 +5,11 @@ import importlib.util
 
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 import uqkernels as uq
 from benchmarks.formula import compiled_formula
-from benchmarks.harness import SIZES, cases, compiled, copy_of, eager, rand, randn, references, step
+from benchmarks.harness import DEVICE, SIZES, cases, compiled, copy_of, eager, rand, randn, references, step
 from uqkernels.backends.reference.activations import WITHOUT_PARAMETER
 
 ACTIVATIONS = {
@@ -52,6 +53,23 @@ def test_norm(compare, size, passes, name):
     arguments = [randn(rows, width, grad=grad), rand(rows, width, grad=grad), *parameters]
     others = references(NORMS[name], arguments) | {"copy": copy_of(TENSORS_MOVED[passes] * rows * width)}
     compare("moments", f"{name} {passes} {size}", step(NORMS[name], arguments), others)
+
+
+@cases(size=SIZES)
+@torch.no_grad()
+def test_one_product(compare, size):
+    """Two feed-forward blocks of a Transformer, at rank one."""
+    rows, width = min(SIZES[size][0], 1024), SIZES[size][1] // 4
+
+    def block():
+        return nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width), nn.LayerNorm(width)
+
+    model = nn.Sequential(*block(), *block(), nn.Linear(width, 2)).to(DEVICE).eval()
+    posterior = uq.DiagonalPosterior.relative(model, 0.1).compress()
+    fast, full = (uq.Predictor(model, posterior, "moments", precision=x) for x in ("fast", "full"))
+    x = uq.Moments(randn(rows, width), rand(rows, width))
+    others = {"full": lambda: full(x), "one pass": lambda: model(x.mean)}
+    compare("products", f"moments in one product, {rows} x {width}", lambda: fast(x), others)
 
 
 def _linear(mean, var, weight, weight_var):

@@ -72,6 +72,11 @@ PYBIND11_MODULE(_C, module) {
   UQ_BIND(gradient_covariance);
   UQ_BIND(gradient_squares);
   UQ_BIND(weighted_gram);
+  UQ_BIND(pooled_activation);
+  UQ_BIND(pooled_norm);
+  UQ_BIND(pooled_sums);
+  UQ_BIND(square_sums);
+  UQ_BIND(attention_forward);
 
 #define UQ_NAME(name, Activation) name,
   module.attr("ACTIVATIONS") = std::vector<const char*>{UQ_ACTIVATIONS(UQ_NAME)};
@@ -79,6 +84,7 @@ PYBIND11_MODULE(_C, module) {
   module.attr("TASK_SIZE") = uq::kTaskSize;
   module.attr("SPAN") = uq::kSpan;
   module.attr("GRAM_STRIP") = uq::kGramStrip;
+  module.attr("ATTENTION_TILE") = std::pair(uq::kAttentionQueries, uq::kAttentionPadding);
   module.attr("TILE_PIECE") = std::pair(uq::kTileSpan, uq::kTileColumns);
   module.attr("TILE_SCRATCH") = std::pair(uq::kTileScratch[0], uq::kTileScratch[1]);
 }

@@ -8,16 +8,23 @@ namespace uq::UQ_ISA {
 
 UQ_INLINE Mask valid(Lanes mu, Lanes v) { return (mu == mu) & (v >= 0.0f); }
 
+// A formula is long, so this loop is compiled once for all its callers. `out_var` may be `var`.
+template <class Activation>
+__attribute__((noinline)) void activate(Activation f, Array mean, Array var, Array out_mean, Array out_var,
+                                        float var_scale, int64_t begin, int64_t end) {
+  for_each_vector(begin, end, [&](auto at) UQ_BODY {
+    const Lanes mu = at.load(mean), v = at.load(var) * var_scale;
+    const Moments<Lanes> out = f.moments(mu, v);
+    at.store(out_mean, nan_unless(valid(mu, v), out.mean));
+    at.store(out_var, nan_unless(valid(mu, v), max(out.var, 0.0f)));
+  });
+}
+
 template <class Activation>
 void moments_forward(Activation f, Array mean, Array var, Array out_mean, Array out_var, float var_scale,
                      int64_t size, int threads) {
   for_each_range(size, kTaskSize, threads, [=](int64_t, int64_t begin, int64_t end) {
-    for_each_vector(begin, end, [&](auto at) UQ_BODY {
-      const Lanes mu = at.load(mean), v = at.load(var) * var_scale;
-      const Moments<Lanes> out = f.moments(mu, v);
-      at.store(out_mean, nan_unless(valid(mu, v), out.mean));
-      at.store(out_var, nan_unless(valid(mu, v), max(out.var, 0.0f)));
-    });
+    activate(f, mean, var, out_mean, out_var, var_scale, begin, end);
   });
 }
 

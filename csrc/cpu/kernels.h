@@ -20,6 +20,10 @@ constexpr int64_t kTileScratch[] = {kTileTokens * (kTileColumns + 64), kTileRows
 // And one worker of `weighted_gram`, per column.
 constexpr int64_t kGramStrip = 32;
 
+// One worker of `attention_forward` needs S (3 E + 2 D + 1) + kAttentionQueries (3 E + 2 S) floats, for keys,
+// features and a width that are rounded up to S, E and D, the next multiples of kAttentionPadding.
+constexpr int64_t kAttentionQueries = 4, kAttentionPadding = 32;
+
 struct Kernels {
   // `activation` is a row of UQ_ACTIVATIONS.
   void (*activation_forward)(int activation, float parameter, Array mean, Array var, Array out_mean,
@@ -76,6 +80,30 @@ struct Kernels {
   // spans.
   void (*weighted_gram)(Array x, Array weights, Array gram, Array scratch, uintptr_t spans, int64_t batch,
                         int64_t tokens, int64_t width, int threads);
+
+  // All but the means, the weight and a norm's parameters are float32. The input's variance is `var`, if
+  // present, plus [sums, 1] gains, with sums [rows, 2] and gains [3, width]. With shares [2, width], the
+  // output's sums go to out_sums [rows, 2], and an activation leaves `out_var` alone.
+  void (*pooled_activation)(int activation, float parameter, Array mean, Array var, Array sums, Array gains,
+                            Array shares, Array out_mean, Array out_var, Array out_sums, float var_scale,
+                            int64_t rows, int64_t width, int threads);
+  void (*pooled_norm)(Array mean, Array var, Array sums, Array gains, Array shares, Array out_mean,
+                      Array out_var, Array out_sums, Array weight, Array bias, Array weight_var,
+                      Array bias_var, float var_scale, float eps, bool centered, int64_t rows, int64_t width,
+                      int threads);
+  void (*pooled_sums)(Array mean, Array var, Array shares, Array out_sums, int64_t rows, int64_t width,
+                      int threads);
+  // The rows, of which there is at least one, are cut into `tasks`. by_column is [tasks, width], zeroed.
+  void (*square_sums)(Array weight, Array by_row, Array by_column, int64_t rows, int64_t width, int64_t tasks,
+                      int threads);
+
+  // Each operand is [batch, heads, rows, columns] with dense rows, and no size is zero. `strides` is the
+  // address of int64 [9, 4]: for each, three strides, and the queries' heads that share one of its heads. The
+  // bias, if present, is float32.
+  void (*attention_forward)(Array q, Array q_var, Array k, Array k_var, Array v, Array v_var, Array bias,
+                            Array out_mean, Array out_var, Array scratch, uintptr_t strides, float scale,
+                            bool is_causal, int64_t batch, int64_t heads, int64_t queries, int64_t keys,
+                            int64_t features, int64_t width, int64_t scratch_size, int threads);
 };
 
 // Calls run(context, task) for every task in [0, tasks), on torch's threads, with denormals flushed to zero.

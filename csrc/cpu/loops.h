@@ -40,17 +40,23 @@ void for_each_range(int64_t size, int64_t step, int threads, Body body) {
   run_tasks(ceil_div(size, step), threads, call, &run);
 }
 
-// Means of N quantities along a row. body(at, sums) adds one vector's share. Blocks of the row are added
+// Sums of N quantities along a row. body(at, sums) adds one vector's share. Blocks of the row are added
 // up in double, so that the error does not grow with the width.
 template <int N, class Body>
-UQ_INLINE void row_means(bool plain, int64_t width, float (&means)[N], Body body) {
-  double totals[N] = {};
+UQ_INLINE void row_sums(bool plain, int64_t width, double (&totals)[N], Body body) {
+  for (double& each : totals) each = 0;
   for (int64_t begin = 0; begin < width; begin += 4096) {
     Lanes sums[N];
     for (Lanes& each : sums) each = 0.0f;
     for_each_vector(plain, begin, smaller(begin + 4096, width), [&](auto at) UQ_BODY { body(at, sums); });
     for (int k = 0; k < N; ++k) totals[k] += sum(sums[k]);
   }
+}
+
+template <int N, class Body>
+UQ_INLINE void row_means(bool plain, int64_t width, float (&means)[N], Body body) {
+  double totals[N];
+  row_sums(plain, width, totals, body);
   for (int k = 0; k < N; ++k) means[k] = totals[k] * (1.0 / width);
 }
 

@@ -60,6 +60,9 @@ UQ_INLINE Shorts to_bfloat16(Floats x) {
 
 UQ_INLINE int64_t element_size(Array a) { return a.type == DType::kFloat32 ? 4 : 2; }
 
+// Memory that is known to be float32, so that its loads and stores do not branch.
+UQ_INLINE Array floats(const void* data) { return {const_cast<void*>(data), DType::kFloat32}; }
+
 UQ_INLINE Array offset(Array a, int64_t elements) {
   return {a.data ? static_cast<char*>(a.data) + elements * element_size(a) : nullptr, a.type};
 }
@@ -120,13 +123,29 @@ UQ_INLINE void prefetch(Array a, int64_t index) {
 struct Partial {
   int64_t index, count;
 
+#if defined(UQ_ISA_avx512)
+  UQ_INLINE __mmask16 mask(int vector) const { return ((1u << count) - 1) >> kNativeWidth * vector; }
+  UQ_INLINE float* address(Array a, int vector) const {
+    return static_cast<float*>(a.data) + index + kNativeWidth * vector;
+  }
+#endif
+
   __attribute__((noinline)) Lanes load(Array a) const {
+#if defined(UQ_ISA_avx512)
+    if (all_float32(a)) UQ_EACH(Lanes, _mm512_maskz_loadu_ps(mask(i), address(a, i)))
+#endif
     float padded[kWidth] = {};
     __builtin_memcpy(padded, offset(a, index).data, count * element_size(a));
     return Whole{0}.load({padded, a.type});
   }
 
   __attribute__((noinline)) void store(Array a, Lanes x) const {
+#if defined(UQ_ISA_avx512)
+    if (all_float32(a)) {
+      for (int i = 0; i < kVectors; ++i) _mm512_mask_storeu_ps(address(a, i), mask(i), x.v[i]);
+      return;
+    }
+#endif
     float padded[kWidth];
     Whole{0}.store({padded, a.type}, x);
     __builtin_memcpy(offset(a, index).data, padded, count * element_size(a));

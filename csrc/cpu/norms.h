@@ -45,27 +45,37 @@ UQ_INLINE Lanes load_variance(At at, Array a) {
   return nan_unless(v >= 0.0f, v);
 }
 
+struct Norm {
+  Array weight, bias, weight_var, bias_var;
+  float var_scale, eps;
+  bool centered;
+  int64_t width;
+  Shares k;
+
+  // One row. `y_var` may be `v`.
+  UQ_INLINE void apply(Array mu, Array v, Array y_mean, Array y_var) const {
+    const bool plain = all_float32(mu, v, weight, bias, weight_var, bias_var);
+    const Row row(plain, mu, v, width, var_scale, eps, centered, k);
+    for_each_vector(plain, 0, width, [&](auto at) UQ_BODY {
+      prefetch(mu, width + at.index), prefetch(v, width + at.index);
+      const Lanes m_hat = row.m_hat(at.load(mu)), v_hat = row.v_hat(at.load(v));
+      const Lanes gamma = load_or(at, weight, 1);
+      Lanes spread = gamma * gamma * v_hat;
+      if (weight_var.data) spread = spread + load_variance(at, weight_var) * (v_hat + m_hat * m_hat);
+      if (bias_var.data) spread = spread + load_variance(at, bias_var);
+      at.store(y_mean, gamma * m_hat + load_or(at, bias, 0));
+      at.store(y_var, spread);
+    });
+  }
+};
+
 inline void norm_forward(Array mean, Array var, Array out_mean, Array out_var, Array weight, Array bias,
                          Array weight_var, Array bias_var, float var_scale, float eps, bool centered,
                          int64_t rows, int64_t width, int threads) {
-  const bool plain = all_float32(mean, var, weight, bias, weight_var, bias_var);
-  const Shares k(width, centered);
+  const Norm norm{weight, bias, weight_var, bias_var, var_scale, eps, centered, width, {width, centered}};
   for_each_range(rows, ceil_div(2 * kTaskSize, width), threads, [=](int64_t, int64_t begin, int64_t end) {
-    for (int64_t start = begin * width; start < end * width; start += width) {
-      const Array mu = offset(mean, start), v = offset(var, start);
-      const Array y_mean = offset(out_mean, start), y_var = offset(out_var, start);
-      const Row row(plain, mu, v, width, var_scale, eps, centered, k);
-      for_each_vector(plain, 0, width, [&](auto at) UQ_BODY {
-        prefetch(mu, width + at.index), prefetch(v, width + at.index);
-        const Lanes m_hat = row.m_hat(at.load(mu)), v_hat = row.v_hat(at.load(v));
-        const Lanes gamma = load_or(at, weight, 1);
-        Lanes spread = gamma * gamma * v_hat;
-        if (weight_var.data) spread = spread + load_variance(at, weight_var) * (v_hat + m_hat * m_hat);
-        if (bias_var.data) spread = spread + load_variance(at, bias_var);
-        at.store(y_mean, gamma * m_hat + load_or(at, bias, 0));
-        at.store(y_var, spread);
-      });
-    }
+    for (int64_t start = begin * width; start < end * width; start += width)
+      norm.apply(offset(mean, start), offset(var, start), offset(out_mean, start), offset(out_var, start));
   });
 }
 

@@ -1,4 +1,4 @@
-"""The blocked and the Triton attention, against the definition in float64."""
+"""The blocked, the C++ and the Triton attention, against the definition in float64."""
 
 import pytest
 import torch
@@ -6,19 +6,24 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import uqkernels as uq
-from tests.conftest import GPU, TRITON
+from tests.conftest import GPU, KERNELS, TRITON, Target, _fixture
 from tests.engines.zoo import Net
 from tests.estimators.test_cost import peak_bytes
 from tests.ops.cases import LAYOUTS, loss, with_gradients
-from uqkernels.backends import blocked_attention
+from uqkernels.backends import blocked_attention, cpu
 from uqkernels.moments import Moments
 
 # More than one tile of each, as they are set here. A GPU keeps its own tiles.
 L, S = (135, 140) if GPU else (35, 40)
 
+# Each instruction set's kernel, and with none named, the CPU's blocks.
+route = _fixture([Target("cpu"), *KERNELS])
+
 
 @pytest.fixture(autouse=True)
-def _small_blocks(monkeypatch):
+def _small_blocks(request, monkeypatch):
+    if "route" not in request.fixturenames or not request.getfixturevalue("route").instruction_set:
+        monkeypatch.setattr(cpu, "ATTENTION_ROOM", 0)
     for name, size in {"CPU_QUERIES": 32, "GPU_QUERIES": 32, "SCORES_PER_THREAD": 2**12}.items():
         monkeypatch.setattr(blocked_attention, name, size)
     if TRITON and TRITON[0].interpreted:
@@ -97,23 +102,23 @@ both_loops = pytest.mark.parametrize("certain", [(), (1, 3)], ids=["scores", "va
 
 
 @pytest.mark.parametrize("certain", [(), (1,), (3,), (5,), (1, 3), (1, 5), (3, 5), (1, 3, 5)], ids=str)
-def test_any_operand_may_be_certain(kernel, certain):
-    tensors = without(draw(kernel.device, batch=(1,)), *certain)
+def test_any_operand_may_be_certain(route, certain):
+    tensors = without(draw(route.device, batch=(1,)), *certain)
     assert_right_with_gradients(tensors, scale=-0.4)
 
 
 @both_loops
 @pytest.mark.parametrize("mask", MASKS)
-def test_masks(kernel, certain, mask):
-    mask = MASKS[mask]().to(kernel.device)
-    batch = (2, 2) if not kernel.interpreted else mask.shape[:-2]
-    assert_right_with_gradients([*without(draw(kernel.device, batch), *certain), mask])
+def test_masks(route, certain, mask):
+    mask = MASKS[mask]().to(route.device)
+    batch = (2, 2) if not route.interpreted else mask.shape[:-2]
+    assert_right_with_gradients([*without(draw(route.device, batch), *certain), mask])
 
 
 @both_loops
 @pytest.mark.parametrize(("queries", "keys"), [(L, S), (S, 20), (1, S), (1, 1)])
-def test_causality(kernel, certain, queries, keys):
-    tensors = without(draw(kernel.device, (1,), queries, keys), *certain)
+def test_causality(route, certain, queries, keys):
+    tensors = without(draw(route.device, (1,), queries, keys), *certain)
     assert_right_with_gradients(tensors, is_causal=True)
 
 
@@ -127,33 +132,33 @@ def test_causality(kernel, certain, queries, keys):
     ],
     ids=str,
 )
-def test_heads_of_any_number_and_size(kernel, sizes):
-    tensors = draw(kernel.device, queries=5, keys=9, **sizes)
+def test_heads_of_any_number_and_size(route, sizes):
+    tensors = draw(route.device, queries=5, keys=9, **sizes)
     assert_right_with_gradients(tensors, enable_gqa=True)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_any_strides(kernel, layout):
-    tensors = [*draw(kernel.device, (2, 2), 5, 6), torch.randn(2, 2, 5, 6, device=kernel.device)]
+def test_any_strides(route, layout):
+    tensors = [*draw(route.device, (2, 2), 5, 6), torch.randn(2, 2, 5, 6, device=route.device)]
     assert_right_with_gradients(list(map(LAYOUTS[layout], tensors)))
 
 
 @pytest.mark.parametrize(("offset", "sharpness"), [(1e4, 1), (0, 14), (1e4, 14)])
 @pytest.mark.parametrize("hidden", [slice(33), slice(20, None)], ids=["left", "right"])
-def test_the_score_term_does_not_cancel(kernel, offset, sharpness, hidden):
+def test_the_score_term_does_not_cancel(route, offset, sharpness, hidden):
     """Not with values that share an offset, which the padding lacks, nor when one key has all the weight."""
-    tensors = without(draw(kernel.device, (1,), S, S), 5)
+    tensors = without(draw(route.device, (1,), S, S), 5)
     tensors[4] += offset
     tensors[4][:, hidden] = 0
-    bias = sharpness * torch.eye(S, device=kernel.device)
+    bias = sharpness * torch.eye(S, device=route.device)
     bias[hidden] = bias[:, hidden] = -torch.inf
     assert_right([*tensors, bias], var_rtol=2e-3)
     row = [35] if hidden.start is None else [3]  # One query alone takes another route.
     assert_right([*(x[:, row] for x in tensors[:2]), *tensors[2:], bias[row]], var_rtol=2e-3)
 
 
-def test_agrees_with_monte_carlo(kernel):
-    (q, _, k, k_var, v, v_var), n = draw(kernel.device, (), 4, 6, 3, noise=1e-4), 30_000
+def test_agrees_with_monte_carlo(route):
+    (q, _, k, k_var, v, v_var), n = draw(route.device, (), 4, 6, 3, noise=1e-4), 30_000
     keys, values = (
         x + var.sqrt() * torch.randn_like(x.expand(n, -1, -1)) for x, var in ((k, k_var), (v, v_var))
     )
@@ -163,8 +168,8 @@ def test_agrees_with_monte_carlo(kernel):
 
 @both_loops
 @pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
-def test_half_means_keep_tiny_variances(kernel, certain, half):
-    tensors = without(draw(kernel.device, (1,), noise=1e-10), *certain)
+def test_half_means_keep_tiny_variances(route, certain, half):
+    tensors = without(draw(route.device, (1,), noise=1e-10), *certain)
     tensors[::2] = (x.to(half) for x in tensors[::2])
     assert [x.dtype for x in ours(*tensors)] == [half, torch.float32]
     assert_right(tensors, mean_tol=2 * torch.finfo(half).eps)
@@ -180,14 +185,28 @@ def test_half_means_keep_tiny_variances(kernel, certain, half):
         (5, -1e-9, (0, ..., 2)),
     ],
 )
-def test_nan_reaches_the_variances_that_it_enters_and_no_others(kernel, slot, bad, entered):
-    tensors = draw(kernel.device, (2,), 5, 6)
+def test_nan_reaches_the_variances_that_it_enters_and_no_others(route, slot, bad, entered):
+    tensors = draw(route.device, (2,), 5, 6)
     tensors[slot][0, 1, 2] = bad
     mean, var = ours(*tensors)
     expected = torch.zeros_like(var, dtype=torch.bool)
     expected[entered] = True
     assert torch.equal(var.isnan(), expected)
     assert torch.equal(mean.isnan(), expected & (slot % 2 == 0))
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_one_pass_takes_the_heads_that_fit_the_cache(route, threads, monkeypatch):
+    """Three threads split the queries of two heads."""
+    if not route.instruction_set:
+        pytest.skip("for the C++ kernel")
+    blocked, original = [], blocked_attention.attention_forward
+    monkeypatch.setattr(blocked_attention, "attention_forward", lambda *x: blocked.append(original(*x)))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    assert_right(draw("cpu", features=40, width=70), is_causal=True)
+    assert not blocked
+    ours(*draw("cpu", (1,), 4, 1024, 64, 64))
+    assert blocked
 
 
 @pytest.mark.parametrize(

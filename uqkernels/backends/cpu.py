@@ -7,11 +7,21 @@ import os
 import torch
 from torch import Tensor
 
-from uqkernels.backends.blocked_attention import attention_backward, attention_forward  # noqa: F401
-from uqkernels.backends.buffers import ReparamSums, add_up, arrays, ceil_div, partial_sums, rows_and_width
+from uqkernels.backends import blocked_attention
+from uqkernels.backends.blocked_attention import attention_backward  # noqa: F401
+from uqkernels.backends.buffers import (
+    ReparamSums,
+    add_up,
+    arrays,
+    ceil_div,
+    dense,
+    partial_sums,
+    rows_and_width,
+)
 from uqkernels.backends.interface import (
     Activation,
     ActivationJvp,
+    Attention,
     Covariance,
     Diagnosed,
     Grads,
@@ -19,12 +29,17 @@ from uqkernels.backends.interface import (
     Noise,
     Norm,
     NormJvp,
+    PooledActivation,
+    PooledNorm,
+    PooledSums,
     Reparam,
     ReparamGrads,
     SoftmaxJvp,
     Squares,
+    SquareSums,
     Wanted,
 )
+from uqkernels.backends.reference.attention import score_scale
 
 _C = importlib.import_module("uqkernels._C")
 
@@ -38,6 +53,9 @@ if instruction_set not in INSTRUCTION_SETS:
 _native = INSTRUCTION_SETS[instruction_set]
 
 _ACTIVATIONS = {name: row for row, name in enumerate(_C.ACTIVATIONS)}
+
+# The attention kernel packs a head. It takes some queries to repay that, and the floats must stay in cache.
+ATTENTION_QUERIES, ATTENTION_ROOM = 4, 3 * 2**16
 
 
 def _scale(var_scale: Tensor | None) -> float:
@@ -77,6 +95,49 @@ def norm_backward(a: Norm, grads: Grads, others: Wanted) -> None:
     _native.norm_backward(*pointers, _scale(a.var_scale), a.eps, a.centered, rows, width, tasks, threads)
     for partial, grad in zip(sums, others, strict=True):
         add_up(partial, grad)
+
+
+def square_sums(a: SquareSums, by_row: Tensor, by_column: Tensor) -> None:
+    (rows, width), threads = a.weight.shape, torch.get_num_threads()
+    tasks = _column_sum_groups(rows, width, threads)
+    sums = partial_sums(by_column, tasks)
+    _native.square_sums(*arrays(a.weight, by_row, sums), rows, width, tasks, threads)
+    add_up(sums, by_column)
+
+
+def pooled_sums(a: PooledSums, out_sums: Tensor) -> None:
+    _native.pooled_sums(*arrays(*a, out_sums), *rows_and_width(a.mean), torch.get_num_threads())
+
+
+def pooled_activation(a: PooledActivation, out_mean: Tensor, out_var: Tensor, out_sums: Tensor) -> None:
+    pointers = arrays(a.mean, a.var, a.sums, a.gains, a.shares, out_mean, out_var, out_sums)
+    arguments = *pointers, _scale(a.var_scale), *rows_and_width(a.mean), torch.get_num_threads()
+    _native.pooled_activation(_ACTIVATIONS[a.activation], a.parameter, *arguments)
+
+
+def pooled_norm(a: PooledNorm, out_mean: Tensor, out_var: Tensor, out_sums: Tensor) -> None:
+    parameters = a.weight, a.bias, a.weight_var, a.bias_var
+    pointers = arrays(a.mean, a.var, a.sums, a.gains, a.shares, out_mean, out_var, out_sums, *parameters)
+    sizes = *rows_and_width(a.mean), torch.get_num_threads()
+    _native.pooled_norm(*pointers, _scale(a.var_scale), a.eps, a.centered, *sizes)
+
+
+def attention_forward(a: Attention, mean: Tensor, var: Tensor) -> None:
+    sizes, (tile, padding) = (a.k.shape[2], a.q.shape[3], a.v.shape[3]), _C.ATTENTION_TILE
+    keys, features, width = (ceil_div(n, padding) * padding for n in sizes)
+    room = keys * (3 * features + 2 * width + 1) + tile * (3 * features + 2 * keys)
+    if (a.q_var is None and a.k_var is None) or a.q.shape[2] < ATTENTION_QUERIES or room > ATTENTION_ROOM:
+        return blocked_attention.attention_forward(a, mean, var)
+    if (bias := a.mask) is not None:
+        bias = torch.where(bias, 0.0, -math.inf) if bias.dtype == torch.bool else bias
+        bias = dense(bias.float().expand(-1, -1, -1, sizes[0])).expand(*a.q.shape[:3], -1)
+    given = *a[:6], bias, mean, var
+    tensors = [x if x is None or (x.stride(3) == 1 and not x.is_neg()) else dense(x) for x in given]
+    table = [(0, 0, 0, 1) if x is None else (*x.stride()[:3], a.q.shape[1] // x.shape[1]) for x in tensors]
+    strides, threads = torch.tensor(table, device="cpu"), torch.get_num_threads()
+    scratch = mean.new_empty((threads, room), dtype=torch.float32)
+    options = score_scale(a.q, a.scale), a.is_causal, *a.q.shape[:3], *sizes, room, threads
+    _native.attention_forward(*arrays(*tensors, scratch), _address(strides), *options)
 
 
 def _reparam_arguments(a: Reparam) -> tuple[float, ...]:

@@ -155,6 +155,42 @@ class Gram(NamedTuple):
     spans: Tensor | None
 
 
+class SquareSums(NamedTuple):
+    weight: Tensor
+
+
+class PooledSums(NamedTuple):
+    mean: Tensor
+    var: Tensor
+    shares: Tensor  # ops/pooled.py explains this, `sums` and `gains`.
+
+
+class PooledActivation(NamedTuple):
+    mean: Tensor
+    var: Tensor | None
+    sums: Tensor
+    gains: Tensor
+    shares: Tensor | None
+    var_scale: Tensor | None
+    activation: str
+    parameter: float
+
+
+class PooledNorm(NamedTuple):
+    mean: Tensor
+    var: Tensor | None
+    sums: Tensor
+    gains: Tensor
+    shares: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+    weight_var: Tensor | None
+    bias_var: Tensor | None
+    var_scale: Tensor | None
+    eps: float
+    centered: bool
+
+
 class Backend(Protocol):
     """A module of kernels. Each fills outputs that its op has allocated. Tensors are dense, unless noted."""
 
@@ -177,5 +213,11 @@ class Backend(Protocol):
     def covariance_forward(self, a: Covariance, covariance: Tensor) -> None: ...
     def squares_forward(self, a: Squares, squares: Tensor) -> None: ...
     def gram_forward(self, a: Gram, gram: Tensor) -> None: ...
+    def square_sums(self, a: SquareSums, by_row: Tensor, by_column: Tensor) -> None: ...
+    def pooled_sums(self, a: PooledSums, out_sums: Tensor) -> None: ...
+    def pooled_activation(
+        self, a: PooledActivation, out_mean: Tensor, out_var: Tensor, out_sums: Tensor
+    ) -> None: ...
+    def pooled_norm(self, a: PooledNorm, out_mean: Tensor, out_var: Tensor, out_sums: Tensor) -> None: ...
     # The CPU has none, as it uses torch's products.
     def linear_forward(self, a: Linear, mean: Tensor, var: Tensor) -> None: ...

@@ -64,6 +64,11 @@ def checked_slope(negative_slope: float) -> float:
     return float(negative_slope)
 
 
+def kernel_of(name: str, approximate: str = "none", negative_slope: float = 0.01) -> tuple[str, float]:
+    """The row of the table of activations, and its parameter, for a torch function with these options."""
+    return gelu_form(approximate) if name == "gelu" else name, checked_slope(negative_slope)
+
+
 def moments_by_name(activation: str, mean: Tensor, var: Var, var_scale: Scale, *parameter: float) -> Moments:
     mean, var = checks.mean_and_var(mean, var)
     return Moments(*_OPS[len(parameter)](mean, var, checks.scale(var_scale, mean), activation, *parameter))

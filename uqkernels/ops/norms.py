@@ -42,7 +42,7 @@ def rms_norm_moments(
     var_scale: Scale = None,
 ) -> Moments:
     """The moments of `F.rms_norm` of independent Gaussians. `eps=None` means what it does there."""
-    parameters = {"weight": weight, "bias": None, "weight_var": weight_var, "bias_var": None}
+    parameters = {"weight": weight, "weight_var": weight_var}
     return _moments(mean, var, normalized_shape, parameters, var_scale, eps, centered=False)
 
 
@@ -57,14 +57,28 @@ def _moments(
 ) -> Moments:
     mean, var = checks.mean_and_var(mean, var)
     shape = checks.normalized_shape(normalized_shape, mean, "mean")
-    for name in "weight_var", "bias_var":
-        parameters[name] = checks.variance(parameters[name], mean, shape)
-    tensors = [mean, var, *(checks.parameter(name, x, shape, mean, "mean") for name, x in parameters.items())]
-    options = checks.scale(var_scale, mean), checks.eps(eps, mean, optional=not centered), centered
+    operands = mean, var, *norm_options(mean, shape, parameters, var_scale, eps, centered)
     if len(shape) == 1:
-        return Moments(*_OP(*tensors, *options))
-    out_mean, out_var = _OP(*(x if x is None else x.flatten(-len(shape)) for x in tensors), *options)
+        return Moments(*_OP(*operands))
+    out_mean, out_var = _OP(
+        *(x if x is None else x.flatten(-len(shape)) for x in operands[:6]), *operands[6:]
+    )
     return Moments(out_mean.view(mean.shape), out_var.view(mean.shape))
+
+
+def norm_options(
+    mean: Tensor,
+    shape: tuple[int, ...],
+    parameters: dict[str, Any],
+    var_scale: Scale,
+    eps: float | None,
+    centered: bool,
+) -> tuple[Any, ...]:
+    """The fields of a `Norm` that follow its input, checked."""
+    given = {name: parameters.get(name) for name in ("weight", "bias")}
+    given |= {name: checks.variance(parameters.get(name), mean, shape) for name in ("weight_var", "bias_var")}
+    tensors = [checks.parameter(name, x, shape, mean, "mean") for name, x in given.items()]
+    return *tensors, checks.scale(var_scale, mean), checks.eps(eps, mean, optional=not centered), centered
 
 
 def _forward(backend: Backend, a: Norm) -> Outputs:

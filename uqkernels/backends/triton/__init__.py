@@ -11,4 +11,5 @@ from uqkernels.backends.triton.launch import DEVICE_TYPES
 from uqkernels.backends.triton.linear import linear_forward
 from uqkernels.backends.triton.noise import noise_forward
 from uqkernels.backends.triton.norms import norm_backward, norm_forward
+from uqkernels.backends.triton.pooled import pooled_activation, pooled_norm, pooled_sums, square_sums
 from uqkernels.backends.triton.reparam import reparam_backward, reparam_forward

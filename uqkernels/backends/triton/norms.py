@@ -68,15 +68,33 @@ def statistics(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> Values:
+    v_bar = tl.zeros(row.shape, tl.float32)
+    if var is not None:
+        for begin in range(0, WIDTH, BLOCK):
+            _column, _real, at, inside = locate(row, rows, begin, WIDTH, BLOCK)
+            v_bar += row_mean(as_variance(load(var + at, inside) * scale), WIDTH)
+    return statistics_given(mean, v_bar, scale, eps, row, rows, CENTERED, WIDTH, BLOCK)
+
+
+@triton.jit
+def statistics_given(
+    mean: tl.tensor,
+    v_bar: tl.tensor,
+    scale: tl.tensor,
+    eps: tl.tensor,
+    row: tl.tensor,
+    rows: tl.tensor,
+    CENTERED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> Values:
     """center, shift, ρ, v_gain and v_floor: m̂ = (μ − center − shift)·ρ, and v̂ = var·v_gain + v_floor."""
     k: tl.constexpr = shares(WIDTH, CENTERED)
     zero = tl.zeros(row.shape, tl.float32)
-    center, shift, square, v_bar = zero, zero, zero, zero
-    for begin in range(0, WIDTH, BLOCK):
-        _column, _real, at, inside = locate(row, rows, begin, WIDTH, BLOCK)
-        if var is not None:
-            v_bar += row_mean(as_variance(load(var + at, inside) * scale), WIDTH)
-        if CENTERED:
+    center, shift, square = zero, zero, zero
+    if CENTERED:
+        for begin in range(0, WIDTH, BLOCK):
+            _column, _real, at, inside = locate(row, rows, begin, WIDTH, BLOCK)
             center += row_mean(load(mean + at, inside), WIDTH)
     for begin in range(0, WIDTH, BLOCK):
         _column, _real, at, inside = locate(row, rows, begin, WIDTH, BLOCK)
@@ -87,6 +105,26 @@ def statistics(
     s2 = square - shift * shift
     rho = tl.where(row < rows, tl.rsqrt(tl.where(s2 < 0.0, 0.0, s2) + k[0] * v_bar + eps), 0.0)
     return center, shift, rho, k[1] * scale * rho * rho, k[2] * v_bar * rho * rho
+
+
+@triton.jit
+def normalized(a: Norm, var: tl.tensor, stats: Values, block: Values) -> Values:
+    """One block's output, given its input's variance before any scale."""
+    center, shift, rho, v_gain, v_floor = stats
+    column, real, at, inside = block
+    m_hat = (load(a.mean + at, inside) - center - shift) * rho
+    v_hat = var * v_gain + v_floor
+    y_mean, y_var = m_hat, v_hat
+    if a.weight is not None:
+        gamma = load(a.weight + column, real)
+        y_mean, y_var = gamma * m_hat, gamma * gamma * v_hat
+    if a.bias is not None:
+        y_mean += load(a.bias + column, real)
+    if a.weight_var is not None:
+        y_var += as_variance(load(a.weight_var + column, real)) * (v_hat + m_hat * m_hat)
+    if a.bias_var is not None:
+        y_var += as_variance(load(a.bias_var + column, real))
+    return y_mean, y_var
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -103,21 +141,10 @@ def norm_fwd_kernel(
     row = tile_rows(tl.program_id(0), ROWS)
     scale = load_scale(a.var_scale)
     stats = statistics(a.mean, a.var, scale, a.eps, row, rows, CENTERED, WIDTH, BLOCK)
-    center, shift, rho, v_gain, v_floor = stats
     for begin in range(0, WIDTH, BLOCK):
-        column, real, at, inside = locate(row, rows, begin, WIDTH, BLOCK)
-        m_hat = (load(a.mean + at, inside) - center - shift) * rho
-        v_hat = load(a.var + at, inside) * v_gain + v_floor
-        y_mean, y_var = m_hat, v_hat
-        if a.weight is not None:
-            gamma = load(a.weight + column, real)
-            y_mean, y_var = gamma * m_hat, gamma * gamma * v_hat
-        if a.bias is not None:
-            y_mean += load(a.bias + column, real)
-        if a.weight_var is not None:
-            y_var += as_variance(load(a.weight_var + column, real)) * (v_hat + m_hat * m_hat)
-        if a.bias_var is not None:
-            y_var += as_variance(load(a.bias_var + column, real))
+        block = locate(row, rows, begin, WIDTH, BLOCK)
+        _column, _real, at, inside = block
+        y_mean, y_var = normalized(a, load(a.var + at, inside), stats, block)
         tl.store(out_mean + at, y_mean, mask=inside)
         tl.store(out_var + at, y_var, mask=inside)
 

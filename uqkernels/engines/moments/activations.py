@@ -9,13 +9,16 @@ import torch
 from torch import Tensor
 
 from uqkernels.engines.moments import arithmetic, piecewise
+from uqkernels.engines.moments.factored import Factored, waiting
 from uqkernels.engines.moments.gaussian import Gaussian, Operand, lineage_of, var_of
 from uqkernels.engines.moments.scales import Scale
 from uqkernels.moments import Moments
 from uqkernels.ops import activations, jvp
-from uqkernels.ops.norms import layer_norm_moments, rms_norm_moments
+from uqkernels.ops.norms import layer_norm_moments, norm_options, rms_norm_moments
+from uqkernels.ops.pooled import pooled_activation, pooled_norm
 from uqkernels.tracing.tables import ACTIVATIONS, by_spelling
 from uqkernels.tracing.trace import has_tensor, mean_of
+from uqkernels.tracing.traced import Value
 
 # Times this, a variance vanishes from a norm's denominator. A power of two, so it divides out exactly.
 _NEGLIGIBLE = 2.0**-50
@@ -39,11 +42,13 @@ class Rules:
     def table(self) -> dict[Callable, Callable]:
         return {func: partial(rule, self) for func, rule in _RULES.items()}
 
-    def activation(self, input: Gaussian, inplace: bool = False, *, name: str, **options: Any) -> Gaussian:
+    def activation(self, input: Gaussian, inplace: bool = False, *, name: str, **options: Any) -> Value:
         if has_tensor(options):
             return NotImplemented
         scale = self.next_scale()
         if self.variant.exact_activations:
+            if isinstance(input, Factored):
+                return waiting(input, pooled_activation, scale, *activations.kernel_of(name, **options))
             op = getattr(activations, f"{name}_moments")
             mean, var = op(input.mean, input.var, var_scale=scale, **options)
             return Gaussian(mean, var, input.lineage)
@@ -74,7 +79,7 @@ class Rules:
         bias: Operand | None = None,
         eps: float = 1e-5,
         cudnn_enable: bool = True,
-    ) -> Gaussian:
+    ) -> Value:
         return self._norm(layer_norm_moments, input, normalized_shape, eps, weight=weight, bias=bias)
 
     def rms_norm(
@@ -83,7 +88,7 @@ class Rules:
         normalized_shape: Sequence[int],
         weight: Operand | None = None,
         eps: float | None = None,
-    ) -> Gaussian:
+    ) -> Value:
         return self._norm(rms_norm_moments, input, normalized_shape, eps, weight=weight)
 
     def group_norm(
@@ -114,14 +119,23 @@ class Rules:
         shape: Sequence[int],
         eps: float | None,
         **parameters: Operand | None,
-    ) -> Gaussian:
-        mean, var, lineage = mean_of(input), var_of(input), lineage_of(input) or None
-        scale = None if var is None else self.next_scale()
+    ) -> Any:
+        mean, lineage = mean_of(input), lineage_of(input) or None
+        scale = self.next_scale() if isinstance(input, Gaussian) else None
         if self.variant.expected_norms:
-            means = {name: mean_of(x) for name, x in parameters.items()}
-            variances = {f"{name}_var": var_of(x) for name, x in parameters.items()}
-            return Gaussian(*op(mean, var, shape, eps=eps, var_scale=scale, **means, **variances), lineage)
-        mean, var = op(mean, var, shape, eps=eps, var_scale=_NEGLIGIBLE)
+            given = {name: mean_of(x) for name, x in parameters.items()}
+            given |= {f"{name}_var": var_of(x) for name, x in parameters.items()}
+            if (
+                isinstance(input, Factored)
+                and isinstance(shape, Sequence)
+                and tuple(shape) == mean.shape[-1:]
+            ):
+                # The model may write to a certain weight before the step has run.
+                given |= {name: x.clone() for name, x in parameters.items() if isinstance(x, Tensor)}
+                options = norm_options(mean, tuple(shape), given, scale, eps, op is layer_norm_moments)
+                return waiting(input, pooled_norm, *options)
+            return Gaussian(*op(mean, var_of(input), shape, eps=eps, var_scale=scale, **given), lineage)
+        mean, var = op(mean, var_of(input), shape, eps=eps, var_scale=_NEGLIGIBLE)
         var = var.to(torch.promote_types(var.dtype, torch.float32))
         return _affine(
             Gaussian(mean, var * ((1 if scale is None else scale) / _NEGLIGIBLE), lineage), **parameters

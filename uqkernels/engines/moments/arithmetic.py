@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from uqkernels._core.precision import variance_dtype
+from uqkernels.engines.moments.factored import Factored
 from uqkernels.engines.moments.gaussian import Gaussian, Operand, lineage_of, squared_mean_of
 from uqkernels.engines.moments.lineage import Lineage, meet, repeats_along
 from uqkernels.tracing.errors import Refusal
@@ -26,6 +27,11 @@ def add(input: Any, other: Any, *, alpha: float = 1) -> Gaussian:
         return Gaussian(mean, input.var, lineage)
     if not isinstance(input, Gaussian):
         return Gaussian(mean, other.var if alpha**2 == 1 else other.var * alpha**2, lineage)
+    for a, b in (other, input), (input, other):
+        # A residual connection: the norm that follows can add the two variances as it reads them.
+        is_spare = isinstance(a, Factored) and a.outer.var is None and alpha**2 == 1
+        if is_spare and a.mean.shape == b.mean.shape and a.outer.sums.dtype == b.var.dtype:
+            return Factored(mean, a.outer._replace(var=b.var), lineage)
     return Gaussian(mean, torch.add(input.var, other.var, alpha=alpha**2), lineage)
 
 

@@ -5,21 +5,25 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from uqkernels._core.precision import variance_dtype
 from uqkernels.engines.moments import activations, arithmetic, attention, images, lineage, products, routers
 from uqkernels.engines.moments.activations import Variant
+from uqkernels.engines.moments.factored import Waiting
 from uqkernels.engines.moments.gaussian import REGISTERED, Gaussian, lineage_of
+from uqkernels.engines.moments.one_product import OneProduct
 from uqkernels.engines.moments.scales import Fitted, Scales, Sites
 from uqkernels.engines.moments.weights import Parameter
 from uqkernels.moments import Moments
 from uqkernels.ops.product import Kept, Weight
-from uqkernels.ops.variances import Variance
+from uqkernels.ops.variances import RankOne, Variance
 from uqkernels.tracing.call import Call
 from uqkernels.tracing.errors import Refusal
 from uqkernels.tracing.shapes import Move
 from uqkernels.tracing.trace import Trace, mean_of, piece
+from uqkernels.tracing.traced import Traced
 
 RULES = arithmetic.RULES | attention.RULES | images.RULES | products.RULES | routers.RULES
 RULES |= activations.Rules(Variant(), lambda: None).table()
@@ -45,6 +49,12 @@ class MomentsTrace(Trace):
     def lift(self, tensor: Tensor) -> Tensor:
         lifted = super().lift(tensor)
         return self._frozen.get(id(lifted), lifted)
+
+    def dispatch(self, func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
+        # Reading the step would run it, before the layer could say which sums it needs.
+        if func is F.linear and args and type(args[0]) is Traced and isinstance(args[0].form, Waiting):
+            args = args[0].form, *args[1:]
+        return super().dispatch(func, args, kwargs)
 
     def move(self, move: Move, operands: Sequence[Any]) -> Any:
         if isinstance(operands[0], Parameter) and (transposed := operands[0].moved(move)) is not None:
@@ -82,7 +92,12 @@ class MomentsEngine:
         self._kept: dict[int, Kept] = {}
 
     def run(
-        self, call: Call, variances: Mapping[int, Variance], variant: Variant, scales: Scales | None
+        self,
+        call: Call,
+        variances: Mapping[int, Variance],
+        variant: Variant,
+        scales: Scales | None,
+        is_fast: bool,
     ) -> Moments:
         """`variances` are by the parameters' ids. With `Fitted` scales, the graph reaches those alone."""
         is_fitting = isinstance(scales, Fitted)
@@ -94,7 +109,9 @@ class MomentsEngine:
         }
         certain = {id(weight.mean): weight for weight in weights.values() if weight.var is None}
         uncertain = {key: Parameter(weight) for key, weight in weights.items() if weight.var is not None}
-        rules = RULES | products.rules(certain) | REGISTERED
+        has_shortcut = is_fast and any(isinstance(x, RankOne) for x in variances.values())
+        shortcut = OneProduct(call.model, variances) if has_shortcut else None
+        rules = RULES | products.rules(products.Weights(certain, shortcut)) | REGISTERED
         with torch.set_grad_enabled(is_fitting or call.wants_grad()):
             inputs = {key: Gaussian(x.mean, x.var) for key, x in call.inputs.items()}
             trace = MomentsTrace(call.model, uncertain, rules, frozen)
@@ -103,5 +120,6 @@ class MomentsEngine:
             result = trace.run(call, inputs)
             if isinstance(result, Tensor):
                 return Moments(result, torch.zeros_like(result, dtype=variance_dtype(result)))
+            result = shortcut.exact(result) if shortcut else result
             # Rules pass tensors on where they can, so these may be the caller's or the posterior's own.
             return Moments(result.mean.clone(), result.var.clone())

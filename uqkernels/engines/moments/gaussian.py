@@ -13,12 +13,18 @@ from uqkernels.tracing.trace import Value
 class Gaussian(Value):
     """A mean, and a variance of the same shape that is never narrower than float32."""
 
+    _squared_mean: Tensor | None = None
+
     def __init__(self, mean: Tensor, var: Tensor, lineage: Lineage | None = None) -> None:
         self.mean = mean
         var = var.to(mean.device, variance_dtype(mean))
         self.var = var if var.shape == mean.shape else var.expand_as(mean)
         self.lineage = fresh(mean) if lineage is None else lineage
-        self._squared_mean: Tensor | None = None
+
+    @property
+    def like(self) -> Tensor:
+        """A tensor of its shape, which is known even before its mean is."""
+        return self.mean
 
     def with_mean(self, mean: Tensor) -> "Gaussian":
         """This value with its mean in another dtype or on another device."""

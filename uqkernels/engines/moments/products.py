@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 
@@ -12,6 +12,7 @@ from uqkernels.backends.reference.linear import Convolve
 from uqkernels.engines.moments import lineage
 from uqkernels.engines.moments.attention import Softmax, attend
 from uqkernels.engines.moments.gaussian import Gaussian, Operand, lineage_of, squared_mean_of, var_of
+from uqkernels.engines.moments.one_product import OneProduct
 from uqkernels.engines.moments.weights import Parameter
 from uqkernels.ops.product import Weight
 from uqkernels.ops.variances import RankOne, rows_of
@@ -19,15 +20,19 @@ from uqkernels.tracing.errors import Refusal
 from uqkernels.tracing.tables import by_spelling
 from uqkernels.tracing.trace import mean_of
 
-# A model's certain parameters, by their ids.
-Weights = Mapping[int, Weight]
+
+class Weights(NamedTuple):
+    """A model's certain parameters, by their ids, and the shortcut if the pass may take it."""
+
+    certain: Mapping[int, Weight]
+    shortcut: OneProduct | None = None
 
 
 def linear(weights: Weights, input: Operand, weight: Operand, bias: Operand | None = None) -> Gaussian:
     check_independent(input, weight)
     if mean_of(weight).dim() != 2:
         raise Refusal("the weight must be a matrix. Use torch.matmul for a vector.")
-    return _layer(input, _weight(weights, weight), bias)
+    return _layer(weights, input, _weight(weights, weight), bias)
 
 
 def matmul(weights: Weights, input: Operand, other: Operand) -> Gaussian:
@@ -37,7 +42,7 @@ def matmul(weights: Weights, input: Operand, other: Operand) -> Gaussian:
         return attend(input, other)
     if b.dim() == 2:
         # A linear layer with its weight transposed, as in GPT-2.
-        return _layer(input, _weight(weights, other).transpose(), None)
+        return _layer(weights, input, _weight(weights, other).transpose(), None)
     mean = a @ b
     with without_autocast(mean.device):
         var = matmul_variance(a.to(variance_dtype(a)), var_of(input), b.to(variance_dtype(b)), var_of(other))
@@ -55,16 +60,28 @@ def convolution(
     **kwargs: Any,
 ) -> Gaussian:
     check_independent(input, weight)
-    return _layer(input, _weight(weights, weight), bias, lambda x, w, b: func(x, w, b, *args, **kwargs))
+    return _layer(
+        weights, input, _weight(weights, weight), bias, lambda x, w, b: func(x, w, b, *args, **kwargs)
+    )
 
 
-def _layer(input: Operand, weight: Weight, bias: Any, convolve: Convolve | None = None) -> Gaussian:
-    x = mean_of(input), var_of(input), functools.partial(squared_mean_of, input)
-    return Gaussian(*weight.moments(*x, mean_of(bias), var_of(bias), convolve))
+def _layer(
+    weights: Weights, input: Operand, weight: Weight, bias: Any, convolve: Convolve | None = None
+) -> Gaussian:
+    def exactly() -> Gaussian:
+        x = mean_of(input), var_of(input), functools.partial(squared_mean_of, input)
+        return Gaussian(*weight.moments(*x, mean_of(bias), var_of(bias), convolve))
+
+    # A certain input needs no W², and so takes one product as it is.
+    if weights.shortcut is None or not isinstance(input, Gaussian):
+        return exactly()
+    return weights.shortcut.layer(input, weight, bias, convolve, exactly)
 
 
 def _weight(weights: Weights, x: Operand) -> Weight:
-    return x.weight if isinstance(x, Parameter) else weights.get(id(x)) or Weight(mean_of(x), var_of(x))
+    return (
+        x.weight if isinstance(x, Parameter) else weights.certain.get(id(x)) or Weight(mean_of(x), var_of(x))
+    )
 
 
 def embedding(input: Any, weight: Gaussian, max_norm: float | None = None, **options: Any) -> Gaussian:
@@ -108,4 +125,4 @@ def rules(weights: Weights) -> dict[Callable, Callable]:
     }
 
 
-RULES = rules({})
+RULES = rules(Weights({}))

@@ -1,0 +1,49 @@
+"""Moments in one product: a variance as an outer product, and the sums from which the next one is made."""
+
+import torch
+from torch import Tensor
+
+from uqkernels._core.precision import widened, without_autocast
+from uqkernels.backends.interface import (
+    Activation,
+    Norm,
+    PooledActivation,
+    PooledNorm,
+    PooledSums,
+    SquareSums,
+)
+from uqkernels.backends.reference.activations import activation_moments
+from uqkernels.backends.reference.common import variance
+from uqkernels.backends.reference.norms import norm_moments
+
+
+def outer_variance(var: Tensor | None, sums: Tensor, gains: Tensor) -> Tensor:
+    """var + [sums, 1]·gains, for sums [..., 2] and gains [3, width]."""
+    out = torch.addcmul(gains[2] if var is None else var + gains[2], sums[..., :1], gains[0])
+    return out.addcmul_(sums[..., 1:], gains[1])
+
+
+def pooled_sums(a: PooledSums) -> tuple[Tensor]:
+    mu, v = widened(a.mean), variance(a.var)
+    with without_autocast(mu.device):
+        return (torch.stack([torch.addcmul(v, mu, mu) @ a.shares[0], v @ a.shares[1]], -1),)
+
+
+def pooled_activation(a: PooledActivation) -> tuple[Tensor, Tensor, Tensor]:
+    v = outer_variance(a.var, a.sums, a.gains)
+    mean, var = activation_moments(Activation(widened(a.mean), v, a.var_scale, a.activation, a.parameter))
+    return mean.to(a.mean.dtype), var if a.shares is None else var.new_empty(0), _sums(mean, var, a.shares)
+
+
+def pooled_norm(a: PooledNorm) -> tuple[Tensor, Tensor, Tensor]:
+    mean, var = norm_moments(Norm(a.mean, outer_variance(a.var, a.sums, a.gains), *a[5:]))
+    return mean, var, _sums(mean, var, a.shares)
+
+
+def square_sums(a: SquareSums) -> tuple[Tensor, Tensor]:
+    squares = widened(a.weight).square()
+    return squares.sum(1), squares.sum(0)
+
+
+def _sums(mean: Tensor, var: Tensor, shares: Tensor | None) -> Tensor:
+    return var.new_empty(0) if shares is None else pooled_sums(PooledSums(mean, var, shares))[0]

@@ -1,0 +1,118 @@
+"""Layers in one product, for variances of rank one. docs/precision.md has the formula and its bound.
+
+The sums of W² are taken afresh in each call. That is one pass over W, as a check of kept sums would be.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from uqkernels._core.precision import variance_dtype, without_autocast
+from uqkernels.backends.reference.linear import Convolve
+from uqkernels.engines.moments.factored import Factored, Waiting
+from uqkernels.engines.moments.gaussian import Gaussian, Operand, var_of
+from uqkernels.ops.pooled import Outer, pooled_sums, square_sums
+from uqkernels.ops.product import Weight
+from uqkernels.ops.variances import RankOne, Variance
+from uqkernels.tracing.trace import mean_of
+
+# With fewer inputs to an output, errors would not average out. With fewer outputs, pooling saves no time.
+MIN_INPUTS, MIN_OUTPUTS = 64, 32
+
+
+class OneProduct:
+    """The shortcut, for one pass. It leaves out the output layer, whose errors no later layer averages.
+
+    That is the model's last layer by the order of its modules. If another turns out to give the output,
+    `exact` computes it again.
+    """
+
+    def __init__(self, model: nn.Module, variances: Mapping[int, Variance]) -> None:
+        modules = reversed(list(model.modules()))
+        last = (x for module in modules for x in reversed(list(module.parameters(False))) if x.dim() > 1)
+        self._head = variances.get(id(next(last, None)))
+        self._latest: tuple[Gaussian, Callable[[], Gaussian]] | None = None
+
+    def layer(
+        self,
+        input: Gaussian,
+        weight: Weight,
+        bias: Operand | None,
+        convolve: Convolve | None,
+        exactly: Callable[[], Gaussian],
+    ) -> Gaussian:
+        self._latest = None
+        if not self._applies(input, weight, bias, convolve):
+            return exactly()
+        out = (
+            _linear(input, weight, bias) if convolve is None else _convolution(input, weight, bias, convolve)
+        )
+        self._latest = out, exactly
+        return out
+
+    def exact(self, output: Gaussian) -> Gaussian:
+        return self._latest[1]() if self._latest and self._latest[0] is output else output
+
+    def _applies(
+        self, input: Gaussian, weight: Weight, bias: Operand | None, convolve: Convolve | None
+    ) -> bool:
+        """By the layer's shape alone, so that an example's result does not depend on its batch."""
+        if not isinstance(weight.var, RankOne) or weight.var is self._head:
+            return False
+        outputs, channels, *kernel = weight.mean.shape[:: -1 if weight.is_transposed else 1]
+        taps = math.prod(kernel)
+        if outputs < MIN_OUTPUTS or channels * taps < MIN_INPUTS or channels < 2 * taps:
+            return False
+        # The kernels trust their operands. Whatever does not fit goes to torch, and so do groups.
+        x, w, at = input.like, weight.mean, len(kernel) + 1
+        return (
+            x.dim() >= at
+            and x.shape[-at] == channels
+            and bool(kernel) == bool(convolve)
+            and (x.device, variance_dtype(x)) == (w.device, variance_dtype(w))
+            and (bias is None or mean_of(bias).shape == (outputs,))
+        )
+
+
+def _factors(weight: Weight, bias: Operand | None) -> tuple[Tensor, Tensor, Tensor]:
+    """W, and the `shares` and `gains` of ops/pooled.py."""
+    mean, var = weight.oriented()
+    assert isinstance(var, RankOne)
+    by_row, by_column = square_sums(mean.flatten(1))
+    total = by_row.sum().clamp_min(torch.finfo(by_row.dtype).tiny)
+    offset = var_of(bias)
+    gains = torch.stack([var.rows, by_row, torch.zeros_like(by_row) if offset is None else offset])
+    return mean, torch.stack([var.columns, by_column / total]).to(by_row.dtype), gains.to(by_row.dtype)
+
+
+def _linear(input: Gaussian, weight: Weight, bias: Operand | None) -> Gaussian:
+    matrix, shares, gains = _factors(weight, bias)
+    sums = input.pooled(shares) if isinstance(input, Waiting) else pooled_sums(input.mean, input.var, shares)
+    mean, var = F.linear(input.mean, matrix, mean_of(bias)), Outer(None, sums, gains)
+    # A variance that was formed later, inside the model's own `no_grad`, would have no gradient.
+    return Gaussian(mean, var.formed()) if torch.is_grad_enabled() else Factored(mean, var)
+
+
+def _convolution(input: Gaussian, weight: Weight, bias: Operand | None, convolve: Convolve) -> Gaussian:
+    """Channels are pooled for each tap, and then the taps: a convolution to one channel is hardly faster."""
+    filters, shares, gains = _factors(weight, bias)
+    mean, kernel = convolve(input.mean, filters, mean_of(bias)), filters.shape[2:]
+    channel, taps = -1 - len(kernel), math.prod(kernel)
+    by_tap = shares.view(2, -1, taps).mT
+    with without_autocast(mean.device):
+        moments = torch.addcmul(input.var, input.mean, input.mean), input.var
+        pooled = torch.cat([_mixed(*pair, channel) for pair in zip(by_tap, moments, strict=True)], channel)
+        picks = torch.eye(2 * taps, dtype=pooled.dtype, device=pooled.device).view(2 * taps, 2, *kernel)
+        # Winograd and FFT convolutions subtract, so a sum of non-negative terms can round below zero.
+        sums = convolve(pooled, picks.transpose(0, 1), None).clamp_min(0)
+        ones = torch.ones_like(sums.narrow(channel, 0, 1))
+        return Gaussian(mean, _mixed(gains.T, torch.cat([sums, ones], channel), channel))
+
+
+def _mixed(matrix: Tensor, x: Tensor, channel: int) -> Tensor:
+    """`matrix` times the channels of x, at each position."""
+    flat = x.flatten(channel + 1)
+    return (matrix.expand(*flat.shape[:-2], -1, -1) @ flat).unflatten(-1, x.shape[channel + 1 :])
