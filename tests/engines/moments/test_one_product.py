@@ -18,15 +18,16 @@ LAYERS = {
     "linear of a vector": (F.linear, (70,), (32, 70)),
     "addmm": (lambda x, w, b: torch.addmm(b, x, w), (3, 70), (70, 32)),
     "transposed": (lambda x, w, b: x @ w.T + b, (2, 3, 70), (32, 70)),
-    "conv1d of one example": (lambda x, w, b: F.conv1d(x, w, b, 2, 1), (24, 7), (32, 24, 3)),
-    "conv2d": (lambda x, w, b: F.conv2d(x, w, b, 1, "same", (2, 1)), (2, 18, 4, 5), (32, 18, 3, 3)),
-    "conv3d": (lambda x, w, b: F.conv3d(x, w, b, 2), (1, 16, 3, 4, 3), (32, 16, 2, 2, 1)),
+    "conv1d of one example": (lambda x, w, b: F.conv1d(x, w, b, 2, 1), (171, 7), (32, 171, 3)),
+    "conv2d": (lambda x, w, b: F.conv2d(x, w, b, 1, "same", (2, 1)), (2, 57, 4, 5), (32, 57, 3, 3)),
+    "conv3d": (lambda x, w, b: F.conv3d(x, w, b, 2), (1, 128, 3, 4, 3), (32, 128, 2, 2, 1)),
 }
 EXACT = {
     "few inputs": (F.linear, (2, 63), (32, 63)),
     "few outputs": (lambda x, w, b: F.linear(x, w), (2, 70), (31, 70)),
-    "patches": (lambda x, w, b: F.conv2d(x, w, b, 8), (2, 3, 8, 8), (32, 3, 8, 8)),
-    "groups": (lambda x, w, b: F.conv1d(x, w, b, groups=2), (2, 128, 3), (32, 64, 1)),
+    "patches": (lambda x, w, b: F.conv2d(x, w, b, 16), (2, 3, 16, 16), (32, 3, 16, 16)),
+    "few filters": (F.conv1d, (2, 511, 3), (32, 511, 1)),
+    "groups": (lambda x, w, b: F.conv1d(x, w, b, groups=2), (2, 1024, 3), (32, 512, 1)),
     "a bias for each row": (lambda x, w, b: F.linear(x, w, b.expand(2, -1)), (2, 70), (32, 70)),
 }
 
@@ -78,6 +79,20 @@ def test_gradients_reach_the_input_and_the_weight(name):
     wanted = [*(t.requires_grad_() for t in x), fast.model.w]
     results = fast(x).var, by_definition(function, x, fast)
     assert_close(*(torch.autograd.grad(var.sqrt().sum(), wanted) for var in results))
+
+
+@pytest.mark.parametrize("name", ["linear", "conv2d"])
+def test_any_strides_and_an_empty_batch(name):
+    function, shape, weight = LAYERS[name]
+    (fast,) = predictors(hidden(function, weight, torch.float32), "fast")
+    x = moments(*shape, dtype=torch.float32)
+    expected = fast(x).var
+    mean, var, fast.model.w.data = (
+        t.transpose(1, -1).contiguous().transpose(1, -1) for t in (*x, fast.model.w.data)
+    )
+    assert_close(fast(uq.Moments(mean, var)).var, expected)
+    assert_close(fast(uq.Moments(mean[1:], var[1:])).var, expected[1:])
+    assert_close(fast(uq.Moments(mean[:0], var[:0])).var, expected[:0])
 
 
 @pytest.mark.parametrize("name", EXACT)
@@ -214,13 +229,13 @@ def test_the_variance_between_two_layers_is_never_in_memory(inplace):
 
 def test_compiled_and_exported_programs_take_it_and_follow_the_weights():
     model = Net(lambda m, x: m.block(m.first(x).relu().mean(-1)))
-    model.first, model.block = nn.Conv1d(32, 64, 2), Block()
-    (fast,), x = predictors(model, "fast"), moments(3, 32, 5, dtype=torch.float32)
+    model.first, model.block = nn.Conv1d(128, 64, 2), Block()
+    (fast,), x = predictors(model, "fast"), moments(3, 128, 5, dtype=torch.float32)
     batch = {0: torch.export.Dim("batch")}
     program = torch.export.export(fast, (x,), dynamic_shapes=[(uq.Moments(batch, batch),)])
     assert "uqkernels.pooled_activation" in str(program.graph)
     assert "uqkernels.pooled_norm" in str(program.graph)
-    more = moments(5, 32, 5, dtype=torch.float32)
+    more = moments(5, 128, 5, dtype=torch.float32)
     assert_close(program.module()(more).var, fast(more).var)
     compiled = torch.compile(fast, backend="aot_eager", fullgraph=True)
     for _ in range(2):

@@ -21,6 +21,8 @@ from uqkernels.tracing.trace import mean_of
 
 # With fewer inputs to an output, errors would not average out. With fewer outputs, pooling saves no time.
 MIN_INPUTS, MIN_OUTPUTS = 64, 32
+# A convolution's variance is formed at once, so it takes this many weights to gain time.
+MIN_CONVOLUTION = 2**14
 
 
 class OneProduct:
@@ -64,7 +66,9 @@ class OneProduct:
             return False
         outputs, channels, *kernel = weight.mean.shape[:: -1 if weight.is_transposed else 1]
         taps = math.prod(kernel)
-        if outputs < MIN_OUTPUTS or channels * taps < MIN_INPUTS or channels < 2 * taps:
+        if outputs < MIN_OUTPUTS or channels * taps < MIN_INPUTS:
+            return False
+        if kernel and (channels < 2 * taps or weight.mean.numel() < MIN_CONVOLUTION):
             return False
         # The kernels trust their operands. Whatever does not fit goes to torch, and so do groups.
         x, w, at = input.like, weight.mean, len(kernel) + 1
@@ -100,19 +104,14 @@ def _convolution(input: Gaussian, weight: Weight, bias: Operand | None, convolve
     """Channels are pooled for each tap, and then the taps: a convolution to one channel is hardly faster."""
     filters, shares, gains = _factors(weight, bias)
     mean, kernel = convolve(input.mean, filters, mean_of(bias)), filters.shape[2:]
-    channel, taps = -1 - len(kernel), math.prod(kernel)
+    taps, positions = math.prod(kernel), input.mean.shape[-len(kernel) :]
     by_tap = shares.view(2, -1, taps).mT
     with without_autocast(mean.device):
-        moments = torch.addcmul(input.var, input.mean, input.mean), input.var
-        pooled = torch.cat([_mixed(*pair, channel) for pair in zip(by_tap, moments, strict=True)], channel)
-        picks = torch.eye(2 * taps, dtype=pooled.dtype, device=pooled.device).view(2 * taps, 2, *kernel)
+        mu, v = (x.reshape(-1, by_tap.shape[2], math.prod(positions)) for x in (input.mean, input.var))
+        b, c = by_tap.expand(v.shape[0], -1, -1, -1).unbind(1)
+        pooled = torch.cat([b.bmm(torch.addcmul(v, mu, mu)), c.bmm(v)], 1).unflatten(2, positions)
+        picks = torch.eye(2 * taps, dtype=v.dtype, device=v.device).view(2 * taps, 2, *kernel)
         # Winograd and FFT convolutions subtract, so a sum of non-negative terms can round below zero.
-        sums = convolve(pooled, picks.transpose(0, 1), None).clamp_min(0)
-        ones = torch.ones_like(sums.narrow(channel, 0, 1))
-        return Gaussian(mean, _mixed(gains.T, torch.cat([sums, ones], channel), channel))
-
-
-def _mixed(matrix: Tensor, x: Tensor, channel: int) -> Tensor:
-    """`matrix` times the channels of x, at each position."""
-    flat = x.flatten(channel + 1)
-    return (matrix.expand(*flat.shape[:-2], -1, -1) @ flat).unflatten(-1, x.shape[channel + 1 :])
+        sums = convolve(pooled, picks.transpose(0, 1), None).flatten(2).clamp_min(0)
+        var = torch.baddbmm(gains[2, :, None], gains[:2].T.expand(v.shape[0], -1, -1), sums)
+    return Gaussian(mean, var.view(mean.shape))
