@@ -12,7 +12,6 @@ def operands(rows, width, dtype=torch.float32):
 def each_kernel(mean, outer, shares):
     row, scale = mean[0], torch.ones(())
     pooled.square_sums(mean)
-    pooled.pooled_sums(mean, outer.var, shares)
     pooled.pooled_activation(mean, outer, None, scale, "relu")
     pooled.pooled_norm(mean, outer, shares, row, row, row, row, scale, 1e-5, True)
 

@@ -1,6 +1,7 @@
 """Moments in one product: a variance as an outer product, and the sums from which the next one is made."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from uqkernels._core.precision import widened, without_autocast
@@ -13,7 +14,7 @@ from uqkernels.backends.interface import (
     SquareSums,
 )
 from uqkernels.backends.reference.activations import activation_moments
-from uqkernels.backends.reference.common import variance
+from uqkernels.backends.reference.common import nan_if_negative
 from uqkernels.backends.reference.norms import norm_moments
 
 
@@ -24,9 +25,9 @@ def outer_variance(var: Tensor | None, sums: Tensor, gains: Tensor) -> Tensor:
 
 
 def pooled_sums(a: PooledSums) -> tuple[Tensor]:
-    mu, v = widened(a.mean), variance(a.var)
-    with without_autocast(mu.device):
-        return (torch.stack([torch.addcmul(v, mu, mu) @ a.shares[0], v @ a.shares[1]], -1),)
+    with without_autocast(a.mean.device):
+        of_mean = F.pad(widened(a.mean).square() @ a.shares[:1].T, (0, 1))
+        return (a.var @ a.shares.T + of_mean + nan_if_negative(a.var, (-1,)),)
 
 
 def pooled_activation(a: PooledActivation) -> tuple[Tensor, Tensor, Tensor]:

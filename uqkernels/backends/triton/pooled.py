@@ -6,6 +6,7 @@ from torch import Tensor, float32
 
 from uqkernels.backends.buffers import add_up, ceil_div, rows_and_width
 from uqkernels.backends.interface import PooledActivation, PooledNorm, PooledSums, SquareSums
+from uqkernels.backends.reference import pooled as reference
 from uqkernels.backends.triton.activations import activated
 from uqkernels.backends.triton.formulas import ACTIVATIONS, if_taken
 from uqkernels.backends.triton.launch import launch
@@ -26,9 +27,8 @@ SQUARES = 64, 128  # a weight's tile
 
 
 def pooled_sums(a: PooledSums, out_sums: Tensor) -> None:
-    rows, width = rows_and_width(a.mean)
-    tile = tiling(width, *STREAMING)
-    launch(pooled_sums_kernel, ceil_div(rows, tile["ROWS"]), a.mean.device, a, out_sums, rows, **tile)
+    """With no step to fuse them into, these are torch's products."""
+    out_sums.copy_(reference.pooled_sums(a)[0])
 
 
 def pooled_activation(a: PooledActivation, out_mean: Tensor, out_var: Tensor, out_sums: Tensor) -> None:
@@ -49,7 +49,8 @@ def pooled_norm(a: PooledNorm, out_mean: Tensor, out_var: Tensor, out_sums: Tens
 def square_sums(a: SquareSums, by_row: Tensor, by_column: Tensor) -> None:
     (rows, width), (down, across) = a.weight.shape, map(ceil_div, a.weight.shape, SQUARES)
     partial = [a.weight.new_empty(shape, dtype=float32) for shape in ((across, rows), (down, width))]
-    launch(square_sums_kernel, down * across, a.weight.device, a.weight, *partial, rows, width, *SQUARES)
+    arguments = a.weight, *partial, rows, width, *SQUARES
+    launch(square_sums_kernel, down * across, a.weight.device, *arguments, ROWS=8, num_warps=1)
     add_up(partial[0], by_row)
     add_up(partial[1], by_column)
 
@@ -85,24 +86,6 @@ def pool(mu: tl.tensor, v: tl.tensor, shares: tl.tensor, block: Values, WIDTH: t
 @triton.jit
 def store_sums(out_sums: tl.tensor, pooled: tl.tensor, row: tl.tensor, rows: tl.tensor) -> None:
     tl.store(out_sums + 2 * row + tl.arange(0, 2)[None, :], pooled, mask=row < rows)
-
-
-@triton.jit(do_not_specialize=["rows"])
-def pooled_sums_kernel(
-    a: PooledSums,
-    out_sums: tl.tensor,
-    rows: tl.tensor,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    row, pooled = tile_rows(tl.program_id(0), ROWS), tl.zeros((ROWS, 2), tl.float32)
-    for begin in range(0, WIDTH, BLOCK):
-        block = locate(row, rows, begin, WIDTH, BLOCK)
-        _column, _real, at, inside = block
-        mu, v = load(a.mean + at, inside), as_variance(load(a.var + at, inside))
-        pooled += pool(mu, v, a.shares, block, WIDTH)
-    store_sums(out_sums, pooled, row, rows)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -177,14 +160,19 @@ def square_sums_kernel(
     by_column: tl.tensor,
     rows: tl.tensor,
     WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
+    HEIGHT: tl.constexpr,
     BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
 ) -> None:
-    """Each program writes the sums of its own tile: by_row is [across, rows], and by_column [down, WIDTH]."""
+    """A warp goes down a tile, ROWS at a time. by_row is [across, rows], and by_column [down, WIDTH]."""
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     down, across = tl.program_id(0).to(tl.int64) // blocks, tl.program_id(0).to(tl.int64) % blocks
-    row = tile_rows(down, ROWS)
-    column, real, at, inside = locate(row, rows, across * BLOCK, WIDTH, BLOCK)
-    w = load(weight + at, inside)
-    tl.store(by_row + across * rows + row, tl.sum(w * w, 1, keep_dims=True), mask=row < rows)
-    tl.store(by_column + down * WIDTH + column, tl.sum(w * w, 0, keep_dims=True), mask=real)
+    total = tl.zeros((ROWS, BLOCK), tl.float32)
+    for step in range(HEIGHT // ROWS):
+        row = tile_rows(down * (HEIGHT // ROWS) + step, ROWS)
+        _column, _real, at, inside = locate(row, rows, across * BLOCK, WIDTH, BLOCK)
+        w = load(weight + at, inside)
+        tl.store(by_row + across * rows + row, tl.sum(w * w, 1, keep_dims=True), mask=row < rows)
+        total += w * w
+    column = across * BLOCK + tl.arange(0, BLOCK)
+    tl.store(by_column + down * WIDTH + column, tl.sum(total, 0), mask=column < WIDTH)
