@@ -54,7 +54,7 @@ LINEAR = {
 def test_linear_layers_follow_their_jacobian(layer):
     layer, x = layer.double().eval(), image(torch.float64)
     jacobian = torch.autograd.functional.jacobian(layer, x.mean)
-    got = Predictor(layer)(x)
+    got = Predictor(layer, method="moments")(x)
     assert_close((got.mean, got.var), (layer(x.mean), (jacobian**2 * x.var).flatten(-4).sum(-1)))
 
 
@@ -85,7 +85,7 @@ def test_the_larger_of_two_against_quadrature(mean, var):
         )
 
     centre = expect(lambda t: t)
-    got = Predictor(nn.MaxPool2d((1, 2)))(
+    got = Predictor(nn.MaxPool2d((1, 2)), method="moments")(
         Moments(*(torch.tensor([[x]], dtype=torch.float32) for x in (mean, var)))
     )
     assert got.mean.item() == pytest.approx(float(centre), rel=1e-5)
@@ -103,7 +103,7 @@ MAXIMA = [
 def test_max_pooling_is_clarks_recursion(layer):
     """Each partial maximum is taken as Gaussian, which it is not. Only the mean stays near the truth."""
     mean, var = image(torch.float64)
-    got = Predictor(layer)(Moments(mean, var))
+    got = Predictor(layer, method="moments")(Moments(mean, var))
     draws = layer(mean + var.sqrt() * torch.randn(40_000, 2, 5, 7))
     assert_close(got.mean[0], draws.mean(0), rtol=0, atol=0.03)
 
@@ -142,7 +142,7 @@ OTHER_MAXIMA = [
 @pytest.mark.parametrize("layer", OTHER_MAXIMA)
 def test_maxima_of_two_are_exact_in_any_dimension(layer):
     x = image(torch.float64)
-    got = Predictor(layer)(x)
+    got = Predictor(layer, method="moments")(x)
     assert_moments(layer(x.mean + x.var.sqrt() * torch.randn(40_000, 2, 5, 7)), got.mean[0], got.var[0])
 
 
@@ -150,7 +150,7 @@ def test_maxima_of_two_are_exact_in_any_dimension(layer):
 def test_max_pooling_is_exact_without_noise(layer):
     mean, var = image()
     mean, zero = (mean - 10).requires_grad_(), torch.zeros_like(var, requires_grad=True)
-    certain = Predictor(layer)(Moments(mean, zero))
+    certain = Predictor(layer, method="moments")(Moments(mean, zero))
     assert torch.equal(certain.mean, layer(mean))
     assert not certain.var.any()
     assert all(
@@ -172,4 +172,4 @@ def test_max_pooling_is_exact_without_noise(layer):
 )
 def test_what_has_no_exact_rule_raises(func):
     with pytest.raises(UnsupportedOpError):
-        Predictor(Function(func))(image())
+        Predictor(Function(func), method="moments")(image())

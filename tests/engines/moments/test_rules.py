@@ -26,7 +26,7 @@ def inputs(noise=1.0):
 def assert_within_sampling_error(func, noise, n=40_000):
     x, y = inputs(noise)
     draws = torch.vmap(func)(*(z.mean + z.var.sqrt() * torch.randn(n, 4, 4) for z in (x, y))).double()
-    got = Predictor(Function(func))(x, y)
+    got = Predictor(Function(func), method="moments")(x, y)
     assert got.mean.shape == got.var.shape == draws.shape[1:]
     assert ((got.mean - draws.mean(0)).abs() <= 5 * draws.std(0) / n**0.5 + 1e-6).all()
     assert ((got.var - draws.var(0)).abs() <= 5 * (draws - draws.mean(0)).square().std(0) / n**0.5).all()
@@ -106,12 +106,12 @@ DEPENDENT = {
 @pytest.mark.parametrize("func", DEPENDENT.values(), ids=DEPENDENT)
 def test_dependent_operands_raise(func):
     with pytest.raises(UnsupportedOpError, match="not independent"):
-        Predictor(Function(func))(*inputs())
+        Predictor(Function(func), method="moments")(*inputs())
 
 
 def test_one_moments_passed_twice_is_one_variable():
     x, _ = inputs()
-    assert not Predictor(Function(torch.sub))(x, x).var.any()
+    assert not Predictor(Function(torch.sub), method="moments")(x, x).var.any()
 
 
 @pytest.mark.parametrize(
@@ -127,7 +127,7 @@ def test_one_moments_passed_twice_is_one_variable():
 )
 def test_options_without_a_rule_raise(func):
     with pytest.raises(UnsupportedOpError):
-        Predictor(Function(func))(*inputs())
+        Predictor(Function(func), method="moments")(*inputs())
 
 
 @pytest.mark.parametrize("is_query_certain", [False, True])
