@@ -115,7 +115,7 @@ struct Attention {
     }
   }
 
-  // Of the first `count` keys, the query sees `visible`. Returns its top key, or -1 if the bias hides them all.
+  // Of the first `count` keys, the query sees `visible`. Returns its top key, or -1 if all are hidden.
   __attribute__((noinline)) int64_t softmax(Array bias, int r, int64_t visible, int64_t count) const {
     float *a = weights + r * padded_keys, *s = terms + r * padded_keys;
     Lanes most = kHidden, most_bias = kHidden, total = 0.0f, top = 0.0f;
@@ -157,7 +157,8 @@ struct Attention {
         var[r] = var[r] + terms[r * padded_keys + j] * deviation * deviation + a * a * v_var;
       }
     }
-    UQ_EACH_QUERY out[r] = tops[r] < 0 ? Moments<Lanes>{0.0f, 0.0f} : Moments<Lanes>{top[r] + shift[r], var[r]};
+    UQ_EACH_QUERY out[r] =
+        tops[r] < 0 ? Moments<Lanes>{0.0f, 0.0f} : Moments<Lanes>{top[r] + shift[r], var[r]};
   }
 
   // The queries from `first` to `last`. The last one fills the tile.
@@ -174,8 +175,10 @@ struct Attention {
     for_each_vector(0, width, [&](auto at) UQ_BODY {
       Moments<Lanes> out[kQueries];
       average(value_panels + 2 * at.index * keys, count, tops, out);
-      for (int64_t row = first; row <= last; ++row)
-        at.store(head.out_mean[row], out[row - first].mean), at.store(head.out_var[row], out[row - first].var);
+      for (int64_t row = first; row <= last; ++row) {
+        at.store(head.out_mean[row], out[row - first].mean);
+        at.store(head.out_var[row], out[row - first].var);
+      }
     });
   }
 };

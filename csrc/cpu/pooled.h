@@ -31,7 +31,8 @@ struct Pool {
   int64_t width;
 
   // Adds `count` columns of one row, whose moments start at `mean` and `var`. Column 0 starts the sums.
-  __attribute__((noinline)) void add(int64_t row, int64_t column, int64_t count, Array mean, Array var) const {
+  __attribute__((noinline)) void add(int64_t row, int64_t column, int64_t count, Array mean,
+                                     Array var) const {
     const Array b = offset(shares, column), c = offset(b, width);
     double totals[2];
     row_sums(all_float32(mean), count, totals, [&](auto at, Lanes* parts) UQ_BODY {
@@ -55,8 +56,9 @@ void for_rows(int64_t rows, int64_t width, int threads, Body body) {
 inline void pooled_sums(Array mean, Array var, Array shares, Array out_sums, int64_t rows, int64_t width,
                         int threads) {
   const Pool pool{shares, out_sums, width};
-  for_rows(rows, width, threads,
-           [=](int64_t row) { pool.add(row, 0, width, offset(mean, row * width), offset(var, row * width)); });
+  for_rows(rows, width, threads, [=](int64_t row) {
+    pool.add(row, 0, width, offset(mean, row * width), offset(var, row * width));
+  });
 }
 
 // The variance is formed, activated and pooled a chunk at a time, in the first cache.

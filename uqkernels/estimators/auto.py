@@ -66,7 +66,7 @@ class Auto(Estimator):
         return self._as(Adjoint).for_generation(form)
 
     def _as(self, method: type[Estimator]) -> Estimator:
-        return method(**asdict(self) | {"is_chosen": True})
+        return replace(method(**asdict(self)), is_chosen=True)
 
 
 def _recorded(call: Call, form: Form) -> Recording | None:

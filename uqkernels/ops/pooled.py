@@ -68,8 +68,8 @@ def _sums(backend: Backend, a: PooledSums) -> Outputs:
 
 
 def _outputs(a: PooledActivation | PooledNorm, has_var: bool) -> Outputs:
-    shapes = a.mean.shape if has_var else 0, 0 if a.shares is None else a.sums.shape
-    return a.mean.new_empty(a.mean.shape), *map(a.sums.new_empty, shapes)
+    var = a.sums.new_empty(a.mean.shape if has_var else (0,))
+    return a.mean.new_empty(a.mean.shape), var, a.sums.new_empty((0,) if a.shares is None else a.sums.shape)
 
 
 def _activation(backend: Backend, a: PooledActivation) -> Outputs:

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from uqkernels._core.precision import widened, without_autocast
+from uqkernels._core.torch_internals import transform_active
 from uqkernels.backends.interface import (
     Activation,
     Norm,
@@ -21,7 +22,7 @@ from uqkernels.backends.reference.norms import norm_moments
 def outer_variance(var: Tensor | None, sums: Tensor, gains: Tensor) -> Tensor:
     """var + [sums, 1]·gains, for sums [..., 2] and gains [3, width]."""
     out = torch.addcmul(gains[2] if var is None else var + gains[2], sums[..., :1], gains[0])
-    return out.addcmul_(sums[..., 1:], gains[1])
+    return (torch.addcmul if transform_active() else Tensor.addcmul_)(out, sums[..., 1:], gains[1])
 
 
 def pooled_sums(a: PooledSums) -> tuple[Tensor]:

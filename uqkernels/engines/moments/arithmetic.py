@@ -29,8 +29,7 @@ def add(input: Any, other: Any, *, alpha: float = 1) -> Gaussian:
         return Gaussian(mean, other.var if alpha**2 == 1 else other.var * alpha**2, lineage)
     for a, b in (other, input), (input, other):
         # A residual connection: the norm that follows can add the two variances as it reads them.
-        is_spare = isinstance(a, Factored) and a.outer.var is None and alpha**2 == 1
-        if is_spare and a.mean.shape == b.mean.shape and a.outer.sums.dtype == b.var.dtype:
+        if isinstance(a, Factored) and alpha**2 == 1 and a.can_take(b):
             return Factored(mean, a.outer._replace(var=b.var), lineage)
     return Gaussian(mean, torch.add(input.var, other.var, alpha=alpha**2), lineage)
 

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from uqkernels._core.locks import cached_property
+from uqkernels._core.precision import variance_dtype
 from uqkernels.engines.moments.gaussian import Gaussian
 from uqkernels.engines.moments.lineage import Lineage, fresh
 from uqkernels.ops.fused import Outputs
@@ -27,6 +28,11 @@ class Factored(Gaussian):
     @cached_property
     def var(self) -> Tensor:  # type: ignore[override]
         return self.outer.formed()
+
+    def can_take(self, other: Gaussian) -> bool:
+        """Whether `outer` has room for that value's variance, as a term of a sum."""
+        x, y = ((z.shape, variance_dtype(z)) for z in (self.mean, other.mean))
+        return self.outer.var is None and x == y
 
 
 class Waiting(Gaussian):
