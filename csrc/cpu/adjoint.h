@@ -90,7 +90,9 @@ __attribute__((noinline)) void pack_panels(Array from, int64_t stride, int64_t t
     }
     for (int64_t c = whole; c < length; c += kNativeWidth) {
       float* column = to + whole * tokens + c - whole;
-      for (int64_t t = 0; t < tokens; ++t) write(column, t * kPanel, 0, load_up_to(a, t * stride + c, length - c));
+      for (int64_t t = 0; t < tokens; ++t) {
+        write(column, t * kPanel, 0, load_up_to(a, t * stride + c, length - c));
+      }
     }
   };
   all_float32(from) ? pack({from.data, DType::kFloat32}) : pack(from);
@@ -140,7 +142,8 @@ UQ_INLINE void reduce_block(Tiles tiles, int64_t k, int64_t l, Array weight_var,
 }
 
 template <int kSide>
-__attribute__((noinline)) void reduce_tiles(Tiles tiles, Array weight_var, int64_t stride, float* covariance) {
+__attribute__((noinline)) void reduce_tiles(Tiles tiles, Array weight_var, int64_t stride,
+                                            float* covariance) {
   for (int64_t k = 0; k < tiles.outputs; k += kSide) {
     for (int64_t l = 0; l < k; l += kSide) {
       reduce_block<kSide, false>(tiles, k, l, weight_var, stride, covariance);

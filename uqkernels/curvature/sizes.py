@@ -73,10 +73,10 @@ class Sizes:
     @classmethod
     def of(cls, first: LinearBatch, subspace: Subspace, extent: Extent, item: int) -> "Sizes":
         jacobian, mean = first.jacobian, first.jacobian.mean
+        terms, layers = 0, []
         if isinstance(jacobian, Head):
-            terms, layers = jacobian.features.numel() + mean.numel(), []
+            terms = jacobian.features.numel() + mean.numel()
         else:
-            terms, layers = 0, []
             for name, gradients, _, examples in jacobian.gradients(normals(widened(mean), 0, 0, 0, 1)):
                 terms += sum(
                     x.numel() for term in terms_of(gradients, 0, examples) for x in term if x is not None

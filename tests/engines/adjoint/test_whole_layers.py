@@ -1,4 +1,4 @@
-"""Convolutions, batch norms and LSTMs, each one step of the record, against autograd's dense Jacobian."""
+"""Image layers and LSTMs, each one step of the record, against autograd's dense Jacobian."""
 
 import pytest
 import torch
@@ -32,6 +32,12 @@ def image(*shape, channels_last=False, **options):
     return on(Net(lambda m, x: m.layers(x).sin().flatten(2).sum(2)[:, :2], layers=layers), *shape)
 
 
+def pooled(pool):
+    return on(
+        Net(lambda m, x: pool(m.layer(x).relu()).sin().sum((2, 3)), layer=nn.Conv2d(2, 3, 2)), 3, 2, 7, 6
+    )
+
+
 def grouped():
     def forward(m, x):
         return m.layer(x.flatten(0, 1)).sin().reshape(len(x), -1, 3).sum(1)
@@ -59,6 +65,8 @@ CASES = {
     "many patches": lambda: image(3, 2, 6, 7, kernel_size=(3, 2), stride=(2, 1), padding=(1, 2)),
     "many pixels": lambda: image(3, 2, 9, 14, kernel_size=(3, 2), stride=(1, 2), padding=1, dilation=(1, 2)),
     "groups of frames": grouped,
+    "overlapping maxima": lambda: pooled(nn.MaxPool2d(3, 2, 1, ceil_mode=True)),
+    "dilated maxima": lambda: pooled(lambda x: torch.max_pool2d(x, [2, 1], dilation=2)),
     "few patches": lambda: image(2, 2, 4, 5, kernel_size=(2, 3), dilation=(2, 1), stride=2),
     "channels last": lambda: image(3, 2, 5, 4, kernel_size=(3, 2), padding=1, channels_last=True),
     "one pixel wide": lambda: image(3, 1, 6, 1, kernel_size=1, stride=2),

@@ -24,7 +24,7 @@ from uqkernels.tracing.shapes import JOINS, Move
 from uqkernels.tracing.tables import spellings
 
 _POINTWISE = frozenset(
-    spellings("relu relu6 leaky_relu elu selu gelu silu mish softplus tanh sigmoid hardtanh hardswish")
+    spellings("relu6 leaky_relu elu selu gelu silu mish softplus tanh sigmoid hardtanh hardswish")
     + spellings(
         "hardsigmoid neg exp log sqrt rsqrt square pow __pow__ abs sin cos erf clamp div where __rsub__"
     )

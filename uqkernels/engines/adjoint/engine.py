@@ -8,7 +8,7 @@ from torch import Tensor
 
 from uqkernels._core.precision import without_autocast
 from uqkernels._core.trees import find
-from uqkernels.engines.adjoint import autograd, lstm, products, views, zeros
+from uqkernels.engines.adjoint import autograd, lstm, picks, products, views, zeros
 from uqkernels.engines.adjoint.gradients import Gradient, Split, total
 from uqkernels.engines.adjoint.graph import Node, Recorded, record, sweep
 from uqkernels.engines.adjoint.last_product import ProductWatch
@@ -19,7 +19,7 @@ from uqkernels.tracing.shapes import Move
 from uqkernels.tracing.tables import CASTS
 from uqkernels.tracing.trace import Traced, cast_rule, mean_of
 
-RULES = products.RULES | zeros.RULES | lstm.RULES
+RULES = products.RULES | zeros.RULES | lstm.RULES | picks.RULES
 # The sweep gives each gradient the dtype and device of its tensor.
 RULES |= {func: cast_rule(func, lambda x, mean: record(mean, (x, lambda g: g))) for func in CASTS}
 

@@ -229,7 +229,7 @@ class Patches:
 
     @property
     def are_worth_unfolding(self) -> bool:
-        """False where the gradients in full are so much smaller than the patches that forming them is faster."""
+        """False where the gradients in full are far smaller than the patches, and so faster to form."""
         return self.groups == 1 and self.tokens < _FAR_SMALLER * len(self.grads) * self.shape[0]
 
     def formed(self, examples: slice) -> Tensor:
