@@ -62,9 +62,8 @@ def run(folder, seed):
         binary_scores(TemperatureScaling(model, **options).calibrate(validation), test),
     )
     for name, subset in ("last layer", "last_layer"), ("whole network", "all"):
-        posterior = uq.LinearizedPosterior.fit(model, train, subset=subset, **options)
-        scores = binary_scores(uq.Predictor(model, posterior).calibrate(validation), test)
-        yield name, scores | {"free energy": posterior.free_energy.value}
+        posterior = uq.LinearizedPosterior.fit(model, train, subset=subset, solver="direct", **options)
+        yield name, binary_scores(uq.Predictor(model, posterior).calibrate(validation), test)
     yield (
         "MC dropout, 4 passes",
         binary_scores(MCDropout(model, num_samples=4, **options).calibrate(validation), test),
@@ -78,7 +77,7 @@ def main(argv=None):
         for name, scores in run(args.data, seed):
             results[name].append(scores)
             print(seed, name, scores, flush=True)
-    keys = ("accuracy", "NLL", "ECE", "VARROC, errors", "free energy")
+    keys = ("accuracy", "NLL", "ECE", "VARROC, errors")
     print(report.table(["Method", *keys], rows_of(results, keys)))
 
 

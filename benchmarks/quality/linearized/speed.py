@@ -93,10 +93,11 @@ def lenet(args):
     model = trained(args.out / "linearized/lenet.pt", models.lenet(), *train, steps=400, rate=3e-3, batch=64)
     loader, halves = models.batches(*train, 100)[:: args.shrink], [models.batches(*x, 100) for x in held_out]
     options, epochs = {"likelihood": "classification", "subset": "all", "num_samples": SAMPLES}, 10
-    ours, seconds = timed(lambda: fit(model, loader, solver="kronecker", **options), 3)
+    ours, seconds = timed(lambda: fit(model, loader, **options), 3)
     draws, other = sampled(model, ours.names, loader, epochs)
     theirs = [(other, held_out_nll(model, sampler.as_posterior(draws, ours), halves))]
-    yield row("LeNet, whole network, kronecker", [(seconds, held_out_nll(model, ours, halves))], theirs)
+    work = f"LeNet, whole network, by default {ours.solver}"
+    yield row(work, [(seconds, held_out_nll(model, ours, halves))], theirs)
     for solver, most in ("cg", 2), ("noise_free", epochs):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", uq.ConvergenceWarning)
