@@ -54,7 +54,12 @@ def main(arguments=None):
         if options.cost:
             torch.save(costs(task, runs[-1]["methods"]), folder / "cost.pt")
         timed = cached(folder / "cost.pt", None) if (folder / "cost.pt").exists() else None
-        parts = tables.quality(runs, timed), tables.differences(runs), tables.calibration(runs)
+        parts = (
+            tables.quality(runs, timed),
+            tables.differences(runs),
+            tables.calibration(runs),
+            tables.shortcut(runs),
+        )
         report.publish(
             options.out, f"cvp_{name}", [*parts, tables.notes(runs, task.tuning)], tables.figure(runs[0])
         )

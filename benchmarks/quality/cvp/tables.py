@@ -116,6 +116,19 @@ def calibration(runs):
     return table(["Method", "NLL", "Fidelity", "Rank correlation with the adjoint", "Median sd ratio"], rows)
 
 
+def shortcut(runs):
+    """Moments in one product beside the same posterior at full precision."""
+    rows = []
+    for seed, run in enumerate(runs):
+        pair = [run["methods"][f"CVP at rank one, {x}"] for x in ("fast", "full")]
+        nlls = [metrics.nll(x["after"]["probs"], run["labels"]) for x in pair]
+        fast, full = (x["before"]["margin_var"] for x in pair)
+        low, high = (fast / full).sqrt().quantile(torch.tensor([0.05, 0.95]))
+        rank = rank_correlation(fast, full)
+        rows.append([seed, f"{nlls[0] - nlls[1]:+.4f}", f"{low:.3f} to {high:.3f}", f"{rank:.4f}"])
+    return table(["Seed", "NLL, fast minus full", "sd ratio, 5% to 95%", "Rank correlation"], rows)
+
+
 def notes(runs, tuning):
     tried = "; ".join(f"{name}: {nll:.3f}" for name, nll in tuning.items())
     halves = [rank_correlation(*run["reference"]["halves"].T) for run in runs]
