@@ -26,6 +26,11 @@ INSTRUCTION_SETS = {
     "aarch64": {"neon": ""},
     "arm64": {"neon": ""},
 }
+# And csrc/cpu/int8.cpp once for each sum of products of bytes: the instruction set that it extends, and how.
+DOT_INSTRUCTIONS = {
+    "x86_64": {"avx2": ("avx2", ""), "avx512": ("avx512", ""), "vnni": ("avx512", "-mavx512vnni")},
+    "aarch64": {"sdot": ("neon", "-march=armv8.2-a+dotprod")},
+}
 FLAGS = "-std=c++17 -O3 -fPIC -fvisibility=hidden -ffp-contract=fast -fno-math-errno -Wall -Wextra"
 # Machine code for these two, and PTX that the driver compiles for any later GPU.
 NVCC_FLAGS = (
@@ -56,6 +61,9 @@ def cpu_recipe(compiler: str, machine: str) -> Recipe:
         )
         for name, flags in {"baseline": "", **INSTRUCTION_SETS.get(machine, {})}.items()
     }
+    for name, (base, flags) in DOT_INSTRUCTIONS.get(machine, {}).items():
+        flags = f"-DUQ_ISA=int8_{name} -DUQ_ISA_{base} {INSTRUCTION_SETS[machine][base]} {flags}"
+        units[f"int8_{name}"] = CSRC / "cpu/int8.cpp", compile_command(compiler, flags)
     units["bindings"] = CSRC / "bindings.cpp", compile_command(compiler, PYTHON_INCLUDES)
     units["threads"] = CSRC / "cpu/threads.cpp", compile_command(compiler, "")
     libraries = "-undefined dynamic_lookup" if sysconfig.get_platform().startswith("macosx") else "-ldl"

@@ -4,7 +4,12 @@
 
 #include <utility>
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 #include "array_caster.h"
+#include "cpu/int8.h"
 #include "cpu/kernels.h"
 #include "math/activations.h"
 
@@ -22,6 +27,18 @@ extern const Kernels kernels;
 }
 namespace baseline {
 extern const Kernels kernels;
+}
+namespace int8_vnni {
+extern const Int8Kernels kernels;
+}
+namespace int8_avx512 {
+extern const Int8Kernels kernels;
+}
+namespace int8_avx2 {
+extern const Int8Kernels kernels;
+}
+namespace int8_sdot {
+extern const Int8Kernels kernels;
 }
 }  // namespace uq
 
@@ -47,10 +64,25 @@ py::dict instruction_sets() {
   return sets;
 }
 
-template <class... Arguments>
-void bind(py::class_<uq::Kernels>& kernels, const char* name, void (*uq::Kernels::*kernel)(Arguments...)) {
+// The 8-bit products that go with each of those, where this CPU has a fast sum of products of bytes.
+py::dict int8_kernels([[maybe_unused]] const py::dict& sets) {
+  py::dict found;
+  [[maybe_unused]] const auto add = [&](const char* name, const uq::Int8Kernels& kernels) {
+    if (sets.contains(name)) found[name] = py::cast(kernels, py::return_value_policy::reference);
+  };
+#if defined(__x86_64__)
+  add("avx512", __builtin_cpu_supports("avx512vnni") ? uq::int8_vnni::kernels : uq::int8_avx512::kernels);
+  add("avx2", uq::int8_avx2::kernels);
+#elif defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) add("neon", uq::int8_sdot::kernels);
+#endif
+  return found;
+}
+
+template <class Table, class Result, class... Arguments>
+void bind(py::class_<Table>& kernels, const char* name, Result (*Table::*kernel)(Arguments...)) {
   kernels.def(
-      name, [kernel](const uq::Kernels& self, Arguments... arguments) { (self.*kernel)(arguments...); },
+      name, [kernel](const Table& self, Arguments... arguments) { return (self.*kernel)(arguments...); },
       py::call_guard<py::gil_scoped_release>());
 }
 
@@ -77,6 +109,17 @@ PYBIND11_MODULE(_C, module) {
   UQ_BIND(pooled_sums);
   UQ_BIND(square_sums);
   UQ_BIND(attention_forward);
+
+  py::class_<uq::Int8Kernels> int8(module, "Int8Kernels");
+  int8.def_readonly("sum_bits", &uq::Int8Kernels::sum_bits);
+  bind(int8, "packed_bytes", &uq::Int8Kernels::packed_bytes);
+  bind(int8, "absolute_sums", &uq::Int8Kernels::absolute_sums);
+  bind(int8, "pack", &uq::Int8Kernels::pack);
+  bind(int8, "multiply", &uq::Int8Kernels::multiply);
+  bind(int8, "covariance", &uq::Int8Kernels::covariance);
+  module.attr("INT8") = int8_kernels(instruction_sets());
+  module.attr("INT8_PIECE") = uq::kInt8Piece;
+  module.attr("INT8_OUTPUTS") = uq::kInt8Outputs;
 
 #define UQ_NAME(name, Activation) name,
   module.attr("ACTIVATIONS") = std::vector<const char*>{UQ_ACTIVATIONS(UQ_NAME)};

@@ -86,4 +86,25 @@ void for_each_chunk(int64_t rows, int64_t width, int64_t rows_per_group, int thr
   });
 }
 
+#define UQ_UNROLLED _Pragma("GCC unroll 16") for
+
+// One native vector from `index` on, with zeros beyond `count` elements. A convolution's rows are so short
+// that a partial vector must cost no more than a whole one.
+UQ_INLINE Floats load_up_to(Array a, int64_t index, int64_t count) {
+  if (count >= kNativeWidth) {
+    if (__builtin_expect(a.type == DType::kFloat32, 1)) return read<Floats>(a.data, index, 0);
+    const Shorts bits = read<Shorts>(a.data, index, 0);
+    return a.type == DType::kBFloat16 ? from_bfloat16(bits) : from_float16(bits);
+  }
+#if defined(UQ_ISA_avx512)
+  if (a.type == DType::kFloat32)
+    return _mm512_maskz_loadu_ps((1 << count) - 1, static_cast<float*>(a.data) + index);
+#elif defined(UQ_ISA_avx2)
+  const Ints inside = Ints{0, 1, 2, 3, 4, 5, 6, 7} < int32_t(count);
+  if (a.type == DType::kFloat32)
+    return _mm256_maskload_ps(static_cast<float*>(a.data) + index, __m256i(inside));
+#endif
+  return Partial{index, count}.load(a).v[0];
+}
+
 }  // namespace uq::UQ_ISA

@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -51,3 +52,15 @@ def test_neon():
         str(built(setup.Recipe(units, f"{compiler} -static $in"), "neon/server")),
     ]
     assert instruction_sets_that_pass(UQKERNELS_TEST_SERVER=shlex.join(server)) == {"neon"}
+
+
+def test_neon_s_products_in_8_bits():
+    compiler = program("aarch64-linux-gnu-g++", "g++-aarch64-linux-gnu")
+    units = {name: setup.cpu_recipe(compiler, "aarch64").units[name] for name in ("int8_sdot", "threads")}
+    flags = shlex.join([f"-I{setup.CSRC}", "-DUQ_ISA=int8_sdot"])
+    units["check"] = SERVERS.parent / "int8_check.cpp", setup.compile_command(compiler, flags)
+    check = built(setup.Recipe(units, f"{compiler} -static $in"), "sdot/check")
+    printed = subprocess.check_output([program("qemu-aarch64", "qemu-user"), "-cpu", "max", check])
+    product, covariance = map(float, printed.split())
+    assert product < 0.01
+    assert covariance < 0.002

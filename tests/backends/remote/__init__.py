@@ -58,4 +58,5 @@ def install(command):
     cpu._native = remote = Remote(command)
     cpu.INSTRUCTION_SETS = {remote.instruction_set: remote}
     cpu.arrays = lambda *tensors: [(x,) for x in tensors]
+    cpu._C.INT8.clear()  # Those would run here, and not there.
     cpu._address = lambda x: x

@@ -1,0 +1,162 @@
+// Rounds a matrix to bytes, in the order in which int8_dot.h reads them.
+//
+// A block is first gathered as float32 [depth, kStrip] in the first cache, whichever way its matrix lies.
+// After that every column is a lane, so its scale and its words need no step across lanes.
+#pragma once
+
+#include <utility>
+
+#include "int8_dot.h"
+
+namespace uq::UQ_ISA {
+
+constexpr int kAcross = kStrip / kNativeWidth;
+using Gathered = Floats[kBlock][kAcross];
+
+// The first or the second half of a0, b0, a1, b1 and so on.
+template <int kFrom, int... kLane>
+UQ_INLINE Floats interleave(Floats a, Floats b, std::integer_sequence<int, kLane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, (kFrom + kLane / 2 + kLane % 2 * kNativeWidth)...);
+#else
+  return __builtin_shuffle(a, b, Ints{(kFrom + kLane / 2 + kLane % 2 * kNativeWidth)...});
+#endif
+}
+
+UQ_INLINE void transpose(Floats (&x)[kNativeWidth]) {
+  constexpr int kHalf = kNativeWidth / 2;
+  constexpr std::make_integer_sequence<int, kNativeWidth> kLanes;
+  UQ_UNROLLED(int round = 1; round < kNativeWidth; round *= 2) {
+    Floats y[kNativeWidth];
+    UQ_UNROLLED(int i = 0; i < kHalf; ++i) {
+      y[2 * i] = interleave<0>(x[i], x[i + kHalf], kLanes);
+      y[2 * i + 1] = interleave<kHalf>(x[i], x[i + kHalf], kLanes);
+    }
+    UQ_UNROLLED(int i = 0; i < kNativeWidth; ++i) x[i] = y[i];
+  }
+}
+
+// From [depth, width] with those strides, padded with zeros to whole steps and a whole strip.
+UQ_INLINE void gather(Array from, int64_t depth_stride, int64_t width_stride, int64_t depth, int64_t width,
+                      Gathered& to) {
+  const auto ahead = [=](int64_t index) UQ_BODY { __builtin_prefetch(offset(from, index).data, 0, 2); };
+  if (width_stride == 1) {
+    for (int64_t k = 0; k < ceil_div(depth, kStep) * kStep; ++k) {
+      UQ_UNROLLED(int v = 0; v < kAcross; ++v) {
+        const int64_t index = k * depth_stride + v * kNativeWidth, count = width - v * kNativeWidth;
+        to[k][v] = k < depth && count > 0 ? load_up_to(from, index, count) : Floats{};
+        if (v * kNativeWidth % 16 == 0) ahead(index + kStrip);
+      }
+    }
+    return;
+  }
+  for (int v = 0; v < kAcross; ++v) {
+    for (int64_t k = 0; k < depth; k += kNativeWidth) {
+      Floats x[kNativeWidth];
+      UQ_UNROLLED(int i = 0; i < kNativeWidth; ++i) {
+        const int64_t column = v * kNativeWidth + i;
+        x[i] = column < width ? load_up_to(from, column * width_stride + k, depth - k) : Floats{};
+        ahead(column * width_stride + k + kBlock);
+      }
+      transpose(x);
+      UQ_UNROLLED(int i = 0; i < kNativeWidth; ++i) to[k + i][v] = x[i];
+    }
+  }
+}
+
+UQ_INLINE Floats size_of(Floats x) { return Floats(Ints(x) & 0x7fffffff); }
+
+// Writes the scales, and gives what takes each column to its integers. One that is not finite has scale NaN.
+template <bool kIsLeft>
+UQ_INLINE void find_scales(const Gathered& x, int64_t depth, float* scales, Floats (&inverses)[kAcross]) {
+  // As integers, sizes keep their order, and a NaN is the largest. The least keeps every scale normal.
+  Ints tops[kAcross];
+  UQ_UNROLLED(int v = 0; v < kAcross; ++v) tops[v] = Ints(0x1p-116f + Floats{});
+  for (int64_t k = 0; k < depth; ++k) {
+    UQ_UNROLLED(int v = 0; v < kAcross; ++v) {
+      const Ints size = Ints(size_of(x[k][v]));
+      tops[v] = size > tops[v] ? size : tops[v];
+    }
+  }
+  UQ_UNROLLED(int v = 0; v < kAcross; ++v)
+  inverses[v] = (kIsLeft ? kLargestLeft : kLargestRight) / Floats(tops[v]);
+  if constexpr (kLargestNorm > 0) {
+    Floats squares[kAcross] = {};
+    for (int64_t k = 0; k < depth; ++k) {
+      UQ_UNROLLED(int v = 0; v < kAcross; ++v)
+      squares[v] += (x[k][v] * inverses[v]) * (x[k][v] * inverses[v]);
+    }
+    UQ_UNROLLED(int v = 0; v < kAcross; ++v) {
+      Lanes excess = 1.0f;
+      excess.v[0] = squares[v] * (1 / (kLargestNorm * kLargestNorm));
+      excess = sqrt(max(excess, 1.0f));
+      inverses[v] /= excess.v[0];
+    }
+  }
+  UQ_UNROLLED(int v = 0; v < kAcross; ++v) write(scales, 0, v, 1.0f / inverses[v] + Floats(tops[v]) * 0.0f);
+}
+
+struct Offsets {
+  float at[kBlock];
+};
+
+template <bool kIsLeft>
+constexpr Offsets kOffsets = [] {
+  Offsets offsets{};
+  for (int k = 0; k < kBlock; ++k) offsets.at[k] = (k * (kIsLeft ? 79 : 53) % kBlock + 0.5f) / kBlock - 0.5f;
+  return offsets;
+}();
+
+// Most of a variance's terms can be below half a step, and rounding to the nearest would drop them all. With
+// `dithers`, each k is first moved by its own offset. The offsets fill (-1/2, 1/2) evenly, in another order
+// on each side, so that the errors cancel in a sum. `depth` is whole steps.
+template <bool kIsLeft>
+UQ_INLINE void round_block(const Gathered& x, int64_t depth, bool dithers, Block<kIsLeft>* block) {
+  // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
+  constexpr float kRound = 12582912.0f + (kIsLeft ? 0 : kOffset);
+  Floats inverses[kAcross];
+  find_scales<kIsLeft>(x, depth, block->scales, inverses);
+  Words totals[kAcross] = {};
+  char* to = reinterpret_cast<char*>(block + 1);
+  for (int64_t k = 0; k < depth; k += kStep, to += block->kStepBytes) {
+    Words words[kAcross] = {};
+    UQ_UNROLLED(int v = 0; v < kAcross; ++v) {
+      UQ_UNROLLED(int i = 0; i < kStep; ++i) {
+        const Words bits =
+            Words(x[k + i][v] * inverses[v] + (dithers ? kOffsets<kIsLeft>.at[k + i] : 0) + kRound);
+        totals[v] += bits;
+        words[v] |= (bits & 0xff) << 8 * i;
+      }
+    }
+    UQ_UNROLLED(int v = 0; v < (kIsLeft ? kAcross : kAcross / kParts); ++v) {
+      if constexpr (kParts == 1)
+        write(to, 0, v, words[v]);
+      else
+        write(to, 0, v, kIsLeft ? words[v] | words[v] << 16 : words[2 * v] | words[2 * v + 1] << 16);
+    }
+  }
+  if constexpr (kIsLeft) {
+    UQ_UNROLLED(int v = 0; v < kAcross; ++v) {
+      const Words start = (Words(kRound + Floats{}) * uint32_t(depth) - totals[v]) * kOffset;
+      write(block->starts, 0, v, kParts == 1 ? start : (start & 0xffff) | start << 16);
+    }
+  }
+}
+
+template <bool kIsLeft>
+__attribute__((noinline)) void pack_block(Array from, const float* factors, int64_t depth_stride,
+                                          int64_t width_stride, int64_t depth, int64_t width, bool dithers,
+                                          char* to) {
+  Gathered x;
+  if (all_float32(from) && width == kStrip && depth == kBlock) {
+    gather({from.data, DType::kFloat32}, depth_stride, width_stride, kBlock, kStrip, x);
+  } else {
+    gather(from, depth_stride, width_stride, depth, width, x);
+  }
+  for (int64_t k = 0; k < depth; ++k) {
+    UQ_UNROLLED(int v = 0; v < kAcross; ++v) x[k][v] *= factors[k];
+  }
+  round_block(x, ceil_div(depth, kStep) * kStep, dithers, reinterpret_cast<Block<kIsLeft>*>(to));
+}
+
+}  // namespace uq::UQ_ISA

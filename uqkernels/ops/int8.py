@@ -1,0 +1,80 @@
+"""Products in 8 bits, where an estimator allows them and they are faster. Each gives None where it is not."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from uqkernels._core import torch_internals
+from uqkernels.backends.selection import active_backend, kernels
+from uqkernels.ops.fused import needs_grad
+
+# Below these, rounding the operands costs more than it saves: rows, the other two sides, and multiplications.
+_FEWEST_ROWS, _SHORTEST, _LEAST_WORK = 16, 64, 1 << 23
+
+
+class _Permission(threading.local):
+    is_given = False
+
+
+_permission = _Permission()
+
+
+@contextmanager
+def allowed(is_given: bool) -> Iterator[None]:
+    """In this thread."""
+    previous, _permission.is_given = _permission.is_given, is_given
+    try:
+        yield
+    finally:
+        _permission.is_given = previous
+
+
+def times(
+    x: Tensor, matrix: Tensor, *, is_variance: bool = False, out: Tensor | None = None
+) -> Tensor | None:
+    """x·matrix, from [..., K] and [K, N], added to a dense `out`. A variance's operands have no signs."""
+    rows, (depth, width) = x.shape[:-1].numel(), matrix.shape
+    if not (int8 := _backend(rows, depth, width, x, matrix)):
+        return None
+    result = x.new_empty(*x.shape[:-1], width) if out is None else out
+    operands = x.reshape(1, rows, depth).mT, matrix, result.view(1, rows, width)
+    int8.product(*operands, adds=out is not None, is_variance=is_variance)
+    return result
+
+
+def mixed_channels(images: Tensor, matrix: Tensor) -> Tensor | None:
+    """[B, N, ...], from [B, K, ...] and [K, N]: a convolution whose window is one pixel."""
+    pixels = images.shape[2:].numel()
+    if pixels < _FEWEST_ROWS or not (int8 := _backend(len(images) * pixels, *matrix.shape, images, matrix)):
+        return None
+    if images.stride(1) == 1:
+        return None if (out := times(images.movedim(1, -1), matrix)) is None else out.movedim(-1, 1)
+    out = images.new_empty(len(images), matrix.shape[1], *images.shape[2:])
+    int8.product(images.flatten(2), matrix, out.flatten(2), is_weight_left=True)
+    return out
+
+
+def covariance(grads: Tensor, inputs: Tensor, weight_var: Tensor, spans: Tensor | None) -> Tensor | None:
+    """As `gradient_covariance`."""
+    count, batch, tokens = grads.shape[:3]
+    int8 = _backend(count * batch * tokens, *weight_var.shape, grads, inputs, weight_var)
+    if not int8 or tokens < _FEWEST_ROWS or count > int8.MOST_OUTPUTS:
+        return None
+    return int8.covariance(grads, inputs, weight_var, spans)
+
+
+def _backend(rows: int, depth: int, width: int, *tensors: Tensor) -> Any:
+    if not _permission.is_given or rows < _FEWEST_ROWS or min(depth, width) < _SHORTEST:
+        return None
+    if rows * depth * width < _LEAST_WORK or needs_grad(tensors) or torch_internals.transform_active():
+        return None
+    if torch_internals.dispatch_mode_active() or torch.jit.is_tracing():  # A recording would miss the kernel.
+        return None
+    if any(type(x) not in (Tensor, torch.nn.Parameter) or active_backend(x) != "cpu" for x in tensors):
+        return None
+    int8: Any = kernels("int8")
+    return int8 if int8.kernels() else None
