@@ -57,13 +57,13 @@ def built(name):
     return model, x, uq.DiagonalPosterior({key: 1e-6 * torch.rand_like(w) for key, w in weights.items()})
 
 
-def calibrated(model, x, posterior, method="auto"):
-    labels = torch.arange(len(x), device=DEVICE) % 2
-    return uq.Predictor(model, posterior, method, likelihood="classification").calibrate([(x, labels)])
+def calibrated(model, x, posterior, method, precision=None):
+    predictor = uq.Predictor(model, posterior, method, likelihood="classification", precision=precision)
+    return predictor.calibrate([(x, torch.arange(len(x), device=DEVICE) % 2)], max_steps=0)
 
 
 def all_products_of(call):
-    """The products and convolutions that `call` makes, our kernels' too, on the very same tensors."""
+    """The products and convolutions that `call` makes, our kernels' too, in float32."""
     products = []
 
     class Recorder(TorchDispatchMode):
@@ -83,11 +83,14 @@ def all_products_of(call):
     return replay
 
 
-def measure(compare, case, model, x, predictor):
-    def ours():
-        return predictor(x).mutual_information()
+def measure(compare, case, model, x, posterior, method="auto"):
+    def call(precision):
+        predictor = calibrated(model, x, posterior, method, precision)
+        return lambda: predictor(x).mutual_information()
 
-    compare("default call", case, ours, {"one pass": lambda: model(x), "products": all_products_of(ours)})
+    full = call("full")
+    others = {"one pass": lambda: model(x), '"full"': full, "products": all_products_of(full)}
+    compare("default call", case, call(None), others)
 
 
 @pytest.mark.parametrize(
@@ -96,12 +99,19 @@ def measure(compare, case, model, x, predictor):
 @torch.no_grad()
 def test_default_call(compare, name, rank):
     model, x, posterior = built(name)
-    predictor = calibrated(model, x, posterior.compress() if rank else posterior)
-    measure(compare, name + ", rank one" * bool(rank), model, x, predictor)
+    measure(compare, name + ", rank one" * bool(rank), model, x, posterior.compress() if rank else posterior)
+
+
+@cases(rank=[None, 1])
+@torch.no_grad()
+def test_moments(compare, rank):
+    model, x, posterior = built(name := "DistilBERT 8 x 128, 2 classes")
+    case = f'{name}, "moments"' + ", rank one" * bool(rank)
+    measure(compare, case, model, x, posterior.compress() if rank else posterior, "moments")
 
 
 @cases(name=[name for name in MODELS if name.startswith("small")])
 @torch.no_grad()
 def test_ten_exact_outputs(compare, name):
     model, x, posterior = built(name)
-    measure(compare, f'{name}, "adjoint"', model, x, calibrated(model, x, posterior, "adjoint"))
+    measure(compare, f'{name}, "adjoint"', model, x, posterior, "adjoint")

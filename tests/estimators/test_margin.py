@@ -146,7 +146,8 @@ def test_nothing_has_the_size_of_the_classes_squared():
     predictor = uq.Predictor(model, everywhere(model), **CLASSES)
     with Sizes() as mode:
         predictor.calibrate([(x, torch.arange(2))])
-        assert "cov=None" in repr(prediction := predictor(x))
+        prediction = predictor(x)
+        assert "cov=None" in repr(prediction)
         prediction.mutual_information()
     assert max(mode.sizes) < 3000**2 / 10
     assert copy.deepcopy(prediction).cov.shape == (2, 3000, 3000)

@@ -48,14 +48,15 @@ class Adjoint(Estimator):
 
     def estimate(self, request: Request) -> Estimate:
         has_graph = self.compiles(request.form) and request.call.wants_grad()
-        with differentiating(), torch.set_grad_enabled(has_graph):
+        with differentiating(), self.rounding(request.form), torch.set_grad_enabled(has_graph):
             jacobian = jacobian_at(request.form.subspace, request.call)
             with torch.set_grad_enabled(has_graph and isinstance(jacobian, Head)):
                 return self._estimate(request, jacobian)
 
     @differentiating()
     def by_prior(self, request: Request, priors: Sequence[float]) -> Family:
-        return self._by_prior(request, jacobian_at(request.form.subspace, request.call), priors)
+        with self.rounding(request.form):
+            return self._by_prior(request, jacobian_at(request.form.subspace, request.call), priors)
 
     def _by_prior(self, request: Request, jacobian: Jacobian, priors: Sequence[float]) -> Family:
         form, mean = request.form, jacobian.mean

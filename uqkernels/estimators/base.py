@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -13,6 +14,7 @@ from uqkernels.engines.moments.engine import MomentsEngine
 from uqkernels.engines.moments.scales import Scales
 from uqkernels.forms.base import Form
 from uqkernels.likelihoods import Likelihood
+from uqkernels.ops import int8
 from uqkernels.prediction.estimate import Estimate
 from uqkernels.tracing.call import Call
 
@@ -124,6 +126,10 @@ class Estimator(ABC):
     @property
     def count(self) -> int:
         return self.num_samples or self.default_samples
+
+    def rounding(self, form: Form) -> AbstractContextManager:
+        """Allows products in 8 bits. In a correlated form large terms cancel, and rounding would show."""
+        return int8.allowed(self.is_fast and form.independent() is not None)
 
     @abstractmethod
     def estimate(self, request: Request) -> Estimate:

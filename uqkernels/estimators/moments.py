@@ -25,6 +25,6 @@ class MomentPropagation(Estimator):
     def estimate(self, request: Request) -> Estimate:
         call, by_name = request.call, request.form.independent() or {}
         variances = {id(x): by_name[name] for name, x in call.parameters.items()}
-        return Estimate(
-            *request.moments.run(call, variances, self.variant, request.layer_scales, self.is_fast)
-        )
+        with self.rounding(request.form):
+            moments = request.moments.run(call, variances, self.variant, request.layer_scales, self.is_fast)
+        return Estimate(*moments)

@@ -10,6 +10,7 @@ from uqkernels.estimators.base import Estimator, Request
 from uqkernels.estimators.sample_moments import gaussian_moments
 from uqkernels.forms.base import Form
 from uqkernels.jacobians.jacobian import jacobian_at
+from uqkernels.ops import int8
 from uqkernels.prediction.estimate import Estimate
 from uqkernels.tracing.call import Call
 
@@ -32,7 +33,9 @@ class Tangents(Estimator):
                     del piece
                 del output
 
-        estimate = gaussian_moments(pieces(), self.count, request)
+        # Also inside the adjoint. A norm can remove most of a tangent, and would leave its rounding errors.
+        with int8.allowed(False):
+            estimate = gaussian_moments(pieces(), self.count, request)
         return estimate._replace(mean=estimate.mean.detach().clone())
 
 

@@ -11,6 +11,7 @@ from uqkernels._core import checks
 from uqkernels.backends.buffers import all_dense
 from uqkernels.backends.interface import Backend, Covariance, Gram, Squares
 from uqkernels.backends.reference import adjoint as reference
+from uqkernels.ops import int8
 from uqkernels.ops.fused import Outputs, fused_op
 
 
@@ -28,7 +29,8 @@ def gradient_covariance(
         [B, K, K], in float32 or wider.
     """
     tensors = _checked(spans, grads=(grads, "KBTO"), inputs=(inputs, "BTI"), weight_var=(weight_var, "OI"))
-    return _COVARIANCE(*tensors, spans)[0]
+    rounded = int8.covariance(grads, inputs, weight_var, spans)
+    return _COVARIANCE(*tensors, spans)[0] if rounded is None else rounded
 
 
 def gradient_squares(grads: Tensor, inputs: Tensor, spans: Tensor | None = None) -> Tensor:

@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from uqkernels._core import torch_internals
-from uqkernels._core.precision import variance_dtype
+from uqkernels._core.precision import variance_dtype, without_autocast
 from uqkernels.backends.reference.linear import Convolve, Term, by_channel, layer_variance, second_moment
 from uqkernels.moments import Moments
+from uqkernels.ops import int8
 from uqkernels.ops.fused import needs_grad
 from uqkernels.ops.linear import linear_moments, runs_fused
 from uqkernels.ops.variances import RankOne, Variance, as_matrix
@@ -55,9 +56,9 @@ class Weight(NamedTuple):
         """x·Wᵀ in the dtype of x, [..., rows, in]. Rows that are not live count as zero, and cost nothing."""
         matrix = (self.mean if self.is_transposed else self.mean.T).to(x.dtype)
         if is_live is None:
-            return x @ matrix
+            return _times(x, matrix)
         rows = is_live.nonzero()[:, 0]
-        product = x.index_select(-2, rows) @ matrix
+        product = _times(x.index_select(-2, rows), matrix)
         return x.new_zeros(*x.shape[:-1], matrix.shape[1]).index_copy_(-2, rows, product)
 
     def oriented(self) -> tuple[Tensor, Variance | None]:
@@ -93,7 +94,25 @@ class Weight(NamedTuple):
             squares = (self.kept.squares if self.kept else _squares)(self.mean, self.var)
             terms.append(Term(var, squares.T if self.is_transposed else squares))
         offset = bias_var if bias_var is None else by_channel(bias_var, weight)
-        return Moments(out, layer_variance(out, terms, offset, convolve))
+        rounded = _rounded_variance(terms, offset) if is_plain else None
+        return Moments(out, layer_variance(out, terms, offset, convolve) if rounded is None else rounded)
+
+
+def _times(x: Tensor, matrix: Tensor) -> Tensor:
+    return x @ matrix if (rounded := int8.times(x, matrix)) is None else rounded
+
+
+def _rounded_variance(terms: list[Term], offset: Tensor | None) -> Tensor | None:
+    """A linear layer's, if its products may be in 8 bits."""
+    whole, var = [x for x in terms if x.rows is None], None
+    for x, weight, _ in whole:
+        if (var := int8.times(x, weight.T, is_variance=True, out=var)) is None:
+            return None
+    x, columns, rows = terms[0]
+    if var is not None and rows is not None:
+        with without_autocast(var.device):
+            var.addcmul_((x @ columns)[..., None], rows)
+    return var if var is None or offset is None else var.add_(offset)
 
 
 def _squares(mean: Tensor, var: Variance | None) -> Tensor:

@@ -12,6 +12,7 @@ from uqkernels._core.precision import widened
 from uqkernels.engines.adjoint.gradients import Gradient, Lookup, Outer, Patches, Split
 from uqkernels.engines.adjoint.graph import Recorded, record, saved
 from uqkernels.engines.adjoint.zeros import live_rows, trimmed
+from uqkernels.ops import int8
 from uqkernels.ops.product import Weight
 from uqkernels.tracing.tables import by_spelling
 from uqkernels.tracing.trace import mean_of
@@ -91,11 +92,15 @@ def _convolution(func: Callable, dims: int) -> Callable:
             if g.rows_per_block(1) is None:
                 return None
             grads = g.grad.flatten(0, 1)
-            # Only its shape is read. `torch.nn.grad` passes an expanded one, which is then filled.
-            blank, weights = grads.new_empty(len(grads), *shape[1:]), kernel().to(grads.dtype)
-            grad, *_ = torch.ops.aten.convolution_backward(
-                grads, blank, weights, None, *geometry[:3], False, [0] * dims, groups, [True, False, False]
-            )
+            weights = kernel().to(grads.dtype)
+            is_pointwise = groups == 1 and {*kernel_shape[2:], *geometry[0]} == {1} and not any(geometry[1])
+            grad = int8.mixed_channels(grads, weights.flatten(1)) if is_pointwise else None
+            if grad is None:
+                # Only its shape is read. `torch.nn.grad` passes an expanded one, which is then filled.
+                blank, options = grads.new_empty(len(grads), *shape[1:]), (False, [0] * dims, groups)
+                grad, *_ = torch.ops.aten.convolution_backward(
+                    grads, blank, weights, None, *geometry[:3], *options, [True, False, False]
+                )
             return replace(g.with_rows(grad.unflatten(0, g.grad.shape[:2]), 1), is_sparse=False)
 
         def to_weight(g: Split) -> Gradient | None:

@@ -1,0 +1,88 @@
+"""How far products in 8 bits move the error bars of pretrained models, for each instruction set."""
+
+import torch
+import transformers
+
+import uqkernels as uq
+from benchmarks.quality import fidelity, report
+from benchmarks.quality.calibration.tasks import passages
+from uqkernels.backends import cpu, int8
+
+METHODS = {"margin": {}, "adjoint": {"top_k": 1}, "moments": {}}
+
+
+def distilbert(data):
+    task = fidelity.sentences(data, 16)
+    return task.model, task.batches[0], None
+
+
+def gpt2(data):
+    """The next word. The tied head would hold nearly all of its variance, and is left certain."""
+    model = transformers.AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
+    model.lm_head.requires_grad_(False)
+    batch = {"input_ids": passages(data, 4)[:, :48], "use_cache": False, "logits_to_keep": 1}
+    return model, batch, lambda result: result.logits[:, 0]
+
+
+def resnet(data):
+    task = fidelity.images(data, 8)
+    return task.model, task.batches[0], None
+
+
+def vit(data):
+    model = transformers.AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224")
+    return model, {"pixel_values": fidelity.photographs(data, 2, 224)[0]}, None
+
+
+MODELS = {"DistilBERT": distilbert, "GPT-2": gpt2, "ResNet-50": resnet, "ViT-B": vit}
+
+
+def posteriors(model, batch, output):
+    """On the trainable matrices. The Laplace fit sees this very batch, so its variances span many orders."""
+    relative = uq.DiagonalPosterior.relative(model, 0.02).variances
+    names = [name for name in relative if model.get_parameter(name).requires_grad]
+    yield "relative", uq.DiagonalPosterior({name: relative[name] for name in names})
+    labels = uq.baselines.MeanNetwork(model, output=output)(**batch).mean.argmax(1)
+    options = {"output": output, "subset": names, "num_samples": 1, "prior_precision": 1}
+    fitted = uq.DiagonalPosterior.fit_laplace(
+        model, [(batch, labels)], likelihood="classification", **options
+    )
+    yield "Laplace", uq.DiagonalPosterior({name: 1e-6 * x for name, x in fitted.variances.items()})
+
+
+def ratios(model, posterior, batch, output, method):
+    """For each instruction set, the least and the greatest of the sd over those of "full"."""
+
+    def sd(precision):
+        options = {
+            "likelihood": "classification",
+            "output": output,
+            "precision": precision,
+            **METHODS[method],
+        }
+        var = uq.Predictor(model, posterior, method, **options)(**batch).var
+        return var[~var.isnan()].sqrt()
+
+    full, before = sd("full"), cpu.instruction_set
+    for cpu.instruction_set in int8.INSTRUCTION_SETS:
+        yield "{:.3f} to {:.3f}".format(*(sd("fast") / full).aminmax())
+    cpu.instruction_set = before
+
+
+@torch.no_grad()
+def main(argv=None):
+    parser = report.parser(__doc__, seeds=1)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS), help="those to run")
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS), help="those to run")
+    args = parser.parse_args(argv)
+    print(report.table(["Model", "Posterior", "Method", *int8.INSTRUCTION_SETS], []))
+    for name in args.models:
+        model, batch, output = MODELS[name](args.data)
+        for kind, posterior in posteriors(model.eval(), batch, output):
+            for method in args.methods:
+                cells = name, kind, f'`"{method}"`', *ratios(model, posterior, batch, output, method)
+                print("|", " | ".join(cells), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()
