@@ -1,4 +1,4 @@
-"""What release ae3919d wrote with `save`, `state_dict` and `torch.export` still predicts the same."""
+"""What each format wrote with `save`, `state_dict` and `torch.export` still predicts the same."""
 
 import json
 
@@ -41,3 +41,34 @@ def test_an_exported_program():
     )
     assert_as_released("exported", prediction)
     assert not prediction.abstain(0.9).all()
+
+
+def answers(prediction):
+    found = {"mean": prediction.mean, "var": prediction.var}
+    if prediction.likelihood == "regression":
+        return found | {"interval": torch.stack(prediction.interval(0.9))}
+    decisions = {"set": prediction.prediction_set(0.9), "abstain": prediction.abstain(0.1)}
+    return found | decisions | {"probs": prediction.probs(), "information": prediction.mutual_information()}
+
+
+def assert_as_stored(name, prediction):
+    stored = load_file(STORED / "v2_results.safetensors")
+    expected = {key.removeprefix(f"{name}."): x for key, x in stored.items() if key.startswith(f"{name}.")}
+    assert_close(answers(prediction), expected, rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["last_layer", "span", "kronecker", "regression", "margin", "moments"])
+def test_a_file_of_format_2(name):
+    assert_as_stored(name, uq.Predictor.load(STORED / f"v2_{name}.safetensors", fixed_model())(X))
+
+
+def test_a_state_dict_of_format_2():
+    model = fixed_model()
+    posterior = uq.Predictor.load(STORED / "v2_margin.safetensors", model).posterior
+    predictor = uq.Predictor(model, posterior, "margin", likelihood="classification")
+    predictor.load_state_dict(load_file(STORED / "v2_state_dict.safetensors"))
+    assert_as_stored("margin", predictor(X))
+
+
+def test_an_exported_program_of_format_2():
+    assert_as_stored("last_layer", torch.export.load(STORED / "v2_exported.pt2").module()(X))
