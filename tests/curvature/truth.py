@@ -120,7 +120,9 @@ def assert_drawn_from(draws, precision):
 
 
 def covariance(model, posterior, x, **options):
-    return uq.Predictor(model, posterior, **options)(x).cov.double()
+    """The exact one, where "auto" would estimate it."""
+    method = "adjoint" if posterior.solver in ("direct", "kronecker") else "auto"
+    return uq.Predictor(model, posterior, **{"method": method} | options)(x).cov.double()
 
 
 def assert_near(actual, expected, tolerance=1e-8):

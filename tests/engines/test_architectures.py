@@ -170,7 +170,7 @@ def test_relatives_of_llama(family):
 def test_the_accurate_gelu_of_transformers_is_one_function():
     layer = pytest.importorskip("transformers.activations").AccurateGELUActivation()
     x = Moments(torch.randn(3), torch.rand(3))
-    got = Predictor(layer)(x)
+    got = Predictor(layer, method="moments")(x)
     assert_moments(layer(x.mean + x.var.sqrt() * torch.randn(40_000, 3)), got.mean, got.var)
 
 

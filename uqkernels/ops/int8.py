@@ -37,9 +37,9 @@ def times(
     x: Tensor, matrix: Tensor, *, is_variance: bool = False, out: Tensor | None = None
 ) -> Tensor | None:
     """x·matrix, from [..., K] and [K, N], added to a dense `out`. A variance's operands have no signs."""
-    rows, (depth, width) = x.shape[:-1].numel(), matrix.shape
-    if not (int8 := _backend(rows, depth, width, x, matrix)):
+    if not (int8 := _backend(x, matrix)):
         return None
+    rows, (depth, width) = x.shape[:-1].numel(), matrix.shape
     result = x.new_empty(*x.shape[:-1], width) if out is None else out
     operands = x.reshape(1, rows, depth).mT, matrix, result.view(1, rows, width)
     int8.product(*operands, adds=out is not None, is_variance=is_variance)
@@ -48,8 +48,7 @@ def times(
 
 def mixed_channels(images: Tensor, matrix: Tensor) -> Tensor | None:
     """[B, N, ...], from [B, K, ...] and [K, N]: a convolution whose window is one pixel."""
-    pixels = images.shape[2:].numel()
-    if pixels < _FEWEST_ROWS or not (int8 := _backend(len(images) * pixels, *matrix.shape, images, matrix)):
+    if not (int8 := _backend(images.movedim(1, -1), matrix)) or images.shape[2:].numel() < _FEWEST_ROWS:
         return None
     if images.stride(1) == 1:
         return None if (out := times(images.movedim(1, -1), matrix)) is None else out.movedim(-1, 1)
@@ -60,19 +59,21 @@ def mixed_channels(images: Tensor, matrix: Tensor) -> Tensor | None:
 
 def covariance(grads: Tensor, inputs: Tensor, weight_var: Tensor, spans: Tensor | None) -> Tensor | None:
     """As `gradient_covariance`."""
-    count, batch, tokens = grads.shape[:3]
-    int8 = _backend(count * batch * tokens, *weight_var.shape, grads, inputs, weight_var)
-    if not int8 or tokens < _FEWEST_ROWS or count > int8.MOST_OUTPUTS:
+    int8 = _backend(grads, weight_var, inputs)
+    if not int8 or grads.shape[2] < _FEWEST_ROWS or len(grads) > int8.MOST_OUTPUTS:
         return None
     return int8.covariance(grads, inputs, weight_var, spans)
 
 
-def _backend(rows: int, depth: int, width: int, *tensors: Tensor) -> Any:
-    if not _permission.is_given or rows < _FEWEST_ROWS or min(depth, width) < _SHORTEST:
+def _backend(left: Tensor, matrix: Tensor, *others: Tensor) -> Any:
+    """For as much work as left·matrix."""
+    # A recording would miss the kernel, and reading a size would fix it.
+    if not _permission.is_given or torch_internals.dispatch_mode_active() or torch.jit.is_tracing():
         return None
-    if rows * depth * width < _LEAST_WORK or needs_grad(tensors) or torch_internals.transform_active():
+    rows, tensors = left.shape[:-1].numel(), (left, matrix, *others)
+    if rows < _FEWEST_ROWS or min(matrix.shape) < _SHORTEST or rows * matrix.numel() < _LEAST_WORK:
         return None
-    if torch_internals.dispatch_mode_active() or torch.jit.is_tracing():  # A recording would miss the kernel.
+    if needs_grad(tensors) or torch_internals.transform_active():
         return None
     if any(type(x) not in (Tensor, torch.nn.Parameter) or active_backend(x) != "cpu" for x in tensors):
         return None

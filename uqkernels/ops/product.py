@@ -108,11 +108,13 @@ def _rounded_variance(terms: list[Term], offset: Tensor | None) -> Tensor | None
     for x, weight, _ in whole:
         if (var := int8.times(x, weight.T, is_variance=True, out=var)) is None:
             return None
+    if var is None:
+        return None
     x, columns, rows = terms[0]
-    if var is not None and rows is not None:
+    if rows is not None:
         with without_autocast(var.device):
             var.addcmul_((x @ columns)[..., None], rows)
-    return var if var is None or offset is None else var.add_(offset)
+    return var if offset is None else var.add_(offset)
 
 
 def _squares(mean: Tensor, var: Variance | None) -> Tensor:
