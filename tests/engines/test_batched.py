@@ -102,8 +102,8 @@ def test_results_are_the_callers_to_keep():
 
 
 def test_a_function_without_a_forward_mode_is_named():
-    model = Net(lambda m, x: torch.cdist(m.w, x, compute_mode="donot_use_mm_for_euclid_dist"), w=(2, 2))
-    with pytest.raises(UnsupportedOpError, match=r"cdist.*forward mode"):
+    model = Net(lambda m, x: torch.pdist(m.w + x), w=(2, 2))
+    with pytest.raises(UnsupportedOpError, match=r"pdist.*forward mode"):
         batched_jvp(model, {"w": torch.ones(1, 2, 2)}, torch.ones(2, 2))
 
 

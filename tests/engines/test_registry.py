@@ -26,7 +26,7 @@ def exp(x):
 
 
 def run(func):
-    return Predictor(nn.Sequential(Function(lambda x: func(x))))(inputs()[0])
+    return Predictor(nn.Sequential(Function(lambda x: func(x))), method="moments")(inputs()[0])
 
 
 def test_a_moment_rule_serves_the_function_and_its_method_until_it_is_removed():
@@ -160,7 +160,7 @@ def test_checking_a_rule_leaves_no_mark_on_a_cache():
 
     cache = types.SimpleNamespace(calls=0)
     with register_rule(Counts, Counts.forward, kind="rewrite"):
-        Predictor(Counts())(inputs()[0], cache)
+        Predictor(Counts(), method="moments")(inputs()[0], cache)
     assert cache.calls == 1
 
 
