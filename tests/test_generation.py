@@ -58,7 +58,10 @@ def predictor(method, model=None, **options):
     [("gpt2", "sdpa"), ("gpt2", "eager"), ("llama", "sdpa"), ("llama", "eager"), ("mistral", "sdpa")],
 )
 def test_cached_and_uncached_generation_agree(family, attention, method):
-    p = predictor(method, language_model(family, attention))
+    model = copy.deepcopy(language_model(family, attention))
+    # The padding's embedding is zero. If it is generated, a norm magnifies its noise, and float32's rounding.
+    model.get_input_embeddings().weight.data[0] += torch.linspace(-0.5, 0.5, 8)
+    p = predictor(method, model)
     cached, uncached = (generate(p, IDS, MASK, max_new_tokens=3, use_cache=x) for x in (True, False))
     assert cached.mutual_information.min() > 1e-4
     assert_close(vars(cached), vars(uncached))

@@ -72,7 +72,7 @@ def main(argv=None):
         end="\n\n",
         flush=True,
     )
-    print(risks(args.seeds))
+    print(risks(max(args.seeds // 3, 1)))  # Each of these trials predicts a whole population.
 
 
 if __name__ == "__main__":
