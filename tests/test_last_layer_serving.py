@@ -59,9 +59,10 @@ def case(name):
         x = inputs(size)
         y = getattr(y := model(*x), "logits", y).detach()
         y = y + torch.randn_like(y) / 3
-        return x, {"classification": y.argmax(1 if y.dim() == 4 else -1), "multilabel": y > 0}.get(
-            likelihood, y
-        )
+        classes = y.argmax(1 if y.dim() == 4 else -1)
+        if classes.dim() > 1:
+            classes.flatten(1)[:, 3:] = -100
+        return x, {"classification": classes, "multilabel": y > 0}.get(likelihood, y)
 
     posterior = uq.LinearizedPosterior.fit(model, [batch()], likelihood=likelihood, solver=solver)
     return uq.Predictor(model, posterior).calibrate([batch() for _ in range(400 // size)]), inputs

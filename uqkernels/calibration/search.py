@@ -188,7 +188,9 @@ class Search:
 
     def _loss_and_gradient(self, logs: Tensor, place: int) -> tuple[float, Tensor]:
         nlls, slopes = self._slopes(logs, place)
-        gradient, loss = torch.func.grad_and_value(self._penalty)(logs, place)
+        with torch.enable_grad():
+            loss = self._penalty(leaf := logs.clone().requires_grad_(), place)
+        (gradient,), loss = torch.autograd.grad(loss, leaf), loss.detach()
         for column, slope in zip(self._columns, slopes, strict=True):
             gradient[0] += slope[0].sum()
             gradient.index_add_(0, 1 + column, slope[1])
@@ -213,16 +215,20 @@ class Search:
 
     def _predictives(self, logs: list[Tensor], place: int) -> list[tuple[Predictive, Tensor]]:
         results: list[tuple[Predictive, Tensor]] = []
-        for (x, _), (estimate, tail_var), column, own in zip(
+        for (x, _), (estimate, deviations, tail_var), column, own in zip(
             self._groups, self._estimates(place), self._columns, logs, strict=True
         ):
             scale, second = own.exp().to(x.mean.dtype)[..., None].expand(2, len(x.mean), 1)
             estimate = estimate.scaled(scale) if self._has_variance else estimate
             estimate = estimate.tempered(second) if self._likelihood.has_logits else estimate
+            if deviations is not None:  # They are most of the work, and so take both factors in one step.
+                factor = scale.sqrt() / second if self._likelihood.has_logits else scale.sqrt()
+                estimate = estimate._replace(samples=torch.addcmul(estimate.mean, deviations, factor))
             if x.tail.numel():
                 rest = tails.tail_logit(x.mean, x.tail, tail_var * scale, second)
                 draws = estimate.mean[None] if estimate.samples is None else estimate.samples
-                draws = torch.cat([draws, rest.expand(len(draws), -1, -1)], -1)
+                parts = draws, rest.expand(len(draws), -1, -1)
+                draws = torch.cat([x.movedim(0, -1) for x in parts], 1).movedim(-1, 0)
                 results.append(
                     (WithRest(Estimate(draws[0], draws[0], samples=draws), None, self._seed), x.targets)
                 )
@@ -232,19 +238,21 @@ class Search:
             results.append((predictive(self._likelihood.name, estimate, noise, self._seed), targets))
         return results
 
-    def _under(self, place: int) -> list[tuple[Estimate, Tensor | float]]:
-        """Each group's estimate under that prior, with its logits drawn, and the variance of its tail."""
-        results: list[tuple[Estimate, Tensor | float]] = []
+    def _under(self, place: int) -> list[tuple[Estimate, Tensor | None, Tensor | float]]:
+        """Each group's estimate under that prior, any draws of its deviations, and its tail's variance."""
+        results: list[tuple[Estimate, Tensor | None, Tensor | float]] = []
         for x, is_sampled in self._groups:
             size = tails.TOP if x.tail.numel() else x.mean.shape[1]
             mean, noise = x.mean[:, :size], x.noise[:, min(place, x.noise.shape[1] - 1)]
             tail_var: Tensor | float = 0.0
             if not self._has_variance:
-                results.append((Estimate(mean, var := torch.zeros_like(mean), factors=Certain(var)), 0.0))
+                results.append(
+                    (Estimate(mean, var := torch.zeros_like(mean), factors=Certain(var)), None, 0.0)
+                )
                 continue
             covariance, is_live = (Blocks if noise.dim() == 3 else Independent)(noise), x.mean > -math.inf
             if not is_sampled and size <= 2:
-                results.append((Estimate(mean, covariance.variances(), factors=covariance), 0.0))
+                results.append((Estimate(mean, covariance.variances(), factors=covariance), None, 0.0))
                 continue
             if not is_sampled:
                 noise = (
@@ -255,7 +263,8 @@ class Search:
             noise = noise.transpose(0, 1)
             if x.tail.numel():
                 noise, tail_var = tails.centred(x.mean, noise)
-            results.append((Estimate(mean, noise.square().mean(0), samples=mean + noise), tail_var))
+            noise = noise.movedim(0, -1).contiguous().movedim(-1, 0)  # Loops over the draws vectorize.
+            results.append((Estimate(mean, noise.square().mean(0)), noise, tail_var))
         return results
 
     def _half_residual(self, columns: int) -> Tensor:

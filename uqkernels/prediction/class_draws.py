@@ -1,7 +1,7 @@
 """Expectations over uncertain class probabilities.
 
 A source of draws turns some rows into log-probabilities [rows, S, C] and log-weights [rows, S, 1]. All rows
-share one set of standard draws, so that a row's result does not depend on the others. Gaussian draws
+share one set of standard draws, so that a row's result does not depend on the others. The draws
 are innermost in memory, as loops over a few classes would not vectorize.
 """
 
@@ -47,7 +47,10 @@ def from_samples(samples: Tensor, shape: Sequence[int]) -> Source:
     logits = widened(samples).reshape(len(samples), *shape).transpose(0, 1)
 
     def draw(logits: Tensor) -> Draws:
-        return _equal(_both(logits) if logits.shape[-1] == 1 else logits.log_softmax(-1))
+        if logits.shape[-1] == 1:
+            return _equal(_both(logits))
+        are_few = logits.shape[2] < logits.shape[1]
+        return _equal(logits.mT.log_softmax(1).mT if are_few else logits.log_softmax(-1))
 
     return Source(draw, math.prod(logits.shape[1:]), (logits,))
 
