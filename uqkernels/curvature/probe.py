@@ -108,6 +108,8 @@ class Probe:
         """Whether the inputs really had their examples in the first dimension. If not, one batch serves."""
         try:
             return bool((_ends(self.model.at(batch, 0).jacobian.mean) - ends).norm() <= 0.05 * ends.norm())
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
         except Exception:  # A model may raise anything on inputs that were cut up wrongly.
             return False
 
