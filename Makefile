@@ -17,7 +17,7 @@ lint: .venv/built
 	$(BIN)/mypy
 
 bench: .venv/built
-	$(BIN)/pytest benchmarks -q --benchmark-quiet
+	$(BIN)/pytest benchmarks -q --benchmark-quiet --benchmark-min-rounds 9
 
 gpu-report: .venv/built
 	$(BIN)/python -m benchmarks.gpu.report

@@ -15,7 +15,7 @@ from benchmarks.harness import DEVICE
 OURS = "ours"
 # Contenders that do less than the job, and bound it from below.
 FLOORS = ("copy", "products", "torch's own", "one pass", "randn", "plain cell")
-_ROUNDS = 9, 200  # the least and the most
+_MOST_ROUNDS = 200
 _LEAST_SECONDS = 2e-3
 _TABLES = defaultdict(dict)  # the cells, by table, case and contender
 
@@ -59,6 +59,7 @@ def compare(benchmark, pytestconfig):
         ours, others = _repeated(ours, calls), {name: _repeated(call, calls) for name, call in others.items()}
         first = {call: timeit(call, number=1) for call in (ours, *others.values())}
         rounds = round(float(pytestconfig.getoption("benchmark_max_time")) / sum(first.values()))
+        rounds = max(rounds, pytestconfig.getoption("benchmark_min_rounds"))
         times = {name: [] for name in others}
 
         def warm(call):
@@ -73,7 +74,7 @@ def compare(benchmark, pytestconfig):
             warm(ours)
 
         benchmark.group = table
-        benchmark.pedantic(ours, setup=time_the_others, rounds=min(max(rounds, _ROUNDS[0]), _ROUNDS[1]))
+        benchmark.pedantic(ours, setup=time_the_others, rounds=min(rounds, _MOST_ROUNDS))
         benchmark.extra_info.update({name: median(t) for name, t in times.items()}, calls_per_round=calls)
         row = _TABLES[table][case] = {OURS: f"{benchmark.stats['median'] / calls * 1e6:,.0f}"}
         for name, theirs in times.items():

@@ -222,7 +222,7 @@ def large_cases(vocabulary, seconds):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--seconds", type=int, default=120, help="the CPU time after which a case is stopped")
+    parser.add_argument("--seconds", type=int, default=300, help="the CPU time after which a case is stopped")
     seconds = parser.parse_args(argv).seconds
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")

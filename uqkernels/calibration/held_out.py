@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -126,6 +127,7 @@ class HeldOut:
             kept = self._kept.pop()
             if isinstance(kept.source, Batch):
                 request = pipeline.request(self._model, *kept.source)
+                request = replace(request, sink=request.sink and partial(request.sink, has_probs_var=False))
                 yield pipeline.for_call(request).estimate(request), kept
             else:
                 request = pipeline.request(self._model, (), {})

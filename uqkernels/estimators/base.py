@@ -51,7 +51,7 @@ class Request:
     likelihood: Likelihood | None
     moments: MomentsEngine
     layer_scales: Scales | None = None
-    sink: Callable[[Tensor], Sink] | None = None
+    sink: Callable[..., Sink] | None = None
     bulk: Tensor | None = None
 
     @property

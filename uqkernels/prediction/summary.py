@@ -19,9 +19,12 @@ class SoftmaxSummary:
     Each draw p is compared with q, the softmax of the mean, as a difference of entropies would cancel.
     """
 
-    def __init__(self, mean: Tensor, scale: float = 1.0, temperature: float = 1.0) -> None:
+    def __init__(
+        self, mean: Tensor, scale: float = 1.0, temperature: float = 1.0, has_probs_var: bool = True
+    ) -> None:
         self._mean, self._sd, self._temperature = mean.flatten(0, -2), scale**0.5, temperature
-        self._sums, self._squares = (torch.zeros_like(widened(self._mean)) for _ in range(2))
+        self._sums = torch.zeros_like(widened(self._mean))
+        self._squares = torch.zeros_like(self._sums if has_probs_var else self._sums[:0])
         self._entropy, self._divergence = self._sums.new_zeros(2, len(self._mean))
         self._count, self.needs_mean = 0, scale != 1
 
@@ -35,7 +38,8 @@ class SoftmaxSummary:
                 self._entropy[rows] -= torch.linalg.vecdot(p, log_p)
                 divergence, change = _compared(p, log_p, q, log_q)
                 self._divergence[rows] += divergence
-                self._squares[rows].addcmul_(change, change)
+                if len(self._squares):
+                    self._squares[rows].addcmul_(change, change)
 
     def statistic(self, name: str) -> Tensor:
         """One of those in `class_draws`, for each row."""
