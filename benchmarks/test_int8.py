@@ -11,8 +11,9 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-@cases(rows=[16, 32, 128, 1024])
-def test_product(compare, rows):
+@cases(rows=[16, 128, 1024])
+def test_product(compare, rows, monkeypatch):
+    monkeypatch.setattr(int8, "_FEWEST_ROWS", 1)  # To show why that limit is there.
     x, matrix = randn(rows, 768), randn(768, 3072)
     with int8.allowed(True):
         compare(

@@ -28,7 +28,7 @@ class Encoder(nn.Module):
 
 
 def encoder():
-    x = torch.randn(4, 48, 256)
+    x = torch.randn(4, 64, 256)
     x[..., 3] += 30  # An outlying channel, as pretrained Transformers have.
     return Encoder().eval(), x
 

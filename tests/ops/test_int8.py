@@ -13,8 +13,8 @@ from uqkernels.ops import int8
 def rounding(request, monkeypatch):
     """The relative error for Gaussian operands. Products of any size are taken."""
     monkeypatch.setattr(cpu, "instruction_set", request.param)
-    for name in "_FEWEST_ROWS", "_SHORTEST", "_LEAST_WORK":
-        monkeypatch.setattr(int8, name, 1)
+    for name in "_FEWEST_ROWS", "_FEWEST_TOKENS", "_LEAST_REUSE", "_LEAST_WORK":
+        monkeypatch.setattr(int8, name, 0)
     with int8.allowed(True):
         yield 0.028 if INSTRUCTION_SETS[request.param].sum_bits == 16 else 0.01
 
@@ -143,7 +143,7 @@ def test_the_covariance_reads_only_the_spans(rounding):
 
 
 def test_it_is_taken_only_where_it_is_allowed_and_faster():
-    x, matrix = torch.randn(64, 512), torch.randn(512, 512)
+    x, matrix = torch.randn(256, 512), torch.randn(512, 512)
     assert int8.times(x, matrix) is None
     with int8.allowed(True):
         assert (int8.times(x, matrix) is not None) == (cpu.instruction_set in INSTRUCTION_SETS)

@@ -12,8 +12,10 @@ from uqkernels._core import torch_internals
 from uqkernels.backends.selection import active_backend, kernels
 from uqkernels.ops.fused import needs_grad
 
-# Below these, rounding the operands costs more than it saves: rows, the other two sides, and multiplications.
-_FEWEST_ROWS, _SHORTEST, _LEAST_WORK = 16, 64, 1 << 23
+# Below these, rounding the operands costs more than it saves: the rows, the multiplications for each element
+# that a row reads or writes, and all multiplications.
+_FEWEST_ROWS, _LEAST_REUSE, _LEAST_WORK = 256, 56, 1 << 23
+_FEWEST_TOKENS = 16  # Or pixels, in one example.
 
 
 class _Permission(threading.local):
@@ -48,7 +50,7 @@ def times(
 
 def mixed_channels(images: Tensor, matrix: Tensor) -> Tensor | None:
     """[B, N, ...], from [B, K, ...] and [K, N]: a convolution whose window is one pixel."""
-    if not (int8 := _backend(images.movedim(1, -1), matrix)) or images.shape[2:].numel() < _FEWEST_ROWS:
+    if not (int8 := _backend(images.movedim(1, -1), matrix)) or images.shape[2:].numel() < _FEWEST_TOKENS:
         return None
     if images.stride(1) == 1:
         return None if (out := times(images.movedim(1, -1), matrix)) is None else out.movedim(-1, 1)
@@ -60,7 +62,7 @@ def mixed_channels(images: Tensor, matrix: Tensor) -> Tensor | None:
 def covariance(grads: Tensor, inputs: Tensor, weight_var: Tensor, spans: Tensor | None) -> Tensor | None:
     """As `gradient_covariance`."""
     int8 = _backend(grads, weight_var, inputs)
-    if not int8 or grads.shape[2] < _FEWEST_ROWS or len(grads) > int8.MOST_OUTPUTS:
+    if not int8 or grads.shape[2] < _FEWEST_TOKENS or len(grads) > int8.MOST_OUTPUTS:
         return None
     return int8.covariance(grads, inputs, weight_var, spans)
 
@@ -71,9 +73,9 @@ def _backend(left: Tensor, matrix: Tensor, *others: Tensor) -> Any:
     if not _permission.is_given or torch_internals.dispatch_mode_active() or torch.jit.is_tracing():
         return None
     rows, tensors = left.shape[:-1].numel(), (left, matrix, *others)
-    if rows < _FEWEST_ROWS or min(matrix.shape) < _SHORTEST or rows * matrix.numel() < _LEAST_WORK:
+    if rows < _FEWEST_ROWS or rows * matrix.numel() < _LEAST_WORK:
         return None
-    if needs_grad(tensors) or torch_internals.transform_active():
+    if matrix.numel() < _LEAST_REUSE * sum(matrix.shape) or needs_grad(tensors) or torch_internals.transform_active():
         return None
     if any(type(x) not in (Tensor, torch.nn.Parameter) or active_backend(x) != "cpu" for x in tensors):
         return None
