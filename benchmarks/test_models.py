@@ -50,7 +50,9 @@ def by_vmap_grad(ids):
 def test_predictor(compare, shape, method):
     (model, posterior), ids = distilbert(), tokens(shape)
     posterior = posterior.compress(rank=1) if method.endswith("rank one") else posterior
-    ours = functools.partial(uq.Predictor(model, posterior, method.split(",")[0], output=margin, precision="full"), ids)
+    ours = functools.partial(
+        uq.Predictor(model, posterior, method.split(",")[0], output=margin, precision="full"), ids
+    )
     others = {"one pass": lambda: model(ids)}
     if method.startswith("moments"):
         others["products"] = products_of(ours)

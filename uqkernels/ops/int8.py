@@ -75,7 +75,11 @@ def _backend(left: Tensor, matrix: Tensor, *others: Tensor) -> Any:
     rows, tensors = left.shape[:-1].numel(), (left, matrix, *others)
     if rows < _FEWEST_ROWS or rows * matrix.numel() < _LEAST_WORK:
         return None
-    if matrix.numel() < _LEAST_REUSE * sum(matrix.shape) or needs_grad(tensors) or torch_internals.transform_active():
+    if (
+        matrix.numel() < _LEAST_REUSE * sum(matrix.shape)
+        or needs_grad(tensors)
+        or torch_internals.transform_active()
+    ):
         return None
     if any(type(x) not in (Tensor, torch.nn.Parameter) or active_backend(x) != "cpu" for x in tensors):
         return None
