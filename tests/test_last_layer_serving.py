@@ -140,7 +140,7 @@ def test_the_gradient_in_the_input_is_that_of_finite_differences(name):
 @pytest.mark.parametrize(
     "options",
     [{"method": "tangents"}, {"method": "mc"}, {"top_k": 2}, {"subset": "all"}, {"output": lambda y: 2 * y}],
-    ids=str,
+    ids=["tangents", "mc", "top_k", "whole network", "another output"],
 )
 def test_a_gradient_that_a_method_lacks_is_refused(options):
     model, x, options = mlp(3), torch.randn(40, 4), dict(options)
