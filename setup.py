@@ -17,7 +17,7 @@ CSRC = Path(__file__).resolve().parent / "csrc"
 CXX = os.environ.get("CXX", "c++")
 NVCC = shutil.which(os.environ.get("NVCC", "nvcc"))
 
-# csrc/cpu/kernels.cpp is compiled once for each of these, and csrc/bindings.cpp picks at run time.
+# The kernels of csrc/cpu are compiled once for each of these, and csrc/bindings.cpp picks at run time.
 INSTRUCTION_SETS = {
     "x86_64": {
         "avx2": "-mavx2 -mfma -mf16c",
@@ -28,7 +28,7 @@ INSTRUCTION_SETS = {
 }
 # And csrc/cpu/int8.cpp once for each sum of products of bytes: the instruction set that it extends, and how.
 DOT_INSTRUCTIONS = {
-    "x86_64": {"avx2": ("avx2", ""), "avx512": ("avx512", ""), "vnni": ("avx512", "-mavx512vnni")},
+    "x86_64": {"avx2": ("avx2", ""), "avx512": ("avx512", ""), "vnni": ("avx512", "-mavx512vnni -DUQ_VNNI")},
     "aarch64": {"sdot": ("neon", "-march=armv8.2-a+dotprod")},
 }
 FLAGS = "-std=c++17 -O3 -fPIC -fvisibility=hidden -ffp-contract=fast -fno-math-errno -Wall -Wextra"
@@ -55,10 +55,11 @@ def compile_command(compiler: str, flags: str) -> str:
 
 def cpu_recipe(compiler: str, machine: str) -> Recipe:
     units = {
-        name: (
-            CSRC / "cpu/kernels.cpp",
+        f"{name}_{source}": (
+            CSRC / f"cpu/{source}.cpp",
             compile_command(compiler, f"-DUQ_ISA={name} -DUQ_ISA_{name} {flags}"),
         )
+        for source in ("kernels", "products", "sums")
         for name, flags in {"baseline": "", **INSTRUCTION_SETS.get(machine, {})}.items()
     }
     for name, (base, flags) in DOT_INSTRUCTIONS.get(machine, {}).items():

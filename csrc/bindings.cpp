@@ -109,6 +109,10 @@ PYBIND11_MODULE(_C, module) {
   UQ_BIND(pooled_sums);
   UQ_BIND(square_sums);
   UQ_BIND(attention_forward);
+  UQ_BIND(attention_jvp);
+  UQ_BIND(dense_jvp);
+  UQ_BIND(softmax_sums);
+  UQ_BIND(checksum);
 
   py::class_<uq::Int8Kernels> int8(module, "Int8Kernels");
   int8.def_readonly("sum_bits", &uq::Int8Kernels::sum_bits);
@@ -126,7 +130,8 @@ PYBIND11_MODULE(_C, module) {
   module.attr("INSTRUCTION_SETS") = instruction_sets();
   module.attr("TASK_SIZE") = uq::kTaskSize;
   module.attr("SPAN") = uq::kSpan;
-  module.attr("GRAM_STRIP") = uq::kGramStrip;
+  module.attr("WIDEST_PANEL") = uq::kWidestPanel;
+  module.attr("CHECKSUM_BYTES") = uq::kChecksumBytes;
   module.attr("ATTENTION_TILE") = std::pair(uq::kAttentionQueries, uq::kAttentionPadding);
   module.attr("TILE_PIECE") = std::pair(uq::kTileSpan, uq::kTileColumns);
   module.attr("TILE_SCRATCH") = std::pair(uq::kTileScratch[0], uq::kTileScratch[1]);

@@ -8,7 +8,8 @@ from uqkernels.curvature.free_energy import Comparison, FreeEnergy
 from uqkernels.curvature.options import ConvergenceWarning
 from uqkernels.engines.batched import batched_jvp, batched_vjp
 from uqkernels.engines.registry import Rule, register_rule
-from uqkernels.generation import Generation, generate
+from uqkernels.generation.generate import Generation, generate
+from uqkernels.generation.score import score
 from uqkernels.moments import Moments
 from uqkernels.ops.activations import (
     gelu_moments,
@@ -88,6 +89,7 @@ __all__ = [
     "reparam_kl",
     "rms_norm_jvp",
     "rms_norm_moments",
+    "score",
     "sigmoid_jvp",
     "sigmoid_moments",
     "silu_jvp",

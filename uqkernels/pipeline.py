@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from uqkernels._core.precision import without_autocast
 from uqkernels.calibration.result import Calibration
 from uqkernels.engines.linearization import differentiating
-from uqkernels.engines.moments.engine import MomentsEngine
 from uqkernels.estimators.auto import for_call
 from uqkernels.estimators.base import Estimator, Request
 from uqkernels.forms.base import Form
 from uqkernels.likelihoods import LIKELIHOODS
+from uqkernels.ops.kept import Kept
 from uqkernels.posteriors.base import Posterior
 from uqkernels.posteriors.sources.bayes import without_own_noise
 from uqkernels.prediction.estimate import Estimate
@@ -27,10 +27,10 @@ from uqkernels.tracing.readout import Reading, Readout
 
 @dataclass
 class Derived:
-    """What calls derive and keep: the form with the prior, devices and dtypes that it is for, and W² + S."""
+    """What calls keep: the form with the prior, devices and dtypes that it is for, and packed weights."""
 
     placed: tuple[list[Any], Form] | None = None
-    moments: MomentsEngine = field(default_factory=MomentsEngine)
+    kept: Kept = field(default_factory=Kept)
 
     def __reduce__(self) -> tuple:
         """A copy has other parameters, maybe on other devices, so it starts afresh."""
@@ -78,7 +78,7 @@ class Pipeline:
             call,
             placed[1],
             likelihood,
-            self.derived.moments,
+            self.derived.kept.for_call(call.all_parameters),
             scales,
             sink if is_softmax else None,
             found.bulk,

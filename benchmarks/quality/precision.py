@@ -7,7 +7,6 @@ import uqkernels as uq
 from benchmarks.quality import fidelity, report
 from benchmarks.quality.calibration.tasks import passages
 from uqkernels.backends import cpu, int8
-from uqkernels.ops import int8 as products
 
 METHODS = {"margin": {}, "adjoint": {"top_k": 1}, "moments": {}}
 
@@ -76,7 +75,6 @@ def main(argv=None):
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS), help="those to run")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS), help="those to run")
     args = parser.parse_args(argv)
-    products._FEWEST_ROWS = 16  # So that these small batches are rounded too.
     print(report.table(["Model", "Posterior", "Method", *int8.INSTRUCTION_SETS], []))
     for name in args.models:
         model, batch, output = MODELS[name](args.data)

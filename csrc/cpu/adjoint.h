@@ -3,78 +3,26 @@
 // exists only as one tile per output, which is reduced while it is in cache.
 #pragma once
 
-#include "loops.h"
+#include "microkernel.h"
+#include "panels.h"
 
 namespace uq::UQ_ISA {
 
-// kPanelRows x kVectors sums of products, or kPairs x kPairs sums over pairs of outputs, stay in registers
-// beside their operands. Eight rows also divide the usual numbers of channels.
-#if defined(UQ_ISA_avx512)
-constexpr int kPanelRows = 8, kPairs = 5;
-#else
-constexpr int kPanelRows = 6, kPairs = 3;
-#endif
+// kPairs x kPairs sums over pairs of outputs stay in registers beside their operands.
+constexpr int kPairs = kNativeWidth == 16 ? 5 : 3;
 static_assert(kTileRows % kPanelRows == 0 && kTileRows % kNativeWidth == 0);
 
-// The tokens that count in an example.
-struct Tokens {
-  int64_t start, stop;
-};
-
-UQ_INLINE Tokens tokens_of(uintptr_t spans, int64_t b, int64_t tokens) {
-  if (!spans) return {0, tokens};
-  const Tokens own = reinterpret_cast<const Tokens*>(spans)[b];
-  return {own.start < 0 ? 0 : smaller(own.start, tokens), smaller(own.stop, tokens)};
-}
-
-// Rows of floats, one for each token.
-struct Panel {
-  const float* data;
-  int64_t stride;
-};
-
-// tile[kPanelRows, kCount vectors] (+)= g[tokens, kPanelRows]^T x[tokens, kCount vectors].
+// out[kPanelRows, kCount vectors] (+)= g[tokens, kPanelRows]^T x[tokens, kCount vectors].
 template <int kCount>
-UQ_INLINE void multiply_panels(Panel g, Panel x, int64_t tokens, float* tile, bool first) {
-  Floats sums[kPanelRows][kCount], right[kCount];
+UQ_INLINE void multiply_panels(Panel g, Panel x, int64_t tokens, float* out, bool first) {
+  Tile<kPanelRows, kCount> tile;
+  tile.add({{g.data, 1, g.stride}, x, tokens});
   UQ_UNROLLED(int r = 0; r < kPanelRows; ++r) {
     UQ_UNROLLED(int v = 0; v < kCount; ++v) {
-      sums[r][v] = first ? Floats{} : read<Floats>(tile, r * kTileColumns, v);
+      write(out, r * kTileColumns, v,
+            first ? tile.sums[r][v] : tile.sums[r][v] + read<Floats>(out, r * kTileColumns, v));
     }
   }
-  _Pragma("GCC unroll 2") for (int64_t t = 0; t < tokens; ++t) {
-    UQ_UNROLLED(int v = 0; v < kCount; ++v) right[v] = read<Floats>(x.data, t * x.stride, v);
-    UQ_UNROLLED(int r = 0; r < kPanelRows; ++r) {
-      UQ_UNROLLED(int v = 0; v < kCount; ++v) sums[r][v] += g.data[t * g.stride + r] * right[v];
-    }
-  }
-  UQ_UNROLLED(int r = 0; r < kPanelRows; ++r) {
-    UQ_UNROLLED(int v = 0; v < kCount; ++v) write(tile, r * kTileColumns, v, sums[r][v]);
-  }
-}
-
-// Copies [tokens, length] out of a matrix, whose rows would collide in the cache, into panels of
-// [tokens, kPanel], as float32 with the last vector's padding zero.
-template <int kPanel>
-__attribute__((noinline)) void pack_panels(Array from, int64_t stride, int64_t tokens, int64_t length,
-                                           float* to) {
-  const auto pack = [=](Array a) UQ_BODY {
-    const int64_t whole = length / kPanel * kPanel;
-    for (int64_t t = 0; whole && t < tokens; ++t) {
-      for (int64_t c = 0; c < whole; c += kPanel) {
-        UQ_UNROLLED(int i = 0; i < kPanel; i += kNativeWidth) {
-          write(to, c * tokens + t * kPanel + i, 0, load_up_to(a, t * stride + c + i, kNativeWidth));
-        }
-      }
-    }
-    for (int64_t c = whole; c < length; c += kNativeWidth) {
-      float* column = to + whole * tokens + c - whole;
-      for (int64_t t = 0; t < tokens; ++t) {
-        write(column, t * kPanel, 0, load_up_to(a, t * stride + c, length - c));
-      }
-    }
-  };
-  all_float32(from) ? pack({from.data, DType::kFloat32}) : pack(from);
 }
 
 // A tile of each of the `outputs`, with [height, length] in use.
@@ -200,9 +148,9 @@ struct Factors {
   }
 };
 
-inline void gradient_covariance(Array grads, Array inputs, Array weight_var, Array sums, Array scratch,
-                                uintptr_t spans, int64_t outputs, int64_t batch, int64_t tokens, int64_t rows,
-                                int64_t columns, int threads) {
+void gradient_covariance(Array grads, Array inputs, Array weight_var, Array sums, Array scratch,
+                         uintptr_t spans, int64_t outputs, int64_t batch, int64_t tokens, int64_t rows,
+                         int64_t columns, int threads) {
   const Factors factors = {grads, inputs, spans, outputs, batch, tokens, rows, columns};
   const int64_t pieces = factors.pieces(), jobs = batch * pieces;
   const auto reduce = outputs == 1 ? reduce_tiles<1> : outputs <= 4 ? reduce_tiles<2> : reduce_tiles<kPairs>;
@@ -219,9 +167,9 @@ inline void gradient_covariance(Array grads, Array inputs, Array weight_var, Arr
   });
 }
 
-inline void gradient_squares(Array grads, Array inputs, Array sums, Array scratch, uintptr_t spans,
-                             int64_t outputs, int64_t batch, int64_t tokens, int64_t rows, int64_t columns,
-                             int64_t shares, int threads) {
+void gradient_squares(Array grads, Array inputs, Array sums, Array scratch, uintptr_t spans, int64_t outputs,
+                      int64_t batch, int64_t tokens, int64_t rows, int64_t columns, int64_t shares,
+                      int threads) {
   const Factors factors = {grads, inputs, spans, outputs, batch, tokens, rows, columns};
   const int64_t jobs = shares * factors.pieces();
   for_each_range(smaller(threads, jobs), 1, threads, [=](int64_t worker, int64_t, int64_t) {

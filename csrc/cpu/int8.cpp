@@ -4,7 +4,6 @@
 // each is 8 kB for 131,072 multiplications, so the operands need only stay in the second.
 #include "int8.h"
 
-#include "adjoint.h"
 #include "int8_packing.h"
 
 namespace uq::UQ_ISA {
@@ -87,10 +86,12 @@ void pack(bool is_left, bool dithers, Array source, Array factors, uintptr_t spa
   });
 }
 
-void multiply(uintptr_t left_address, uintptr_t right_address, Array out, bool adds, int64_t lefts,
-              int64_t rights, int64_t depth, int64_t rows, int64_t columns, int threads) {
+void multiply(uintptr_t left_address, uintptr_t right_address, Array out, bool adds, Array flips,
+              Array shares, Array loadings, int64_t run, int64_t lefts, int64_t rights, int64_t depth,
+              int64_t rows, int64_t columns, int threads) {
   const Packed left(left_address, true, depth, rows), right(right_address, false, depth, columns);
-  const int64_t height = kStrip * ceil_div(kCachedBytes, left.bytes), length = kStrip * kStripsPerTask;
+  const int64_t height = kStrip * ceil_div(kCachedBytes, left.bytes);
+  const int64_t length = kStrip * smaller(kStripsPerTask, ceil_div(right.strips, 4 * threads));
   const int64_t down = ceil_div(rows, height), across = ceil_div(columns, length);
   const int64_t jobs = (lefts > rights ? lefts : rights) * down * across;
   for_each_range(jobs, 1, threads, [=](int64_t job, int64_t, int64_t) {
@@ -107,8 +108,14 @@ void multiply(uintptr_t left_address, uintptr_t right_address, Array out, bool a
         multiply_strips(left.strip(b % lefts, row), right.strip(b % rights, column), depth, count, tile);
         for (int64_t r = 0; r < count; ++r) {
           const Array to = offset(corner, r * columns);
+          const int64_t draw = flips.data || shares.data ? (row + r) / run : 0;
           for_each_vector(all_float32(out), 0, width, [&](auto at) UQ_BODY {
-            const Lanes x = load(tile + r * kStrip + at.index);
+            Lanes x = load(tile + r * kStrip + at.index);
+            if (flips.data) x = x * at.load(floats(as_floats(flips) + draw * columns + column));
+            for (int64_t j = 0; shares.data && j < kInt8Rank; ++j) {
+              const float* loading = as_floats(loadings) + (draw * kInt8Rank + j) * columns + column;
+              x = x + as_floats(shares)[(row + r) * kInt8Rank + j] * at.load(floats(loading));
+            }
             at.store(to, adds ? x + at.load(to) : x);
           });
         }

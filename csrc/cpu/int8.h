@@ -12,6 +12,9 @@ namespace uq {
 // `int8_covariance` cuts a weight into square pieces of this side, and takes up to so many outputs.
 constexpr int64_t kInt8Piece = 256, kInt8Outputs = 16;
 
+// The rank of the noise that `multiply` can add.
+constexpr int64_t kInt8Rank = 8;
+
 struct Int8Kernels {
   int sum_bits;  // Operands are rounded more coarsely for sums in 16 bits than in 32.
   int64_t (*packed_bytes)(bool is_left, int64_t depth, int64_t width);
@@ -26,8 +29,12 @@ struct Int8Kernels {
                int64_t batch, int64_t depth, int64_t width, int64_t batch_stride, int64_t depth_stride,
                int64_t width_stride, int64_t examples, int threads);
   // out [batch, rows, columns] (+)= left^T right. Each side has `batch` matrices, or one for all.
-  void (*multiply)(uintptr_t left, uintptr_t right, Array out, bool adds, int64_t lefts, int64_t rights,
-                   int64_t depth, int64_t rows, int64_t columns, int threads);
+  // Each `run` of rows is one draw of a weight's noise, which these float32 arrays hold if they are present:
+  // the product is multiplied by `flips` [draws, columns], and gains `shares` [rows, kInt8Rank] times
+  // `loadings` [draws, kInt8Rank, columns].
+  void (*multiply)(uintptr_t left, uintptr_t right, Array out, bool adds, Array flips, Array shares,
+                   Array loadings, int64_t run, int64_t lefts, int64_t rights, int64_t depth, int64_t rows,
+                   int64_t columns, int threads);
   // As `gradient_covariance`, from packed gradients and inputs. sums is [batch, pieces, outputs, outputs].
   void (*covariance)(uintptr_t grads, uintptr_t inputs, Array weight_var, Array sums, uintptr_t spans,
                      int64_t outputs, int64_t batch, int64_t tokens, int64_t rows, int64_t columns,

@@ -12,34 +12,41 @@ constexpr int kStrip = 32, kBlock = 128;
 
 // A step takes kStep of the depth. A register holds that for kColumns columns of the right operand, which is
 // stored plus kOffset. kRows x kRegisters sums stay in registers.
-#if defined(__AVX512VNNI__)
+#if defined(UQ_VNNI)
 // vpdpbusd: a block's sum is at most 128 * 127 * 255, in 32 bits.
 constexpr int kStep = 4, kColumns = 16, kOffset = 128, kRows = 8, kRegisters = 2;
 constexpr float kLargestLeft = 127, kLargestRight = 127, kLargestNorm = 0;
 using Sums = __m512i;
 
 UQ_INLINE Sums dot(Sums sums, int32_t left, Sums right) {
+#if defined(__AVX512VNNI__)
   // With the intrinsic, GCC 12 copies every sum twice in each step.
   __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(right), "v"(_mm512_set1_epi32(left)));
   return sums;
+#else
+  return _mm512_dpbusd_epi32(sums, right, _mm512_set1_epi32(left));
+#endif
 }
-#elif defined(__AVX2__)
+#elif defined(UQ_ISA_avx512) || defined(UQ_ISA_avx2)
 // vpmaddubsw and vpaddw, in 16 bits. A pair is at most 2 * 63 * 255, and so does not saturate. Rounding moves
 // each element by less than 1, and a block's Euclidean norm from 169 to less than 181, so by Cauchy-Schwarz
 // its true sum is below 2^15. That the sum wraps around on the way does no harm.
 constexpr int kStep = 2, kColumns = 2 * kNativeWidth, kOffset = 128;
 constexpr int kRegisters = kStrip / kColumns, kRows = 8 / kRegisters;
 constexpr float kLargestLeft = 63, kLargestRight = 127, kLargestNorm = 169;
-using Sums = uint16_t __attribute__((vector_size(sizeof(Floats))));
+using Sums = Ints;
 
 UQ_INLINE Sums dot(Sums sums, int32_t left, Sums right) {
-#if defined(UQ_ISA_avx512)
-  sums += Sums(_mm512_maddubs_epi16(__m512i(right), _mm512_set1_epi32(left)));
-#else
-  sums += Sums(_mm256_maddubs_epi16(__m256i(right), _mm256_set1_epi32(left)));
-#endif
-  __asm__("" : "+v"(sums));  // Or the compiler regroups the additions, and runs out of registers.
+#if defined(__AVX2__)
+  // With intrinsics, GCC 12 regroups the additions, or copies every sum twice in each step.
+  Sums pairs;
+  __asm__("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
+          : "+v"(sums), "=&v"(pairs)
+          : "v"(right), "v"(left + Ints{}));
   return sums;
+#else
+  return Sums(_mm512_add_epi16(__m512i(sums), _mm512_maddubs_epi16(__m512i(right), _mm512_set1_epi32(left))));
+#endif
 }
 #elif defined(UQ_ISA_neon)
 // sdot: a block's sum is at most 128 * 127 * 127, in 32 bits.
@@ -51,6 +58,11 @@ UQ_INLINE Sums dot(Sums sums, int32_t left, Sums right) {
   return vdotq_s32(sums, int8x16_t(right), int8x16_t(vdupq_n_s32(left)));
 }
 #endif
+
+// The depth is padded with zeros to whole runs of four steps.
+constexpr int kRun = 4 * kStep;
+
+constexpr int64_t padded_depth(int64_t depth) { return ceil_div(depth, kRun) * kRun; }
 
 // Vectors of floats for each register of sums. With two, each word holds column j and j + kNativeWidth.
 constexpr int kParts = kColumns / kNativeWidth;
@@ -81,12 +93,12 @@ struct Block<true> {
 template <bool kIsLeft>
 constexpr int64_t strip_bytes(int64_t depth) {
   return ceil_div(depth, kBlock) * sizeof(Block<kIsLeft>) +
-         ceil_div(depth, kStep) * Block<kIsLeft>::kStepBytes;
+         padded_depth(depth) / kStep * Block<kIsLeft>::kStepBytes;
 }
 
 // tile[kRows, kStrip] (+)= one block's product, for the left's columns from `row` on.
 template <bool kIsFirst>
-UQ_INLINE void multiply_block(const Block<true>* left, const Block<false>* right, int64_t steps, int row,
+UQ_INLINE void multiply_block(const Block<true>* left, const Block<false>* right, int64_t runs, int row,
                               float* tile) {
   for (int first = 0; first < kStrip / kColumns; first += kRegisters) {
     Sums sums[kRows][kRegisters];
@@ -95,13 +107,18 @@ UQ_INLINE void multiply_block(const Block<true>* left, const Block<false>* right
     }
     const int32_t* a = reinterpret_cast<const int32_t*>(left + 1) + row;
     const char* b = reinterpret_cast<const char*>(right + 1);
-    _Pragma("GCC unroll 4") for (int64_t step = 0; step < steps; ++step) {
-      Sums columns[kRegisters];
-      UQ_UNROLLED(int v = 0; v < kRegisters; ++v) columns[v] = read<Sums>(b, 0, first + v);
-      UQ_UNROLLED(int r = 0; r < kRows; ++r) {
-        UQ_UNROLLED(int v = 0; v < kRegisters; ++v) sums[r][v] = dot(sums[r][v], a[r], columns[v]);
+    // With a second loop for a remainder, GCC 12 copies the sums from register to register.
+    _Pragma("GCC unroll 1") for (int64_t run = 0; run < runs; ++run) {
+      // Every group of rows asks for a share of the next block, which may be as far away as memory.
+      __builtin_prefetch(b + strip_bytes<false>(kBlock) + row / kRows % 4 * right->kStepBytes);
+      UQ_UNROLLED(int step = 0; step < kRun / kStep; ++step) {
+        Sums columns[kRegisters];
+        UQ_UNROLLED(int v = 0; v < kRegisters; ++v) columns[v] = read<Sums>(b, 0, first + v);
+        UQ_UNROLLED(int r = 0; r < kRows; ++r) {
+          UQ_UNROLLED(int v = 0; v < kRegisters; ++v) sums[r][v] = dot(sums[r][v], a[r], columns[v]);
+        }
+        a += kStrip, b += right->kStepBytes;
       }
-      a += kStrip, b += right->kStepBytes;
     }
     UQ_UNROLLED(int r = 0; r < kRows; ++r) {
       UQ_UNROLLED(int v = 0; v < kRegisters * kParts; ++v) {
@@ -121,10 +138,10 @@ __attribute__((noinline)) inline void multiply_strips(const char* left, const ch
   for (int64_t k = 0; k < depth; k += kBlock) {
     const auto* a = reinterpret_cast<const Block<true>*>(left + strip_bytes<true>(k));
     const auto* b = reinterpret_cast<const Block<false>*>(right + strip_bytes<false>(k));
-    const int64_t steps = ceil_div(smaller(kBlock, depth - k), kStep);
+    const int64_t runs = ceil_div(smaller(kBlock, depth - k), kRun);
     for (int row = 0; row < height; row += kRows) {
-      k ? multiply_block<false>(a, b, steps, row, tile + row * kStrip)
-        : multiply_block<true>(a, b, steps, row, tile + row * kStrip);
+      k ? multiply_block<false>(a, b, runs, row, tile + row * kStrip)
+        : multiply_block<true>(a, b, runs, row, tile + row * kStrip);
     }
   }
 }

@@ -4,44 +4,20 @@
 // After that every column is a lane, so its scale and its words need no step across lanes.
 #pragma once
 
-#include <utility>
-
 #include "int8_dot.h"
+#include "panels.h"
 
 namespace uq::UQ_ISA {
 
 constexpr int kAcross = kStrip / kNativeWidth;
 using Gathered = Floats[kBlock][kAcross];
 
-// The first or the second half of a0, b0, a1, b1 and so on.
-template <int kFrom, int... kLane>
-UQ_INLINE Floats interleave(Floats a, Floats b, std::integer_sequence<int, kLane...>) {
-#if defined(__clang__)
-  return __builtin_shufflevector(a, b, (kFrom + kLane / 2 + kLane % 2 * kNativeWidth)...);
-#else
-  return __builtin_shuffle(a, b, Ints{(kFrom + kLane / 2 + kLane % 2 * kNativeWidth)...});
-#endif
-}
-
-UQ_INLINE void transpose(Floats (&x)[kNativeWidth]) {
-  constexpr int kHalf = kNativeWidth / 2;
-  constexpr std::make_integer_sequence<int, kNativeWidth> kLanes;
-  UQ_UNROLLED(int round = 1; round < kNativeWidth; round *= 2) {
-    Floats y[kNativeWidth];
-    UQ_UNROLLED(int i = 0; i < kHalf; ++i) {
-      y[2 * i] = interleave<0>(x[i], x[i + kHalf], kLanes);
-      y[2 * i + 1] = interleave<kHalf>(x[i], x[i + kHalf], kLanes);
-    }
-    UQ_UNROLLED(int i = 0; i < kNativeWidth; ++i) x[i] = y[i];
-  }
-}
-
-// From [depth, width] with those strides, padded with zeros to whole steps and a whole strip.
+// From [depth, width] with those strides, padded with zeros to whole runs and a whole strip.
 UQ_INLINE void gather(Array from, int64_t depth_stride, int64_t width_stride, int64_t depth, int64_t width,
                       Gathered& to) {
   const auto ahead = [=](int64_t index) UQ_BODY { __builtin_prefetch(offset(from, index).data, 0, 2); };
   if (width_stride == 1) {
-    for (int64_t k = 0; k < ceil_div(depth, kStep) * kStep; ++k) {
+    for (int64_t k = 0; k < padded_depth(depth); ++k) {
       UQ_UNROLLED(int v = 0; v < kAcross; ++v) {
         const int64_t index = k * depth_stride + v * kNativeWidth, count = width - v * kNativeWidth;
         to[k][v] = k < depth && count > 0 ? load_up_to(from, index, count) : Floats{};
@@ -51,11 +27,12 @@ UQ_INLINE void gather(Array from, int64_t depth_stride, int64_t width_stride, in
     return;
   }
   for (int v = 0; v < kAcross; ++v) {
-    for (int64_t k = 0; k < depth; k += kNativeWidth) {
+    for (int64_t k = 0; k < padded_depth(depth); k += kNativeWidth) {
       Floats x[kNativeWidth];
       UQ_UNROLLED(int i = 0; i < kNativeWidth; ++i) {
         const int64_t column = v * kNativeWidth + i;
-        x[i] = column < width ? load_up_to(from, column * width_stride + k, depth - k) : Floats{};
+        x[i] =
+            column < width && k < depth ? load_up_to(from, column * width_stride + k, depth - k) : Floats{};
         ahead(column * width_stride + k + kBlock);
       }
       transpose(x);
@@ -156,7 +133,7 @@ __attribute__((noinline)) void pack_block(Array from, const float* factors, int6
   for (int64_t k = 0; k < depth; ++k) {
     UQ_UNROLLED(int v = 0; v < kAcross; ++v) x[k][v] *= factors[k];
   }
-  round_block(x, ceil_div(depth, kStep) * kStep, dithers, reinterpret_cast<Block<kIsLeft>*>(to));
+  round_block(x, padded_depth(depth), dithers, reinterpret_cast<Block<kIsLeft>*>(to));
 }
 
 }  // namespace uq::UQ_ISA

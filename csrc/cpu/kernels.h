@@ -17,8 +17,12 @@ constexpr int64_t kSpan = 16384;
 constexpr int64_t kTileTokens = 128, kTileRows = 48, kTileColumns = 256, kTileSpan = 8 * kTileRows;
 constexpr int64_t kTileScratch[] = {kTileTokens * (kTileColumns + 64), kTileRows * kTileColumns};
 
-// And one worker of `weighted_gram`, per column.
-constexpr int64_t kGramStrip = 32;
+// No instruction set's panels have more columns. One worker of `weighted_gram` needs so many floats per
+// column.
+constexpr int64_t kWidestPanel = 32;
+
+// `checksum` writes one int64 for each run of so many bytes.
+constexpr int64_t kChecksumBytes = 1 << 17;
 
 // One worker of `attention_forward` needs S (3 E + 2 D + 1) + kAttentionQueries (3 E + 2 S) floats, for keys,
 // features and a width that are rounded up to S, E and D, the next multiples of kAttentionPadding.
@@ -104,6 +108,24 @@ struct Kernels {
                             Array out_mean, Array out_var, Array scratch, uintptr_t strides, float scale,
                             bool is_causal, int64_t batch, int64_t heads, int64_t queries, int64_t keys,
                             int64_t features, int64_t width, int64_t scratch_size, int threads);
+
+  // The same operands in float32, behind a dimension of samples: `strides` is [9, 5]. Any of the first three
+  // tangents may be absent. A worker needs 2 kWidestPanel (features + keys) + 2 keys D floats.
+  void (*attention_jvp)(Array q, Array k, Array v, Array q_dot, Array k_dot, Array v_dot, Array bias, Array y,
+                        Array y_dot, Array scratch, uintptr_t strides, float scale, bool is_causal,
+                        int64_t samples, int64_t batch, int64_t heads, int64_t queries, int64_t keys,
+                        int64_t features, int64_t width, int64_t scratch_size, int threads);
+  // All float32, and no size is zero. `table` is the address of `count` DenseLayers, whose operands `data`
+  // holds. x_dot may be absent. A worker needs 2 kWidestPanel widest (count + 1) floats.
+  void (*dense_jvp)(Array x_dot, Array data, Array y_dot, Array scratch, uintptr_t table, int64_t count,
+                    int64_t samples, int64_t rows, int64_t widest, int threads);
+
+  // All float32. A draw is log_q + scale sd draws, where `sd` may be absent, and there is at least one.
+  // `totals` is [rows, 2], for the divergence and the entropy, and the others [rows, classes].
+  void (*softmax_sums)(Array log_q, Array draws, Array sd, Array probs, Array squares, Array totals,
+                       float scale, int64_t sample_stride, int64_t row_stride, int64_t samples, int64_t rows,
+                       int64_t classes, int threads);
+  void (*checksum)(uintptr_t address, uintptr_t sums, int64_t bytes, int threads);
 };
 
 // Calls run(context, task) for every task in [0, tasks), on torch's threads, with denormals flushed to zero.

@@ -86,6 +86,17 @@ void for_each_chunk(int64_t rows, int64_t width, int64_t rows_per_group, int thr
   });
 }
 
+// The tokens that count in an example.
+struct Tokens {
+  int64_t start, stop;
+};
+
+UQ_INLINE Tokens tokens_of(uintptr_t spans, int64_t b, int64_t tokens) {
+  if (!spans) return {0, tokens};
+  const Tokens own = reinterpret_cast<const Tokens*>(spans)[b];
+  return {own.start < 0 ? 0 : smaller(own.start, tokens), smaller(own.stop, tokens)};
+}
+
 #define UQ_UNROLLED _Pragma("GCC unroll 16") for
 
 // One native vector from `index` on, with zeros beyond `count` elements. A convolution's rows are so short

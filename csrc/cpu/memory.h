@@ -63,6 +63,8 @@ UQ_INLINE int64_t element_size(Array a) { return a.type == DType::kFloat32 ? 4 :
 // Memory that is known to be float32, so that its loads and stores do not branch.
 UQ_INLINE Array floats(const void* data) { return {const_cast<void*>(data), DType::kFloat32}; }
 
+UQ_INLINE float* as_floats(Array a) { return static_cast<float*>(a.data); }
+
 UQ_INLINE Array offset(Array a, int64_t elements) {
   return {a.data ? static_cast<char*>(a.data) + elements * element_size(a) : nullptr, a.type};
 }

@@ -6,6 +6,11 @@
 
 namespace uq::UQ_ISA {
 
+// Short rows would be mostly partial vectors. Where they lie end to end, a chunk is worked as one long row.
+UQ_INLINE bool are_merged(int64_t width, int64_t mean_stride, int64_t log_var_stride) {
+  return width < 4 * kWidth && width % kWidth && mean_stride == width && log_var_stride == width;
+}
+
 inline void reparam_forward(Array mean, Array log_var, Array z, Array row_sums, Array column_sums,
                             int64_t mean_stride, int64_t log_var_stride, uint64_t seed, int64_t samples,
                             float prior_mean, float prior_log_var, float prior_precision, float low,
@@ -15,7 +20,9 @@ inline void reparam_forward(Array mean, Array log_var, Array z, Array row_sums, 
   const Prior prior{prior_mean, prior_log_var, prior_precision, low, high};
   const int64_t spans = ceil_div(width, kSpan), kinds = column_sums.data ? 4 : 1;
   for_each_chunk(rows, width, rows_per_group, threads, [=](int64_t group, Chunk chunk) UQ_BODY {
-    alignas(64) float mus[kChunk + kWidth], sigmas[kChunk + kWidth];
+    alignas(64) float mus[kChunk + kWidth], sigmas[kChunk + kWidth], kls[kChunk + kWidth];
+    const int64_t merged = kinds == 1 && are_merged(width, mean_stride, log_var_stride) ? chunk.rows : 0;
+    if (merged) chunk.rows = 1, chunk.columns = chunk.size;
     for (int64_t r = 0; r < chunk.rows; ++r) {
       const int64_t row = chunk.row + r;
       const Array mu_row = offset(mean, row * mean_stride + chunk.column);
@@ -42,10 +49,19 @@ inline void reparam_forward(Array mean, Array log_var, Array z, Array row_sums, 
           }
         });
       } else {
-        pass([&](auto at, Lanes, Local<Lanes> q) UQ_BODY { sums[0] = sums[0] + at.inside(q.kl); });
+        pass([&](auto at, Lanes, Local<Lanes> q) UQ_BODY {
+          if (merged) store(kls + at.index, q.kl);
+          sums[0] = sums[0] + at.inside(q.kl);
+        });
       }
       float* totals = static_cast<float*>(row_sums.data) + (row * spans + chunk.column / kSpan) * kinds;
       for (int k = 0; k < kinds; ++k) totals[k] = (chunk.column % kSpan ? totals[k] : 0) + sum(sums[k]);
+    }
+    for (int64_t r = 0; r < merged; ++r) {
+      Lanes total = 0.0f;
+      for (int64_t c = 0; c < width; c += kNativeWidth)
+        total.v[0] += load_up_to(floats(kls), r * width + c, width - c);
+      as_floats(row_sums)[chunk.row + r] = sum(total);
     }
 
     Noise noise;
@@ -82,13 +98,20 @@ inline void reparam_backward(Array mean, Array log_var, Array grad_z, Array grad
     // The first sample, usually the only one, goes straight into the result.
     const float* epsilon = samples ? noise.draw(seed, 0, 0, chunk.start, chunk.size) : nullptr;
 
+    alignas(64) float g_kls[kChunk + kWidth];
+    const bool is_merged = are_merged(width, mean_stride, log_var_stride);
+    for (int64_t r = 0; is_merged && r < chunk.rows; ++r) {
+      for (int64_t c = 0; c < width; c += kWidth)
+        store(g_kls + r * width + c, as_floats(grad_kl)[chunk.row + r]);
+    }
+    if (is_merged) chunk.rows = 1, chunk.columns = chunk.size;
     for (int64_t r = 0; r < chunk.rows; ++r) {
       const int64_t row = chunk.row + r, first = r * chunk.columns;
       const Array mu_row = offset(mean, row * mean_stride + chunk.column);
       const Array log_var_row = offset(log_var, row * log_var_stride + chunk.column);
       const Array d_mu = offset(grad_mean, chunk.start + first),
                   d_log_var = offset(grad_log_var, chunk.start + first);
-      const float g_kl = static_cast<const float*>(grad_kl.data)[row];
+      const float own_g_kl = as_floats(grad_kl)[row];
       for_each_vector(plain, 0, chunk.columns, [&](auto at) UQ_BODY {
         prefetch(mu_row, kChunk + at.index), prefetch(log_var_row, kChunk + at.index);
         prefetch(d_mu, kChunk + at.index), prefetch(d_log_var, kChunk + at.index);
@@ -100,6 +123,7 @@ inline void reparam_backward(Array mean, Array log_var, Array grad_z, Array grad
           g = at.load(offset(grad_z, chunk.start + first)), g_noise = g * load(epsilon + first + at.index);
         if (samples > 1)
           g = g + load(direct + first + at.index), g_noise = g_noise + load(noisy + first + at.index);
+        const Lanes g_kl = is_merged ? load(g_kls + at.index) : Lanes(own_g_kl);
         const Lanes by_log_var = 0.5f * q.sigma * g_noise + g_kl * q.kl_by_log_var;
         at.store(d_mu, g + g_kl * q.kl_by_mean);
         at.store(d_log_var, select(l < low, 0.0f, select(l > high, 0.0f, by_log_var)));

@@ -25,7 +25,7 @@ int main() {
   kernels.pack(true, false, array(a), array(ones), 0, address(left), 1, kDepth, kRows, 0, 1, kDepth, 1, 1);
   kernels.pack(false, false, array(b), array(ones), 0, address(right), 1, kDepth, kColumns, 0, kColumns, 1, 1,
                1);
-  kernels.multiply(address(left), address(right), array(out), false, 1, 1, kDepth, kRows, kColumns, 1);
+  kernels.multiply(address(left), address(right), array(out), false, {}, {}, {}, 1, 1, 1, kDepth, kRows, kColumns, 1);
   kernels.covariance(address(left), address(right), array(ones), array(sums), 0, 1, 1, kDepth, kRows,
                      kColumns, 1);
   double errors = 0, squares = 0;

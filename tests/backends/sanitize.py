@@ -25,7 +25,7 @@ def cpu_recipe():
     units = {
         name: (source, f"{command} {flags.get(name, FLAGS)}")
         for name, (source, command) in recipe.units.items()
-        if name not in absent
+        if name.split("_")[0] not in absent
     }
     return setup.Recipe(units, f"{recipe.link} {FLAGS}")
 

@@ -5,9 +5,10 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 
 import uqkernels as uq
-from uqkernels.backends import int8
+from uqkernels.backends import bfloat16, cpu, int8
 
 pytestmark = pytest.mark.skipif(not int8.kernels(), reason="This CPU has no fast products of bytes.")
 CLASSES = {"likelihood": "classification"}
@@ -39,10 +40,10 @@ def convolutions():
         nn.ReLU(),
         nn.Conv2d(128, 256, 1),
         nn.ReLU(),
-        nn.Conv2d(256, 64, 3),
+        nn.Conv2d(256, 256, 3),
         nn.ReLU(),
     )
-    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 7))
+    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(256, 7))
     return model.eval(), torch.randn(4, 3, 14, 14)
 
 
@@ -50,7 +51,7 @@ def convolutions():
 def rounded(monkeypatch):
     """The kernels that were called."""
     calls = set()
-    for name in "product", "covariance":
+    for name in "product", "covariance", "mix_channels":
         kernel = getattr(int8, name)
         monkeypatch.setattr(int8, name, lambda *a, f=kernel, n=name, **k: calls.add(n) or f(*a, **k))
     return calls
@@ -62,7 +63,8 @@ def rounded(monkeypatch):
         (encoder, "margin", 0.03, {"product", "covariance"}),
         (encoder, "adjoint", 0.03, {"product", "covariance"}),
         (encoder, "moments", 0.1, {"product"}),
-        (convolutions, "margin", 0.03, {"product", "covariance"}),
+        (convolutions, "margin", 0.03, {"mix_channels", "covariance"}),
+        (convolutions, "moments", 0.1, {"mix_channels"}),
     ],
 )
 def test_the_bound(rounded, build, method, bound, kernels):
@@ -81,7 +83,7 @@ def test_what_needs_all_its_digits_is_not_rounded(rounded):
     model, x = encoder()
     diagonal, train = uq.DiagonalPosterior.relative(model, 0.05), [(x, model(x).argmax(1))]
     uq.Predictor(model, diagonal, "adjoint", **CLASSES)(x)
-    uq.Predictor(model, diagonal, "tangents", num_samples=2, **CLASSES)(x)
+    uq.Predictor(model, diagonal, "tangents", num_samples=2, precision="full", **CLASSES)(x)
     uq.DiagonalPosterior.fit_laplace(model, train, **CLASSES)
     correlated = uq.LinearizedPosterior.fit(model, train, subset="all", solver="direct", **CLASSES)
     uq.Predictor(model, correlated, "margin", **CLASSES)(x)
@@ -96,3 +98,47 @@ def test_a_changed_weight_is_seen():
     model.blocks[1].linear2.weight.data.mul_(3)
     assert torch.equal(predictor(x).var, uq.Predictor(model, posterior, **CLASSES)(x).var)
     assert not torch.equal(predictor(x).var, before)
+
+
+def test_a_packed_weight_takes_a_byte_and_is_packed_once(monkeypatch):
+    (model, x), sizes, packed = encoder(), [], int8.packed
+
+    def counted(matrix, *options):
+        sizes.append((weight := packed(matrix, *options)).data.nbytes / matrix.numel())
+        return weight
+
+    monkeypatch.setattr(int8, "packed", counted)
+    predictor = uq.Predictor(model, uq.DiagonalPosterior.relative(model, 0.05), **CLASSES)
+    predictor(x)
+    assert 1 < min(sizes) <= max(sizes) < 1.05
+    sizes.clear()
+    predictor(x)
+    assert not sizes
+
+
+@pytest.mark.parametrize("method", ["margin", "moments", "tangents"])
+@pytest.mark.parametrize("compress", [False, True])
+def test_a_gpu_s_bfloat16_operands(method, compress, monkeypatch):
+    """The same rounding, on a CPU. Products of two bfloat16 numbers are exact in float32."""
+    (model, x), calls = encoder(), []
+    posterior = uq.DiagonalPosterior.relative(model, 0.05)
+    posterior, options = (
+        posterior.compress() if compress else posterior,
+        {"num_samples": 4} if method == "tangents" else {},
+    )
+    with uq.use_backend("reference"):
+        truth = uq.Predictor(model, posterior, method, **options, **CLASSES)(x[:1])
+    monkeypatch.setattr(bfloat16, "serves", lambda x: True)
+    monkeypatch.setattr(
+        bfloat16, "_multiply", lambda a, b: calls.append((a.dtype, b.dtype)) or a.float() @ b.float()
+    )
+    monkeypatch.setattr(bfloat16, "kernels", lambda name: cpu)
+    got = uq.Predictor(model, posterior, method, **options, **CLASSES)(x[:1])
+    assert set(calls) == (set() if compress and method == "moments" else {(torch.bfloat16,) * 2})
+    assert ((got.var / truth.var).sqrt() - 1).abs().max() < 0.01
+
+
+def test_torch_gives_float32_sums_of_bfloat16_operands_on_a_gpu():
+    with FakeTensorMode():
+        x = torch.empty(2, 8, 8, device="cuda")
+        assert bfloat16.gram(x, torch.empty(8, device="cuda")).dtype == torch.float32

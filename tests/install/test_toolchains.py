@@ -45,7 +45,8 @@ def test_neon():
     flags = shlex.join(
         [f"-I{setup.CSRC}", "-DUQ_ISA=neon", '-DUQ_NAME="neon"', f"-DUQ_KERNELS={' '.join(names)}"]
     )
-    units = {name: setup.cpu_recipe(compiler, "aarch64").units[name] for name in ("neon", "threads")}
+    units = setup.cpu_recipe(compiler, "aarch64").units
+    units = {name: x for name, x in units.items() if name.startswith(("neon", "threads"))}
     units["server"] = SERVERS / "server.cpp", setup.compile_command(compiler, flags)
     server = [
         program("qemu-aarch64", "qemu-user"),

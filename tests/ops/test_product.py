@@ -5,13 +5,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import uqkernels as uq
 from tests.engines.zoo import Net
 from tests.estimators.test_cost import peak_bytes
-from uqkernels.ops.product import Kept, Weight
+from uqkernels.backends import cpu
+from uqkernels.ops.kept import Kept
+from uqkernels.ops.product import Weight
 
 # A layer as a function of x and W, and their shapes. Each weight is large enough to be kept.
 LAYERS = {
@@ -55,15 +55,21 @@ def test_times_counts_rows_that_are_not_live_as_zero(transposed):
 @pytest.mark.parametrize(
     "layout", [torch.clone, lambda w: w.T.contiguous().T, lambda w: w.repeat(1, 2)[:, ::2]]
 )
-def test_squares_are_kept_until_any_write(dtype, layout):
-    w, var, kept = layout(torch.randn(160, 256).to(dtype)), torch.rand(160, 256), Kept()
+def test_what_is_derived_is_kept_until_any_write(target, dtype, layout):
+    if target.backend != "cpu":
+        pytest.skip("the checksum is a CPU kernel")
+    w, var, kept = layout(torch.randn(161, 255).to(dtype)), torch.rand(161, 255), Kept()
+
+    def get(source=var):
+        return kept.for_call([w]).get(w, "anything", source, object)
+
     for name, write in WRITES.items():
-        before = kept.squares(w, var)
-        assert kept.squares(w, var) is before
+        before = get()
+        assert get() is before
         write(w.data)
-        assert kept.squares(w, var) is not before, name
-        assert_close(kept.squares(w, var), w.double() ** 2 + var, rtol=1e-6, atol=0, check_dtype=False)
-    assert_close(kept.squares(w, 2 * var), w.double() ** 2 + 2 * var, rtol=1e-6, atol=0, check_dtype=False)
+        assert get() is not before, name
+    assert get() is not get(2 * var)
+    assert kept.for_call([var]).get(w, "anything", var, object) is None
 
 
 def predictor_of(name, dtype=torch.float32, compress=False):
@@ -132,27 +138,14 @@ def test_squares_kept_in_inference_mode_serve_a_later_gradient():
     assert_close(w.grad, 2 * w * var.sum(0))
 
 
-class Traffic(TorchDispatchMode):
-    """The bytes that ops read and write. Views move none."""
-
-    moved = 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        tensors = [x for x in tree_leaves((args, result)) if isinstance(x, torch.Tensor)]
-        self.moved += 0 if func.is_view else sum(min(x.nbytes, x.untyped_storage().nbytes()) for x in tensors)
-        return result
-
-
-@pytest.mark.parametrize(("compress", "products"), [(False, 3), (True, 2)])
-def test_the_check_reads_the_weight_once(compress, products):
-    predictor, x = predictor_of("linear", compress=compress)
-    predictor(x)
-    with Traffic() as traffic:
-        predictor(x)
-    assert traffic.moved < (products + 1.3) * predictor.model.w.nbytes
+@pytest.mark.parametrize("compress", [False, True])
+def test_a_call_checks_a_weight_once(compress, monkeypatch):
+    (predictor, x), checked, checksum = predictor_of("linear", compress=compress), [], cpu.checksum
+    monkeypatch.setattr(cpu, "checksum", lambda w: checked.append(w.shape) or checksum(w))
+    predictor(x), predictor(x)
+    assert checked == [predictor.model.w.shape] * 2
 
 
 def test_other_devices_are_never_asked_for_a_value():
     w = torch.empty(160, 256, device="meta")
-    assert Kept().squares(w, w).shape == w.shape
+    assert Kept().for_call([w]).get(w, "anything", None, object) is None

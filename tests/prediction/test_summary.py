@@ -88,3 +88,50 @@ def test_a_vocabulary_s_variances_are_held_once_when_scaled():
     estimate = Estimate(torch.randn(2, 3, 7), var, factors=Independent(var.view(6, 7))).scaled(3).tempered(2)
     assert_close(estimate.var, 0.75 * var)
     assert estimate.var.data_ptr() == estimate.factors.table.data_ptr()
+
+
+def with_many_classes(kind):
+    mean, root = 2 * torch.randn(3, 40).double(), torch.randn(3, 40, 40).double() / 9
+    mean[0, 3] = -math.inf
+    cov = root @ root.mT
+    given = {
+        "cov": {"cov": cov},
+        "var": {},
+        "samples": {"samples": mean + torch.randn(9, 3, 40).double() / 2},
+    }[kind]
+    return uq.Prediction(
+        mean, cov.diagonal(0, 1, 2).clone(), **given, likelihood="classification", temperature=1.5
+    )
+
+
+METHODS = "probs", "probs_var", "max_prob", "entropy", "mutual_information", "aleatoric", "decision"
+
+
+@pytest.mark.parametrize("kind", ["cov", "var", "samples"])
+def test_one_sweep_serves_every_method_as_the_differentiable_draws_would(kind, monkeypatch):
+    prediction, sweeps, op = with_many_classes(kind), [], summary.softmax_sums
+    monkeypatch.setattr(summary, "softmax_sums", lambda *a, **k: sweeps.append(1) or op(*a, **k))
+    drawn = replace(prediction, var=prediction.var.clone().requires_grad_())
+    for name in METHODS:
+        assert_close(getattr(prediction, name)(), getattr(drawn, name)(), msg=name)
+    for targets in torch.tensor([1, -100, 5]), torch.tensor([3, 0, 0]):
+        assert_close(prediction.log_likelihood(targets), drawn.log_likelihood(targets))
+    assert len(sweeps) == 1
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_shared_sweep_follows_writes(mode):
+    with mode():
+        prediction = with_many_classes("var")
+        prediction.probs().zero_()
+        assert_close(prediction.probs().sum(1), torch.ones(3).double())
+        prediction.var.zero_()
+        assert prediction.mutual_information().max() < 1e-12
+
+
+def test_saturated_mutual_information_says_so(recwarn):
+    mean, draws = torch.zeros(1, 500), torch.randn(16, 1, 500)
+    uq.Prediction(mean, mean + 1, samples=draws, likelihood="classification").mutual_information()
+    assert not recwarn
+    with pytest.warns(UserWarning, match="near 2.77 nats, the most that 16 draws can show"):
+        uq.Prediction(mean, mean + 1e4, samples=100 * draws, likelihood="classification").mutual_information()

@@ -26,7 +26,7 @@ def inputs_and_targets(model: nn.Module, batch: Mapping[str, Any], targets: Any 
     for name in _ALIASES:
         alias = None if name in named else kwargs.pop(name, None)
         labels = alias if labels is None else labels
-    if all(name in kwargs for name in _SPANS) and _pretrained(model):
+    if all(name in kwargs for name in _SPANS) and pretrained(model):
         positions = [kwargs.pop(name) for name in _SPANS]
         labels = _spans(positions, kwargs) if labels is None and positions[0] is not None else labels
     text = targets if labels is None else labels
@@ -40,7 +40,7 @@ def inputs_and_targets(model: nn.Module, batch: Mapping[str, Any], targets: Any 
 
 def without_targets(model: nn.Module, kwargs: dict[str, Any]) -> dict[str, Any]:
     """The keyword arguments of a call. Labels that are an input, as to a conditional generator, stay."""
-    if _pretrained(model):
+    if pretrained(model):
         labels = keywords_of(model).get("labels")
         is_input = labels is not None and labels.default is labels.empty
     else:
@@ -134,7 +134,7 @@ class _Scored(TorchFunctionMode):
 
 def _loss_shifts(model: nn.Module) -> bool:
     """Asks the loss itself, on five tokens: some language models, such as BART's decoder, do not shift."""
-    inner = _pretrained(model)
+    inner = pretrained(model)
     if inner is None or not inner.can_generate() or inner.config.is_encoder_decoder:
         return False
     ids = torch.tensor([[3, 2, 1, 3, 1]], device=inner.device)
@@ -150,7 +150,7 @@ def _loss_shifts(model: nn.Module) -> bool:
 def _needing_decoder_inputs(model: nn.Module, kwargs: dict[str, Any]) -> Any:
     if any(kwargs.get(name) is not None for name in ("decoder_input_ids", "decoder_inputs_embeds")):
         return None
-    inner = _pretrained(model)
+    inner = pretrained(model)
     return inner if inner and inner.config.is_encoder_decoder and inner.can_generate() else None
 
 
@@ -177,6 +177,6 @@ def _is_pretrained(module: nn.Module) -> bool:
     return hasattr(type(module), "can_generate") and hasattr(module, "config")
 
 
-def _pretrained(model: nn.Module) -> Any:
+def pretrained(model: nn.Module) -> Any:
     """The outermost model of transformers in `model`, or None."""
     return next(filter(_is_pretrained, model.modules()), None)

@@ -3,6 +3,7 @@
 import importlib
 import math
 import os
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -23,6 +24,7 @@ from uqkernels.backends.interface import (
     ActivationJvp,
     Attention,
     Covariance,
+    DenseLayer,
     Diagnosed,
     Grads,
     Gram,
@@ -35,6 +37,7 @@ from uqkernels.backends.interface import (
     Reparam,
     ReparamGrads,
     SoftmaxJvp,
+    SoftmaxSums,
     Squares,
     SquareSums,
     Wanted,
@@ -185,6 +188,54 @@ def softmax_jvp(a: SoftmaxJvp, y: Tensor, y_dot: Tensor) -> None:
     _native.softmax_jvp(*arrays(a.x, a.x_dot, y, y_dot), *_jvp_sizes(a))
 
 
+def attention_jvp(tensors: Sequence[Tensor | None], scale: float, is_causal: bool) -> None:
+    """q, k, v, their tangents, a bias, y and its tangents: float32 [S or 1, batch, heads, rows, columns]."""
+    q, k, *_, y_dot = tensors
+    assert q is not None and k is not None and y_dot is not None  # noqa: PT018
+    samples, batch, heads, queries, width = y_dot.shape
+    keys, features, panel, threads = *k.shape[3:], _C.WIDEST_PANEL, torch.get_num_threads()
+    tensors = [x if x is None or (x.stride(4) == 1 and not x.is_neg()) else dense(x) for x in tensors]
+    table = [(0, 0, 0, 0, 1) if x is None else (*x.stride()[:4], heads // x.shape[2]) for x in tensors]
+    room = 2 * panel * (features + keys + keys * ceil_div(width, panel))
+    strides, scratch = torch.tensor(table, device="cpu"), q.new_empty(threads, room)
+    sizes = samples, batch, heads, queries, keys, features, width, room, threads
+    _native.attention_jvp(*arrays(*tensors, scratch), _address(strides), scale, is_causal, *sizes)
+
+
+def dense_jvp(x_dot: Tensor | None, layers: Sequence[DenseLayer], y_dot: Tensor) -> None:
+    """All float32. `y_dot` is [S, rows, outputs], and a first layer's input may have no tangents."""
+    table, pieces, size = [], [], 0
+    for layer in layers:
+        table += layer.weight.shape[::-1]
+        for x in layer:
+            table.append(-1 if x is None else size)
+            if x is not None:
+                pieces.append(x.detach().reshape(-1))
+                size += x.numel()
+    widest, threads = max(max(layer.weight.shape) for layer in layers), torch.get_num_threads()
+    scratch = y_dot.new_empty(threads, 2 * _C.WIDEST_PANEL * widest * (len(layers) + 1))
+    x_dot, data, places = (
+        x_dot if x_dot is None else dense(x_dot),
+        torch.cat(pieces).float(),
+        torch.tensor(table, device="cpu"),
+    )
+    sizes = len(layers), *y_dot.shape[:2], widest, threads
+    _native.dense_jvp(*arrays(x_dot, data, y_dot, scratch), _address(places), *sizes)
+
+
+def softmax_sums(a: SoftmaxSums, probs: Tensor, squares: Tensor, totals: Tensor) -> None:
+    sizes = *a.draws.stride()[:2], len(a.draws), *a.log_q.shape, torch.get_num_threads()
+    _native.softmax_sums(*arrays(a.log_q, a.draws, a.sd, probs, squares, totals), a.scale, *sizes)
+
+
+def checksum(x: Tensor) -> bytes:
+    """Of its bits, in row-major order."""
+    x = dense(x)
+    sums = torch.empty(ceil_div(x.nbytes, _C.CHECKSUM_BYTES), dtype=torch.int64, device="cpu")
+    _native.checksum(_address(x), _address(sums), x.nbytes, torch.get_num_threads())
+    return sums.numpy().tobytes()
+
+
 def covariance_forward(a: Covariance, covariance: Tensor) -> None:
     outputs, batch = a.grads.shape[:2]
     pieces, threads = _pieces(a.weight_var), torch.get_num_threads()
@@ -210,7 +261,7 @@ def squares_forward(a: Squares, squares: Tensor) -> None:
 
 def gram_forward(a: Gram, gram: Tensor) -> None:
     x, weights, threads = a.x.float(), a.weights.float(), torch.get_num_threads()
-    scratch = gram.new_empty((threads, x.shape[2], _C.GRAM_STRIP))
+    scratch = gram.new_empty((threads, x.shape[2], _C.WIDEST_PANEL))
     _native.weighted_gram(*arrays(x, weights, gram, scratch), _address(a.spans), *x.shape, threads)
 
 
@@ -223,5 +274,5 @@ def _tile_scratch(workers: int, outputs: int) -> Tensor:
     return torch.empty((workers, fixed + outputs * per_output), dtype=torch.float32, device="cpu")
 
 
-def _address(spans: Tensor | None) -> int:
-    return 0 if spans is None else spans.data_ptr()
+def _address(x: Tensor | None) -> int:
+    return 0 if x is None else x.data_ptr()

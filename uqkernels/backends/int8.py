@@ -1,11 +1,11 @@
-"""The CPU's products in 8 bits. Operands are rounded anew for each product, so no copy of one can go stale.
+"""The CPU's products in 8 bits.
 
 A term aₖ·bₖ is the same with aₖ/c and c·bₖ, but its rounding is not: a factor that is small beside its
 neighbours would be lost, however large its partner. So both products first choose such a c for each k.
 """
 
 import importlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,8 +15,18 @@ from uqkernels.backends.buffers import arrays, ceil_div, dense
 
 _C = importlib.import_module("uqkernels._C")
 
-INSTRUCTION_SETS, MOST_OUTPUTS = _C.INT8, _C.INT8_OUTPUTS
+INSTRUCTION_SETS = _C.INT8
 _TINY = 2.0**-100
+# Images are packed about so many elements at a time.
+_LARGEST_COPY = 1 << 22
+
+
+class Packed(NamedTuple):
+    """A weight, [depth, width], in a byte for each element, and the `sizes` that its rows were divided by."""
+
+    data: Tensor
+    sizes: Tensor
+    is_variance: bool
 
 
 def kernels() -> Any:
@@ -24,33 +34,53 @@ def kernels() -> Any:
     return INSTRUCTION_SETS.get(cpu.instruction_set)
 
 
+def format_name() -> str:
+    return cpu.instruction_set
+
+
+def packed(matrix: Tensor, is_variance: bool, is_left: bool = False) -> Packed:
+    """Its rows are brought to one size, so that the other operand's show what each adds to the result."""
+    sizes = _sizes(matrix := _lined_up(matrix[None]))
+    data = _packed(is_left, matrix, sizes.clamp_min(_TINY).reciprocal_(), dithers=is_variance)
+    return Packed(data, sizes, is_variance)
+
+
 def product(
     x: Tensor,
-    weight: Tensor,
+    weight: Packed,
     out: Tensor,
     *,
     adds: bool = False,
-    is_variance: bool = False,
-    is_weight_left: bool = False,
+    flips: Tensor | None = None,
+    low_rank: tuple[Tensor, Tensor] | None = None,
 ) -> None:
-    """xᵀ·weight, or weightᵀ·x, into the dense `out`. x is [batch, depth, its width], and weight one matrix.
+    """x·weight, into the dense `out`.
 
-    The weight's rows are brought to one size, so that x's show what each adds to the result.
+    For x of [S, rows, depth], the result may be multiplied by `flips`, [S, width], and gain the product of
+    `low_rank`, [S, rows, 8] and [S, 8, width].
     """
-    x, weight = _lined_up(x), _lined_up(weight[None])
-    sizes = _sizes(weight)
-    sides = [
-        (_packed(not is_weight_left, x, sizes, dithers=is_variance), len(x)),
-        (_packed(is_weight_left, weight, sizes.clamp_min(_TINY).reciprocal_(), dithers=is_variance), 1),
-    ]
-    (left, lefts), (right, rights) = sides[::-1] if is_weight_left else sides
-    shape = x.shape[1], *out.shape[1:], torch.get_num_threads()
-    kernels().multiply(_address(left), _address(right), *arrays(out), adds, lefts, rights, *shape)
+    run, x = x.shape[-2:-1].numel(), _lined_up(x.reshape(1, -1, x.shape[-1]).mT)
+    left = _packed(True, x, weight.sizes, dithers=weight.is_variance)
+    noise = tuple(t if t is None else dense(t.float()) for t in (flips, *(low_rank or (None, None))))
+    _multiply(left, weight.data, out.view(1, x.shape[2], -1), 1, 1, x.shape[1], adds, noise, run)
 
 
-def covariance(grads: Tensor, inputs: Tensor, weight_var: Tensor, spans: Tensor | None) -> Tensor:
+def mix_channels(images: Tensor, matrix: Tensor, out: Tensor, is_variance: bool) -> None:
+    """matrixᵀ·image for each of the `images`, seen as [B, depth, pixels], into the dense `out`."""
+    weight, first = packed(matrix, is_variance, is_left=True), 0
+    for some in images.split(max(_LARGEST_COPY // images[0].numel(), 1)):
+        right = _packed(
+            False, _lined_up(some.reshape(len(some), len(matrix), -1)), weight.sizes, dithers=is_variance
+        )
+        _multiply(weight.data, right, out[first : first + len(some)], 1, len(some), len(matrix))
+        first += len(some)
+
+
+def covariance(grads: Tensor, inputs: Tensor, weight_var: Tensor, spans: Tensor | None) -> Tensor | None:
     """As `gradient_covariance`. Each token's gradient and input are brought to one size."""
     (count, batch, tokens, rows), columns = grads.shape, inputs.shape[2]
+    if count > _C.INT8_OUTPUTS:
+        return None
     grads, inputs, weight_var = _lined_up(grads.flatten(0, 1)), _lined_up(inputs), dense(weight_var)
     spans = None if spans is None else dense(spans)
     g, x = _sizes(grads).view(count, batch, tokens).amax(0).sqrt_(), _sizes(inputs).sqrt_()
@@ -61,6 +91,29 @@ def covariance(grads: Tensor, inputs: Tensor, weight_var: Tensor, spans: Tensor 
     shape = count, batch, tokens, rows, columns, torch.get_num_threads()
     kernels().covariance(_address(left), _address(right), *arrays(weight_var, sums), _address(spans), *shape)
     return sums.sum(1)
+
+
+def gram(x: Tensor, scales: Tensor) -> Tensor:
+    """That of x·diag(scales), for x of [batch, tokens, width]."""
+    x, out = _lined_up(x.mT), x.new_empty((*x.shape[:2], x.shape[1]), dtype=torch.float32)
+    left, right = (_packed(is_left, x, dense(scales.float())[None]) for is_left in (True, False))
+    _multiply(left, right, out, len(x), len(x), x.shape[1])
+    return out
+
+
+def _multiply(
+    left: Tensor,
+    right: Tensor,
+    out: Tensor,
+    lefts: int,
+    rights: int,
+    depth: int,
+    adds: bool = False,
+    noise: tuple[Tensor | None, ...] = (None, None, None),
+    run: int = 1,
+) -> None:
+    sizes = run, lefts, rights, depth, *out.shape[1:], torch.get_num_threads()
+    kernels().multiply(_address(left), _address(right), *arrays(out), adds, *arrays(*noise), *sizes)
 
 
 def _address(x: Tensor | None) -> int:

@@ -136,6 +136,23 @@ class SoftmaxJvp(NamedTuple):
     x_dot: Tensor
 
 
+class SoftmaxSums(NamedTuple):
+    log_q: Tensor  # [rows, classes]
+    draws: Tensor  # [S, rows or 1, classes]. Kernels get it with dense rows.
+    sd: Tensor | None
+    scale: float
+
+
+class DenseLayer(NamedTuple):
+    """One step of the CPU's `dense_jvp`: h' ← (h'·weightᵀ + x·weight_dotᵀ + bias_dot)·slope."""
+
+    weight: Tensor
+    weight_dot: Tensor | None
+    bias_dot: Tensor | None
+    x: Tensor | None
+    slope: Tensor | None
+
+
 class Covariance(NamedTuple):
     grads: Tensor
     inputs: Tensor
@@ -210,6 +227,7 @@ class Backend(Protocol):
     def activation_jvp(self, a: ActivationJvp, y: Tensor, y_dot: Tensor) -> None: ...
     def norm_jvp(self, a: NormJvp, y: Tensor, y_dot: Tensor) -> None: ...
     def softmax_jvp(self, a: SoftmaxJvp, y: Tensor, y_dot: Tensor) -> None: ...
+    def softmax_sums(self, a: SoftmaxSums, probs: Tensor, squares: Tensor, totals: Tensor) -> None: ...
     def covariance_forward(self, a: Covariance, covariance: Tensor) -> None: ...
     def squares_forward(self, a: Squares, squares: Tensor) -> None: ...
     def gram_forward(self, a: Gram, gram: Tensor) -> None: ...

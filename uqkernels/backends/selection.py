@@ -82,7 +82,7 @@ def choose(requested: str, device_type: str, dtype: torch.dtype) -> str:
 
 def active_backend(tensor: torch.Tensor) -> str:
     """The name of the backend that a call on this tensor would use."""
-    return choose(request.name, tensor.device.type, tensor.dtype)
+    return choose(request.name, "cpu" if tensor.is_cpu else tensor.device.type, tensor.dtype)
 
 
 @contextmanager

@@ -47,5 +47,8 @@ class RollingCaches(Caches):
             )
         if any(map(is_overwritten, tensors_in(getattr(result, name)))):
             raise UnsupportedOpError("the model adds to its cache in place. Pass use_cache=False.")
-        self._filled.append({name: getattr(result, name)})
+        cache = {name: getattr(result, name)}
+        if (encoded := getattr(result, "encoder_last_hidden_state", None)) is not None:
+            cache["encoder_outputs"] = (encoded,)
+        self._filled.append(cache)
         return result

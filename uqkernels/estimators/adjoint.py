@@ -25,7 +25,7 @@ _LARGEST_SWEEP, _TANGENTS = 1 << 27, 128
 
 
 class Adjoint(Estimator):
-    name = "adjoint"
+    name, keeps_mean = "adjoint", True
 
     def serves(self, form: Form) -> bool:
         return form.has_covariance
@@ -44,18 +44,20 @@ class Adjoint(Estimator):
                 f'method="{self.name}" would take backward passes through the whole sequence at every step. '
                 'Use method="tangents", which estimates the same variance.'
             )
-        return Tangents(self.num_samples, None, self.seed, self.default_samples)
+        return Tangents(
+            self.num_samples, None, self.seed, self.default_samples, precision=self.precision
+        ).for_generation(form)
 
     def estimate(self, request: Request) -> Estimate:
         has_graph = self.compiles(request.form) and request.call.wants_grad()
-        with differentiating(), self.rounding(request.form), torch.set_grad_enabled(has_graph):
+        with differentiating(), self.rounding(request), torch.set_grad_enabled(has_graph):
             jacobian = jacobian_at(request.form.subspace, request.call)
             with torch.set_grad_enabled(has_graph and isinstance(jacobian, Head)):
                 return self._estimate(request, jacobian)
 
     @differentiating()
     def by_prior(self, request: Request, priors: Sequence[float]) -> Family:
-        with self.rounding(request.form):
+        with self.rounding(request):
             return self._by_prior(request, jacobian_at(request.form.subspace, request.call), priors)
 
     def _by_prior(self, request: Request, jacobian: Jacobian, priors: Sequence[float]) -> Family:
@@ -121,7 +123,7 @@ class Adjoint(Estimator):
         var = torch.empty_like(positions, dtype=blocks.table.dtype)
         var = var.scatter(1, groups.flatten(1), blocks.variances().view_as(var)).view(mean.shape)
         if is_drawn:
-            return Tangents(_TANGENTS, seed=self.seed).estimate(request)._replace(var=var)
+            return Tangents(_TANGENTS, seed=self.seed, precision="full").estimate(request)._replace(var=var)
         return Estimate(mean, var, factors=blocks if size > 1 else None)
 
 

@@ -10,16 +10,16 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 from torch import Tensor, nn
 
 from uqkernels.covariances import Covariance
-from uqkernels.engines.moments.engine import MomentsEngine
 from uqkernels.engines.moments.scales import Scales
 from uqkernels.forms.base import Form
 from uqkernels.likelihoods import Likelihood
-from uqkernels.ops import int8
+from uqkernels.ops import rounded
+from uqkernels.ops.kept import Kept
 from uqkernels.prediction.estimate import Estimate
 from uqkernels.tracing.call import Call
 
 # These are estimates anyway, so they take shortcuts unless they are told not to.
-_FAST_BY_DEFAULT = ("margin", "tangents", "moments")
+_FAST_BY_DEFAULT = ("margin", "tangents", "moments", "auto")
 
 
 class Sink(Protocol):
@@ -40,7 +40,7 @@ class Request:
     Attributes:
         form: on the device of the call's parameters. Without a posterior it is an empty diagonal.
         likelihood: says which outputs belong to one decision, and so need their covariance.
-        moments: keeps what the moments engine derives from the weights, from call to call.
+        kept: holds what is derived from the weights, from call to call.
         layer_scales: those of a calibration.
         sink: from the mean, makes what takes the draws if they are too many to keep.
         bulk: that of a calibration, for "margin".
@@ -49,7 +49,7 @@ class Request:
     call: Call
     form: Form
     likelihood: Likelihood | None
-    moments: MomentsEngine
+    kept: Kept
     layer_scales: Scales | None = None
     sink: Callable[..., Sink] | None = None
     bulk: Tensor | None = None
@@ -102,6 +102,7 @@ class Estimator(ABC):
         precision: "fast", "full", or None for the method's default.
         has_variance, has_temperature, has_layer_scales: what a calibration fits.
         tempers_mean: whether the temperature divides `mean` itself, and not only the logits of `probs`.
+        keeps_mean: whether its mean is the model's ordinary output.
     """
 
     name: ClassVar[str]
@@ -109,6 +110,7 @@ class Estimator(ABC):
     has_temperature: ClassVar[bool] = True
     tempers_mean: ClassVar[bool] = False
     has_layer_scales: ClassVar[bool] = False
+    keeps_mean: ClassVar[bool] = False
 
     num_samples: int | None = None
     top_k: int | None = None
@@ -127,9 +129,11 @@ class Estimator(ABC):
     def count(self) -> int:
         return self.num_samples or self.default_samples
 
-    def rounding(self, form: Form) -> AbstractContextManager:
-        """Allows products in 8 bits. In a correlated form large terms cancel, and rounding would show."""
-        return int8.allowed(self.is_fast and form.independent() is not None)
+    def rounding(self, request: Request, *, of_weights: bool = True) -> AbstractContextManager:
+        """Allows rounded products. In a correlated form large terms cancel, and rounding would show."""
+        return rounded.allowed(
+            request.kept if self.is_fast and request.form.independent() is not None else None, of_weights
+        )
 
     @abstractmethod
     def estimate(self, request: Request) -> Estimate:

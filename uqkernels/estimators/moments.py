@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from uqkernels.engines.moments.activations import Variant
+from uqkernels.engines.moments.engine import propagate
 from uqkernels.estimators.base import Estimator, Request
 from uqkernels.estimators.monte_carlo import ordinary_pass
 from uqkernels.forms.base import Form
@@ -25,6 +26,8 @@ class MomentPropagation(Estimator):
     def estimate(self, request: Request) -> Estimate:
         call, by_name = request.call, request.form.independent() or {}
         variances = {id(x): by_name[name] for name, x in call.parameters.items()}
-        with self.rounding(request.form):
-            moments = request.moments.run(call, variances, self.variant, request.layer_scales, self.is_fast)
+        with self.rounding(request):
+            moments = propagate(
+                call, variances, self.variant, request.layer_scales, self.is_fast, request.kept
+            )
         return Estimate(*moments)

@@ -12,8 +12,8 @@ from uqkernels.covariances import Blocks, Independent
 from uqkernels.estimators.base import Request, Sink
 from uqkernels.prediction.estimate import MAX_JOINT_OUTPUTS, Estimate, deviations, examples_and_outputs
 
-# So many elements of draws are kept for the asking.
-_KEPT = 1 << 26
+# So many elements of draws are kept for the asking, and of the tangents of a vocabulary so many.
+_KEPT, _VOCABULARY, _KEPT_OF_WORDS = 1 << 26, 4096, 1 << 22
 # Up to this many classes, a block for each decision is no larger than its draws.
 _LARGEST_BLOCK = 32
 
@@ -32,8 +32,9 @@ def gaussian_moments(pieces: Iterable[tuple[Tensor, Tensor]], count: int, reques
                 mean,
                 likelihood.decisions if likelihood and is_gaussian and size > 1 and not is_joint else None,
             )
-            sink = None if is_gaussian else _sink(mean, count, request)
-            is_wanted = likelihood is not None and not is_joint and count * mean.numel() <= _KEPT
+            most = _KEPT if size < _VOCABULARY else min(_KEPT, _KEPT_OF_WORDS)
+            sink = None if is_gaussian else _sink(mean, count, request, most)
+            is_wanted = likelihood is not None and not is_joint and count * mean.numel() <= most
             samples = _room(mean, count) if is_wanted or not (is_gaussian or sink) else None
         sums.add(piece)
         if sink:
@@ -52,7 +53,7 @@ def sample_moments(outputs: Callable[[], Iterable[Tensor]], count: int, request:
     """The mean and the unbiased covariance of `count` outputs. `outputs` gives the same ones at each call."""
     for n, y in enumerate(outputs()):
         if n == 0:
-            mean, sums, first, sink = widened(y).clone(), _Sums(y, None), y, _sink(y, count, request)
+            mean, sums, first, sink = widened(y).clone(), _Sums(y, None), y, _sink(y, count, request, _KEPT)
             samples = _room(y, count) if request.applied and not sink else None
         else:
             # Welford's update, in which nothing large cancels.
@@ -63,14 +64,14 @@ def sample_moments(outputs: Callable[[], Iterable[Tensor]], count: int, request:
             samples[n] = y
         elif sink and not sink.needs_mean:
             sink.add(deviations(widened(y), first)[None])
-    if sink and sink.needs_mean and (sink := _sink(mean, count, request)):
+    if sink and sink.needs_mean and (sink := _sink(mean, count, request, _KEPT)):
         for y in outputs():
             sink.add(deviations(widened(y), mean)[None])
     return sums.estimate(mean.to(y.dtype), count - 1)._replace(samples=samples, factors=sink)
 
 
-def _sink(mean: Tensor, count: int, request: Request) -> Sink | None:
-    return request.sink(mean) if request.sink and request.applied and count * mean.numel() > _KEPT else None
+def _sink(mean: Tensor, count: int, request: Request, most: int) -> Sink | None:
+    return request.sink(mean) if request.sink and request.applied and count * mean.numel() > most else None
 
 
 def _room(mean: Tensor, count: int) -> Tensor:

@@ -13,6 +13,7 @@ from uqkernels._core.trees import find, replace
 from uqkernels.covariances import Covariance
 from uqkernels.engines.adjoint.last_product import LastProduct
 from uqkernels.engines.tangents.dual import SAMPLES_PER_PASS, LazyDual
+from uqkernels.forms.signs import Block, Signs
 from uqkernels.jacobians.jacobian import Head, Jacobian
 from uqkernels.jacobians.subspace import Subspace
 from uqkernels.ops.variances import Variance
@@ -82,6 +83,17 @@ class Form(ABC):
     def unlimited(self) -> "Form":
         """A form with this covariance that can make any number of draws, from any seed."""
         return self
+
+    def independent_blocks(self) -> Mapping[str, Block] | None:
+        """Each parameter by name, if they are independent of one another, and each is in some bases."""
+        return None
+
+    @cached_property
+    def signs(self) -> Signs | None:
+        """Cheaper perturbations with this covariance, if it has large weights in independent blocks."""
+        blocks = None if self.subspace.is_head else self.independent_blocks()
+        signs = Signs(blocks or {}, self.subspace.shapes)
+        return signs if signs.names else None
 
     @property
     def draws_per_pass(self) -> int:

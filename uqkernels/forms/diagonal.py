@@ -14,6 +14,7 @@ from uqkernels.engines.adjoint.grams import InputGrams
 from uqkernels.engines.adjoint.last_product import LastProduct
 from uqkernels.engines.tangents.dual import SAMPLES_PER_PASS, LazyDual
 from uqkernels.forms.base import Form
+from uqkernels.forms.signs import Block
 from uqkernels.jacobians.jacobian import Jacobian
 from uqkernels.jacobians.subspace import Subspace
 from uqkernels.ops.noise import gaussian_noise
@@ -64,6 +65,9 @@ class Diagonal(Form):
 
     def independent(self) -> Mapping[str, Variance]:
         return self.variances
+
+    def independent_blocks(self) -> Mapping[str, Block]:
+        return {name: Block(var) for name, var in self.variances.items()}
 
     def tensors(self) -> list[Tensor]:
         each = ([x.rows, x.columns] if isinstance(x, RankOne) else [x] for x in self.variances.values())

@@ -1,6 +1,6 @@
 """A covariance with a Kronecker product of eigenvectors for each block."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -12,6 +12,7 @@ from uqkernels.engines.adjoint.covariance import covariance
 from uqkernels.engines.adjoint.gradients import Gradient, Lookup, Outer, Stacked, factored, outers, whole
 from uqkernels.engines.adjoint.last_product import LastProduct
 from uqkernels.forms.base import Form, under_prior
+from uqkernels.forms.signs import Block
 from uqkernels.jacobians.jacobian import Head, Jacobian
 from uqkernels.ops.noise import normals
 
@@ -30,6 +31,9 @@ class Kronecker(Form):
             for stream, (left, right, var) in enumerate(self.blocks.values())
         ]
         return torch.cat([x.flatten(1) for x in draws], 1)
+
+    def independent_blocks(self) -> Mapping[str, Block]:
+        return {name: Block(var, left, right) for name, (left, right, var) in self.blocks.items()}
 
     def times(self, vectors: Tensor) -> Tensor:
         """The covariance times each vector."""

@@ -11,7 +11,7 @@ from uqkernels._core import checks
 from uqkernels.backends.buffers import all_dense
 from uqkernels.backends.interface import Backend, Covariance, Gram, Squares
 from uqkernels.backends.reference import adjoint as reference
-from uqkernels.ops import int8
+from uqkernels.ops import rounded
 from uqkernels.ops.fused import Outputs, fused_op
 
 
@@ -29,8 +29,8 @@ def gradient_covariance(
         [B, K, K], in float32 or wider.
     """
     tensors = _checked(spans, grads=(grads, "KBTO"), inputs=(inputs, "BTI"), weight_var=(weight_var, "OI"))
-    rounded = int8.covariance(grads, inputs, weight_var, spans)
-    return _COVARIANCE(*tensors, spans)[0] if rounded is None else rounded
+    found = rounded.covariance(grads, inputs, weight_var, spans)
+    return _COVARIANCE(*tensors, spans)[0] if found is None else found
 
 
 def gradient_squares(grads: Tensor, inputs: Tensor, spans: Tensor | None = None) -> Tensor:
@@ -40,7 +40,8 @@ def gradient_squares(grads: Tensor, inputs: Tensor, spans: Tensor | None = None)
 
 def weighted_gram(x: Tensor, weights: Tensor, spans: Tensor | None = None) -> Tensor:
     """x·diag(weights)·xᵀ of [B, T, I] and [I], from its lower half: [B, T, T], in float32 or wider."""
-    return _GRAM(*_checked(spans, x=(x, "BTI"), weights=(weights, "I")), spans)[0]
+    tensors = _checked(spans, x=(x, "BTI"), weights=(weights, "I"))
+    return _GRAM(*tensors, spans)[0] if (found := rounded.gram(x, weights, spans)) is None else found
 
 
 def _checked(spans: Tensor | None, **arguments: tuple[Tensor, str]) -> list[Tensor]:

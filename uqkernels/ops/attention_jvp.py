@@ -1,6 +1,8 @@
-"""Attention's Jacobian on S tangents: torch's products around the fused softmax kernel."""
+"""Attention's Jacobian on S tangents: one kernel on a CPU, and elsewhere products around the softmax's."""
 
+import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +11,9 @@ from uqkernels._core import checks
 from uqkernels._core.memory import parts
 from uqkernels._core.precision import product_dtype, variance_dtype, without_autocast
 from uqkernels.backends.reference.attention import mask_bias, score_scale, with_heads
+from uqkernels.backends.selection import kernels
 from uqkernels.ops.attention import check_attention
+from uqkernels.ops.fused import runs_natively
 from uqkernels.ops.jvp import softmax_jvp
 
 # A mask's tangents for a run of queries, [S, ..., queries or 1, keys or 1].
@@ -64,6 +68,11 @@ def attend(
     query, key, value = operands
     batch = check_attention(query, key, value, mask, is_causal, scale, enable_gqa)
     dtype = product_dtype(query)
+    given = [x for x in (*operands, *dots) if x is not None]
+    if mask_dot is None and len(given) > 3 and runs_natively(*given, mask) and all(x.numel() for x in given):
+        y, y_dot = _in_one_kernel(operands, dots, mask, batch or (1,), score_scale(query, scale), is_causal)
+        shape = *batch, query.shape[-2], value.shape[-1]
+        return y.reshape(shape).to(dtype), y_dot.reshape(-1, *shape).to(dtype)
     heads = query.shape[-3] if enable_gqa else None
 
     def spread(x: Tensor) -> Tensor:
@@ -109,6 +118,33 @@ def attend(
     with without_autocast(query.device):
         ys, y_dots = zip(*map(block, runs), strict=True)
     return (ys[0], y_dots[0]) if len(ys) == 1 else (torch.cat(ys, -2), torch.cat(y_dots, -2))
+
+
+def _in_one_kernel(
+    operands: list[Tensor],
+    dots: list[Tensor | None],
+    mask: Tensor | None,
+    batch: tuple[int, ...],
+    scale: float,
+    is_causal: bool,
+) -> tuple[Tensor, Tensor]:
+    def by_head(x: Tensor) -> Tensor:
+        """[n, examples, its own heads, rows, columns], from [n, ...]."""
+        x = x.float()[(slice(None), *[None] * (len(batch) + 3 - x.dim()))]
+        return x.expand(-1, *batch[:-1], -1, -1, -1).reshape(len(x), -1, *x.shape[-3:])
+
+    tensors: list[Any] = [by_head(x[None]) for x in operands] + [x if x is None else by_head(x) for x in dots]
+    (q, k, v), count = tensors[:3], next(len(x) for x in dots if x is not None)
+    if mask is not None:
+        mask = torch.atleast_2d(torch.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask)
+        mask = by_head(mask.expand(*mask.shape[:-1], k.shape[3])[None]).expand(-1, -1, -1, q.shape[3], -1)
+    # As in torch, the results are laid out like the queries, so that merging the heads copies nothing.
+    order = (0, 1, 3, 2, 4) if q.stride(2) < q.stride(3) else (0, 1, 2, 3, 4)
+    shape = q.shape[1], batch[-1], q.shape[3], v.shape[4]
+    y, y_dot = (q.new_empty([(n, *shape)[dim] for dim in order]).permute(order) for n in (1, count))
+    cpu: Any = kernels("cpu")
+    cpu.attention_jvp([*tensors, mask, y, y_dot], scale, is_causal)
+    return y, y_dot
 
 
 def queries_of(mask: Tensor, rows: slice) -> Tensor:

@@ -109,7 +109,7 @@ class FusedOp:
         backend = _backend(requested, tensors[0])
         if backend == "reference" or torch_internals.transform_active():
             return self.reference(*arguments)
-        if _observed(tensors):
+        if is_observed(tensors):
             return self.library_op(requested, *arguments)
         if needs_grad(tensors):
             return self._with_grad(backend, functools.partial(self.launch, kernels(backend)), arguments)
@@ -168,7 +168,14 @@ def _backend(requested: str, first: Tensor) -> str:
     return choose(requested, "cpu" if first.is_cpu else first.device.type, first.dtype)
 
 
-def _observed(tensors: tuple[Tensor | None, ...]) -> bool:
+def runs_natively(*tensors: Tensor | None) -> bool:
+    """Whether a CPU kernel that is no op may take these: nothing records the call, or differentiates it."""
+    if is_observed(tensors) or needs_grad(tensors) or torch_internals.transform_active():
+        return False
+    return all(x is None or not x.is_floating_point() or _backend(request.name, x) == "cpu" for x in tensors)
+
+
+def is_observed(tensors: tuple[Tensor | None, ...]) -> bool:
     """Whether something must see the call as an op, or the tensors may have no memory of their own."""
     return (
         torch.compiler.is_compiling()

@@ -17,6 +17,7 @@ from torch.quasirandom import SobolEngine
 
 from uqkernels._core.precision import widened, without_autocast
 from uqkernels.covariances import Blocks, Certain, Covariance, Independent, deviation
+from uqkernels.ops.fused import is_observed
 from uqkernels.prediction.pieces import in_pieces
 
 _NODES, _REACH, _KNEE = 64, 8.0, 4.0
@@ -75,9 +76,15 @@ def from_gaussian(mean: Tensor, covariance: Covariance, indices: Tensor | None, 
         x = covariance.where(mean != -math.inf).table.to(mean.dtype)
         var = (x[:, 0, 0] + x[:, 1, 1] - 2 * x[:, 0, 1]).clamp(min=0) if x.dim() == 3 else x.sum(1)
         return from_margin(mean[:, 1] - mean[:, 0], var)
-    count = min(max(2**18 >> (classes - 1).bit_length(), _FEWEST_DRAWS), _MOST_DRAWS)
+    count = draw_count(classes)
+
+    def normals(size: int) -> Tensor:
+        if is_observed((mean,)):
+            return standard_normals(count, size, seed).to(mean)
+        return shared_normals(count, size, seed, mean.device, mean.dtype).T
+
     with without_autocast(mean.device):
-        tables, sampled = covariance.sampler(lambda size: standard_normals(count, size, seed).to(mean))
+        tables, sampled = covariance.sampler(normals)
 
     def draw(mean: Tensor, places: Tensor, *tables: Tensor) -> Draws:
         is_live = (mean if indices is None else mean.gather(1, places)) != -math.inf
@@ -90,6 +97,18 @@ def from_gaussian(mean: Tensor, covariance: Covariance, indices: Tensor | None, 
         return _equal((mean[..., None] + noise).log_softmax(1).mT)
 
     return Source(draw, count * classes, (mean, mean if indices is None else indices, *tables))
+
+
+def draw_count(classes: int) -> int:
+    """For a Gaussian over so many logits."""
+    return min(max(2**18 >> (classes - 1).bit_length(), _FEWEST_DRAWS), _MOST_DRAWS)
+
+
+@functools.lru_cache(maxsize=4)
+def shared_normals(count: int, size: int, seed: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """`standard_normals` transposed, outside any graph. They are kept, so nothing may write to them."""
+    with torch.inference_mode(False):
+        return _normals(count, size, seed % 2**63).to(device, dtype)
 
 
 def standard_normals(count: int, size: int, seed: int) -> Tensor:
@@ -193,12 +212,16 @@ def _normals(count: int, size: int, seed: int) -> Tensor:
             left, _, right = torch.linalg.svd(half.double(), full_matrices=False)
             half = left @ right
         half = (half * half.square().mean(0).rsqrt()).float()
-        return torch.cat([half.T, -half.T], 1)
+        return torch.cat([half, -half])
 
 
 # As an op, the draws are opaque to export and compilation, whose fake tensors must not reach the cache.
 torch.library.define("uqkernels::normals", "(int count, int size, int seed) -> Tensor")
-torch.library.impl("uqkernels::normals", "default", lambda *key: _normals(*key).clone())
+torch.library.impl(
+    "uqkernels::normals",
+    "default",
+    lambda *key: _normals(*key).T.clone(memory_format=torch.contiguous_format),
+)
 torch.library.register_fake(
     "uqkernels::normals", lambda count, size, _: torch.empty(size, count, dtype=torch.float32, device="cpu")
 )

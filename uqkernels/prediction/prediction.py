@@ -1,5 +1,6 @@
 """What a Predictor returns."""
 
+import weakref
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
@@ -10,8 +11,11 @@ from uqkernels._core.precision import without_autocast
 from uqkernels.likelihoods import Multilabel, as_tensor, likelihood_named, with_classes_last
 from uqkernels.prediction.conformal import Quantiles
 from uqkernels.prediction.estimate import Estimate
-from uqkernels.prediction.predictives import Predictive, predictive
+from uqkernels.prediction.predictives import Predictive, Swept, predictive
 from uqkernels.prediction.risks import RiskCurve, with_counts
+
+# Each living Prediction's sweep over its draws, which all its methods share until a field is written to.
+_SWEPT: "weakref.WeakKeyDictionary[Prediction, tuple[list, Predictive]]" = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -157,7 +161,18 @@ class Prediction:
         output = Estimate(self.mean, self.var, held_cov, self.indices, self.samples, self.factors)
         output = output.with_classes_at(-1, self.class_dim) if self.class_dim else output
         temperature = self.temperature if is_tempered else None
-        return predictive(self.likelihood, output, self.noise_var, self.seed, temperature)
+        found = predictive(self.likelihood, output, self.noise_var, self.seed, temperature)
+        if not isinstance(found, Swept) or not is_tempered:
+            return found
+        # A tensor made in inference mode counts no writes. Its sum stands in.
+        tensors = (x for x in output[:5] if x is not None)
+        state = [
+            float(x.nan_to_num(0, 0, 0).sum()) if x.is_inference() else torch_internals.writes_to(x)
+            for x in tensors
+        ]
+        if (kept := _SWEPT.get(self)) is None or kept[0] != state:
+            kept = _SWEPT[self] = state, found
+        return kept[1]
 
     def _laid_out(self, x: Tensor) -> Tensor:
         return x.movedim(-1, self.class_dim) if self.class_dim and x.dim() == self.mean.dim() else x

@@ -1,6 +1,7 @@
 """The predictive distribution of the targets, for each likelihood. `Prediction` documents the methods."""
 
 import math
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,12 +10,24 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from uqkernels._core.locks import cached_property
 from uqkernels._core.precision import widened
-from uqkernels.covariances import Blocks
+from uqkernels._core.torch_internals import transform_active
+from uqkernels.covariances import Blocks, Certain
 from uqkernels.likelihoods import Classification, Heteroscedastic, Multilabel, Regression, likelihood_named
+from uqkernels.ops.fused import is_observed, needs_grad
 from uqkernels.prediction import class_draws, mixtures
 from uqkernels.prediction.estimate import Estimate
 from uqkernels.prediction.summary import SoftmaxSummary
+
+# Up to this many classes, the draws are the longer dimension, and vectorize better.
+_FEW_CLASSES = 32
+# A smaller log-probability may have lost draws to underflow.
+_LEAST_SUMMED = -70.0
+_SATURATED = (
+    "some mutual information is near {1:.2f} nats, the most that {0} draws can show, so read it as a lower "
+    "bound. Calibrate the predictor if its variances are too large, or raise num_samples."
+)
 
 
 class Scores(NamedTuple):
@@ -96,6 +109,20 @@ class Categorical(Predictive):
     def statistic(self, name: str) -> Tensor:
         return self._each(getattr(class_draws, name))
 
+    def mutual_information(self) -> Tensor:
+        """S draws can show no more than log S, and within a nat of that they show too little."""
+        found, count = super().mutual_information(), self._draw_count()
+        if count < self.output.mean.shape[-1] and not is_observed((found,)):
+            most = math.log(count)
+            if (found > max(most - 1, most / 2)).any():
+                warnings.warn(_SATURATED.format(count, most), stacklevel=3)
+        return found
+
+    def _draw_count(self) -> int:
+        return (
+            class_draws.draw_count(self.output.mean.shape[-1]) if self.samples is None else len(self.samples)
+        )
+
     def decision(self) -> Tensor:
         return self._each(lambda *draws: class_draws.probs(*draws).argmax(-1))
 
@@ -139,8 +166,12 @@ class Summarized(Categorical):
 
     scores = Predictive.scores
 
+    @property
+    def summary(self) -> SoftmaxSummary:
+        return self.output.factors
+
     def statistic(self, name: str) -> Tensor:
-        result = self.output.factors.statistic(name)
+        result = self.summary.statistic(name)
         if self.output.var.requires_grad:  # An empty sum keeps the link by which a gradient is refused.
             result = result + self.output.var[:0].sum()
         return result.view(self.output.mean.shape[:-1] + result.shape[1:])
@@ -151,6 +182,29 @@ class Summarized(Categorical):
     def log_likelihood(self, targets: Tensor) -> Tensor:
         probs = self.statistic("probs").gather(-1, targets.clamp(min=0)[..., None])[..., 0]
         return probs.clamp_min(torch.finfo(probs.dtype).tiny).log().where(self.likelihood.counted(targets), 0)
+
+    def _draw_count(self) -> int:
+        return self.summary.count
+
+
+@dataclass(frozen=True)
+class Swept(Summarized):
+    """Many classes, and no gradient: one sweep over the draws serves every method. `output` is untempered."""
+
+    temperature: float
+
+    @cached_property
+    def summary(self) -> SoftmaxSummary:
+        output, mean = self.output, self.output.mean.reshape(-1, self.output.mean.shape[-1])
+        if self.samples is not None:
+            return SoftmaxSummary.of_samples(self.samples.flatten(1, -2), self.temperature)
+        covariance = output.factors or output.within_rows()
+        return SoftmaxSummary.of_gaussian(mean, covariance, self.seed, self.temperature)
+
+    def log_likelihood(self, targets: Tensor) -> Tensor:
+        if ((found := super().log_likelihood(targets)) > _LEAST_SUMMED).all():
+            return found
+        return Categorical(self.output.tempered(self.temperature), None, self.seed).log_likelihood(targets)
 
 
 class Bernoulli(Predictive):
@@ -278,4 +332,20 @@ def predictive(
 ) -> Predictive:
     if isinstance(output.factors, SoftmaxSummary):  # It has met the temperature already.
         return Summarized(output, noise_var, seed)
-    return _PREDICTIVES[likelihood_named(likelihood).name](output.tempered(temperature), noise_var, seed)
+    kind = _PREDICTIVES[likelihood_named(likelihood).name]
+    if kind is Categorical and not isinstance(temperature, Tensor) and _may_sweep(output):
+        return Swept(output, noise_var, seed, temperature or 1.0)
+    return kind(output.tempered(temperature), noise_var, seed)
+
+
+def _may_sweep(output: Estimate) -> bool:
+    tensors = output.mean, output.var, output.cov, output.samples, getattr(output.factors, "table", None)
+    if (
+        is_observed(tensors)
+        or needs_grad(tensors)
+        or transform_active()
+        or isinstance(output.factors, Certain)
+    ):
+        return False
+    mean = output.mean
+    return output.indices is None and mean.dim() > 1 and mean.shape[-1] > _FEW_CLASSES and mean.numel() > 0

@@ -1,22 +1,29 @@
-"""A softmax's statistics, taken one draw at a time where the draws would be too many to keep."""
+"""A softmax's statistics from one sweep over its draws, which are never held together."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
-from uqkernels._core.precision import widened
+from uqkernels._core.precision import widened, without_autocast
+from uqkernels.backends.reference.softmax import MASKED, divergence_terms
+from uqkernels.covariances import Covariance, Independent, deviation
+from uqkernels.engines.adjoint.transposing import transposed
+from uqkernels.ops.softmax import softmax_sums
+from uqkernels.prediction import class_draws
+from uqkernels.prediction.estimate import deviations
 
-# Elements in one piece of a draw, which then stays in cache.
-_PIECE = 1 << 17
-# The least log-probability: of a draw, so that it is finite, and of q, so that p/q is.
-_MASKED, _RAREST = -1e4, -60.0
+# Elements in one piece of the rows, and of their draws where those must be formed.
+_PIECE = 1 << 20
 
 
 class SoftmaxSummary:
     """Sums over the draws (mean + √scale · deviation) / temperature, which take the room of two of them.
 
     Each draw p is compared with q, the softmax of the mean, as a difference of entropies would cancel.
+
+    Attributes:
+        count: the number of draws.
     """
 
     def __init__(
@@ -25,54 +32,83 @@ class SoftmaxSummary:
         self._mean, self._sd, self._temperature = mean.flatten(0, -2), scale**0.5, temperature
         self._sums = torch.zeros_like(widened(self._mean))
         self._squares = torch.zeros_like(self._sums if has_probs_var else self._sums[:0])
-        self._entropy, self._divergence = self._sums.new_zeros(2, len(self._mean))
-        self._count, self.needs_mean = 0, scale != 1
+        self._totals = self._sums.new_zeros(len(self._mean), 2)
+        self.count, self.needs_mean = 0, scale != 1
+
+    @classmethod
+    def of_samples(cls, samples: Tensor, temperature: float) -> "SoftmaxSummary":
+        """From [S, R, C]. Each class is measured from its largest draw, which is finite if any is."""
+        self = cls(top := widened(samples.amax(0)), temperature=temperature)
+        self._add(
+            len(samples), len(samples), lambda rows: (deviations(widened(samples[:, rows]), top[rows]),)
+        )
+        return self
+
+    @classmethod
+    def of_gaussian(
+        cls, mean: Tensor, covariance: Covariance, seed: int, temperature: float
+    ) -> "SoftmaxSummary":
+        """From [R, C], with the draws that `class_draws.from_gaussian` makes."""
+        self, count = cls(mean, temperature=temperature), class_draws.draw_count(mean.shape[1])
+        like = self._sums
+
+        def normals(size: int) -> Tensor:
+            return class_draws.shared_normals(count, size, seed, like.device, like.dtype)
+
+        if isinstance(covariance, Independent):
+            self._add(
+                count, 1, lambda rows: (normals(mean.shape[1])[:, None], deviation(covariance.table[rows]))
+            )
+            return self
+        with without_autocast(mean.device):
+            tables, sampled = covariance.sampler(lambda size: normals(size).T)
+
+            def draws(rows: slice) -> tuple[Tensor]:
+                noise = sampled(mean[rows] != -torch.inf, *(x[rows].to(like.dtype) for x in tables))
+                return (transposed(noise).transpose(0, 1),)
+
+            self._add(count, count, draws)
+        return self
 
     def add(self, deviations: Tensor) -> None:
-        self._count += len(deviations)
-        for rows, logits, log_q, q in self._pieces():
-            for x in deviations.flatten(1, -2)[:, rows]:
-                log_p = torch.add(logits, x, alpha=self._sd / self._temperature).log_softmax(1)
-                p = log_p.exp()
-                self._sums[rows] += p
-                self._entropy[rows] -= torch.linalg.vecdot(p, log_p)
-                divergence, change = _compared(p, log_p, q, log_q)
-                self._divergence[rows] += divergence
-                if len(self._squares):
-                    self._squares[rows].addcmul_(change, change)
+        self._add(len(deviations), 1, lambda rows: (deviations.flatten(1, -2)[:, rows],))
 
     def statistic(self, name: str) -> Tensor:
         """One of those in `class_draws`, for each row."""
         if name in ("probs", "max_prob"):
-            return (self._sums if name == "probs" else self._sums.amax(1)) / self._count
+            return (self._sums if name == "probs" else self._sums.amax(1)) / self.count
         if name == "expected_entropy":
-            return self._entropy / self._count
-        out = torch.empty_like(self._sums if name == "probs_var" else self._entropy)
-        for rows, _, log_q, q in self._pieces():
-            probs = self._sums[rows] / self._count
+            return self._totals[:, 1] / self.count
+        out = torch.empty_like(self._sums if name == "probs_var" else self._totals[:, 0])
+        for rows in self._pieces(8):
+            probs = self._sums[rows] / self.count
+            if name == "entropy":
+                out[rows] = -torch.linalg.vecdot(probs, probs.log().clamp_min_(MASKED))
+                continue
+            log_q = self._log_q(rows)
             if name == "probs_var":
-                out[rows] = self._squares[rows] / self._count - (probs - q).square()
-            elif name == "mutual_information":
-                shift = _compared(probs, probs.log().clamp_min_(_MASKED), q, log_q)[0]
-                out[rows] = self._divergence[rows] / self._count - shift
+                out[rows] = self._squares[rows] / self.count - (probs - log_q.exp()).square()
             else:
-                out[rows] = torch.special.entr(probs).sum(1)
+                shift = divergence_terms(probs, log_q.exp(), probs.log().clamp_min_(MASKED) - log_q)[0]
+                out[rows] = self._totals[rows, 0] / self.count - shift.sum(1)
         return out.clamp_min_(0)
 
-    def _pieces(self) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
-        """Some rows, with their finite logits, log q and q."""
-        step = max(_PIECE // self._mean.shape[1], 1)
-        for rows in (slice(first, first + step) for first in range(0, len(self._mean), step)):
-            logits = (widened(self._mean[rows]) / self._temperature).log_softmax(1).clamp_min_(_MASKED)
-            log_q = logits.clamp_min(_RAREST)
-            yield rows, logits, log_q, log_q.exp()
+    def _add(self, count: int, formed: int, noise: Callable[[slice], tuple[Tensor, ...]]) -> None:
+        """`noise` gives some rows' draws, and any sd on them. It has `formed` so many for each element."""
+        self.count += count
+        for rows in self._pieces(formed):
+            probs, squares, totals = softmax_sums(
+                self._log_q(rows), *noise(rows), scale=self._sd / self._temperature
+            )  # type: ignore[misc]
+            self._sums[rows] += probs
+            self._totals[rows] += totals
+            if len(self._squares):
+                self._squares[rows] += squares
 
+    def _pieces(self, cost: int) -> Iterator[slice]:
+        # A GPU needs far more work in each launch.
+        step = max((_PIECE if self._mean.is_cpu else 32 * _PIECE) // (cost * self._mean.shape[1]), 2)
+        return (slice(first, first + step) for first in range(0, len(self._mean), step))
 
-def _compared(p: Tensor, log_p: Tensor, q: Tensor, log_q: Tensor) -> tuple[Tensor, Tensor]:
-    """Σ p·log(p/q) − (p − q) for each row, and p − q. It overwrites `log_p`.
-
-    Each term is of second order in log(p/q), so it does not matter that rounding keeps a sum from being one.
-    """
-    gap = log_p.sub_(log_q)
-    change = gap.expm1().mul_(q)
-    return gap.mul_(p).sub_(change).sum(1), change
+    def _log_q(self, rows: slice) -> Tensor:
+        return (widened(self._mean[rows]) / self._temperature).log_softmax(1).clamp_min_(MASKED)

@@ -24,6 +24,7 @@ COPIES = frozenset(
     spellings("clone flip roll repeat tile repeat_interleave index_select gather")
     + spellings("pixel_shuffle pixel_unshuffle")
 )
+TRANSPOSES = frozenset(getters("T mT") + spellings("t"))
 JOINS = frozenset(spellings("cat concat concatenate stack"))
 MOVES = VIEWS | COPIES | JOINS | frozenset(spellings("where"))
 

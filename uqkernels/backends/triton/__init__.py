@@ -13,3 +13,4 @@ from uqkernels.backends.triton.noise import noise_forward
 from uqkernels.backends.triton.norms import norm_backward, norm_forward
 from uqkernels.backends.triton.pooled import pooled_activation, pooled_norm, pooled_sums, square_sums
 from uqkernels.backends.triton.reparam import reparam_backward, reparam_forward
+from uqkernels.backends.triton.softmax import softmax_sums

@@ -13,7 +13,7 @@ from torch import Tensor
 from uqkernels.backends.buffers import ceil_div
 from uqkernels.backends.interface import Covariance, Gram, Squares
 from uqkernels.backends.triton.launch import launch, resident_programs
-from uqkernels.backends.triton.tiles import PRECISION, Values, load
+from uqkernels.backends.triton.tiles import PRECISION, Values, load, product
 
 HEIGHT, LENGTH, DEPTH, WARPS = 64, 128, 32, 4
 SIDE = 32  # of a Gram matrix's tile
@@ -79,9 +79,9 @@ def gradient_tile(
     tile = tl.zeros((g.shape[0], x.shape[1]), tl.float32)
     for first in range(start, stop, DEPTH):
         t = tl.cast(first, tl.int64) + tl.arange(0, DEPTH)
-        left = load(g + t[None, :] * rows, g_inside & (t[None, :] < stop))
-        right = load(x + t[:, None] * columns, x_inside & (t[:, None] < stop))
-        tile = tl.dot(left, right, tile, input_precision=PRECISION)
+        left = tl.load(g + t[None, :] * rows, g_inside & (t[None, :] < stop), 0.0)
+        right = tl.load(x + t[:, None] * columns, x_inside & (t[:, None] < stop), 0.0)
+        tile = product(left, right, tile, PRECISION)
     return tile
 
 

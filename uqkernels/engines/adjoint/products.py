@@ -12,7 +12,7 @@ from uqkernels._core.precision import widened
 from uqkernels.engines.adjoint.gradients import Gradient, Lookup, Outer, Patches, Split
 from uqkernels.engines.adjoint.graph import Recorded, record, saved
 from uqkernels.engines.adjoint.zeros import live_rows, trimmed
-from uqkernels.ops import int8
+from uqkernels.ops import rounded
 from uqkernels.ops.product import Weight
 from uqkernels.tracing.tables import by_spelling
 from uqkernels.tracing.trace import mean_of
@@ -93,8 +93,7 @@ def _convolution(func: Callable, dims: int) -> Callable:
                 return None
             grads = g.grad.flatten(0, 1)
             weights = kernel().to(grads.dtype)
-            is_pointwise = groups == 1 and {*kernel_shape[2:], *geometry[0]} == {1} and not any(geometry[1])
-            grad = int8.mixed_channels(grads, weights.flatten(1)) if is_pointwise else None
+            grad = _rounded_transpose(grads, weights, *geometry)
             if grad is None:
                 # Only its shape is read. `torch.nn.grad` passes an expanded one, which is then filled.
                 blank, options = grads.new_empty(len(grads), *shape[1:]), (False, [0] * dims, groups)
@@ -117,6 +116,18 @@ def _convolution(func: Callable, dims: int) -> Callable:
         return record(mean, (input, to_input), (weight, to_weight), (bias, to_bias))
 
     return rule
+
+
+def _rounded_transpose(
+    grads: Tensor, weights: Tensor, stride: tuple, padding: tuple, dilation: tuple, groups: int
+) -> Tensor | None:
+    """Without strides, a convolution's transpose is the convolution with its mirrored kernel."""
+    rest = [
+        step * (size - 1) - pad for step, size, pad in zip(dilation, weights.shape[2:], padding, strict=True)
+    ]
+    if groups != 1 or set(stride) != {1} or min(rest) < 0:
+        return None
+    return rounded.convolution(grads, weights.transpose(0, 1), 1, rest, dilation, is_mirrored=True)
 
 
 def embedding(input: Any, weight: Recorded, max_norm: float | None = None, **options: Any) -> Recorded:

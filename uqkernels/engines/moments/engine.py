@@ -17,7 +17,8 @@ from uqkernels.engines.moments.one_product import OneProduct
 from uqkernels.engines.moments.scales import Fitted, Scales, Sites
 from uqkernels.engines.moments.weights import Parameter
 from uqkernels.moments import Moments
-from uqkernels.ops.product import Kept, Weight
+from uqkernels.ops.kept import Kept
+from uqkernels.ops.product import Weight
 from uqkernels.ops.variances import RankOne, Variance
 from uqkernels.tracing.call import Call
 from uqkernels.tracing.errors import Refusal
@@ -82,44 +83,31 @@ class MomentsTrace(Trace):
         )
 
 
-class MomentsEngine:
-    """Propagates moments through models, and keeps each weight's W² + S between calls.
-
-    A call shares nothing with other calls but those kept tensors, so threads may share an engine.
-    """
-
-    def __init__(self) -> None:
-        self._kept: dict[int, Kept] = {}
-
-    def run(
-        self,
-        call: Call,
-        variances: Mapping[int, Variance],
-        variant: Variant,
-        scales: Scales | None,
-        is_fast: bool,
-    ) -> Moments:
-        """`variances` are by the parameters' ids. With `Fitted` scales, the graph reaches those alone."""
-        is_fitting = isinstance(scales, Fitted)
-        kept = self._kept = {key: self._kept.get(key) or Kept() for key in map(id, call.all_parameters)}
-        frozen = {id(x): x.detach() for x in call.all_parameters} if is_fitting else {}
-        weights = {
-            id(x): Weight(frozen.get(id(x), x), variances.get(id(x)), kept[id(x)])
-            for x in call.all_parameters
-        }
-        certain = {id(weight.mean): weight for weight in weights.values() if weight.var is None}
-        uncertain = {key: Parameter(weight) for key, weight in weights.items() if weight.var is not None}
-        has_shortcut = is_fast and any(isinstance(x, RankOne) for x in variances.values())
-        shortcut = OneProduct(call.model, variances) if has_shortcut else None
-        rules = RULES | products.rules(products.Weights(certain, shortcut)) | REGISTERED
-        with torch.set_grad_enabled(is_fitting or call.wants_grad()):
-            inputs = {key: Gaussian(x.mean, x.var) for key, x in call.inputs.items()}
-            trace = MomentsTrace(call.model, uncertain, rules, frozen)
-            if scales is not None or variant != Variant():
-                trace.calibrate(variant, scales)
-            result = trace.run(call, inputs)
-            if isinstance(result, Tensor):
-                return Moments(result, torch.zeros_like(result, dtype=variance_dtype(result)))
-            result = shortcut.exact(result) if shortcut else result
-            # Rules pass tensors on where they can, so these may be the caller's or the posterior's own.
-            return Moments(result.mean.clone(), result.var.clone())
+def propagate(
+    call: Call,
+    variances: Mapping[int, Variance],
+    variant: Variant,
+    scales: Scales | None,
+    is_fast: bool,
+    kept: Kept,
+) -> Moments:
+    """`variances` are by the parameters' ids. With `Fitted` scales, the graph reaches those alone."""
+    is_fitting = isinstance(scales, Fitted)
+    frozen = {id(x): x.detach() for x in call.all_parameters} if is_fitting else {}
+    weights = {id(x): Weight(frozen.get(id(x), x), variances.get(id(x)), kept) for x in call.all_parameters}
+    certain = {id(weight.mean): weight for weight in weights.values() if weight.var is None}
+    uncertain = {key: Parameter(weight) for key, weight in weights.items() if weight.var is not None}
+    has_shortcut = is_fast and any(isinstance(x, RankOne) for x in variances.values())
+    shortcut = OneProduct(call.model, variances) if has_shortcut else None
+    rules = RULES | products.rules(products.Weights(certain, shortcut)) | REGISTERED
+    with torch.set_grad_enabled(is_fitting or call.wants_grad()):
+        inputs = {key: Gaussian(x.mean, x.var) for key, x in call.inputs.items()}
+        trace = MomentsTrace(call.model, uncertain, rules, frozen)
+        if scales is not None or variant != Variant():
+            trace.calibrate(variant, scales)
+        result = trace.run(call, inputs)
+        if isinstance(result, Tensor):
+            return Moments(result, torch.zeros_like(result, dtype=variance_dtype(result)))
+        result = shortcut.exact(result) if shortcut else result
+        # Rules pass tensors on where they can, so these may be the caller's or the posterior's own.
+        return Moments(result.mean.clone(), result.var.clone())

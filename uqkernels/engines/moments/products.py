@@ -8,13 +8,12 @@ import torch.nn.functional as F
 
 from uqkernels._core.precision import variance_dtype, without_autocast
 from uqkernels.backends.reference.attention import matmul_variance
-from uqkernels.backends.reference.linear import Convolve
 from uqkernels.engines.moments import lineage
 from uqkernels.engines.moments.attention import Softmax, attend
 from uqkernels.engines.moments.gaussian import Gaussian, Operand, lineage_of, squared_mean_of, var_of
 from uqkernels.engines.moments.one_product import OneProduct
 from uqkernels.engines.moments.weights import Parameter
-from uqkernels.ops.product import Weight
+from uqkernels.ops.product import Convolution, Weight
 from uqkernels.ops.variances import RankOne, rows_of
 from uqkernels.tracing.errors import Refusal
 from uqkernels.tracing.tables import by_spelling
@@ -60,13 +59,11 @@ def convolution(
     **kwargs: Any,
 ) -> Gaussian:
     check_independent(input, weight)
-    return _layer(
-        weights, input, _weight(weights, weight), bias, lambda x, w, b: func(x, w, b, *args, **kwargs)
-    )
+    return _layer(weights, input, _weight(weights, weight), bias, Convolution(func, args, kwargs))
 
 
 def _layer(
-    weights: Weights, input: Operand, weight: Weight, bias: Any, convolve: Convolve | None = None
+    weights: Weights, input: Operand, weight: Weight, bias: Any, convolve: Convolution | None = None
 ) -> Gaussian:
     def exactly() -> Gaussian:
         x = mean_of(input), var_of(input), functools.partial(squared_mean_of, input)

@@ -7,10 +7,7 @@ from uqkernels.engines.moments import lineage
 from uqkernels.engines.moments.gaussian import Gaussian
 from uqkernels.ops.product import Weight
 from uqkernels.ops.variances import RankOne, expanded
-from uqkernels.tracing.shapes import Move
-from uqkernels.tracing.tables import getters, spellings
-
-_TRANSPOSES = frozenset(getters("T mT") + spellings("t"))
+from uqkernels.tracing.shapes import TRANSPOSES, Move
 
 
 class Parameter(Gaussian):
@@ -36,7 +33,7 @@ class Parameter(Gaussian):
 
     def moved(self, move: Move) -> "Parameter | None":
         """The result of `move` if it is this matrix's transpose, as in x @ W.T."""
-        if move.func not in _TRANSPOSES or self.mean.dim() != 2:
+        if move.func not in TRANSPOSES or self.mean.dim() != 2:
             return None
         links = lineage.moved(move, [self.lineage], [self.mean.shape])
         return Parameter(self.weight.transpose(), links)

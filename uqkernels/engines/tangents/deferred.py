@@ -12,7 +12,7 @@ from torch import Tensor
 from uqkernels._core.trees import find, replace
 from uqkernels.engines.tangents.dual import Dual, LazyDual
 
-_LARGEST = 1 << 26
+_LARGEST = 1 << 24
 # A block's own widening layer stays below this, and would be computed again for each use.
 _WIDE = 8
 

@@ -21,9 +21,10 @@ from uqkernels.engines.linearization import (
 from uqkernels.engines.tangents import fused, lookups, products
 from uqkernels.engines.tangents.deferred import deferring
 from uqkernels.engines.tangents.dual import Dual, count_of, tangent_or_zeros
+from uqkernels.engines.tangents.signed import Signed
 from uqkernels.tracing.call import Call
 from uqkernels.tracing.errors import Refusal
-from uqkernels.tracing.shapes import Move
+from uqkernels.tracing.shapes import TRANSPOSES, Move
 from uqkernels.tracing.tables import CASTS, spellings
 from uqkernels.tracing.trace import cast_rule, mean_of
 
@@ -37,6 +38,8 @@ def _moved(move: Move, operands: Sequence[Any]) -> Any:
     mean = move(*map(mean_of, operands))
     if (gathered := lookups.moved(move, operands, mean)) is not None:
         return gathered
+    if isinstance(operands[0], Signed) and operands[0].mean.dim() == 2 and move.func in TRANSPOSES:
+        return operands[0].transposed(mean)
     if move.func in IDENTITIES:
         return Dual(mean, operands[0].tangent)
     count = count_of(*operands)

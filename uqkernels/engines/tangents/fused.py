@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from uqkernels._core.precision import product_dtype
+from uqkernels.engines.tangents.chains import Chained
 from uqkernels.engines.tangents.dual import Dual, aligned, count_of, tangent_of, tangent_or_zeros
 from uqkernels.engines.tangents.lookups import Gathered
 from uqkernels.ops import jvp
@@ -20,6 +21,9 @@ def _activation(op: Callable) -> Callable:
     def rule(input: Dual, inplace: bool = False, **options: Any) -> Dual:
         if has_tensor(options):
             return NotImplemented
+        if isinstance(input, Chained) and input.takes_slope:
+            mean, slopes = op(input.mean, torch.ones_like(input.mean)[None], **options)
+            return input.activated(mean, slopes[0])
         tangent, pending = input.parts()
         return Dual(*op(input.mean, tangent, **options, bias_dot=pending))
 

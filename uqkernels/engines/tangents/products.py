@@ -7,9 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from uqkernels.engines.tangents import deferred
+from uqkernels._core.precision import without_autocast
+from uqkernels.engines.tangents import chains, deferred
 from uqkernels.engines.tangents.dual import Dual, aligned, broadcast, count_of, tangent_of
+from uqkernels.engines.tangents.signed import Signed
 from uqkernels.ops.product import Weight
+from uqkernels.ops.signs import RANK, LowRank
 from uqkernels.tracing.errors import Refusal
 from uqkernels.tracing.tables import by_spelling
 from uqkernels.tracing.trace import mean_of
@@ -21,6 +24,8 @@ def linear(input: Any, weight: Any, bias: Any = None) -> Dual:
     mean = F.linear(mean_of(input), mean_of(weight), mean_of(bias))
     if not isinstance(input, Dual) and not isinstance(weight, Dual):
         return Dual(mean, bias.tangent)
+    if (chained := chains.linear(mean, input, weight, bias)) is not None:
+        return chained
 
     def rule(x: Any, w: Any, b: Any) -> Dual:
         return Dual(mean, _times_matrix(mean, x, w, False), tangent_of(b))
@@ -40,6 +45,14 @@ def matmul(input: Any, other: Any) -> Dual:
 def _times_matrix(mean: Tensor, input: Any, weight: Any, transposed: bool) -> Tensor:
     """The tangents of `mean` = input @ W.T, in one new buffer. `weight` is W, or W.T if `transposed`."""
     count, rows, width = count_of(input, weight), mean.shape[:-1].numel(), mean_of(input).shape[-1]
+    if isinstance(weight, Signed):
+        x_dot = input.tangent.reshape(count, rows, width).to(mean.dtype) if isinstance(input, Dual) else None
+        noise, matrix = weight.noise(), Weight(weight.mean, is_transposed=transposed)
+        with without_autocast(mean.device):
+            out = (noise.transpose() if transposed else noise).tangents(
+                mean_of(input).reshape(rows, width), x_dot, matrix
+            )
+        return out.to(mean.dtype).view(count, *mean.shape)
     if isinstance(input, Dual):
         x_dot = input.tangent.reshape(count * rows, width).to(mean.dtype)
         out = Weight(mean_of(weight), is_transposed=transposed).times(x_dot).view(count, rows, mean.shape[-1])
@@ -68,13 +81,33 @@ def _bilinear(func: Callable, a: Any, b: Any, mean: Tensor | None = None) -> Dua
     return Dual(mean, out)
 
 
+def _with_low_rank(convolve: Callable, input: Any, weight: Tensor, noise: LowRank, mean: Tensor) -> Dual:
+    """One convolution with the columns of all draws, whose few channels are then mixed for each."""
+    filters = noise.right.reshape(-1, *weight.shape[1:]).to(mean.dtype)
+    shares = (
+        convolve(mean_of(input).to(mean.dtype), filters).flatten(2).unflatten(1, (-1, RANK)).transpose(0, 1)
+    )
+    out = (noise.left.mT[:, None].to(mean.dtype) @ shares).view(-1, *mean.shape)
+    return Dual(
+        mean, out.add_(_bilinear(convolve, input, weight, mean).tangent) if isinstance(input, Dual) else out
+    )
+
+
 def _convolution(func: Callable, dims: int) -> Callable:
     def rule(input: Any, weight: Any, bias: Any = None, *args: Any, **kwargs: Any) -> Dual:
         mean = func(mean_of(input), mean_of(weight), mean_of(bias), *args, **kwargs)
         bias_dot = bias.tangent[(..., *[None] * dims)] if isinstance(bias, Dual) else None
         if bias_dot is not None and not isinstance(input, Dual) and not isinstance(weight, Dual):
             return Dual(mean, bias_dot)
-        out = _bilinear(lambda x, w: func(x, w, None, *args, **kwargs), input, weight, mean)
+
+        def convolve(x: Tensor, w: Tensor) -> Tensor:
+            return func(x, w, None, *args, **kwargs)
+
+        is_whole = mean.dim() == dims + 2 and mean_of(input).shape[1] == mean_of(weight).shape[1]
+        if is_whole and isinstance(weight, Signed) and isinstance(noise := weight.noise(), LowRank):
+            out = _with_low_rank(convolve, input, weight.mean, noise, mean)
+        else:
+            out = _bilinear(convolve, input, weight, mean)
         if bias_dot is not None:
             out.tangent.add_(aligned(bias_dot, mean))
         return out

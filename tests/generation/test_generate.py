@@ -10,40 +10,19 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.engines.zoo import Net, everywhere
-from uqkernels import baselines
-from uqkernels.generation import generate
+from tests.generation.models import IDS, MASK, language_model, transformers, with_encoder
+from uqkernels import baselines, generate
 from uqkernels.posteriors.diagonal import DiagonalPosterior
 from uqkernels.posteriors.linearized import LinearizedPosterior
 from uqkernels.predictor import Predictor
 from uqkernels.tracing.errors import UnsupportedOpError
 
-transformers = pytest.importorskip("transformers")
-
-IDS = torch.tensor([[5, 7, 3, 9], [0, 0, 4, 8], [0, 6, 6, 1]])
-MASK = (IDS != 0).long()
 MEASURES = "probability", "logit_var", "entropy", "mutual_information"
 # "tangents" takes two passes a step for these.
 SAMPLES = {"moments": None, "adjoint": None, "tangents": 18, "mc": 3}
 EVERY_METHOD = pytest.mark.parametrize("method", ["moments", "tangents", "mc"])
 
 assert_close = functools.partial(torch.testing.assert_close, rtol=2e-4, atol=1e-6)
-
-
-@functools.cache
-def language_model(family="gpt2", attention="sdpa", vocabulary=13, layers=2):
-    sizes = {
-        "hidden_size": 8,
-        "num_attention_heads": 2,
-        "num_hidden_layers": layers,
-        "vocab_size": vocabulary,
-    }
-    sizes |= {"max_position_embeddings": 64, "initializer_range": 0.5, "tie_word_embeddings": False}
-    sizes |= {"pad_token_id": 0, "bos_token_id": None, "eos_token_id": None}
-    sizes |= {} if family == "gpt2" else {"intermediate_size": 12, "num_key_value_heads": 1}
-    sizes |= {"sliding_window": 3} if family == "mistral" else {}
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **sizes)
-    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
 
 
 def predictor(method, model=None, **options):
@@ -62,9 +41,86 @@ def test_cached_and_uncached_generation_agree(family, attention, method):
     # The padding's embedding is zero. If it is generated, a norm magnifies its noise, and float32's rounding.
     model.get_input_embeddings().weight.data[0] += torch.linspace(-0.5, 0.5, 8)
     p = predictor(method, model)
-    cached, uncached = (generate(p, IDS, MASK, max_new_tokens=3, use_cache=x) for x in (True, False))
-    assert cached.mutual_information.min() > 1e-4
-    assert_close(vars(cached), vars(uncached))
+    assert_all_ways_agree(p, IDS, MASK)
+
+
+def assert_all_ways_agree(p, *inputs):
+    """A streamer makes every method go a token at a time."""
+    steps = []
+    cached, uncached = (generate(p, *inputs, max_new_tokens=3, use_cache=x) for x in (True, False))
+    streamed = generate(p, *inputs, max_new_tokens=3, streamer=steps.append)
+    assert cached.mutual_information.nan_to_num(1).min() > 1e-6
+    assert_close([vars(cached), vars(streamed)], [vars(uncached)] * 2, equal_nan=True)
+    for name in "tokens", "mask", *MEASURES:
+        assert_close(torch.cat([getattr(x, name) for x in steps], 1), getattr(cached, name), equal_nan=True)
+    return cached
+
+
+@EVERY_METHOD
+@pytest.mark.parametrize("family", ["t5", "whisper", "mixtral"])
+def test_encoders_and_experts(family, method):
+    model, *inputs = (language_model(family), IDS, MASK) if family == "mixtral" else with_encoder(family)
+    posterior = DiagonalPosterior.relative(model, 0.05)
+    got = assert_all_ways_agree(Predictor(model, posterior, method, num_samples=SAMPLES[method]), *inputs)
+    if method == "tangents":
+        options = {"attention_mask": inputs[1], "max_new_tokens": 3, "return_dict_in_generate": True}
+        assert_close(got.sequences, model.generate(inputs[0], **options).sequences)
+    if family != "mixtral":
+        p = Predictor(model, posterior, method, num_samples=SAMPLES[method], output=lambda y: y.logits[:, -1])
+        own = {model.main_input_name: inputs[0][:1], "decoder_input_ids": got.sequences[:1, :-1]}
+        assert_close(got.logit_var[0, -1], p(**own, use_cache=False).var[0, got.tokens[0, -1]])
+
+
+def test_a_long_text_is_measured_in_several_passes(monkeypatch):
+    p = predictor("tangents", language_model("mistral"))
+    whole = generate(p, IDS, MASK, max_new_tokens=7)
+    monkeypatch.setattr(sys.modules[generate.__module__], "_TOKENS_PER_PASS", 9)
+    for use_cache in True, False:
+        assert_close(vars(generate(p, IDS, MASK, max_new_tokens=7, use_cache=use_cache)), vars(whole))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"repetition_penalty": 3.0},
+        {"no_repeat_ngram_size": 1, "suppress_tokens": [2]},
+        {"do_sample": True, "min_p": 0.2, "temperature": 3.0},
+        {"num_beams": 3, "eos_token_id": 4},
+    ],
+    ids=str,
+)
+def test_the_model_s_own_settings_apply_and_leave_the_measures_alone(settings):
+    model, greedy = (
+        copy.deepcopy(language_model("llama")),
+        generate(predictor("tangents", language_model("llama")), IDS, MASK, max_new_tokens=6),
+    )
+    as_arguments = generate(predictor("tangents", model), IDS, MASK, max_new_tokens=6, seed=3, **settings)
+    model.generation_config.update(**settings, max_new_tokens=6)
+    got = generate(predictor("tangents", model), IDS, MASK, seed=3)
+    torch.manual_seed(3)
+    assert_close(got.sequences, model.generate(IDS, attention_mask=MASK))
+    assert not torch.equal(got.sequences, greedy.sequences)
+    assert_close(vars(got), vars(as_arguments), equal_nan=True)
+    assert_close(got.entropy[:, 0], greedy.entropy[:, 0])
+
+
+def test_a_token_is_streamed_before_the_next_is_chosen():
+    model, events = copy.deepcopy(language_model()), []
+    model.lm_head.register_forward_hook(lambda *_: events.append("pass"))
+    p = Predictor(model, everywhere(model), num_samples=2)
+    generate(p, IDS, MASK, max_new_tokens=3, streamer=lambda _: events.append("token"))
+    assert events == ["pass", "token"] * 3
+
+
+def test_a_plain_module_samples_as_transformers_does():
+    model, options = language_model(), {"do_sample": True, "temperature": 2.0, "top_k": 7, "top_p": 0.8}
+    plain = Net(lambda m, ids: m.inner[0](ids).logits, inner=None).eval()
+    plain.inner = [model]  # In a list, it is no submodule.
+    got = generate(
+        Predictor(plain, method="moments"), IDS[:1], max_new_tokens=8, use_cache=False, seed=5, **options
+    )
+    torch.manual_seed(5)
+    assert_close(got.sequences, model.generate(IDS[:1], max_new_tokens=8, **options))
 
 
 @EVERY_METHOD
@@ -151,7 +207,7 @@ def python_calls(work):
 @EVERY_METHOD
 def test_every_step_takes_the_same_work_outside_attention(method):
     p = predictor(method, language_model("llama", "eager", layers=1))
-    runs = [functools.partial(generate, p, IDS, MASK, max_new_tokens=n) for n in (2, 5, 8)]
+    runs = [functools.partial(generate, p, IDS, MASK, max_new_tokens=n, streamer=id) for n in (2, 5, 8)]
     runs[0]()
     a, b, c = map(python_calls, runs)
     assert 0 < c - b <= 1.01 * (b - a)
@@ -258,6 +314,9 @@ def test_positions_reach_a_model_inside_a_wrapper():
         ({"temperature": 0.5}, "do_sample"),
         ({"do_sample": True, "temperature": 0}, "temperature"),
         ({"do_sample": True, "top_p": 0}, "top_p"),
+        ({"num_beams": 2}, "Pass num_beams=1"),
+        ({"streamer": 3}, "function of a Generation"),
+        ({"token_type_ids": MASK}, "cannot pass token_type_ids"),
         ({"method": "adjoint"}, 'Use method="tangents"'),
     ],
 )

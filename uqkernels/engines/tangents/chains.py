@@ -1,0 +1,69 @@
+"""Small linear layers and their activations, whose tangents wait until something else reads them.
+
+One CPU kernel then takes a few rows through the whole chain, so no tangent between two layers reaches memory.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from uqkernels.backends.interface import DenseLayer
+from uqkernels.backends.selection import kernels
+from uqkernels.engines.tangents.dual import Dual, count_of, tangent_of
+from uqkernels.ops.fused import runs_natively
+from uqkernels.tracing.trace import mean_of
+
+# Up to this width, a layer's panels fit the first cache. Fewer rows would leave the vectors empty.
+_WIDEST, _FEWEST_ROWS = 256, 24
+
+
+class Chained(Dual):
+    """The result of `layers`, whose input has the tangents `x_dot`, or none."""
+
+    def __init__(self, mean: Tensor, count: int, x_dot: Tensor | None, layers: list[DenseLayer]) -> None:
+        self.mean, self.count, self._x_dot, self._layers = mean, count, x_dot, layers
+        self._is_continued = False
+
+    @property
+    def tangent(self) -> Tensor:
+        if self._layers:
+            cpu: Any = kernels("cpu")
+            out = self.mean.new_empty(self.count, *self.mean.shape)
+            cpu.dense_jvp(self._x_dot, self._layers, out.view(self.count, -1, out.shape[-1]))
+            self._x_dot, self._layers = out, []
+        assert self._x_dot is not None
+        return self._x_dot
+
+    def parts(self) -> tuple[Tensor, Tensor | None]:
+        return self.tangent, None
+
+    def continued(self) -> tuple[Tensor | None, list[DenseLayer]]:
+        """The chain so far, for its first reader. Each later one would compute it all again."""
+        was_continued, self._is_continued = self._is_continued, True
+        return (self.tangent, []) if was_continued else (self._x_dot, self._layers)
+
+    @property
+    def takes_slope(self) -> bool:
+        return bool(self._layers) and self._layers[-1].slope is None and not self._is_continued
+
+    def activated(self, mean: Tensor, slope: Tensor) -> "Chained":
+        x_dot, (*earlier, last) = self.continued()
+        return Chained(mean, self.count, x_dot, [*earlier, last._replace(slope=slope)])
+
+
+def linear(mean: Tensor, input: Any, weight: Any, bias: Any) -> Chained | None:
+    """`F.linear`, whose result is `mean`, if the kernel suits it."""
+    x, w = mean_of(input), mean_of(weight)
+    is_small = min(w.shape) > 0 and max(w.shape) <= _WIDEST and mean.numel() >= _FEWEST_ROWS * len(w)
+    if not is_small or any(t.dtype != torch.float32 for t in (mean, x, w)) or not runs_natively(mean, x, w):
+        return None
+    if isinstance(input, Chained):
+        x_dot, layers = input.continued()
+    else:
+        x_dot, layers = tangent_of(input), []
+    # The model may write to a certain tensor before the chain is read.
+    x, w = (t.mean if isinstance(t, Dual) else t.clone() for t in (input, weight))
+    weight_dot = tangent_of(weight)
+    layer = DenseLayer(w, weight_dot, tangent_of(bias), None if weight_dot is None else x, None)
+    return Chained(mean, count_of(input, weight, bias), x_dot, [*layers, layer])

@@ -1,0 +1,1 @@
+"""Language models: generating text with the uncertainty of each token, and scoring given answers."""

@@ -1,0 +1,94 @@
+"""The log-probability of given answers. It is one number, so one backward pass gives its variance."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from uqkernels._core.data import Batch, Data
+from uqkernels._core.labels import IGNORED, pretrained
+from uqkernels._core.precision import widened, without_autocast
+from uqkernels.engines.linearization import differentiating
+from uqkernels.estimators.base import Request
+from uqkernels.estimators.tangents import perturbations
+from uqkernels.generation.generate import checked_pipeline
+from uqkernels.generation.plan import arguments_of
+from uqkernels.jacobians.jacobian import Jacobian, jacobian_at
+from uqkernels.likelihoods import Classification
+from uqkernels.moments import Moments
+from uqkernels.predictor import Predictor
+from uqkernels.tracing.readout import Facts, Readout
+
+
+@differentiating()
+def score(
+    predictor: Predictor, input_ids: Tensor, attention_mask: Tensor | None = None, *, labels: Tensor
+) -> Moments:
+    """The model's log-probability of each example's labels, [B], and its variance in the linearized model.
+
+    A calibration's scale applies to the variance. The predictor's `output` is not used, and of its
+    method only the precision.
+
+    Args:
+        input_ids, attention_mask: [B, T], padded on either side. For a model with an encoder, its input.
+        labels: as the model's own loss takes them. For a causal model they are the ids, with −100 for the
+            prompt and the padding, and for a model with an encoder the answer's ids.
+    """
+    pipeline, model = checked_pipeline(predictor), predictor.model
+    if not pipeline.posterior.form.subspace.shapes:
+        raise ValueError("score needs a Predictor with a posterior")
+    if pipeline.calibration is not None and pipeline.estimator.has_layer_scales:
+        raise ValueError('score linearizes the model, so it cannot use a calibration for method="moments"')
+    readout = Readout(None, Classification.name, -1, Facts(), pipeline.readout.is_literal)
+    batch = _batch(model, input_ids, attention_mask, labels)
+    request = replace(pipeline, readout=readout).request(model, *batch)
+    with pipeline.estimator.rounding(request):
+        jacobian = jacobian_at(request.form.subspace, request.call)
+        with without_autocast(jacobian.mean.device):
+            total, gradient = _log_probability(jacobian.mean, batch.targets)
+            var = _variance(request, jacobian, gradient, pipeline.estimator.count)
+    return Moments(total, var.to(total) * (pipeline.calibration.scale if pipeline.calibration else 1))
+
+
+def _batch(model: nn.Module, inputs: Tensor, mask: Tensor | None, labels: Tensor) -> Batch:
+    """With the targets of each position."""
+    if not isinstance(labels, Tensor) or labels.dim() != 2 or labels.is_floating_point():
+        raise TypeError("labels must be a tensor of token ids, [B, T]")
+    kwargs: dict[str, Any] = {} if mask is None else {"attention_mask": mask}
+    if (inner := pretrained(model)) is None:
+        return Batch((inputs,), kwargs, F.pad(labels[:, 1:], (0, 1), value=IGNORED))
+    accepted = arguments_of(model)
+    if mask is not None and "position_ids" in accepted and not inner.config.is_encoder_decoder:
+        kwargs["position_ids"] = (mask.long().cumsum(1) - 1).clamp_min(0)  # As in `generate`.
+    batch = kwargs | {inner.main_input_name: inputs, "labels": labels}
+    if "use_cache" in accepted:
+        batch["use_cache"] = False
+    return next(Data([batch], model, distributed=False).batches())
+
+
+def _log_probability(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """The sum over each example's counted tokens, and its gradient in the logits."""
+    if logits.dim() != 3 or targets.shape != logits.shape[:2]:
+        raise ValueError(f"labels of shape {tuple(targets.shape)} do not fit logits of {tuple(logits.shape)}")
+    targets = Classification().targets(logits, targets)[..., None]
+    is_ignored, log_probs = targets == IGNORED, widened(logits).log_softmax(-1)
+    total = log_probs.gather(2, targets.clamp_min(0)).masked_fill_(is_ignored, 0).sum((1, 2))
+    gradient = (
+        log_probs.exp_().neg_().scatter_add_(2, targets.clamp_min(0), torch.ones_like(targets).to(total))
+    )
+    return total, gradient.masked_fill_(is_ignored, 0)
+
+
+def _variance(request: Request, jacobian: Jacobian, gradient: Tensor, count: int) -> Tensor:
+    if request.form.has_covariance:
+        jacobian.is_last_sweep = True
+        return request.form.covariance(jacobian, gradient[None])[:, 0, 0].clamp_min(0)
+    # A posterior that is known only through its draws takes them forward instead.
+    changes = [
+        (piece * gradient).sum((2, 3))
+        for parameters, inputs, some in perturbations(request.form, request.call, 0, count)
+        for _, piece in jacobian.tangents(parameters, inputs, some, repeats=True).pieces()
+    ]
+    return torch.cat(changes).square().mean(0)

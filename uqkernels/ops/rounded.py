@@ -1,0 +1,200 @@
+"""Products of rounded operands: bytes on a CPU, and bfloat16 on a GPU's tensor cores.
+
+Each gives None unless an estimator has allowed it, and it is faster than torch's own product.
+"""
+
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from uqkernels._core import torch_internals
+from uqkernels.backends import bfloat16
+from uqkernels.backends.selection import active_backend, kernels
+from uqkernels.ops.fused import is_observed, needs_grad
+from uqkernels.ops.kept import Kept
+
+# Below these, rounding the operands costs more than it saves: the rows, with a weight that is packed anew or
+# kept; the multiplications for each element that a row reads or writes; and all multiplications.
+_FEWEST_ROWS, _FEWEST_ROWS_IF_KEPT, _LEAST_REUSE, _LEAST_WORK = 256, 16, 56, 1 << 23
+_FEWEST_TOKENS = 16  # Or pixels, in one example.
+# Likewise the tokens of a Gram matrix, and the outputs of a convolution whose windows must be copied out.
+_FEWEST_GRAM_TOKENS, _FEWEST_CHANNELS = 512, 256
+
+
+class Derived(NamedTuple):
+    """A matrix that `make` forms from a weight and from a `source` that never changes, such as W² + S."""
+
+    name: str
+    source: Any
+    make: Callable[[], Tensor]
+
+
+class _Permission(threading.local):
+    kept: Kept | None = None
+    of_weights = True
+
+
+_permission = _Permission()
+
+
+@contextmanager
+def allowed(kept: Kept | None, of_weights: bool = True) -> Iterator[None]:
+    """In this thread, with a place for the packed weights. None forbids them.
+
+    Without `of_weights`, `times` declines, and only noise is rounded.
+    """
+    previous, _permission.kept, _permission.of_weights = (
+        (_permission.kept, _permission.of_weights),
+        kept,
+        of_weights,
+    )
+    try:
+        yield
+    finally:
+        _permission.kept, _permission.of_weights = previous
+
+
+def times(
+    x: Tensor,
+    matrix: Tensor,
+    *,
+    derived: Derived | None = None,
+    is_variance: bool = False,
+    out: Tensor | None = None,
+    low_rank: tuple[Tensor, Tensor] | None = None,
+) -> Tensor | None:
+    """x·matrix, from [..., K] and [K, N], added to a dense `out`.
+
+    Args:
+        derived: stands in for `matrix`, whose shape it has.
+        is_variance: whether the operands have no signs.
+        low_rank: [S, rows, 8] and [S, 8, N], whose product is added too. Then x is [S, rows, K].
+    """
+    backend = _permission.of_weights and backend_for(x, matrix)
+    if not backend or not _is_large(x, matrix, _FEWEST_ROWS_IF_KEPT):
+        return None
+    name, source, make = derived or Derived("weight", None, lambda: matrix)
+
+    def pack() -> Any:
+        return backend.packed(make(), is_variance)
+
+    assert _permission.kept
+    weight = _permission.kept.get(matrix, (name, backend.format_name()), source, pack)
+    if weight is None and not _is_large(x, matrix, _FEWEST_ROWS):
+        return None
+    result = x.new_empty(*x.shape[:-1], matrix.shape[1]) if out is None else out
+    backend.product(x, pack() if weight is None else weight, result, adds=out is not None, low_rank=low_rank)
+    return result
+
+
+def convolution(
+    images: Tensor,
+    weight: Tensor,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    *,
+    is_variance: bool = False,
+    is_mirrored: bool = False,
+) -> Tensor | None:
+    """A convolution with no bias, whose window may be mirrored. Only a CPU has it."""
+    dims, backend = weight.dim() - 2, backend_for(images, weight)
+    if (
+        not backend
+        or backend is bfloat16
+        or groups != 1
+        or isinstance(padding, str)
+        or images.dim() != dims + 2
+    ):
+        return None
+    strides, pads, steps = (
+        [x] * dims if isinstance(x, int) else list(x) * (dims // len(x)) for x in (stride, padding, dilation)
+    )
+    window = weight.shape[2:]
+    spans = [step * (size - 1) + 1 for step, size in zip(steps, window, strict=True)]
+    pixels = [
+        (n + 2 * pad - span) // jump + 1
+        for n, pad, span, jump in zip(images.shape[2:], pads, spans, strides, strict=True)
+    ]
+    is_pointwise = {*window, *strides} == {1} and not any(pads)
+    if math.prod(pixels) < _FEWEST_TOKENS or (not is_pointwise and len(weight) < _FEWEST_CHANNELS):
+        return None
+    if not _is_worth(len(images) * math.prod(pixels), (weight[0].numel(), len(weight)), _FEWEST_ROWS):
+        return None
+    matrix = (
+        (weight.flip(list(range(-dims, 0))) if is_mirrored and window.numel() > 1 else weight).flatten(1).T
+    )
+    if is_pointwise and images.stride(1) == 1:
+        rows = times(images.movedim(1, -1), matrix, is_variance=is_variance)
+        return None if rows is None else rows.movedim(-1, 1)
+    out = images.new_empty(len(images), len(weight), *pixels)
+    patches = images if is_pointwise else _patches(images, spans, strides, pads, steps)
+    backend.mix_channels(patches, matrix, out.flatten(2), is_variance)
+    return out
+
+
+def covariance(grads: Tensor, inputs: Tensor, weight_var: Tensor, spans: Tensor | None) -> Tensor | None:
+    """As `gradient_covariance`."""
+    backend = backend_for(grads, weight_var, inputs)
+    if (
+        not backend
+        or not _is_large(grads, weight_var, _FEWEST_ROWS_IF_KEPT)
+        or grads.shape[2] < _FEWEST_TOKENS
+    ):
+        return None
+    return backend.covariance(grads, inputs, weight_var, spans)
+
+
+def gram(x: Tensor, weights: Tensor, spans: Tensor | None) -> Tensor | None:
+    """As `weighted_gram`, for weights that are not negative."""
+    backend = backend_for(x, weights)
+    if (
+        not backend
+        or spans is not None
+        or x.shape[1] < (_FEWEST_TOKENS if backend is bfloat16 else _FEWEST_GRAM_TOKENS)
+    ):
+        return None
+    return backend.gram(x, weights.sqrt())
+
+
+def backend_for(*tensors: Tensor) -> Any:
+    """The module that would round these operands, or None if they may not be rounded."""
+    # A recording would miss the kernel.
+    if (
+        _permission.kept is None
+        or is_observed(tensors)
+        or needs_grad(tensors)
+        or torch_internals.transform_active()
+    ):
+        return None
+    if all(map(bfloat16.serves, tensors)):
+        return bfloat16
+    if any(active_backend(x) != "cpu" for x in tensors):
+        return None
+    int8: Any = kernels("int8")
+    return int8 if int8.kernels() else None
+
+
+def _is_large(left: Tensor, matrix: Tensor, fewest_rows: int) -> bool:
+    return _is_worth(left.shape[:-1].numel(), matrix.shape, fewest_rows)
+
+
+def _is_worth(rows: int, shape: Sequence[int], fewest_rows: int) -> bool:
+    size = math.prod(shape)
+    return rows >= fewest_rows and rows * size >= _LEAST_WORK and size >= _LEAST_REUSE * sum(shape)
+
+
+def _patches(
+    images: Tensor, spans: Sequence[int], strides: Sequence[int], pads: Sequence[int], steps: Sequence[int]
+) -> Tensor:
+    """A view, [B, C, *window, *pixels]."""
+    x, dims = F.pad(images, [pad for pad in reversed(pads) for _ in range(2)]), len(spans)
+    for dim in range(dims):
+        x = x.unfold(2 + dim, spans[dim], strides[dim])[..., :: steps[dim]]
+    return x.movedim(list(range(2, 2 + dims)), list(range(-dims, 0)))
