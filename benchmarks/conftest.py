@@ -14,7 +14,7 @@ from benchmarks.harness import DEVICE
 
 OURS = "ours"
 # Contenders that do less than the job, and bound it from below.
-FLOORS = ("copy", "products", "torch's own", "one pass", "randn", "plain cell")
+FLOORS = ("copy", "products", "torch's own", "one pass", "randn", "plain cell", "model.generate")
 _MOST_ROUNDS = 200
 _LEAST_SECONDS = 2e-3
 _TABLES = defaultdict(dict)  # the cells, by table, case and contender

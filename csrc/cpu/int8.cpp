@@ -106,13 +106,13 @@ void multiply(uintptr_t left_address, uintptr_t right_address, Array out, bool a
           for (int c = 0; c < kStrip; c += 16) __builtin_prefetch(offset(corner, r * columns + c).data, 1, 2);
         }
         multiply_strips(left.strip(b % lefts, row), right.strip(b % rights, column), depth, count, tile);
-        for (int64_t r = 0; r < count; ++r) {
+        for (int64_t r = 0, draw = row / run; r < count; ++r) {
           const Array to = offset(corner, r * columns);
-          const int64_t draw = flips.data || shares.data ? (row + r) / run : 0;
+          if (row + r == (draw + 1) * run) ++draw;
           for_each_vector(all_float32(out), 0, width, [&](auto at) UQ_BODY {
             Lanes x = load(tile + r * kStrip + at.index);
             if (flips.data) x = x * at.load(floats(as_floats(flips) + draw * columns + column));
-            for (int64_t j = 0; shares.data && j < kInt8Rank; ++j) {
+            for (int j = 0; shares.data && j < kInt8Rank; ++j) {
               const float* loading = as_floats(loadings) + (draw * kInt8Rank + j) * columns + column;
               x = x + as_floats(shares)[(row + r) * kInt8Rank + j] * at.load(floats(loading));
             }

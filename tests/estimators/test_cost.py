@@ -37,9 +37,17 @@ def size(model):
 def test_memory_does_not_grow_as_samples_times_parameters(method):
     model, x = stack(1024, 5), torch.randn(2, 1024)
     posterior = DiagonalPosterior.relative(model, 0.1)
-    few, many = (Predictor(model, posterior, method, num_samples=count) for count in (8, 40))
+    few, many = (Predictor(model, posterior, method, num_samples=n, precision="full") for n in (8, 40))
     few, many = peak_bytes(lambda: few(x)), peak_bytes(lambda: many(x))
     assert many < 1.05 * few < 2 * size(model)
+
+
+@pytest.mark.parametrize("compress", [False, True])
+def test_sign_noise_draws_no_weight(compress):
+    model, x = stack(1024, 5), torch.randn(2, 1024)
+    posterior = DiagonalPosterior.relative(model, 0.1)
+    predictor = Predictor(model, posterior.compress() if compress else posterior, "tangents")
+    assert peak_bytes(lambda: predictor(x)) < model[0].weight.nbytes / 4
 
 
 @pytest.mark.parametrize("compress", [False, True])
@@ -75,7 +83,8 @@ def test_the_adjoint_frees_each_layer_as_it_passes():
     assert peak(12) - peak(4) < 8 * 2.1 * x.nbytes
 
 
-def test_chunks_bound_the_memory_of_batched_jvp():
+def test_chunks_bound_the_memory_of_batched_jvp(monkeypatch):
+    monkeypatch.setattr("uqkernels.engines.tangents.chains._WIDEST", 0)  # A chain would hold no tangents.
     model, x = stack(32, 2), torch.randn(1024, 32)
     tangents = {name: torch.randn(32, *x.shape) for name, x in model.named_parameters()}
     whole, chunked = (

@@ -72,7 +72,7 @@ def test_encoders_and_experts(family, method):
 
 
 def test_a_long_text_is_measured_in_several_passes(monkeypatch):
-    p = predictor("tangents", language_model("mistral"))
+    p = predictor("tangents", copy.deepcopy(language_model("mistral")).double())
     whole = generate(p, IDS, MASK, max_new_tokens=7)
     monkeypatch.setattr(sys.modules[generate.__module__], "_TOKENS_PER_PASS", 9)
     for use_cache in True, False:
@@ -114,7 +114,7 @@ def test_a_token_is_streamed_before_the_next_is_chosen():
 
 def test_a_plain_module_samples_as_transformers_does():
     model, options = language_model(), {"do_sample": True, "temperature": 2.0, "top_k": 7, "top_p": 0.8}
-    plain = Net(lambda m, ids: m.inner[0](ids).logits, inner=None).eval()
+    plain = Net(lambda m, ids: m.inner[0](ids).logits).eval()
     plain.inner = [model]  # In a list, it is no submodule.
     got = generate(
         Predictor(plain, method="moments"), IDS[:1], max_new_tokens=8, use_cache=False, seed=5, **options

@@ -1,4 +1,4 @@
-"""The CPU's kernels for chains of small layers and for attention's tangents, against torch.func in float64."""
+"""The CPU's kernels for the tangents of small layers and of attention, against torch.func in float64."""
 
 import copy
 

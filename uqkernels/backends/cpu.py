@@ -204,7 +204,7 @@ def attention_jvp(tensors: Sequence[Tensor | None], scale: float, is_causal: boo
 
 def dense_jvp(x_dot: Tensor | None, layers: Sequence[DenseLayer], y_dot: Tensor) -> None:
     """All float32. `y_dot` is [S, rows, outputs], and a first layer's input may have no tangents."""
-    table, pieces, size = [], [], 0
+    table, pieces, size = list[int](), [], 0
     for layer in layers:
         table += layer.weight.shape[::-1]
         for x in layer:

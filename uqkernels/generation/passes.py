@@ -6,13 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from uqkernels._core.labels import pretrained
 from uqkernels.engines.generation_caches import RollingCaches
 from uqkernels.generation.plan import Plan, arguments_of
 from uqkernels.likelihoods import Classification
 from uqkernels.pipeline import Pipeline
 from uqkernels.prediction.prediction import Prediction
-from uqkernels.tracing.readout import Facts, Readout
+from uqkernels.tracing.readout import Facts, Output, Readout
 from uqkernels.tracing.replica import replicate
+
+
+def for_tokens(pipeline: Pipeline, model: nn.Module, output: Output) -> Pipeline:
+    """The pipeline with `output` for its own, as logits over a vocabulary."""
+    is_literal, is_known = pipeline.readout.is_literal, pretrained(model) is not None
+    return replace(
+        pipeline, readout=Readout(output, Classification.name, -1, Facts(), is_literal, {}, is_known)
+    )
 
 
 class Passes:
@@ -27,8 +36,7 @@ class Passes:
         self._replica: nn.Module | None = None
         # A last layer's closed form reads its rows as they lie.
         self._is_flat = not pipeline.posterior.form.subspace.is_head
-        readout = Readout(self._last_logits, Classification.name, -1, Facts(), pipeline.readout.is_literal)
-        self._pipeline = replace(pipeline, readout=readout)
+        self._pipeline = for_tokens(pipeline, member, self._last_logits)
 
     def logits(self, sequences: Tensor) -> Tensor:
         """The model's own for the next token, [B, vocabulary]."""

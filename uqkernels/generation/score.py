@@ -1,25 +1,23 @@
 """The log-probability of given answers. It is one number, so one backward pass gives its variance."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from uqkernels._core.data import Batch, Data
-from uqkernels._core.labels import IGNORED, pretrained
+from uqkernels._core.data import Batch
+from uqkernels._core.labels import IGNORED, NextTokens, inputs_and_targets, pretrained
 from uqkernels._core.precision import widened, without_autocast
 from uqkernels.engines.linearization import differentiating
 from uqkernels.estimators.base import Request
 from uqkernels.estimators.tangents import perturbations
 from uqkernels.generation.generate import checked_pipeline
+from uqkernels.generation.passes import for_tokens
 from uqkernels.generation.plan import arguments_of
 from uqkernels.jacobians.jacobian import Jacobian, jacobian_at
 from uqkernels.likelihoods import Classification
 from uqkernels.moments import Moments
 from uqkernels.predictor import Predictor
-from uqkernels.tracing.readout import Facts, Readout
 
 
 @differentiating()
@@ -41,9 +39,8 @@ def score(
         raise ValueError("score needs a Predictor with a posterior")
     if pipeline.calibration is not None and pipeline.estimator.has_layer_scales:
         raise ValueError('score linearizes the model, so it cannot use a calibration for method="moments"')
-    readout = Readout(None, Classification.name, -1, Facts(), pipeline.readout.is_literal)
     batch = _batch(model, input_ids, attention_mask, labels)
-    request = replace(pipeline, readout=readout).request(model, *batch)
+    request = for_tokens(pipeline, model, None).request(model, *batch)
     with pipeline.estimator.rounding(request):
         jacobian = jacobian_at(request.form.subspace, request.call)
         with without_autocast(jacobian.mean.device):
@@ -56,16 +53,24 @@ def _batch(model: nn.Module, inputs: Tensor, mask: Tensor | None, labels: Tensor
     """With the targets of each position."""
     if not isinstance(labels, Tensor) or labels.dim() != 2 or labels.is_floating_point():
         raise TypeError("labels must be a tensor of token ids, [B, T]")
+    inner, accepted = pretrained(model), arguments_of(model)
     kwargs: dict[str, Any] = {} if mask is None else {"attention_mask": mask}
-    if (inner := pretrained(model)) is None:
-        return Batch((inputs,), kwargs, F.pad(labels[:, 1:], (0, 1), value=IGNORED))
-    accepted = arguments_of(model)
-    if mask is not None and "position_ids" in accepted and not inner.config.is_encoder_decoder:
+    kwargs |= {"use_cache": False} if "use_cache" in accepted else {}
+    if inner is not None and inner.config.is_encoder_decoder:
+        return Batch(
+            (), *inputs_and_targets(model, kwargs | {inner.main_input_name: inputs, "labels": labels})
+        )
+    if labels.shape != inputs.shape:
+        raise ValueError(
+            f"labels must have the shape of input_ids, {tuple(inputs.shape)}, got {tuple(labels.shape)}"
+        )
+    if mask is not None and "position_ids" in accepted:
         kwargs["position_ids"] = (mask.long().cumsum(1) - 1).clamp_min(0)  # As in `generate`.
-    batch = kwargs | {inner.main_input_name: inputs, "labels": labels}
-    if "use_cache" in accepted:
-        batch["use_cache"] = False
-    return next(Data([batch], model, distributed=False).batches())
+    next_tokens = NextTokens(model)
+    next_tokens.observe(kwargs | {"input_ids": inputs}, labels)
+    targets = next_tokens.targets(labels)
+    # Nothing is predicted from padding.
+    return Batch((inputs,), kwargs, targets if mask is None else targets.masked_fill(mask == 0, IGNORED))
 
 
 def _log_probability(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -17,17 +18,18 @@ from uqkernels.ops.linear import linear_moments, runs_fused
 from uqkernels.ops.variances import RankOne, Variance, as_matrix
 
 
-class Convolution(NamedTuple):
+@dataclass(frozen=True)
+class Convolution:
     """One of torch's, with the arguments that follow its bias."""
 
     func: Callable
     args: tuple
     kwargs: dict[str, Any]
 
-    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None, /) -> Tensor:
         return self.func(x, weight, bias, *self.args, **self.kwargs)
 
-    def of_variances(self, x: Tensor, weight: Tensor, bias: None) -> Tensor:
+    def of_variances(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         found = rounded.convolution(x, weight, *self.args, **self.kwargs, is_variance=True)
         return self(x, weight, bias) if found is None else found
 
@@ -97,7 +99,7 @@ class Weight(NamedTuple):
             squares = self.kept.get(self.mean, "squares", self.var, derive) if self.kept else None
             squares = derive() if squares is None else squares
             terms.append(Term(var, squares.T if self.is_transposed else squares))
-        return Moments(out, layer_variance(out, terms, offset, convolve and convolve.of_variances))
+        return Moments(out, layer_variance(out, terms, offset, convolve.of_variances if convolve else None))
 
     def _rounded_variance(self, terms: list[Term], var: Tensor | None) -> Tensor | None:
         """A linear layer's, if its products may be rounded. `terms` holds that of S, if there is one."""

@@ -40,7 +40,7 @@ class SoftmaxSummary:
         """From [S, R, C]. Each class is measured from its largest draw, which is finite if any is."""
         self = cls(top := widened(samples.amax(0)), temperature=temperature)
         self._add(
-            len(samples), len(samples), lambda rows: (deviations(widened(samples[:, rows]), top[rows]),)
+            len(samples), len(samples), lambda rows: (deviations(widened(samples[:, rows]), top[rows]), None)
         )
         return self
 
@@ -63,15 +63,15 @@ class SoftmaxSummary:
         with without_autocast(mean.device):
             tables, sampled = covariance.sampler(lambda size: normals(size).T)
 
-            def draws(rows: slice) -> tuple[Tensor]:
+            def draws(rows: slice) -> tuple[Tensor, None]:
                 noise = sampled(mean[rows] != -torch.inf, *(x[rows].to(like.dtype) for x in tables))
-                return (transposed(noise).transpose(0, 1),)
+                return transposed(noise).transpose(0, 1), None
 
             self._add(count, count, draws)
         return self
 
     def add(self, deviations: Tensor) -> None:
-        self._add(len(deviations), 1, lambda rows: (deviations.flatten(1, -2)[:, rows],))
+        self._add(len(deviations), 1, lambda rows: (deviations.flatten(1, -2)[:, rows], None))
 
     def statistic(self, name: str) -> Tensor:
         """One of those in `class_draws`, for each row."""
@@ -93,13 +93,13 @@ class SoftmaxSummary:
                 out[rows] = self._totals[rows, 0] / self.count - shift.sum(1)
         return out.clamp_min_(0)
 
-    def _add(self, count: int, formed: int, noise: Callable[[slice], tuple[Tensor, ...]]) -> None:
+    def _add(self, count: int, formed: int, noise: Callable[[slice], tuple[Tensor, Tensor | None]]) -> None:
         """`noise` gives some rows' draws, and any sd on them. It has `formed` so many for each element."""
         self.count += count
         for rows in self._pieces(formed):
             probs, squares, totals = softmax_sums(
                 self._log_q(rows), *noise(rows), scale=self._sd / self._temperature
-            )  # type: ignore[misc]
+            )
             self._sums[rows] += probs
             self._totals[rows] += totals
             if len(self._squares):
@@ -111,4 +111,6 @@ class SoftmaxSummary:
         return (slice(first, first + step) for first in range(0, len(self._mean), step))
 
     def _log_q(self, rows: slice) -> Tensor:
-        return (widened(self._mean[rows]) / self._temperature).log_softmax(1).clamp_min_(MASKED)
+        logits = widened(self._mean[rows]) / self._temperature
+        # Over a vocabulary, `log_softmax` loses a digit more of the sum.
+        return logits.sub_(logits.amax(1, True)).sub_(logits.exp().sum(1, True).log_()).clamp_min_(MASKED)

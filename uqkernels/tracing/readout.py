@@ -90,6 +90,7 @@ class Readout:
         fit: those of the posterior's fit, whose output must be this one. None for a fit's own readout.
         is_literal: takes the output for logits with the classes last, as an old calibration did.
         learned: the "class_dim" that targets have shown. For a fit, all of its `facts`.
+        is_known: whether the output is known to be logits with the classes last, without a search.
     """
 
     output: Output = None
@@ -98,6 +99,7 @@ class Readout:
     fit: Facts | None = None
     is_literal: bool = False
     learned: dict[str, Any] = field(default_factory=dict)
+    is_known: bool = False
     _findings: dict[Hashable, _Finding] = field(default_factory=dict, init=False)
     _endings: dict[Hashable, Ending | None] = field(default_factory=dict, init=False)
 
@@ -141,6 +143,7 @@ class Readout:
     ) -> tuple[Tensor, Reading]:
         """The output of one pass, `run`. Passes with the same `key` take the same way through the model."""
         result, found = None, self._findings.get(key) if self.likelihood else _Finding()
+        found = _Finding((-1,), True) if self.is_known else found
         if found is not None and not found.has_ending:
             output = _selected(self.output, run())
         else:

@@ -75,6 +75,9 @@ def _of_outer(outer: Outer, var: Variance, grams: InputGrams) -> Tensor:
             runs = parts(examples, count * tokens * (tokens + outputs) + tokens * (tokens + width))
             return torch.cat([by_grams(outer.of(run), var, grams) for run in runs])
         var = expanded(var)
+    if count == 1 and not var.is_contiguous():
+        # G's transpose has the same sum, and its variances lie in rows as they are stored.
+        return gradient_covariance(outer.inputs[None], outer.grads[0], var.T, outer.spans).to(var)
     return gradient_covariance(outer.grads, outer.inputs, var, outer.spans).to(var)
 
 

@@ -16,6 +16,8 @@ from uqkernels.tracing.trace import mean_of
 
 # Up to this width, a layer's panels fit the first cache. Fewer rows would leave the vectors empty.
 _WIDEST, _FEWEST_ROWS = 256, 24
+# A chain holds the operands of all its layers.
+_LONGEST = 4
 
 
 class Chained(Dual):
@@ -40,16 +42,16 @@ class Chained(Dual):
 
     def continued(self) -> tuple[Tensor | None, list[DenseLayer]]:
         """The chain so far, for its first reader. Each later one would compute it all again."""
-        was_continued, self._is_continued = self._is_continued, True
-        return (self.tangent, []) if was_continued else (self._x_dot, self._layers)
+        has_ended, self._is_continued = self._is_continued or len(self._layers) == _LONGEST, True
+        return (self.tangent, []) if has_ended else (self._x_dot, self._layers)
 
     @property
     def takes_slope(self) -> bool:
         return bool(self._layers) and self._layers[-1].slope is None and not self._is_continued
 
     def activated(self, mean: Tensor, slope: Tensor) -> "Chained":
-        x_dot, (*earlier, last) = self.continued()
-        return Chained(mean, self.count, x_dot, [*earlier, last._replace(slope=slope)])
+        (*earlier, last), self._is_continued = self._layers, True
+        return Chained(mean, self.count, self._x_dot, [*earlier, last._replace(slope=slope)])
 
 
 def linear(mean: Tensor, input: Any, weight: Any, bias: Any) -> Chained | None:
