@@ -24,7 +24,7 @@ def case(request):
 
 
 def of_noise(covariance):
-    root = covariance.noise(torch.eye(covariance.table.shape[1], dtype=torch.float64))
+    root = covariance.noise(covariance.root(), torch.eye(covariance.table.shape[1], dtype=torch.float64))
     return root @ root.mT
 
 

@@ -30,7 +30,7 @@ LAYERS = [
     {"estimators"},
     {"predictor", "pipeline", "calibration", "compiling"},
     {"baselines", "generation"},
-    {"audit", "metrics", "plots"},
+    {"audit", "metrics", "plots", "proofs"},
     {"__init__", "__main__"},
 ]
 

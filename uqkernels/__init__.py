@@ -1,6 +1,7 @@
 """Fused kernels that make uncertainty in neural networks cheap."""
 
 from uqkernels import baselines, metrics, nn, plots, reference
+from uqkernels import proofs as _proofs  # noqa: F401 (it enters the kernels' checks)
 from uqkernels.audit import Agreement, Audit, audit
 from uqkernels.backends.selection import active_backend, use_backend
 from uqkernels.calibration.result import Calibration

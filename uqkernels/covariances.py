@@ -13,8 +13,9 @@ from torch import Tensor
 
 from uqkernels._core import torch_internals
 from uqkernels._core.memory import parts
+from uqkernels._core.precision import in_float64
 
-# Tables with a row per decision, and the noise of some rows, from which of their outputs are live and those.
+# Tables with a row per decision, and the function from some of their rows to those rows' noise.
 Sampler = tuple[tuple[Tensor, ...], Callable[..., Tensor]]
 
 
@@ -28,7 +29,11 @@ class Covariance(ABC):
     def variances(self) -> Tensor:
         """[R, C]."""
 
-    def noise(self, normals: Tensor) -> Tensor:
+    def root(self) -> Tensor:
+        """The table's square root, of which `noise` takes some rows."""
+        return deviation(self.table)
+
+    def noise(self, root: Tensor, normals: Tensor) -> Tensor:
         """[R, C, S], from standard normal draws [table.shape[1], S] that all rows share."""
         raise NotImplementedError
 
@@ -36,10 +41,10 @@ class Covariance(ABC):
         """[R, K, K]: the covariance of each row's products with K directions, [R, K, C]."""
         raise NotImplementedError
 
-    def sampler(self, normals: Callable[[int], Tensor]) -> Sampler:
-        """`normals` gives S standard draws of any size."""
+    def sampler(self, normals: Callable[[int], Tensor], is_live: Tensor) -> Sampler:
+        """`normals` gives S standard draws of any size, and `is_live` is as for `where`."""
         draws = normals(self.table.shape[1])
-        return (self.table,), lambda is_live, table: replace(self, table=table).where(is_live).noise(draws)
+        return (self.where(is_live).root(),), lambda root: self.noise(root, draws)
 
     def to(self, like: Tensor) -> "Covariance":
         return type(self)(*(x.to(like) for x in vars(self).values()))
@@ -66,8 +71,8 @@ class Independent(Covariance):
     def variances(self) -> Tensor:
         return self.table
 
-    def noise(self, normals: Tensor) -> Tensor:
-        return deviation(self.table)[..., None] * normals
+    def noise(self, root: Tensor, normals: Tensor) -> Tensor:
+        return root[..., None] * normals
 
     def along(self, directions: Tensor) -> Tensor:
         return (directions * self.table[:, None]) @ directions.mT
@@ -93,8 +98,16 @@ class Blocks(Covariance):
         # Gram matrices and tied weights bring terms of both signs, which can round to below zero.
         return self.table.diagonal(dim1=1, dim2=2).clamp_min(0)
 
-    def noise(self, normals: Tensor) -> Tensor:
-        return _cholesky(self.table) @ normals
+    def root(self) -> Tensor:
+        return torch.cat(
+            [
+                _cholesky(self.table[part])
+                for part in parts(max(len(self.table), 1), self.table.shape[1] ** 2 // 4)
+            ]
+        )
+
+    def noise(self, root: Tensor, normals: Tensor) -> Tensor:
+        return root @ normals
 
     def select(self, rows: Tensor, chosen: Tensor) -> Covariance:
         return Blocks(self.table[rows[:, None, None], chosen[:, :, None], chosen[:, None]])
@@ -109,8 +122,8 @@ class Factors(Covariance):
     def variances(self) -> Tensor:
         return self.table @ self.loadings.square().T
 
-    def noise(self, normals: Tensor) -> Tensor:
-        return self.loadings @ (deviation(self.table)[..., None] * normals)
+    def noise(self, root: Tensor, normals: Tensor) -> Tensor:
+        return self.loadings @ (root[..., None] * normals)
 
     def along(self, directions: Tensor) -> Tensor:
         return Independent(self.table).along(directions @ self.loadings)
@@ -134,15 +147,20 @@ def deviation(var: Tensor) -> Tensor:
 
 def _cholesky(cov: Tensor) -> Tensor:
     """A factor with finite gradients, also where `cov` is singular or rounds to just below that."""
-    wide = cov.double()
+    wide = in_float64(cov)
     is_finite = wide.isfinite().flatten(1).all(1)[:, None, None]
-    eye = torch.eye(cov.shape[-1], dtype=wide.dtype, device=cov.device)
+    eye = torch.eye(cov.shape[-1], dtype=wide.dtype, device=wide.device)
     wide = wide.where(is_finite, eye)
     values = torch.linalg.eigvalsh(wide.detach())[..., None]
     lowest, highest = values[:, :1], values[:, -1:]
     shift = (1e-10 * highest - lowest).clamp(min=0)
     factor = torch.linalg.cholesky_ex((wide + shift * eye).where(highest > 0, eye)).L
-    return factor.where(highest > 0, 0).where(is_finite, math.nan).to(cov.dtype)
+    return (
+        factor.where(highest > 0, 0)
+        .where(is_finite, math.nan)
+        .to(cov.dtype)
+        .to(cov.device, non_blocking=not cov.is_cpu)
+    )
 
 
 # So that an exported program can return them.

@@ -60,18 +60,22 @@ class Templated(Covariance):
         bulk = self.bulk * (factor.flatten() if isinstance(factor, Tensor) else factor)
         return replace(self, table=scaled, bulk=bulk, head=tuple(x.times(factor) for x in self.head))
 
-    def sampler(self, normals: Callable[[int], Tensor]) -> Sampler:
+    def sampler(self, normals: Callable[[int], Tensor], is_live: Tensor) -> Sampler:
         """All rows share the template's draws, so that W multiplies them once."""
         sizes = [*self.weight.shape[::-1], self.table.shape[1], *(x.table.shape[1] for x in self.head)]
         features, classes, measured, *own = normals(sum(sizes)).split(sizes)
         shared = torch.addmm(self.ridge.sqrt() * classes, self.weight.to(classes), features)
 
-        def noise(
-            _: Tensor, table: Tensor, bulk: Tensor, directions: Tensor, images: Tensor, *head: Tensor
-        ) -> Tensor:
+        def noise(root: Tensor, bulk: Tensor, directions: Tensor, images: Tensor, *head: Tensor) -> Tensor:
             sd = deviation(bulk)[:, None, None]
-            along = Blocks(table).noise(measured) - sd * (directions @ shared)
-            terms = (replace(x, table=y).noise(z) for x, y, z in zip(self.head, head, own, strict=True))
+            along = root @ measured - sd * (directions @ shared)
+            terms = (x.noise(y, z) for x, y, z in zip(self.head, head, own, strict=True))
             return sum(terms, (sd * shared).baddbmm_(images.mT, along))
 
-        return (self.table, self.bulk, self.directions, self.images, *(x.table for x in self.head)), noise
+        return (
+            Blocks(self.table).root(),
+            self.bulk,
+            self.directions,
+            self.images,
+            *(x.root() for x in self.head),
+        ), noise

@@ -103,8 +103,8 @@ def test_it_is_the_whole_truth_where_the_features_noise_is_the_same_in_all_direc
 def test_the_draws_have_the_covariance_that_is_reported(kind):
     model = mlp(40)
     factors = uq.Predictor(model, fitted(kind, model), directions=3)(inputs()).factors.times(2.0)
-    tables, noise = factors.sampler(lambda size: torch.eye(size, dtype=torch.float64))
-    assert_close((root := noise(None, *tables)) @ root.mT, factors.whole())
+    tables, noise = factors.sampler(lambda size: torch.eye(size, dtype=torch.float64), None)
+    assert_close((root := noise(*tables)) @ root.mT, factors.whole())
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampl
 from tqdm.auto import tqdm
 
 from uqkernels._core.labels import TARGET_KEYS, NextTokens, inputs_and_targets, keywords_of, without_targets
+from uqkernels._core.precision import has_float64
 from uqkernels._core.torch_internals import leaves, map_leaves
 from uqkernels.moments import Moments
 
@@ -43,7 +44,10 @@ class Batch(NamedTuple):
             if id(x) not in copies and isinstance(x, Moments):
                 copies[id(x)] = Moments(*map(copy, x))
             elif id(x) not in copies and isinstance(x, Tensor):
-                copies[id(x)] = x.to(device, copy=not isinstance(x, nn.Parameter))
+                is_narrowed = device and x.dtype == torch.float64 and not has_float64(device)
+                copies[id(x)] = (x.float() if is_narrowed else x).to(
+                    device, copy=not isinstance(x, nn.Parameter)
+                )
             return copies.get(id(x), x)
 
         return Batch(*map_leaves(copy, tuple(self), Moments))

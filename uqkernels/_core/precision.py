@@ -2,14 +2,36 @@
 
 import functools
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from uqkernels._core.locks import ForkSafeLock
 
 
 def widened(x: Tensor) -> Tensor:
     """Half types compute in float32."""
     return x if x.dtype == torch.float64 else x.float()
+
+
+@functools.cache
+def has_float64(device: torch.device) -> bool:
+    """Apple's GPUs have none."""
+    try:
+        torch.empty(1, dtype=torch.float64, device=device)
+    except TypeError:
+        return False
+    return True
+
+
+def float64_device(device: torch.device) -> torch.device:
+    return device if has_float64(device) else torch.device("cpu")
+
+
+def in_float64(x: Tensor) -> Tensor:
+    """On the host, if its own device has none."""
+    return x.double() if x.is_cpu else x.to(float64_device(x.device)).double()
 
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
@@ -43,3 +65,37 @@ def result_var_dtype(mean: Tensor, *variances: Tensor | None) -> torch.dtype:
     if under_autocast(mean.device):
         dtypes.append(torch.float32)
     return functools.reduce(torch.promote_types, dtypes)
+
+
+class _ExactConvolutions:
+    """Keeps cuDNN from TensorFloat-32, its default, which gives a variance an error of 2e-4.
+
+    The setting is the whole process's, so the first thread to enter changes it and the last one restores it.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._before = ForkSafeLock(), 0, ""
+
+    def __enter__(self) -> None:
+        conv: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+        with self._lock:
+            if not self._users:
+                self._before, conv.fp32_precision = conv.fp32_precision, "ieee"
+            self._users += 1
+
+    def __exit__(self, *exception: object) -> None:
+        conv: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                conv.fp32_precision = self._before
+
+
+_EXACT_CONVOLUTIONS = _ExactConvolutions()
+
+
+def exact_convolutions(device: torch.device) -> AbstractContextManager:
+    """A context in which float32 convolutions keep all their digits. A compiled program follows torch."""
+    return (
+        _EXACT_CONVOLUTIONS if device.type == "cuda" and not torch.compiler.is_compiling() else nullcontext()
+    )

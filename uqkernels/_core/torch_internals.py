@@ -87,6 +87,25 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+@contextmanager
+def handed_to_autograd(key: str, value: str) -> Iterator[None]:
+    """Stores a value where autograd's own threads, which run a GPU's backward pass, inherit it."""
+    previous = from_caller(key)
+    torch._C._stash_obj_in_tls(key, value)
+    try:
+        yield
+    finally:
+        # An object that is left there would be freed without the GIL when its thread ends.
+        if previous is None and hasattr(torch._C, "_remove_obj_from_tls"):
+            torch._C._remove_obj_from_tls(key)
+        else:
+            torch._C._stash_obj_in_tls(key, previous)
+
+
+def from_caller(key: str) -> str | None:
+    return torch._C._get_obj_in_tls(key) if torch._C._is_key_in_tls(key) else None
+
+
 def below_autograd() -> AbstractContextManager[None]:
     """A context in which calling a library op skips its autograd kernel."""
     return torch._C._AutoDispatchBelowAutograd()

@@ -6,11 +6,11 @@ import os
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 
-from uqkernels._core.torch_internals import constant_when_compiled
+from uqkernels._core.torch_internals import constant_when_compiled, from_caller, handed_to_autograd
 from uqkernels.backends.interface import Backend
 
 NAMES = ("cpu", "triton", "cuda", "reference")
@@ -28,7 +28,12 @@ class _Request(threading.local):
         self.name = os.environ.get("UQKERNELS_BACKEND") or "auto"
 
 
-request = _Request()
+_request, _KEY = _Request(), "uqkernels.backend"
+
+
+def requested() -> str:
+    """The forced backend, or "auto". A checkpoint's replay takes that of the thread that waits for it."""
+    return _request.name if torch.compiler.is_compiling() else from_caller(_KEY) or _request.name
 
 
 @functools.cache
@@ -51,17 +56,17 @@ def obstacle(name: str, device_type: str) -> str | None:
 
 
 @functools.cache
-def _choose(requested: str, device_type: str, dtype: torch.dtype) -> str:
-    if requested not in (*NAMES, "auto"):
-        raise ValueError(f"UQKERNELS_BACKEND must be one of {NAMES}, not {requested!r}")
-    if requested == "reference" or device_type == "meta":
+def _choose(name: str, device_type: str, dtype: torch.dtype) -> str:
+    if name not in (*NAMES, "auto"):
+        raise ValueError(f"UQKERNELS_BACKEND must be one of {NAMES}, not {name!r}")
+    if name == "reference" or device_type == "meta":
         return "reference"
-    if requested == "auto":
+    if name == "auto":
         return "reference" if dtype == torch.float64 else _automatic(device_type)
-    reason = "it has no float64 kernels." if dtype == torch.float64 else obstacle(requested, device_type)
+    reason = "it has no float64 kernels." if dtype == torch.float64 else obstacle(name, device_type)
     if reason:
-        raise RuntimeError(f"The {requested!r} backend was forced, but {reason}")
-    return requested
+        raise RuntimeError(f"The {name!r} backend was forced, but {reason}")
+    return name
 
 
 @functools.cache
@@ -76,13 +81,13 @@ def _automatic(device_type: str) -> str:
 
 
 @constant_when_compiled
-def choose(requested: str, device_type: str, dtype: torch.dtype) -> str:
-    return _choose(requested, device_type, dtype)
+def choose(name: str, device_type: str, dtype: torch.dtype) -> str:
+    return _choose(name, device_type, dtype)
 
 
 def active_backend(tensor: torch.Tensor) -> str:
     """The name of the backend that a call on this tensor would use."""
-    return choose(request.name, "cpu" if tensor.is_cpu else tensor.device.type, tensor.dtype)
+    return choose(requested(), "cpu" if tensor.is_cpu else tensor.device.type, tensor.dtype)
 
 
 @contextmanager
@@ -90,8 +95,9 @@ def use_backend(name: str) -> Iterator[None]:
     """Force "cpu", "triton", "cuda" or "reference" in this thread. An op that it cannot run then raises."""
     if name not in NAMES:
         raise ValueError(f"name must be one of {NAMES}, not {name!r}")
-    previous, request.name = request.name, name
+    previous, _request.name = _request.name, name
     try:
-        yield
+        with nullcontext() if torch.compiler.is_compiling() else handed_to_autograd(_KEY, name):
+            yield
     finally:
-        request.name = previous
+        _request.name = previous

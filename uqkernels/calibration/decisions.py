@@ -154,7 +154,7 @@ class Sample:
         self.columns.add(counted.shape[1])
         if self._likelihood.couples_outputs:
             size = max(size, self._priors * min(mean.shape[-1], tails.TOP + tails.BINS) ** 2)
-        lots = torch.rand(len(rows), generator=self._lots, dtype=torch.float64, device="cpu").to(mean.device)
+        lots = torch.rand(len(rows), generator=self._lots, dtype=torch.float64, device="cpu")
         # A wide row is never too large to be kept a few dozen times.
         size = min(size, _BUDGET >> 6)
         while self._size + size * int((lots < self._share).sum()) > _BUDGET / self._data.ranks:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from uqkernels._core.data import Batch, Data
+from uqkernels._core.precision import in_float64
 from uqkernels._core.torch_internals import leaves
 from uqkernels.calibration.decisions import Sample, Selection, Targets
 from uqkernels.calibration.search import PRIOR_FACTORS
@@ -97,9 +98,7 @@ class HeldOut:
                 self.sample.add(*selection.decisions(family))
             if with_plain and mean.numel():
                 plain = estimator.plain(request, mean)
-                self.totals[1] -= float(
-                    self._likelihood.log_prob(plain, targets.values).sum(dtype=torch.float64)
-                )
+                self.totals[1] -= float(in_float64(self._likelihood.log_prob(plain, targets.values)).sum())
                 if len((own := selection if plain is mean else self.plain.select(plain, targets)).rows):
                     self.plain.add(*own.decisions(None))
         examples = mean.shape[:1].numel()

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from uqkernels._core.data import Data
+from uqkernels._core.precision import has_float64, in_float64
 from uqkernels.calibration.descent import Point, descend
 from uqkernels.calibration.held_out import HeldOut
 from uqkernels.calibration.search import PRIOR_WIDTH, Search, penalty
@@ -38,7 +39,7 @@ def fit_layers(
             logs.new_zeros(1 + len(logs)),
         )
         for batch in data.batches():
-            scales = logs.exp().to(data.device)
+            scales = (logs.exp() if has_float64(data.device) else logs.exp().float()).to(data.device)
             kept = held_out.add(
                 batch, Fitted(zip(sites, scales[outputs:].unbind(), strict=True)), with_plain=False
             )
@@ -48,7 +49,7 @@ def fit_layers(
             found = predictive(
                 likelihood.name, estimate, search.noise_var(logs[:outputs]), pipeline.estimator.seed
             )
-            nll = -found.log_likelihood(targets)[kept.is_seen].sum(dtype=torch.float64)
+            nll = -in_float64(found.log_likelihood(targets)[kept.is_seen]).sum()
             sums[0] += nll.item()
             sums[1:] += torch.autograd.grad(nll, logs)[0]
         progress.update()

@@ -255,11 +255,8 @@ class Search:
                 results.append((Estimate(mean, covariance.variances(), factors=covariance), None, 0.0))
                 continue
             if not is_sampled:
-                noise = (
-                    covariance.where(is_live)
-                    .noise(standard_normals(_DRAWS, x.mean.shape[1], self._seed).to(mean))
-                    .mT
-                )
+                normals = standard_normals(_DRAWS, x.mean.shape[1], self._seed).to(mean)
+                noise = covariance.noise(covariance.where(is_live).root(), normals).mT
             noise = noise.transpose(0, 1)
             if x.tail.numel():
                 noise, tail_var = tails.centred(x.mean, noise)

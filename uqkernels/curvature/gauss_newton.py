@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from uqkernels._core.locks import cached_property
+from uqkernels._core.precision import in_float64
 from uqkernels.curvature.linear_model import LinearBatch
 from uqkernels.curvature.passes import Passes
 from uqkernels.engines.tangents.dual import SAMPLES_PER_PASS
@@ -33,7 +34,7 @@ class GaussNewton:
     @cached_property
     def squared_norm(self) -> float:
         chunks = (chunk for x in self.parameters.values() for chunk in x.flatten().split(1 << 20))
-        return sum(float(chunk.double().square().sum()) for chunk in chunks)
+        return sum(float(in_float64(chunk).square().sum()) for chunk in chunks)
 
     def add_product(self, batch: LinearBatch, vectors: Tensor, out: Tensor) -> None:
         """Adds this batch's JᵀΛJ times each vector to `out`."""

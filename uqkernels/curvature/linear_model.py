@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from uqkernels._core.data import Batch
-from uqkernels._core.precision import widened
+from uqkernels._core.precision import float64_device, widened
+from uqkernels.jacobians.hosted import beside_float64
 from uqkernels.jacobians.jacobian import Head, Jacobian, jacobian_at
 from uqkernels.jacobians.subspace import Subspace
 from uqkernels.likelihoods import HessianRoot, Likelihood
@@ -55,33 +56,40 @@ class _Repeatable(Call):
 
 
 class LinearModel:
-    """The only part of a fit that runs the model. `vary` says which parameters it is linear in."""
+    """The only part of a fit that runs the model. `vary` says which parameters it is linear in.
+
+    The algebra runs on `device`: the model's own if that has float64, and otherwise the host.
+    """
 
     def __init__(
         self, model: nn.Module, readout: Readout, likelihood: Likelihood, noise: Tensor | None, device: Any
     ) -> None:
         self._model, self.readout, self.likelihood = model, readout, likelihood
-        self.device: torch.device = device or torch.device("cpu")
+        self._own_device: torch.device = device or torch.device("cpu")
+        self.device = float64_device(self._own_device)
         self._noise = self._given_noise = None if noise is None else noise.to(self.device)
         self.ratios: Tensor | None = None
-        self._autocast = torch.autocast(self.device.type, enabled=torch.is_autocast_enabled(self.device.type))
+        self._autocast = torch.autocast(
+            kind := self._own_device.type, enabled=torch.is_autocast_enabled(kind)
+        )
 
     def vary(self, subspace: Subspace) -> None:
         self.subspace, self.parameters = subspace, subspace.parameters(self._model)
 
     def call(self, batch: Batch) -> Call:
+        batch = batch if self.device == self._own_device else batch.copied(self._own_device)
         return _Repeatable(self._model, batch, self.readout, self._autocast)
 
     def at(self, batch: Batch, place: int, call: Call | None = None, head: Head | None = None) -> LinearBatch:
         """`head` is the batch's Jacobian, if a pass of its `call` has found that already."""
         call = call or self.call(batch)
         call.parameters = self.parameters
-        jacobian = head or jacobian_at(self.subspace, call)
+        jacobian = beside_float64(head or jacobian_at(self.subspace, call))
         if jacobian.mean.dim() == 0:
             raise ValueError(
                 "the output needs a first dimension for the examples. Does the model squeeze it?"
             )
-        targets = self.likelihood.targets(jacobian.mean, call.targets(batch.targets))
+        targets = self.likelihood.targets(jacobian.mean, call.targets(batch.targets).to(self.device))
         self._noise = call.reading.noise_with_classes_last(self._given_noise)
         return LinearBatch(jacobian, targets, self.root(jacobian.mean, targets), batch, place)
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from uqkernels._core.precision import widened, without_autocast
+from uqkernels._core.precision import has_float64, widened, without_autocast
 from uqkernels.covariances import Covariance
 from uqkernels.estimators.adjoint import Adjoint
 from uqkernels.estimators.base import Family, Request
@@ -89,7 +89,9 @@ class Margin(Adjoint):
         """A head has its closed form, and a model may give "auto" another output than in its first call."""
         if isinstance(jacobian, Head) or examples_and_outputs(jacobian.mean)[1] <= self.count:
             return super()._estimate(request, jacobian)
-        return Tangents(self.num_samples, None, self.seed, self.default_samples).estimate(request)
+        return Tangents(
+            self.num_samples, None, self.seed, self.default_samples, precision=self.precision
+        ).estimate(request)
 
 
 class _Measured(NamedTuple):
@@ -177,7 +179,8 @@ def _directions(logits: Tensor, count: int, seed: int) -> Tensor:
 
 def _orthonormal(directions: Tensor, weight: Tensor, ridge: Tensor) -> tuple[Tensor, Tensor]:
     """Gram-Schmidt under the template T, and the result times T. A dependent direction becomes zero."""
-    pairs = torch.stack([directions, (directions @ weight) @ weight.T + ridge * directions]).double()
+    pairs = torch.stack([directions, (directions @ weight) @ weight.T + ridge * directions])
+    pairs = pairs.double() if has_float64(pairs.device) else pairs
     before = torch.linalg.vecdot(*pairs)
     for k in range(directions.shape[1]):
         own = pairs[:, :, k]

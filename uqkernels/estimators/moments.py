@@ -4,10 +4,12 @@ from torch import Tensor
 
 from uqkernels.engines.moments.activations import Variant
 from uqkernels.engines.moments.engine import propagate
+from uqkernels.engines.moments.lineage import checked_once
 from uqkernels.estimators.base import Estimator, Request
 from uqkernels.estimators.monte_carlo import ordinary_pass
 from uqkernels.forms.base import Form
 from uqkernels.prediction.estimate import Estimate
+from uqkernels.tracing.caches import Caches
 
 
 class MomentPropagation(Estimator):
@@ -26,8 +28,7 @@ class MomentPropagation(Estimator):
     def estimate(self, request: Request) -> Estimate:
         call, by_name = request.call, request.form.independent() or {}
         variances = {id(x): by_name[name] for name, x in call.parameters.items()}
+        options = self.variant, request.layer_scales, self.is_fast, request.kept
         with self.rounding(request):
-            moments = propagate(
-                call, variances, self.variant, request.layer_scales, self.is_fast, request.kept
-            )
+            moments = checked_once(lambda: propagate(call, variances, *options), type(call.caches) is Caches)
         return Estimate(*moments)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from uqkernels._core.locks import cached_property
-from uqkernels._core.precision import without_autocast
+from uqkernels._core.precision import has_float64, without_autocast
 from uqkernels._core.trees import find, replace
 from uqkernels.covariances import Covariance
 from uqkernels.engines.adjoint.last_product import LastProduct
@@ -106,7 +106,7 @@ class Form(ABC):
         kept = self._kept_draws.setdefault(seed, {})
         if (draws := kept.get((first, count))) is None:
             with without_autocast(self.tensors()[0].device):
-                draws = self.draw(seed, first, count)
+                draws = self.draw(seed, first, count).to(next(iter(call.parameters.values())).device)
             if (sum(map(len, list(kept.values()))) + count) * self.subspace.size <= _DRAWN:
                 kept[first, count] = draws
         by_name = self.subspace.by_parameter(draws)
@@ -124,7 +124,11 @@ class Form(ABC):
     def beside(self, parameters: Mapping[str, Tensor]) -> "Form":
         """This form on the device of its parameters."""
         device = next(iter(parameters.values())).device
-        return self if self.tensors()[0].device == device else self.mapped(lambda x: x.to(device))
+        if self.tensors()[0].device == device:
+            return self
+        return self.mapped(
+            lambda x: (x.float() if x.is_floating_point() and not has_float64(device) else x).to(device)
+        )
 
     @cached_property
     def _kept_draws(self) -> dict[int, dict[tuple[int, int], Tensor]]:

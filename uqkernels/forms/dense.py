@@ -9,6 +9,7 @@ from torch import Tensor
 
 from uqkernels._core.locks import cached_property
 from uqkernels._core.memory import parts
+from uqkernels._core.precision import in_float64
 from uqkernels.covariances import Blocks, Covariance
 from uqkernels.forms.base import Form, under_prior
 from uqkernels.jacobians.jacobian import Head, Jacobian, full_rows
@@ -107,9 +108,9 @@ class Dense(Form):
         return 1 / self.precision if self.precision else 0.0
 
     def _variances(self, prior: float) -> Tensor:
-        return under_prior(self._eigen[0], self.precision, prior).to(self.root.dtype)
+        return under_prior(self._eigen[0], self.precision, prior).to(self.root.dtype).to(self.root.device)
 
     @cached_property
     def _eigen(self) -> tuple[Tensor, Tensor]:
-        values, basis = torch.linalg.eigh(self.root.double() @ self.root.double().T)
-        return values.clamp_min(0), basis.to(self.root.dtype)
+        values, basis = torch.linalg.eigh((root := in_float64(self.root)) @ root.T)
+        return values.clamp_min(0), basis.to(self.root.dtype).to(self.root.device)

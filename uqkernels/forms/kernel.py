@@ -1,15 +1,17 @@
 """A covariance in data space: that of a Gaussian process on the neural tangent kernel GGᵀ."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from uqkernels._core.locks import cached_property
+from uqkernels._core.precision import float64_device
 from uqkernels._core.trees import find
 from uqkernels.forms.base import Form
 from uqkernels.jacobians import terms
+from uqkernels.jacobians.hosted import beside_float64
 from uqkernels.jacobians.jacobian import Jacobian
 from uqkernels.jacobians.terms import Tiles
 from uqkernels.ops.noise import normals
@@ -43,7 +45,7 @@ class Kernel(Form):
         for prior, cross in self._kernels(jacobian, cotangents):
             explained = self._whitened(cross).T.unflatten(0, (-1, len(cotangents)))
             results.append(prior - explained @ explained.mT)
-        return torch.cat(results) / self.precision
+        return _beside(torch.cat(results) / self.precision, cotangents)
 
     def covariances(self, jacobian: Jacobian, cotangents: Tensor, priors: Sequence[float]) -> Tensor:
         (values, basis), noise, results = self._eigen, self.ridge / self.precision, []
@@ -52,7 +54,11 @@ class Kernel(Form):
             results.append(
                 torch.stack([(prior - explained / (values + x * noise) @ explained.mT) / x for x in priors])
             )
-        return torch.cat(results, 1)
+        return _beside(torch.cat(results, 1), cotangents)
+
+    def beside(self, parameters: Mapping[str, Tensor]) -> Form:
+        device = float64_device(next(iter(parameters.values())).device)
+        return self if self.lower.device == device else self.mapped(lambda x: x.to(device))
 
     def with_prior(self, precision: float) -> Form:
         ridge, kernel = self.ridge * precision / self.precision, self.lower @ self.lower.T
@@ -66,7 +72,11 @@ class Kernel(Form):
 
     def _kernels(self, jacobian: Jacobian, cotangents: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """For some examples at a time, the products of their rows with each other, and with those of G."""
-        count = len(cotangents)
+        jacobian, cotangents, count = (
+            beside_float64(jacobian),
+            cotangents.to(self.lower.device),
+            len(cotangents),
+        )
         size = cotangents.shape[:2].numel()
         queries, _ = terms.joined([(terms.rows_of(jacobian, cotangents), size)], self.lower.device)
         step = max(terms.TILE // count, 1) * count
@@ -81,3 +91,7 @@ class Kernel(Form):
 
     def _whitened(self, columns: Tensor) -> Tensor:
         return torch.linalg.solve_triangular(self.lower, columns, upper=False)
+
+
+def _beside(x: Tensor, like: Tensor) -> Tensor:
+    return x if x.device == like.device else x.to(like.dtype).to(like.device)

@@ -127,6 +127,9 @@ class Head(Jacobian):
         """This head, with each row of its output as an example."""
         return self._with(self.mean.reshape(-1, self.shape[0]), self.features.flatten(0, 1)[:, None])
 
+    def on_host(self) -> "Head":
+        return self._with(self.mean.cpu(), self.features.cpu())
+
     def of_rows(self, examples: Tensor) -> "Head":
         return self._with(self.mean[:0], self.features[examples])
 

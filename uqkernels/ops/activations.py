@@ -96,6 +96,15 @@ def _backward(backend: Backend, a: Activation, given: Sequence[Tensor], needed: 
 
 # By the number of parameters. Exported programs hold the schema that has none.
 _OPS = [
-    fused_op(f"{prefix}activation_moments", Activation, 2, activation_moments, _forward, _backward, omitted)
+    fused_op(
+        f"{prefix}activation_moments",
+        "activations",
+        Activation,
+        2,
+        activation_moments,
+        _forward,
+        _backward,
+        omitted,
+    )
     for prefix, omitted in (("", (0.0,)), ("parametric_", ()))
 ]

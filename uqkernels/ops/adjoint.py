@@ -80,6 +80,8 @@ def _gram(backend: Backend, a: Gram) -> Outputs:
     return (gram,)
 
 
-_COVARIANCE = fused_op("gradient_covariance", Covariance, 1, reference.gradient_covariance, _covariance)
-_SQUARES = fused_op("gradient_squares", Squares, 1, reference.gradient_squares, _squares)
-_GRAM = fused_op("weighted_gram", Gram, 1, reference.weighted_gram, _gram)
+_COVARIANCE = fused_op(
+    "gradient_covariance", "adjoint", Covariance, 1, reference.gradient_covariance, _covariance
+)
+_SQUARES = fused_op("gradient_squares", "adjoint", Squares, 1, reference.gradient_squares, _squares)
+_GRAM = fused_op("weighted_gram", "adjoint", Gram, 1, reference.weighted_gram, _gram)

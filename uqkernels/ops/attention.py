@@ -141,4 +141,6 @@ def _over_groups(grad: Tensor, heads: int) -> Tensor:
     return grad if grad.shape[1] == heads else grad.unflatten(1, (heads, grad.shape[1] // heads)).sum(2)
 
 
-_OP = fused_op("attention_moments", Attention, 2, reference.attention_moments, _forward, _backward)
+_OP = fused_op(
+    "attention_moments", "attention", Attention, 2, reference.attention_moments, _forward, _backward
+)

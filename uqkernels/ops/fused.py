@@ -2,7 +2,7 @@
 
 A call takes the first of these routes that applies:
 
-1. the reference, under `torch.func` or forward mode, or where it is the chosen backend;
+1. the reference, under `torch.func` or forward mode, where it is chosen, or where a kernel has failed;
 2. the `torch.ops.uqkernels` op, when compiling, tracing, or given a tensor subclass;
 3. an `autograd.Function`, when a gradient is needed;
 4. the kernel.
@@ -19,8 +19,9 @@ import torch
 from torch import Tensor
 
 from uqkernels._core import torch_internals
+from uqkernels.backends import selection, trust
 from uqkernels.backends.interface import Backend, Size
-from uqkernels.backends.selection import choose, kernels, request
+from uqkernels.backends.selection import choose, kernels
 
 A = TypeVar("A", bound=tuple)
 Outputs = tuple[Any, ...]
@@ -41,6 +42,7 @@ class _NoKernels:
 
 def fused_op(
     name: str,
+    family: str,
     operands: type[A],
     outputs: int,
     reference: Callable[[A], Outputs],
@@ -51,6 +53,7 @@ def fused_op(
     """An op that takes the fields of `operands`. The first tensor decides the backend.
 
     Args:
+        family: the proof in `proofs.py` that vouches for its kernels.
         reference: the op in differentiable PyTorch.
         forward: allocates the outputs, and calls the backend's kernel.
         backward: also takes the outputs' gradients, and which are needed. Gives one or None for each tensor.
@@ -66,9 +69,10 @@ def fused_op(
         # The class's own constructor costs three times as much.
         return forward(backend, tuple.__new__(operands, arguments + omitted))
 
-    op = FusedOp(name, fields, ["Tensor"] * outputs, plain, launch)
+    op = FusedOp(name, family, fields, ["Tensor"] * outputs, plain, launch)
     op.backward = backward and FusedOp(
         f"{name}_backward",
+        family,
         [*(f"Tensor grad_{i}" for i in range(outputs)), *fields, "bool[] needed"],
         ["Tensor?"] * op.tensor_count,
         functools.partial(_differentiate, plain, outputs),
@@ -83,13 +87,14 @@ class FusedOp:
     def __init__(
         self,
         name: str,
+        family: str,
         fields: Sequence[str],
         outputs: Sequence[str],
         reference: Callable[..., Outputs],
         launch: Callable[[Backend, tuple], Outputs],
     ) -> None:
         self.tensor_count = sum(field.startswith("Tensor") for field in fields)
-        self.reference, self.launch = reference, launch
+        self.family, self.reference, self.launch = family, reference, launch
         self.backward: FusedOp | None = None
         # A schema has no tuple of one.
         returns = ", ".join(outputs) if len(outputs) > 1 else "Tensor[]"
@@ -102,7 +107,7 @@ class FusedOp:
         self.library_op = getattr(torch.ops.uqkernels, name).default
 
     def __call__(self, *arguments: Any) -> Outputs:
-        return self.run(request.name, arguments)
+        return self.run(selection.requested(), arguments)
 
     def run(self, requested: str, arguments: tuple[Any, ...]) -> Outputs:
         tensors = arguments[: self.tensor_count]
@@ -111,9 +116,21 @@ class FusedOp:
             return self.reference(*arguments)
         if is_observed(tensors):
             return self.library_op(requested, *arguments)
-        if needs_grad(tensors):
-            return self._with_grad(backend, functools.partial(self.launch, kernels(backend)), arguments)
-        return self.launch(kernels(backend), arguments)
+        if requested == "auto" and not trust.holds(self.family, backend, tensors[0].device):
+            return self.reference(*arguments)
+        try:
+            if needs_grad(tensors):
+                return self._with_grad(backend, functools.partial(self.launch, kernels(backend)), arguments)
+            return self.launch(kernels(backend), arguments)
+        except Exception as error:
+            self._give_up(requested, backend, tensors[0].device, error)
+            return self.reference(*arguments)
+
+    def _give_up(self, requested: str, backend: str, device: torch.device, error: Exception) -> None:
+        """Triton compiles anew for other sizes, and that may fail although the proof has passed."""
+        if requested != "auto" or not type(error).__module__.startswith("triton"):
+            raise error
+        trust.distrust(self.family, backend, device, error)
 
     def _with_grad(self, backend: str, call: Callable[..., Outputs], arguments: tuple[Any, ...]) -> Outputs:
         if self.backward is None:
@@ -135,9 +152,12 @@ class FusedOp:
         return redispatch(arguments)
 
     def _below_autograd(self, requested: str, *arguments: Any) -> Outputs:
-        backend = _backend(requested, arguments[0])
-        if backend != "reference":
-            return self.launch(kernels(backend), arguments)
+        backend, device = _backend(requested, arguments[0]), arguments[0].device
+        if backend != "reference" and (requested != "auto" or trust.holds(self.family, backend, device)):
+            try:
+                return self.launch(kernels(backend), arguments)
+            except Exception as error:
+                self._give_up(requested, backend, device, error)
         # A program compiled where the kernels exist relies on their strides.
         buffers, results = self._fake(requested, *arguments), self.reference(*arguments)
         return tuple(buffer.copy_(result) for buffer, result in zip(buffers, results, strict=True))
@@ -172,7 +192,13 @@ def runs_natively(*tensors: Tensor | None) -> bool:
     """Whether a CPU kernel that is no op may take these: nothing records the call, or differentiates it."""
     if is_observed(tensors) or needs_grad(tensors) or torch_internals.transform_active():
         return False
-    return all(x is None or not x.is_floating_point() or _backend(request.name, x) == "cpu" for x in tensors)
+    floats = [x for x in tensors if x is not None and x.is_floating_point()]
+    return all(selection.active_backend(x) == "cpu" for x in floats) and is_trusted("fused_jvp", floats[0])
+
+
+def is_trusted(family: str, x: Tensor) -> bool:
+    """Whether the backend for `x` is forced, or has proved those kernels."""
+    return selection.requested() != "auto" or trust.holds(family, selection.active_backend(x), x.device)
 
 
 def is_observed(tensors: tuple[Tensor | None, ...]) -> bool:

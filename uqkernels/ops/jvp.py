@@ -135,10 +135,17 @@ def _launch_activation(backend: Backend, a: ActivationJvp) -> Outputs:
 
 # By the number of parameters. Exported programs hold the schema that has none.
 _ACTIVATIONS = [
-    fused_op(name, ActivationJvp, 2, reference.activation_jvp, _launch_activation, omitted=omitted)
+    fused_op(name, "jvp", ActivationJvp, 2, reference.activation_jvp, _launch_activation, omitted=omitted)
     for name, omitted in (("activation_jvp", (0.0,)), ("parametric_activation_jvp", ()))
 ]
-_NORM = fused_op("norm_jvp", NormJvp, 2, reference.norm_jvp, lambda backend, a: _launch(backend.norm_jvp, a))
+_NORM = fused_op(
+    "norm_jvp", "jvp", NormJvp, 2, reference.norm_jvp, lambda backend, a: _launch(backend.norm_jvp, a)
+)
 _SOFTMAX = fused_op(
-    "softmax_jvp", SoftmaxJvp, 2, reference.softmax_jvp, lambda backend, a: _launch(backend.softmax_jvp, a)
+    "softmax_jvp",
+    "jvp",
+    SoftmaxJvp,
+    2,
+    reference.softmax_jvp,
+    lambda backend, a: _launch(backend.softmax_jvp, a),
 )

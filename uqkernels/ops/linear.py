@@ -10,7 +10,7 @@ from uqkernels._core.precision import product_dtype, result_var_dtype, variance_
 from uqkernels.backends.interface import Activation, Backend, Linear
 from uqkernels.backends.reference import linear as reference
 from uqkernels.backends.reference.activations import WITHOUT_PARAMETER, activation_moments
-from uqkernels.backends.selection import request
+from uqkernels.backends.selection import requested
 from uqkernels.moments import Moments
 from uqkernels.ops.activations import moments_by_name
 from uqkernels.ops.fused import Outputs, fused_op, needs_grad
@@ -70,7 +70,7 @@ def linear_moments(
 
 def runs_fused(*tensors: Tensor | None) -> bool:
     """The kernel runs only where it is forced, as no GPU has yet shown it to beat torch's products."""
-    if request.name not in ("triton", "cuda") or needs_grad(tensors):
+    if requested() not in ("triton", "cuda") or needs_grad(tensors):
         return False
     return all(x is None or x.dtype != torch.float64 for x in tensors)
 
@@ -96,4 +96,4 @@ def _forward(backend: Backend, a: Linear) -> Outputs:
     return out
 
 
-_OP = fused_op("linear_moments", Linear, 2, _reference, _forward)
+_OP = fused_op("linear_moments", "linear", Linear, 2, _reference, _forward)

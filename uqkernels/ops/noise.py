@@ -28,7 +28,7 @@ def _forward(backend: Backend, a: Noise) -> Outputs:
     return (out,)
 
 
-_OP = fused_op("gaussian_noise", Noise, 1, philox.gaussian_noise, _forward)
+_OP = fused_op("gaussian_noise", "noise", Noise, 1, philox.gaussian_noise, _forward)
 
 
 def normals(like: Tensor, seed: int, stream: int, first: int, count: int) -> Tensor:

@@ -95,4 +95,4 @@ def _backward(backend: Backend, a: Norm, given: Sequence[Tensor], needed: list[b
     return mean, var, *others
 
 
-_OP = fused_op("norm_moments", Norm, 2, norm_moments, _forward, _backward)
+_OP = fused_op("norm_moments", "norms", Norm, 2, norm_moments, _forward, _backward)

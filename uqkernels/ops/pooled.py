@@ -84,7 +84,9 @@ def _norm(backend: Backend, a: PooledNorm) -> Outputs:
     return outputs
 
 
-_SQUARES = fused_op("square_sums", SquareSums, 2, reference.square_sums, _squares)
-_SUMS = fused_op("pooled_sums", PooledSums, 1, reference.pooled_sums, _sums)
-_ACTIVATION = fused_op("pooled_activation", PooledActivation, 3, reference.pooled_activation, _activation)
-_NORM = fused_op("pooled_norm", PooledNorm, 3, reference.pooled_norm, _norm)
+_SQUARES = fused_op("square_sums", "pooled", SquareSums, 2, reference.square_sums, _squares)
+_SUMS = fused_op("pooled_sums", "pooled", PooledSums, 1, reference.pooled_sums, _sums)
+_ACTIVATION = fused_op(
+    "pooled_activation", "pooled", PooledActivation, 3, reference.pooled_activation, _activation
+)
+_NORM = fused_op("pooled_norm", "pooled", PooledNorm, 3, reference.pooled_norm, _norm)

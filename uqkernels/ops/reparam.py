@@ -13,7 +13,7 @@ from uqkernels.backends.buffers import dense, strided_rows
 from uqkernels.backends.interface import Backend, Reparam, ReparamGrads
 from uqkernels.backends.reference import reparam as reference
 from uqkernels.backends.selection import active_backend, kernels
-from uqkernels.ops.fused import Outputs, fused_op, is_observed, needs_grad
+from uqkernels.ops.fused import Outputs, fused_op, is_observed, is_trusted, needs_grad
 
 _FIRST, _ZERO, _ONE, _BAND = 0, 0.0, 1.0, (-1.0, 1.0)
 # The fields of `Reparam` after the seed, for one draw with those defaults.
@@ -111,7 +111,11 @@ def _is_plain(mean: Any, log_var: Any) -> bool:
     is_alike = mean.dtype is log_var.dtype is torch.float32 and mean.layout is log_var.layout is torch.strided
     is_alike = is_alike and not (mean.is_nested or log_var.is_nested) and mean.shape == log_var.shape
     return (
-        is_alike and mean.dim() == 2 and mean.device == log_var.device and active_backend(mean) != "reference"
+        is_alike
+        and mean.dim() == 2
+        and mean.device == log_var.device
+        and active_backend(mean) != "reference"
+        and is_trusted("noise", mean)
     )
 
 
@@ -227,4 +231,4 @@ def _backward(backend: Backend, a: Reparam, given: Sequence[Tensor], needed: lis
     return *grads, None
 
 
-_OP = fused_op("reparam_kl", Reparam, 4, reference.reparam_kl, _forward, _backward)
+_OP = fused_op("reparam_kl", "noise", Reparam, 4, reference.reparam_kl, _forward, _backward)

@@ -15,7 +15,7 @@ from torch import Tensor
 from uqkernels._core import torch_internals
 from uqkernels.backends import bfloat16
 from uqkernels.backends.selection import active_backend, kernels
-from uqkernels.ops.fused import is_observed, needs_grad
+from uqkernels.ops.fused import is_observed, is_trusted, needs_grad
 from uqkernels.ops.kept import Kept
 
 # Below these, rounding the operands costs more than it saves: the rows, with a weight that is packed anew or
@@ -174,11 +174,11 @@ def backend_for(*tensors: Tensor) -> Any:
     ):
         return None
     if all(map(bfloat16.serves, tensors)):
-        return bfloat16
+        return bfloat16 if is_trusted("rounded", tensors[0]) else None
     if any(active_backend(x) != "cpu" for x in tensors):
         return None
     int8: Any = kernels("int8")
-    return int8 if int8.kernels() else None
+    return int8 if int8.kernels() and is_trusted("rounded", tensors[0]) else None
 
 
 def _is_large(left: Tensor, matrix: Tensor, fewest_rows: int) -> bool:

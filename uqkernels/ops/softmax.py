@@ -32,4 +32,4 @@ def _forward(backend: Backend, a: SoftmaxSums) -> Outputs:
     return outputs
 
 
-_OP = fused_op("softmax_sums", SoftmaxSums, 3, reference.softmax_sums, _forward)
+_OP = fused_op("softmax_sums", "softmax", SoftmaxSums, 3, reference.softmax_sums, _forward)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from uqkernels._core.precision import has_float64
+
 
 @dataclass(frozen=True, eq=False)
 class RankOne:
@@ -18,7 +20,7 @@ class RankOne:
     def fit(cls, var: Tensor) -> "RankOne":
         """The outer product with the row sums and the column sums of `var`."""
         matrix = var.flatten(1)
-        rows, columns = matrix.sum(1, dtype=torch.float64), matrix.sum(0)
+        rows, columns = matrix.sum(1, dtype=torch.float64 if has_float64(var.device) else None), matrix.sum(0)
         shares = rows / rows.sum().clamp_min(torch.finfo(rows.dtype).tiny)
         return cls(shares.to(var.dtype), columns, var.shape)
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from uqkernels._core.precision import HALF_DTYPES
+from uqkernels._core.precision import HALF_DTYPES, float64_device
 from uqkernels.tracing.names import canonical_modules, canonical_parameters, find_parameters
 
 _PROBES = 8
@@ -83,6 +83,7 @@ def _summary(x: Tensor) -> dict[str, list[float]]:
     """Projections see every element and its place, as when two classes of a head have been swapped."""
     if not x.numel():
         return {"values": [], "projections": []}
+    x = x.to(float64_device(x.device))
     probes = torch.arange(_PROBES, device=x.device)
     matrix, root = x.double().reshape(len(x) if x.dim() else 1, -1), x.numel() ** 0.5
     left, right = (

@@ -84,12 +84,12 @@ def from_gaussian(mean: Tensor, covariance: Covariance, indices: Tensor | None, 
         return shared_normals(count, size, seed, mean.device, mean.dtype).T
 
     with without_autocast(mean.device):
-        tables, sampled = covariance.sampler(normals)
+        is_live = (mean if indices is None else mean.gather(1, indices)) != -math.inf
+        tables, sampled = covariance.sampler(normals, is_live)
 
     def draw(mean: Tensor, places: Tensor, *tables: Tensor) -> Draws:
-        is_live = (mean if indices is None else mean.gather(1, places)) != -math.inf
         with without_autocast(mean.device):
-            noise = sampled(is_live, *(x.to(mean.dtype) for x in tables))
+            noise = sampled(*(x.to(mean.dtype) for x in tables))
         if indices is not None:
             noise = noise.new_zeros(len(mean), classes, count).scatter(
                 1, places[..., None].expand_as(noise), noise

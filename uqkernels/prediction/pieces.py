@@ -12,7 +12,7 @@ _PIECE, _KEPT = 2**19, 2**25
 
 def in_pieces(work: Callable[..., Tensor], width: int, *tables: Tensor) -> Tensor:
     """`work(*tables)`, a few rows at a time. It makes `width` elements of draws for each row."""
-    step = max(_PIECE // width, 1)
+    step = max((_PIECE if tables[0].is_cpu else _KEPT) // width, 1)  # A GPU needs far more work in a launch.
     pieces = list(zip(*(table.split(step) for table in tables), strict=True))
     has_graph = torch.is_grad_enabled() and any(table.requires_grad for table in tables)
     if has_graph and len(tables[0]) * width > _KEPT:

@@ -164,8 +164,10 @@ class Prediction:
         found = predictive(self.likelihood, output, self.noise_var, self.seed, temperature)
         if not isinstance(found, Swept) or not is_tempered:
             return found
-        # A tensor made in inference mode counts no writes. Its sum stands in.
-        tensors = (x for x in output[:5] if x is not None)
+        tensors = [x for x in output[:5] if x is not None]
+        # A tensor made in inference mode counts no writes. Its sum stands in, unless that means a wait.
+        if any(x.is_inference() and not x.is_cpu for x in tensors):
+            return found
         state = [
             float(x.nan_to_num(0, 0, 0).sum()) if x.is_inference() else torch_internals.writes_to(x)
             for x in tensors

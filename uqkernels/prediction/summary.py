@@ -61,10 +61,10 @@ class SoftmaxSummary:
             )
             return self
         with without_autocast(mean.device):
-            tables, sampled = covariance.sampler(lambda size: normals(size).T)
+            tables, sampled = covariance.sampler(lambda size: normals(size).T, mean != -torch.inf)
 
             def draws(rows: slice) -> tuple[Tensor, None]:
-                noise = sampled(mean[rows] != -torch.inf, *(x[rows].to(like.dtype) for x in tables))
+                noise = sampled(*(x[rows].to(like.dtype) for x in tables))
                 return transposed(noise).transpose(0, 1), None
 
             self._add(count, count, draws)

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from uqkernels.tracing.names import class_name
-from uqkernels.tracing.traced import Traced
 
 
 def _tanh_gelu(self: nn.Module, input: Tensor) -> Tensor:
@@ -25,9 +24,7 @@ def _quick_gelu(self: nn.Module, input: Tensor) -> Tensor:
 
 
 def _flatten_parameters(self: nn.RNNBase) -> None:
-    """cuDNN wants the weights in one block of memory, which uncertain ones neither have nor need."""
-    if not any(isinstance(x, Traced) for x in self.parameters()):
-        nn.RNNBase.flatten_parameters(self)
+    """cuDNN would move the weights into one block of memory: a pass's own, and the model's with them."""
 
 
 class _PatchesInOrder(TorchFunctionMode):

@@ -8,13 +8,14 @@ costs no more than a pass over the activations.
 
 import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from uqkernels._core.precision import result_var_dtype, without_autocast
+from uqkernels._core.precision import exact_convolutions, result_var_dtype, without_autocast
 from uqkernels._core.torch_internals import transform_active
 from uqkernels.backends.reference.common import nan_if_negative
 from uqkernels.moments import Moments
@@ -72,7 +73,7 @@ def layer_variance(
     # Under vmap a sum may lack a dimension that the next term has.
     add, addmm = (torch.add, torch.addmm) if transform_active() else (Tensor.add_, Tensor.addmm_)
     (x, weight, rows), *others = terms
-    with without_autocast(out.device):
+    with without_autocast(out.device), exact_convolutions(out.device) if convolve else nullcontext():
         if convolve is None:
             if rows is None:
                 var = F.linear(as_rows(x), weight, offset)

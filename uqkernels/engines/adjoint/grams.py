@@ -17,15 +17,15 @@ _OVERHANG = 16
 class InputGrams:
     """x·diag(b)·xᵀ for one layer after another.
 
-    Projections of one input, such as queries, keys and values, share it if their b are proportional. That is
-    so where each variance is constant along its rows, and not for fitted ones.
+    On a CPU, projections of one input, such as queries and keys, share it if their b are proportional.
+    That is so where each variance is constant along its rows, and not for fitted ones.
     """
 
     def __init__(self) -> None:
         self._last: tuple[Tensor, Tensor | None, Tensor, Tensor] | None = None
 
     def __call__(self, x: Tensor, spans: Tensor | None, weights: Tensor) -> Tensor:
-        if self._last is not None:
+        if self._last is not None and x.is_cpu:
             last_x, last_spans, last_weights, gram = self._last
             # `last_x` is alive and is never written to, so the same place means the same values.
             if _place(x) == _place(last_x) and weights.dtype == last_weights.dtype:

@@ -2,6 +2,7 @@
 
 Padding has none, and a classifier that reads one token leaves the others without one in most of its last
 block. The zeros are looked for, so nothing is assumed about the model. A `Split` only hints whether to look.
+Only a CPU looks: on any other device, the host would have to wait for the answer.
 """
 
 from collections.abc import Callable
@@ -26,7 +27,7 @@ _LEAST_SKIPPED_QUERIES = 1 / 2
 
 def live_rows(grads: Tensor, least_skipped: float = _LEAST_SKIPPED) -> Tensor | None:
     """Which rows of [..., rows, n] are not all zero, or None if too few could be skipped."""
-    if grads.numel() == 0:
+    if grads.numel() == 0 or not grads.is_cpu:
         return None
     # These two are vectorized, where `any` on floats is not. A NaN counts as live.
     is_live = ((grads.amax(-1) != 0) | (grads.amin(-1) != 0)).flatten(0, -2).any(0)

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from uqkernels._core.precision import in_float64
 from uqkernels.backends.reference.linear import layer_moments
 from uqkernels.engines.moments import lineage
 from uqkernels.engines.moments.gaussian import Gaussian, Operand, var_of
@@ -58,7 +59,9 @@ def interpolate(input: Gaussian, mode: str = "nearest", **options: Any) -> Gauss
 
     mean, dims = resize(input.mean), input.mean.dim() - 2
     if mode.startswith("nearest"):
-        links = lineage.moved(lambda x: resize(x.double()).long(), [input.lineage], [input.mean.shape])
+        links = lineage.moved(
+            lambda x: resize(in_float64(x)).long().to(x.device), [input.lineage], [input.mean.shape]
+        )
         return Gaussian(mean, resize(input.var), links)
     if mode == "area":
         return adaptive_average(dims, input, mean.shape[2:])

@@ -8,20 +8,31 @@ x[:, 1] - x[:, 0] legal and costs an ordinary model nothing.
 
 import functools
 import math
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from uqkernels._core import torch_internals
+from uqkernels.tracing.errors import UnsupportedOpError
 
 NONE = -1
 _DEPENDENT = (
     "a step combines functions of the same uncertain elements, which are not independent. "
-    "The Predictor names the step when it runs uncompiled."
+    "The Predictor names the step when it runs uncompiled, on a CPU."
 )
+
+T = TypeVar("T")
+
+
+class _Pending(threading.local):
+    flags: list[Tensor] | None = None
+
+
+_pending = _Pending()
 
 
 @dataclass(eq=False)
@@ -75,8 +86,7 @@ def intersect(a: Lineage, b: Lineage) -> bool:
     """Whether two values depend on the same element anywhere. Uses of a tied parameter do not count."""
     for source, p, q in _common(tuple(link for link in a if not link.source.is_parameter), b):
         used = torch.zeros(math.prod(source.shape) + 1, dtype=torch.bool, device=p.device)
-        used[p] = True
-        used[NONE] = False
+        used.index_fill_(0, p.flatten() % len(used), True)[NONE:].fill_(False)
         if _any(used[q]):
             return True
     return False
@@ -102,7 +112,35 @@ def _any(shared: Tensor) -> bool:
     if torch_internals.is_fake(shared):
         torch_internals.require_later(~shared.any(), _DEPENDENT)
         return False
+    if not shared.is_cpu and _pending.flags is not None:
+        _pending.flags.append(shared.any())
+        return False
     return bool(shared.any())
+
+
+def checked_once(run: Callable[[], T], may_repeat: bool) -> T:
+    """`run()`, with one wait for the device in place of one for each check that it makes.
+
+    If a check has failed, a second run waits for each, and so names the step.
+    """
+    previous, flags = _pending.flags, list[Tensor]()
+    try:
+        _pending.flags = flags
+        result = run()
+        _pending.flags = None
+        if flags and is_capturing(flags[0].device):
+            torch_internals.require_later(~torch.stack(flags).any(), _DEPENDENT)
+        elif flags and torch.stack([x.to(flags[0].device) for x in flags]).any():
+            if may_repeat:
+                run()
+            raise UnsupportedOpError(_DEPENDENT)
+        return result
+    finally:
+        _pending.flags = previous
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def _common(a: Lineage, b: Lineage) -> Iterator[tuple[Source, Tensor, Tensor]]:

@@ -1,0 +1,170 @@
+"""A second device, made of host memory. It refuses what a GPU would, and counts the waits for it.
+
+Installing it changes torch for the whole process. Each op runs as its CPU kernel on the same bytes.
+"""
+
+import contextlib
+import traceback
+from types import SimpleNamespace
+
+import torch
+from torch.utils import backend_registration
+from torch.utils._pytree import tree_leaves, tree_map
+
+NAME = "mock"
+aten = torch.ops.aten
+state = SimpleNamespace(has_float64=True, waits=None)
+
+# These read a value or a size on the host. The factorizations read an error code.
+_WAITING = {
+    *(
+        "_local_scalar_dense",
+        "equal",
+        "nonzero",
+        "masked_select",
+        "_unique2",
+        "unique_consecutive",
+        "unique_dim",
+    ),
+    *("bincount", "_linalg_eigh", "_linalg_svd", "_linalg_check_errors", "allclose"),
+}
+_INDEXING = {"index", "index_put_", "_index_put_impl_"}
+_ON_METADATA = "as_strided view _reshape_alias unfold view_as_real view_as_complex".split()  # noqa: SIM905
+_HOST = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+_libraries = []
+
+
+@contextlib.contextmanager
+def waits():
+    """Gives a list of the places in the package where the host would have waited."""
+    state.waits = found = []
+    try:
+        yield found
+    finally:
+        state.waits = None
+
+
+def _wait(name):
+    if state.waits is not None:
+        own = [x for x in traceback.extract_stack() if "/uqkernels/" in x.filename]
+        state.waits.append(
+            f"{name} at {own[-1].filename.rsplit('/uqkernels/')[-1]}:{own[-1].lineno}" if own else name
+        )
+
+
+def _is_ours(x):
+    return isinstance(x, (torch.Tensor, torch.device)) and getattr(x, "device", x).type == NAME
+
+
+def _on_host(x):
+    if isinstance(x, torch.device):
+        return torch.device("cpu") if _is_ours(x) else x
+    if not _is_ours(x):
+        return x
+    storage = x.untyped_storage()
+    owner = getattr(storage, "owner", None) or torch.UntypedStorage(0)
+    return torch.empty(0, dtype=x.dtype, device="cpu").set_(owner, x.storage_offset(), x.shape, x.stride())
+
+
+def _adopt(x, host):
+    """Makes our tensor `x` a view of the memory of `host`."""
+    if host.dtype in (torch.float64, torch.complex128) and not state.has_float64:
+        raise TypeError("this device has no float64")
+    owner = host.untyped_storage()
+    storage = torch._C._construct_storage_from_data_pointer(
+        owner.data_ptr(), torch.device(NAME, 0), owner.nbytes()
+    )
+    storage.owner = owner
+    aten.set_.source_Storage_storage_offset.redispatch(
+        _HOST, x, storage, host.storage_offset(), host.shape, host.stride()
+    )
+    return x
+
+
+def _on_device(host):
+    if not isinstance(host, torch.Tensor):
+        return host
+    return _adopt(torch._C._acc.create_empty_tensor((0,), host.dtype), host)
+
+
+def _run(op, *args, **kwargs):
+    name, tensors = (
+        op.overloadpacket.__name__,
+        [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)],
+    )
+    strangers = [x for x in tensors if not _is_ours(x) and x.dim()]
+    if name in _INDEXING:
+        indices = [x for x in args[1] if x is not None]
+        if any(x.dtype == torch.bool or not _is_ours(x) for x in indices):
+            _wait(name)
+        strangers = [x for x in strangers if not any(x is y for y in indices)]
+    if strangers:
+        raise RuntimeError(f"Expected all tensors to be on the same device, but {op} got {NAME} and cpu")
+    if name in _WAITING or (op is aten.repeat_interleave.Tensor and kwargs.get("output_size") is None):
+        _wait(name)
+    twins = {id(x): _on_host(x) for x in tensors}
+    layouts = {key: (x.data_ptr(), x.shape, x.stride()) for key, x in twins.items()}
+    args, kwargs = tree_map(
+        lambda x: twins[id(x)] if isinstance(x, torch.Tensor) else _on_host(x), (args, kwargs)
+    )
+    with torch._C._AutoDispatchBelowADInplaceOrView():
+        # A number that stood for a tensor arrives as a number again.
+        is_unwrapped = any(
+            str(a.type) == "Tensor" and not torch.is_tensor(x)
+            for a, x in zip(op._schema.arguments, args, strict=False)
+        )
+        result = (op.overloadpacket if is_unwrapped else op)(*args, **kwargs)
+    for x in filter(_is_ours, tensors):
+        if layouts[id(x)] != ((twin := twins[id(x)]).data_ptr(), twin.shape, twin.stride()):
+            _adopt(x, twin)
+    given = {id(twins[id(x)]): x for x in tensors}
+    if isinstance(result, (tuple, list)):
+        return (
+            [given[id(x)] if id(x) in given else _on_device(x) for x in result]
+            if isinstance(result, list)
+            else tuple(given[id(x)] if id(x) in given else _on_device(x) for x in result)
+        )
+    return given[id(result)] if id(result) in given else _on_device(result)
+
+
+def _copy(source, target, non_blocking=False):
+    if _is_ours(source) != _is_ours(target) and not (non_blocking and _is_ours(target)):
+        _wait("copy")
+    _on_host(target).copy_(_on_host(source))
+    return target
+
+
+class _Module:
+    """What torch asks of a device's module. Its generator is the host's."""
+
+    is_initialized = is_available = staticmethod(lambda: True)
+    _is_in_bad_fork = staticmethod(lambda: False)
+    current_device, device_count = staticmethod(lambda: 0), staticmethod(lambda: 1)
+    manual_seed_all = staticmethod(lambda seed: None)
+    get_amp_supported_dtype = staticmethod(lambda: [torch.float16, torch.bfloat16])
+    get_rng_state = staticmethod(lambda device: torch.get_rng_state())
+    set_rng_state = staticmethod(lambda state, device: torch.set_rng_state(state))
+
+
+class _LikeTorchs(type):
+    def __instancecheck__(cls, x):
+        return isinstance(x, torch._C.Generator)
+
+
+class _Generator(metaclass=_LikeTorchs):
+    def __new__(cls, device="cpu"):
+        return torch._C.Generator()
+
+
+def install():
+    torch.Generator = _Generator
+    backend_registration._setup_privateuseone_for_python_backend(NAME, _Module())
+    everything, ops = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+    _libraries.extend([everything, ops])
+    everything.fallback(_run, "PrivateUse1")
+    ops.impl("_copy_from", _copy, "PrivateUse1")
+    for name in _ON_METADATA:
+        op = getattr(aten, name).default
+        ops.impl(op, lambda *args, op=op, **kwargs: op.redispatch(_HOST, *args, **kwargs), "PrivateUse1")
+    for op in aten.convolution.default, aten.convolution_backward.default, aten._linalg_check_errors.default:
+        ops.impl(op, lambda *args, op=op, **kwargs: _run(op, *args, **kwargs), "PrivateUse1")

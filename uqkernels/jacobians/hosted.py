@@ -1,0 +1,58 @@
+"""A Jacobian whose model runs on a device without float64, as Apple's does, for algebra on the host."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from uqkernels._core.precision import has_float64
+from uqkernels.engines.adjoint.gradients import Gradient, Lookup, OnDemand, Outer, Patches, Split, Stacked
+from uqkernels.engines.tangents.dual import Dual, LazyDual
+from uqkernels.jacobians.jacobian import Head, Jacobian, Piece
+
+
+def beside_float64(jacobian: Jacobian) -> Jacobian:
+    """`jacobian`, with all that it takes and gives on a device that has float64."""
+    if has_float64(jacobian.mean.device):
+        return jacobian
+    return jacobian.on_host() if isinstance(jacobian, Head) else _Hosted(jacobian)
+
+
+class _Hosted(Jacobian):
+    def __init__(self, inner: Jacobian) -> None:
+        self._inner, self.mean = inner, inner.mean.cpu()
+
+    @property
+    def widest(self) -> int:
+        return self._inner.widest
+
+    def tangents(
+        self, parameters: Mapping[str, LazyDual], inputs: Mapping[int, LazyDual], count: int, *, repeats: bool
+    ) -> Dual:
+        return Dual(self.mean, self._inner.tangents(parameters, inputs, count, repeats=repeats).tangent)
+
+    def push(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
+        return self.mean, self._inner.push(self._there(vectors))[1].cpu()
+
+    def pull(self, cotangents: Tensor, out: Tensor) -> None:
+        self._inner.is_last_sweep = self.is_last_sweep
+        sums = torch.zeros(out.shape, dtype=torch.float32, device=self._inner.mean.device)
+        self._inner.pull(self._there(cotangents), sums)
+        out += sums.cpu()
+
+    def gradients(self, cotangents: Tensor) -> Iterator[Piece]:
+        self._inner.is_last_sweep = self.is_last_sweep
+        for name, gradients, first, examples in self._inner.gradients(self._there(cotangents)):
+            yield name, list(map(_on_host, gradients)), first, examples
+
+    def _there(self, x: Tensor) -> Tensor:
+        return x.float().to(self._inner.mean.device)
+
+
+def _on_host(gradient: Any) -> Gradient:
+    if not isinstance(gradient, (Split, Stacked, Outer, Lookup, Patches)):
+        return OnDemand(lambda b: gradient.example(b).cpu())
+    tensors: dict[str, Any] = {name: x.cpu() for name, x in vars(gradient).items() if isinstance(x, Tensor)}
+    return dataclasses.replace(gradient, **tensors)
