@@ -89,8 +89,10 @@ def build(recipe: Recipe, target: Path, folder: Path) -> None:
         "rule compile",
         "  command = $compiler -MD -MF $out.d -c $in -o $out",
         "  depfile = $out.d",
+        "  description = compiled $out",
         "rule link",
         f"  command = {recipe.link} -o $out",
+        "  description = linked $out",
         f"build {_path(target.resolve())}: link {objects}",
     ]
     for name, (source, command) in recipe.units.items():

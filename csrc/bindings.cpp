@@ -73,6 +73,10 @@ py::dict int8_kernels([[maybe_unused]] const py::dict& sets) {
 #if defined(__x86_64__)
   add("avx512", __builtin_cpu_supports("avx512vnni") ? uq::int8_vnni::kernels : uq::int8_avx512::kernels);
   add("avx2", uq::int8_avx2::kernels);
+  // No instruction set takes these where there is VNNI, but the tests can.
+  if (sets.contains("avx512") && __builtin_cpu_supports("avx512vnni")) {
+    found["avx512 without vnni"] = py::cast(uq::int8_avx512::kernels, py::return_value_policy::reference);
+  }
 #elif defined(__aarch64__) && defined(__linux__)
   if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) add("neon", uq::int8_sdot::kernels);
 #endif

@@ -1,77 +1,115 @@
-"""Error bars on a pretrained sentiment model, which is not edited: `make demo`."""
+"""Error bars for a pretrained vision model, with default settings throughout: `make demo`.
 
+DINOv2 (Oquab et al., 2023) gets a linear head for the handwritten digits that come with scikit-learn
+(Alpaydin and Kaynak, 1998). The unfamiliar inputs are pieces of a photograph that comes with it too.
+"""
+
+import shutil
 import timeit
 
 import torch
+import torch.nn.functional as F
+import transformers
+from sklearn import datasets
+from torch.utils.data import DataLoader, TensorDataset
 
 import uqkernels as uq
 
-try:
-    import transformers
-except ImportError as error:
-    raise ImportError('this example needs transformers: pip install ".[hf]"') from error
-
-NAME = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-SENTENCES = [
-    "A warm, funny and beautifully acted film.",
-    "Two hours of my life that I want back.",
-    "It is long and strange, and not without its moments.",
-    "I cannot say that I disliked it.",
-    "The film opens on Friday.",
-]
-CAVEAT = """
-The posterior is a sensitivity probe: each linear weight has an sd of 5% of its size, and nothing was
-fitted to data. The error bars come from the adjoint method. The moments method drops correlations, and
-its variances are not calibrated: see docs/methods.md."""
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+RISK = 0.05
 
 
-def margin(out):
-    """The logit of "positive" over that of "negative"."""
-    return out.logits[:, 1] - out.logits[:, 0]
+def chosen_device():
+    if torch.cuda.is_available():
+        print(f"Running on {torch.cuda.get_device_name()}.")
+        return "cuda"
+    if not shutil.which("nvidia-smi"):
+        reason = "there is no NVIDIA driver"
+    elif torch.version.cuda is None:
+        reason = f"torch {torch.__version__} was built without CUDA"
+    else:
+        reason = (
+            f"the driver is too old for CUDA {torch.version.cuda}, which torch needs, or the GPU is hidden"
+        )
+    print(f"Running on the CPU, because {reason}.")
+    return "cpu"
 
 
-def milliseconds(call):
-    return 1e3 * min(timeit.repeat(lambda: call().sum().item(), number=1, repeat=5))
+def as_images(grey):
+    """The model's input, from [N, height, width] between 0 and 1."""
+    return (F.interpolate(grey[:, None].float(), 56, mode="bilinear").expand(-1, 3, -1, -1) - 0.45) / 0.23
 
 
-@torch.no_grad()
-def main():
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(NAME).to(DEVICE).eval()
-    batch = transformers.AutoTokenizer.from_pretrained(NAME)(SENTENCES, padding=True, return_tensors="pt").to(
-        DEVICE
+def data(count):
+    """Digits to train on, to calibrate on and to test on, and pieces of the photograph."""
+    digits = datasets.load_digits()
+    order = torch.randperm(len(digits.target), generator=torch.Generator().manual_seed(0))[:count]
+    x, y = as_images(torch.tensor(digits.images)[order] / 16), torch.tensor(digits.target)[order]
+    photograph = torch.tensor(datasets.load_sample_image("china.jpg").mean(2)) / 255
+    pieces = photograph[200:].unfold(0, 64, 64).unfold(1, 64, 64).flatten(0, 1)
+    return *zip(x.chunk(3), y.chunk(3), strict=True), as_images(pieces)
+
+
+def trained_model(x, y, device):
+    """What a user already has. Nothing in it is from uqkernels."""
+    transformers.logging.set_verbosity_error()
+    model = transformers.AutoModelForImageClassification.from_pretrained(
+        "facebook/dinov2-small", num_labels=10
     )
-    posterior = uq.DiagonalPosterior.relative(model, 0.05)
-    adjoint, moments = (
-        uq.Predictor(model, posterior, method, output=margin) for method in ("adjoint", "moments")
+    head, model.classifier = model.classifier.to(device), torch.nn.Identity()
+    with torch.no_grad():
+        features = model.to(device).eval()(x.to(device)).logits
+    optimizer = torch.optim.Adam(head.parameters(), 1e-2, weight_decay=1e-4)
+    for _ in range(500):
+        optimizer.zero_grad()
+        F.cross_entropy(head(features), y.to(device)).backward()
+        optimizer.step()
+    model.classifier = head
+    return model
+
+
+def seconds(call):
+    return min(timeit.repeat(lambda: call().sum().item(), number=1, repeat=3))
+
+
+def main(count=None):
+    device = chosen_device()
+    train, validation, (x, y), photos = data(count)
+    print("Training a head on the pretrained model ...")
+    model, x, y, photos = trained_model(*train, device), x.to(device), y.to(device), photos.to(device)
+    train, validation = (DataLoader(TensorDataset(*part), 100) for part in (train, validation))
+
+    print("Fitting and calibrating ...")
+    posterior = uq.LinearizedPosterior.fit(model, train, likelihood="classification")
+    predictor = uq.Predictor(model, posterior).calibrate(validation)
+    prediction = predictor(x)
+    answers, doubt, withheld = (
+        prediction.decision(),
+        prediction.mutual_information(),
+        prediction.abstain(RISK),
     )
 
-    prediction, diagonal = adjoint(**batch), moments(**batch)
-    print(f"\n{'label':<9}{'margin ± sd':>15}{'sd by moments':>16}  sentence")
-    rows = zip(
-        prediction.mean.tolist(),
-        prediction.var.sqrt().tolist(),
-        diagonal.var.sqrt().tolist(),
-        SENTENCES,
-        strict=True,
-    )
-    for mean, sd, diagonal_sd, sentence in rows:
-        label = "positive" if mean > 0 else "negative"
-        print(f"{label:<9}{mean:+8.2f} ± {sd:4.2f}{diagonal_sd:16.2f}  {sentence}")
-    print(CAVEAT)
-
-    mean, var = torch.randn(512, 3072, device=DEVICE), torch.rand(512, 3072, device=DEVICE)
-    times = {
-        "one ordinary pass": milliseconds(lambda: margin(model(**batch))),
-        "adjoint": milliseconds(lambda: adjoint(**batch).var),
-        "moments": milliseconds(lambda: moments(**batch).var),
-        "GELU moments, 512 x 3072": milliseconds(lambda: uq.gelu_moments(mean, var).var[0]),
-        "the same in plain PyTorch": milliseconds(lambda: uq.reference.gelu_moments(mean, var).var[0]),
+    print(f"\n{'digit':>5}{'answer':>8}{'probability':>13}{'doubt, nats':>13}")
+    for n in [*range(4), *prediction.max_prob().argsort()[:3]]:
+        note = "  withheld" if withheld[n] else ""
+        print(f"{y[n]:5}{answers[n]:8}{prediction.max_prob()[n]:13.3f}{doubt[n]:13.3f}{note}")
+    is_wrong = (answers != y).float()
+    scores = {
+        "error": is_wrong.mean(),
+        "withheld": withheld.float().mean(),
+        "risk": is_wrong[~withheld].mean(),
     }
-    print(f"\nBackend: {uq.active_backend(mean)}")
-    for name, time in times.items():
-        print(f"  {name:<27}{time:8.1f} ms")
-    return prediction
+    scores["flagged"] = (predictor(photos).mutual_information() > doubt.quantile(0.95)).float().mean()
+    print(f"\nOf {len(y)} new digits, the model gets {scores['error']:.1%} wrong.")
+    print(f"At a risk of {RISK:.0%} it withholds {scores['withheld']:.1%} of them.")
+    print(f"Of those that it answers, it gets {scores['risk']:.1%} wrong.")
+    print(f"Of the photograph's pieces, {scores['flagged']:.0%} have more doubt than 95% of the digits.")
+
+    with torch.no_grad():
+        passes = seconds(lambda: predictor(x[:64]).mutual_information()) / seconds(
+            lambda: model(x[:64]).logits
+        )
+    print(f"All this costs {passes:.2f} ordinary passes of the model.")
+    return scores
 
 
 if __name__ == "__main__":

@@ -37,6 +37,12 @@ def main():
     # The op has gradients, so it can stand in a layer that is trained.
     uq.gelu_moments(mean, var.requires_grad_()).var.sum().backward()
     print(f"backend {uq.active_backend(mean)}; mean gradient in the variance {var.grad.mean():.3f}")
+
+    # A whole model needs no rewritten forward: MomentNetwork finds the op for each of its layers.
+    model = torch.nn.Sequential(torch.nn.Linear(1024, 64), torch.nn.GELU(), torch.nn.Linear(64, 1))
+    out = uq.nn.MomentNetwork(model)(uq.Moments(mean, var.detach()))
+    F.gaussian_nll_loss(out.mean, mean[:, :1], out.var).backward()
+    print(f"MomentNetwork: sd {out.var.sqrt().mean():.3f}, gradient {model[0].weight.grad.norm():.3f}")
     return errors
 
 

@@ -4,12 +4,14 @@ Installing it changes torch for the whole process. Each op runs as its CPU kerne
 """
 
 import contextlib
+import functools
 import traceback
 from types import SimpleNamespace
 
 import torch
 from torch.utils import backend_registration
-from torch.utils._pytree import tree_leaves, tree_map
+
+from uqkernels._core.trees import find, replace
 
 NAME = "mock"
 aten = torch.ops.aten
@@ -53,13 +55,11 @@ def _wait(name):
 
 
 def _is_ours(x):
-    return isinstance(x, (torch.Tensor, torch.device)) and getattr(x, "device", x).type == NAME
+    return not x.is_cpu
 
 
 def _on_host(x):
-    if isinstance(x, torch.device):
-        return torch.device("cpu") if _is_ours(x) else x
-    if not _is_ours(x):
+    if x.is_cpu:
         return x
     storage = x.untyped_storage()
     owner = getattr(storage, "owner", None) or torch.UntypedStorage(0)
@@ -82,16 +82,16 @@ def _adopt(x, host):
 
 
 def _on_device(host):
-    if not isinstance(host, torch.Tensor):
-        return host
     return _adopt(torch._C._acc.create_empty_tensor((0,), host.dtype), host)
 
 
+@functools.cache
+def _tensor_places(op):
+    return [n for n, x in enumerate(op._schema.arguments) if str(x.type) == "Tensor" and not x.kwarg_only]
+
+
 def _run(op, *args, **kwargs):
-    name, tensors = (
-        op.overloadpacket.__name__,
-        [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)],
-    )
+    name, tensors = op.overloadpacket.__name__, find(torch.Tensor, (args, kwargs))
     strangers = [x for x in tensors if not _is_ours(x) and x.dim()]
     if name in _INDEXING:
         indices = [x for x in args[1] if x is not None]
@@ -104,27 +104,17 @@ def _run(op, *args, **kwargs):
         _wait(name)
     twins = {id(x): _on_host(x) for x in tensors}
     layouts = {key: (x.data_ptr(), x.shape, x.stride()) for key, x in twins.items()}
-    args, kwargs = tree_map(
-        lambda x: twins[id(x)] if isinstance(x, torch.Tensor) else _on_host(x), (args, kwargs)
-    )
+    args, kwargs = replace(torch.Tensor, lambda x: twins[id(x)], (args, kwargs))
+    kwargs |= {"device": "cpu"} if "device" in kwargs else {}
+    # A number that stood for a tensor arrives as a number again.
+    has_numbers = any(not torch.is_tensor(args[n]) for n in _tensor_places(op))
     with torch._C._AutoDispatchBelowADInplaceOrView():
-        # A number that stood for a tensor arrives as a number again.
-        is_unwrapped = any(
-            str(a.type) == "Tensor" and not torch.is_tensor(x)
-            for a, x in zip(op._schema.arguments, args, strict=False)
-        )
-        result = (op.overloadpacket if is_unwrapped else op)(*args, **kwargs)
+        result = (op.overloadpacket if has_numbers else op)(*args, **kwargs)
     for x in filter(_is_ours, tensors):
         if layouts[id(x)] != ((twin := twins[id(x)]).data_ptr(), twin.shape, twin.stride()):
             _adopt(x, twin)
     given = {id(twins[id(x)]): x for x in tensors}
-    if isinstance(result, (tuple, list)):
-        return (
-            [given[id(x)] if id(x) in given else _on_device(x) for x in result]
-            if isinstance(result, list)
-            else tuple(given[id(x)] if id(x) in given else _on_device(x) for x in result)
-        )
-    return given[id(result)] if id(result) in given else _on_device(result)
+    return replace(torch.Tensor, lambda x: given[id(x)] if id(x) in given else _on_device(x), result)
 
 
 def _copy(source, target, non_blocking=False):

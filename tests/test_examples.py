@@ -4,6 +4,8 @@ import importlib
 from pathlib import Path
 
 import pytest
+import tokenizers
+import transformers
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -11,7 +13,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 @pytest.fixture
 def run(monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
-    return lambda name: importlib.import_module(name).main()
+    return lambda name, *arguments: importlib.import_module(name).main(*arguments)
 
 
 def test_each_example_has_a_test():
@@ -25,9 +27,29 @@ def test_replace_reference_op(run):
 
 @pytest.mark.pretrained
 def test_demo(run):
-    prediction = run("demo")
-    assert prediction.mean[0] > 0 > prediction.mean[1]
-    assert prediction.var.argmin() == 0  # the plainest praise
+    scores = run("demo", 900)
+    assert scores["risk"] < scores["error"] / 2
+    assert scores["withheld"] < 0.6
+    assert scores["flagged"] > 0.8
+
+
+def test_lora(run, tmp_path, capsys):
+    """On a tiny model, whose tokenizer knows only the example's words."""
+    words = ["<end>", ".", *"Product code is a bolt gear pump valve spring filter A B C Q Z 1 2 7 9".split()]  # noqa: SIM905
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({x: n for n, x in enumerate(words)}, "<end>")
+    )
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(
+        tmp_path
+    )
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=len(words), initializer_range=0.3, eos_token_id=0, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+    out = run("lora", str(tmp_path))
+    assert out.tokens[:6, 0].tolist() == list(range(6, 12))
+    assert out.mutual_information[6:, 0].min() > out.mutual_information[:6, 0].median()
+    assert "is a[" in capsys.readouterr().out
 
 
 def test_train_eve(run):

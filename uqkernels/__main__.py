@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import uqkernels as uq
-from uqkernels.backends import selection
+from uqkernels.backends import selection, trust
 
 
 def share_of_bound(device: str) -> float:
@@ -33,6 +33,17 @@ def milliseconds(mean: Tensor, var: Tensor) -> float:
     return 1e3 * min(timeit.repeat(call, number=1, repeat=5))
 
 
+def failures(backend: str, device: torch.device) -> list[str]:
+    """Each family of kernels against the reference, as on its first use."""
+    found = []
+    for family in trust.PROOFS:
+        try:
+            trust.prove(family, backend, device)
+        except Exception as error:
+            found.append(f"{family}: {type(error).__name__}: {error}")
+    return found
+
+
 def main() -> int:
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads")
     passed = True
@@ -44,12 +55,18 @@ def main() -> int:
             if reason := selection.obstacle(name, device):
                 print(f"  {name:<10} unavailable: {reason}")
                 continue
+            if found := [] if name == "reference" else failures(name, mean.device):
+                print(f"  {name:<10} FAILED", *(f"    {line}" for line in found), sep="\n")
+                passed = False
+                continue
             with uq.use_backend(name):
                 share, time = share_of_bound(device), milliseconds(mean, var)
             passed &= share <= 1
             verdict = "ok" if share <= 1 else "FAILED"
             detail = f", {vars(selection.kernels(name))['instruction_set']}" if name == "cpu" else ""
             print(f"  {name:<10} {time:8.2f} ms, error {share:.2f} of the bound: {verdict}{detail}")
+            if name != "reference":
+                print(f"  {'':<10} all {len(trust.PROOFS)} families of kernels agree with the reference")
     if not torch.cuda.is_available():
         print("\ntorch sees no GPU.")
     return 0 if passed else 1

@@ -120,6 +120,9 @@ def _prove(case: Callable[[Draw], object], tolerance: float, backend: str, devic
             raise ArithmeticError(f"a result is off by {error:.1e} of its largest element")
 
 
-_EXACT = _activations, _norms, _noise, _jvp, _fused_jvp, _attention, _linear, _adjoint, _pooled, _softmax
-trust.PROOFS |= {case.__name__[1:]: functools.partial(_prove, case, 2e-4) for case in _EXACT}
-trust.PROOFS["rounded"] = functools.partial(_prove, _rounded, 0.05)
+# The largest error of each, over the largest element. An activation's gradient has that of the contract.
+_TOLERANCES = {_activations: 2e-3, _rounded: 0.05}
+_TOLERANCES |= dict.fromkeys(
+    [_norms, _noise, _jvp, _fused_jvp, _attention, _linear, _adjoint, _pooled, _softmax], 2e-4
+)
+trust.PROOFS |= {case.__name__[1:]: functools.partial(_prove, case, x) for case, x in _TOLERANCES.items()}

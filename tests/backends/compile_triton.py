@@ -11,11 +11,19 @@ import uqkernels as uq
 from tests.backends import launches
 from uqkernels.backends import triton as backend
 
+# The most shared memory that a block can have, in KiB.
+SHARED_KIB = {
+    "sm_90": 227,
+    "sm_100": 227,
+    "sm_120": 99,
+    "sm_80": 163,
+    "sm_86": 99,
+    "sm_89": 99,
+    "sm_75": 64,
+    "gfx942": 64,
+}
 TARGETS = {
-    "sm_80": GPUTarget("cuda", 80, 32),
-    "sm_90": GPUTarget("cuda", 90, 32),
-    "sm_100": GPUTarget("cuda", 100, 32),
-    "gfx942": GPUTarget("hip", "gfx942", 64),
+    x: GPUTarget("cuda", int(x[3:]), 32) if x[:2] == "sm" else GPUTarget("hip", x, 64) for x in SHARED_KIB
 }
 
 
@@ -31,7 +39,7 @@ def kernel_names():
 
 
 def compiled_kernels(architecture, cases, families=None):
-    """What `cases`, "typical" or "edges", launch. This process can run no Triton kernel afterwards."""
+    """What `cases`, "typical", "edges" or "every", launch. This process can then run no Triton kernel."""
     target, compiled = TARGETS[architecture], {}
 
     def launch(kernel, programs, device, *arguments, **options):
@@ -44,16 +52,20 @@ def compiled_kernels(architecture, cases, families=None):
         get_current_device=lambda: architecture,
         get_current_stream=lambda device: 0,
         get_current_target=lambda: target,
+        utils=SimpleNamespace(
+            get_device_properties=lambda _: {"max_shared_mem": SHARED_KIB[architecture] << 10}
+        ),
     )
+    modules(backend)["launch"].card.cache_clear()
     triton.runtime.driver.set_active(driver)
     backend.DEVICE_TYPES = ("cpu",)
     for module in modules(backend).values():
         if hasattr(module, "launch"):
             module.launch = launch
-        if hasattr(module, "PRECISION") and target.backend == "hip":
-            module.PRECISION = "ieee"
+        if hasattr(module, "PRECISION"):
+            module.PRECISION = "ieee" if target.backend == "hip" else "tf32x3"
     with uq.use_backend("triton"):
         for family, module in modules(launches).items():
-            if not families or family in families:
+            if (not families or family in families) and hasattr(module, cases):
                 getattr(module, cases)()
     return list(compiled.values())

@@ -2,20 +2,26 @@
 
 import argparse
 import importlib.util
+import os
 import re
 import subprocess
 import sys
+from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
-from itertools import repeat
 from multiprocessing import get_context
 from pathlib import Path
 from typing import NamedTuple
 
-import setup
-from tests.backends import compile_triton
-from tests.backends.disassembly import Code, cubins, disassemble
+import triton
 
-SHARED_KIB = {"sm_80": 163, "sm_90": 227, "sm_100": 227, "gfx942": 64}  # the most that a block can have
+import setup
+from tests.backends import compile_triton, launches
+from tests.backends.compile_triton import SHARED_KIB
+from tests.backends.disassembly import Code, cubins, disassemble
+from uqkernels.backends.triton.launch import HAS_SOUND_ASYNC_PRODUCTS
+
+# Only these families' tiles depend on the card.
+PRODUCTS = "attention", "adjoint", "linear"
 CUDA_ARCHITECTURES = "sm_80", "sm_90"
 # What an H100 can spend on 16 bytes of traffic before memory stops being the limit.
 BUDGET = {"float32": 158, "special": 20}
@@ -27,6 +33,7 @@ class Kernel(NamedTuple):
     code: Code | None  # on NVIDIA
     shared: int = 0
     tensor_memory: int = 0  # in columns. Triton compiles a kernel that needs too many to a trap.
+    is_asynchronous: bool = False  # It has Hopper's or Blackwell's own products.
     streams: bool = True  # It is elementwise or a norm, and so should be bound by memory.
     wide: bool = True  # Its sizes and addresses allow 128-bit accesses.
     counted: bool = True  # It has no branch on a dtype, so the bytes in its text are those that it moves.
@@ -36,6 +43,10 @@ class Kernel(NamedTuple):
 
 
 def triton_kernels(architecture, cases, families):
+    def is_read(compiled):
+        is_wanted = architecture == "sm_90" or "tt.dot" not in compiled.asm["ttir"]
+        return is_wanted and cases == "typical" and architecture.startswith("sm")
+
     def constants(compiled):
         values = [x for x in compiled.src.constants.values() if x is not None]
         halves = {kind[1:] for kind in compiled.src.signature.values() if kind in ("*bf16", "*fp16")}
@@ -45,9 +56,10 @@ def triton_kernels(architecture, cases, families):
         Kernel(
             compiled.name,
             constants(compiled),
-            disassemble(compiled.kernel)[compiled.name] if architecture.startswith("sm") else None,
+            disassemble(compiled.kernel)[compiled.name] if is_read(compiled) else None,
             compiled.metadata.shared,
             getattr(compiled.metadata, "tmem_size", 0) or 0,
+            any(x in compiled.asm["ttgir"] for x in ("warp_group_dot", "tc_gen5_mma")),
             streams=cases == "typical" and "tt.dot" not in compiled.asm["ttir"],
         )
         for compiled in compile_triton.compiled_kernels(architecture, cases, families)
@@ -74,11 +86,15 @@ def faults(kernel, architecture):
         yield f"needs {kernel.shared} bytes of shared memory"
     if kernel.tensor_memory > 512:
         yield f"needs {kernel.tensor_memory} columns of tensor memory"
+    if kernel.is_asynchronous and not HAS_SOUND_ASYNC_PRODUCTS:
+        yield "has an asynchronous product, which this Triton can miscompile"
     if not (kernel.code and kernel.streams):
         return
     if kernel.code.spilled:
         yield f"spills {kernel.code.spilled} bytes"
     for kind in ("loaded", "stored") if kernel.wide else ():
+        if (kernel.name, kind) == ("softmax_normalizers_kernel", "stored"):  # One number for a whole row.
+            continue
         moved = getattr(kernel.code, kind)
         if 2 * moved[16] < max(moved.total(), 1):  # Scalars and a row's sums are rightly narrow.
             yield f"has {moved[16]} of {moved.total()} bytes {kind} 128 bits at a time"
@@ -102,36 +118,55 @@ def print_table(kernels):
         print(line)
 
 
-def check(architecture, families):
-    """Returns {title: (kernels, the names that must be among them)}."""
-    kernels = triton_kernels(architecture, "typical", families)
-    sections = {"Triton": (kernels, set() if families else compile_triton.kernel_names())}
-    if architecture == "sm_90":
-        sections["Triton at the smallest sizes"] = triton_kernels(architecture, "edges", families), set()
-    if architecture in CUDA_ARCHITECTURES and (not families or "cuda" in families):
+def jobs(architecture, families, is_whole):
+    """Each is a target, a title, the cases to launch and their family. By default only sm_90 takes all."""
+    everything = families or [*compile_triton.modules(launches), "cuda"]
+    for family in everything if is_whole or families or architecture == "sm_90" else [*PRODUCTS, "cuda"]:
+        if family != "cuda":
+            yield architecture, "Triton", "typical", family
+            if architecture == "sm_90":
+                yield architecture, "Triton at the smallest sizes", "edges", family
+            if is_whole:
+                yield architecture, "Triton in every configuration", "every", family
+        elif architecture in CUDA_ARCHITECTURES:
+            yield architecture, "CUDA", None, family
+
+
+def run(job):
+    architecture, _, cases, family = job
+    return triton_kernels(architecture, cases, [family]) if cases else cuda_kernels(architecture)
+
+
+def expected(architecture, title):
+    """The names that must be among a section's kernels."""
+    if title == "CUDA":
         source = "".join(map(Path.read_text, setup.CSRC.glob("cuda/*.cu")))
-        sections["CUDA"] = cuda_kernels(architecture), set(re.findall(r"(\w+_kernel)\(const", source))
-    return sections
+        return set(re.findall(r"(\w+_kernel)\(const", source))
+    return compile_triton.kernel_names() if (architecture, title) == ("sm_90", "Triton") else set()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("architectures", nargs="*", help=f"of {', '.join(SHARED_KIB)}; by default all")
     parser.add_argument("--only", nargs="+", help="modules of tests/backends/launches, or cuda")
-    options = parser.parse_args()
-    architectures, failed = options.architectures or list(SHARED_KIB), False
-    shown = options.architectures or ["sm_90"]
-    with ProcessPoolExecutor(len(architectures), get_context("spawn")) as pool:
-        results = pool.map(check, architectures, repeat(options.only))
-        for architecture, sections in zip(architectures, results, strict=True):
-            for title, (kernels, expected) in sections.items():
-                found = review(kernels, expected, architecture)
-                print(f"{architecture}, {title}: {len(kernels)} kernels, {len(found)} faults", flush=True)
-                if architecture in shown and "smallest" not in title and any(k.code for k in kernels):
-                    print_table(kernels)
-                for fault in found:
-                    print(f"  FAULT: {fault}")
-                    failed = True
+    parser.add_argument("--whole", action="store_true", help="every kernel and configuration on every target")
+    options, sections, failed = parser.parse_args(), defaultdict(list), False
+    todo = [job for x in options.architectures or SHARED_KIB for job in jobs(x, options.only, options.whole)]
+    with ProcessPoolExecutor(min(os.cpu_count(), 16), get_context("spawn")) as pool:
+        for job, kernels in zip(todo, pool.map(run, todo), strict=True):
+            sections[job[:2]] += kernels
+    print(f"Triton {triton.__version__}")
+    for (architecture, title), kernels in sections.items():
+        found = review(kernels, set() if options.only else expected(architecture, title), architecture)
+        most = max((k.shared for k in kernels), default=0) >> 10
+        print(
+            f"{architecture}, {title}: {len(kernels)} kernels, up to {most} KiB shared, {len(found)} faults"
+        )
+        if architecture in (options.architectures or ["sm_90"]) and any(k.code for k in kernels):
+            print_table(kernels)
+        for fault in found:
+            print(f"  FAULT: {fault}")
+            failed = True
     return failed
 
 

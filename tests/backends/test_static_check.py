@@ -30,7 +30,8 @@ __global__ void spilling(const float4* x, float4* y, int n) {
 
 
 @pytest.mark.skipif(not setup.NVCC, reason="needs nvcc")
-def test_faults_are_found_and_operations_counted(tmp_path):
+def test_faults_are_found_and_operations_counted(tmp_path, monkeypatch):
+    monkeypatch.setattr("tests.backends.static_check.HAS_SOUND_ASYNC_PRODUCTS", False)
     (tmp_path / "k.cu").write_text(SOURCE)
     subprocess.run([setup.NVCC, "-arch=sm_90", "-cubin", "k.cu"], cwd=tmp_path, check=True)
     kernels = {
@@ -39,9 +40,10 @@ def test_faults_are_found_and_operations_counted(tmp_path):
     }
     assert (kernels["good"].per_16_bytes("special"), kernels["good"].code.in_flight) == (0.5, 16)
     assert kernels["narrow"].code.float32 == 3
-    greedy = Kernel("greedy", "", None, shared=228 * 1024, tensor_memory=640)
+    greedy = Kernel("greedy", "", None, shared=228 * 1024, tensor_memory=640, is_asynchronous=True)
     assert sorted(review([*kernels.values(), greedy], {"good", "forgotten"}, "sm_90")) == [
         "forgotten was not compiled",
+        "greedy<> has an asynchronous product, which this Triton can miscompile",
         "greedy<> needs 233472 bytes of shared memory",
         "greedy<> needs 640 columns of tensor memory",
         "narrow<> has 0 of 4 bytes stored 128 bits at a time",

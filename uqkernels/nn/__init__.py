@@ -1,4 +1,4 @@
-"""Variational layers: EVE, whose activations are distributions, and Bayes by Backprop, whose weights are."""
+"""Modules: EVE, whose activations are distributions; Bayes by Backprop, whose weights are; and moments."""
 
 from uqkernels.nn.bayes import (
     BayesConv1d,
@@ -12,6 +12,7 @@ from uqkernels.nn.bayes import (
 from uqkernels.nn.collection import collect
 from uqkernels.nn.convert import to_bayes, to_eve
 from uqkernels.nn.eve import EVE, EVEFeedForward
+from uqkernels.nn.network import MomentNetwork
 from uqkernels.nn.variational import set_mode
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "BayesConvTranspose3d",
     "BayesLinear",
     "EVEFeedForward",
+    "MomentNetwork",
     "collect",
     "set_mode",
     "to_bayes",

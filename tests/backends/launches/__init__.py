@@ -1,7 +1,8 @@
 """The Triton launches that the static check compiles, a module per family of kernels.
 
 Each has `typical()`, which calls its ops on CPU tensors at realistic sizes, and `edges()`: Triton turns a
-size of 1 into a constant, and odd widths take other branches.
+size of 1 into a constant, and odd widths take other branches. Where a launcher picks its tiles
+from the operands, `every()` makes it pick each in turn.
 """
 
 import torch

@@ -16,3 +16,11 @@ def edges():
     gradient_covariance(torch.zeros(65, 1, 1, 1), x, x[0])
     gradient_squares(x[None], x)
     weighted_gram(x.half(), x[0, 0])
+
+
+def every():
+    for dtype in torch.float32, torch.bfloat16:
+        x = torch.zeros(2, 32, 768, dtype=dtype)
+        for outputs in 1, 2, 4, 8, 16, 32, 64, 65:
+            gradient_covariance(x.expand(outputs, -1, -1, -1), x, torch.zeros(768, 768))
+        gradient_squares(x[None], x)

@@ -1,3 +1,5 @@
+import itertools
+
 import torch
 
 import uqkernels as uq
@@ -21,3 +23,10 @@ def edges():
         x = operand(size, size, torch.float16, torch.float16)
         uq.attention_moments(*((x, x.mean, x.mean) if size == 1 else (x.mean, x, x)), x.mean)
     uq.attention_moments(x.mean, x.mean, x.mean, is_causal=True)
+
+
+def every():
+    """The head's size decides DEPTH and COLUMNS, and 128 takes several of each."""
+    for features, queries, uncertain in itertools.product((16, 32, 64, 128), (1, 128), (False, True)):
+        q, x = operand(queries, features), operand(128, features)
+        uq.attention_moments(q, x, x, torch.zeros(queries, 128), score_variance=uncertain)

@@ -12,34 +12,42 @@ from torch import Tensor
 
 from uqkernels.backends.buffers import ceil_div
 from uqkernels.backends.interface import Covariance, Gram, Squares
-from uqkernels.backends.triton.launch import launch, resident_programs
+from uqkernels.backends.triton.launch import card, launch, resident_programs
 from uqkernels.backends.triton.tiles import PRECISION, Values, load, product
 
-HEIGHT, LENGTH, DEPTH, WARPS = 64, 128, 32, 4
+DEPTH, WARPS = 32, 4
 SIDE = 32  # of a Gram matrix's tile
+
+
+def tile_of(device: torch.device) -> tuple[int, int]:
+    """HEIGHT and LENGTH. For two or more outputs, 64 x 128 needs 128 KiB of shared memory."""
+    own = card(device)
+    return 32 if own.family == "short" else 64, 128 if own.shared >= 160 << 10 else 64
 
 
 def covariance_forward(a: Covariance, covariance: Tensor) -> None:
     (outputs, batch, tokens), (rows, columns) = a.grads.shape[:3], a.weight_var.shape
-    group = min(triton.next_power_of_2(max(outputs, 1)), HEIGHT)
+    height, length = tile_of(a.grads.device)
+    group = min(triton.next_power_of_2(max(outputs, 1)), height)
     groups = ceil_div(outputs, group)
     jobs = batch * groups**2
-    tiles = ceil_div(rows, HEIGHT // group) * ceil_div(columns, LENGTH)
+    tiles = ceil_div(rows, height // group) * ceil_div(columns, length)
     parts = min(tiles, ceil_div(2 * resident_programs(a.grads.device, WARPS), max(jobs, 1)))
     sums = covariance.new_empty((parts, batch, outputs, outputs))
     arguments = a, sums, outputs, batch, tokens, rows, columns, parts
-    tile = group, groups > 1, HEIGHT, LENGTH, DEPTH, PRECISION
+    tile = group, groups > 1, height, length, DEPTH, PRECISION
     launch(covariance_fwd_kernel, jobs * parts, a.grads.device, *arguments, *tile, num_warps=WARPS)
     torch.sum(sums, 0, out=covariance)
 
 
 def squares_forward(a: Squares, squares: Tensor) -> None:
     (outputs, batch, tokens), (rows, columns) = a.grads.shape[:3], squares.shape
-    tiles = ceil_div(rows, HEIGHT) * ceil_div(columns, LENGTH)
+    height, length = tile_of(a.grads.device)
+    tiles = ceil_div(rows, height) * ceil_div(columns, length)
     shares = max(min(batch, resident_programs(a.grads.device, WARPS) // max(tiles, 1)), 1)
     sums = squares if shares == 1 else squares.new_empty((shares, rows, columns))
     arguments = a, sums, outputs, batch, tokens, rows, columns, shares
-    tile = HEIGHT, LENGTH, DEPTH, PRECISION
+    tile = height, length, DEPTH, PRECISION
     # Two tiles are live, so twice the warps share them.
     launch(squares_fwd_kernel, tiles * shares, a.grads.device, *arguments, *tile, num_warps=2 * WARPS)
     if shares > 1:

@@ -19,17 +19,18 @@ from torch import Tensor
 from uqkernels.backends.buffers import ceil_div
 from uqkernels.backends.interface import Attention
 from uqkernels.backends.reference.attention import score_scale
-from uqkernels.backends.triton.launch import generation, launch
+from uqkernels.backends.triton.launch import card, launch
 from uqkernels.backends.triton.tiles import Values, as_variance, precision, product, strided, strided_tile
 
 _LEAST = 16  # The shortest side that a product takes.
 # QUERIES, KEYS, DEPTH, warps and stages: with certain scores, then with uncertain ones, which need a third
-# accumulator. They are about the largest that fit the registers, and on sm_100 the tensor memory.
+# accumulator. They are about the largest that fit the registers, and on Blackwell the tensor memory.
 _TILES = {
-    "sm_80": ((128, 16, 32, 8, 2), (128, 16, 16, 8, 1)),
-    "sm_90": ((128, 32, 64, 8, 2), (128, 32, 32, 8, 1)),
-    "sm_100": ((128, 32, 32, 8, 1), (32, 32, 32, 8, 1)),
-    "gfx942": ((128, 32, 64, 8, 2), (64, 32, 32, 4, 1)),
+    "ampere": ((128, 16, 32, 8, 2), (128, 16, 16, 8, 1)),
+    "short": ((32, 32, 32, 4, 2), (32, 32, 32, 4, 1)),
+    "hopper": ((128, 32, 64, 8, 2), (128, 32, 32, 8, 1)),
+    "blackwell": ((128, 32, 32, 8, 1), (32, 32, 32, 8, 1)),
+    "amd": ((128, 32, 64, 8, 2), (64, 32, 32, 4, 1)),
 }
 
 
@@ -39,16 +40,16 @@ def attention_forward(a: Attention, mean: Tensor, var: Tensor) -> None:
     tensors = a.q, a.q_var, a.k, a.k_var, a.v, a.v_var, mask
     operands = [x if x is None else (*strided(x), heads // x.shape[1]) for x in tensors]
     uncertain_scores = a.q_var is not None or a.k_var is not None
-    tile = _tiling(a.q.shape[3], width, generation(mean.device), uncertain_scores, queries <= _LEAST)
+    tile = _tiling(a.q.shape[3], width, card(mean.device).family, uncertain_scores, queries <= _LEAST)
     programs = batch * heads * ceil_div(queries, tile["QUERIES"]) * ceil_div(width, tile["COLUMNS"])
     arguments = *operands, mean, var, heads, queries, keys, float(score_scale(a.q, a.scale)), a.is_causal
     launch(attention_fwd_kernel, programs, mean.device, *arguments, precision(), **tile)
 
 
 @functools.cache
-def _tiling(features: int, width: int, card: str, uncertain_scores: bool, decoding: bool) -> dict[str, int]:
+def _tiling(features: int, width: int, family: str, uncertain_scores: bool, decoding: bool) -> dict[str, int]:
     """A head wider than DEPTH takes several products for its scores, and than COLUMNS several programs."""
-    queries, keys, deepest, warps, stages = _TILES[card][uncertain_scores]
+    queries, keys, deepest, warps, stages = _TILES[family][uncertain_scores]
     depth, columns = (max(triton.next_power_of_2(size), _LEAST) for size in (features, width))
     return {
         "FEATURES": features,

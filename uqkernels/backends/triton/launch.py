@@ -1,7 +1,7 @@
 """Launching a kernel."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +10,9 @@ import triton
 INTERPRETED = triton.knobs.runtime.interpret
 DEVICE_TYPES = ("cpu", "cuda") if INTERPRETED else ("cuda",)
 WARPS_PER_MULTIPROCESSOR = 16
+# Before 3.9, Hopper's `wgmma` can be miscompiled if an operand is in registers, and on Blackwell two products
+# into one accumulator (triton-lang/triton 11781 and 10821). Both give wrong numbers and no error.
+HAS_SOUND_ASYNC_PRODUCTS = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9)
 
 
 def launch(kernel: Any, programs: int, device: torch.device, *arguments: Any, **options: Any) -> None:
@@ -34,13 +37,29 @@ def resident_programs(device: torch.device, warps: int) -> int:
     return count * max(WARPS_PER_MULTIPROCESSOR // warps, 1)
 
 
-def generation(device: torch.device) -> str:
-    """Which tiles suit the device's products: those of "sm_80", "sm_90", "sm_100" or "gfx942"."""
+class Card(NamedTuple):
+    """What decides the tiles of a product.
+
+    Attributes:
+        family: "ampere" for NVIDIA's synchronous tensor cores, "hopper", "blackwell", "amd", or "short":
+            tiles of fewer than 64 rows, for which Triton takes no asynchronous product.
+        shared: the bytes of shared memory that a block may have.
+    """
+
+    family: str
+    shared: int
+
+
+@functools.cache
+def card(device: torch.device) -> Card:
     if INTERPRETED:
-        return "sm_90"
+        return Card("hopper", 227 << 10)
+    driver = triton.runtime.driver.active
     with torch.cuda.device(device.index if device.type == "cuda" else -1):
-        target = triton.runtime.driver.active.get_current_target()
+        target, index = driver.get_current_target(), driver.get_current_device()
+    shared = driver.utils.get_device_properties(index)["max_shared_mem"]
     if target.backend == "hip":
-        return "gfx942"
+        return Card("amd", shared)
     # The consumer cards, sm_89 and sm_120 among them, multiply as sm_80 does.
-    return {9: "sm_90", 10: "sm_100", 11: "sm_100"}.get(target.arch // 10, "sm_80")
+    family = {9: "hopper", 10: "blackwell", 11: "blackwell"}.get(target.arch // 10, "ampere")
+    return Card(family if family == "ampere" or HAS_SOUND_ASYNC_PRODUCTS else "short", shared)

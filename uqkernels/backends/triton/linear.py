@@ -13,18 +13,24 @@ from uqkernels.backends.buffers import ceil_div
 from uqkernels.backends.interface import Linear
 from uqkernels.backends.triton.activations import activated
 from uqkernels.backends.triton.formulas import ACTIVATIONS
-from uqkernels.backends.triton.launch import generation, launch
+from uqkernels.backends.triton.launch import card, launch
 from uqkernels.backends.triton.tiles import Values, as_variance, precision, product, strided, strided_tile
 
 # Programs go down BAND tiles of rows before they go across, so that neighbours share operands in the cache.
 COLUMNS, BAND = 64, 8
-# ROWS, DEPTH and warps: about the largest that fit the registers, and on sm_100 the tensor memory.
-_TILES = {"sm_80": (128, 16, 8), "sm_90": (128, 32, 8), "sm_100": (64, 16, 4), "gfx942": (128, 32, 8)}
+# ROWS, DEPTH and warps: about the largest that fit the registers, and on Blackwell the tensor memory.
+_TILES = {
+    "ampere": (128, 16, 8),
+    "short": (32, 32, 4),
+    "hopper": (128, 32, 8),
+    "blackwell": (64, 16, 4),
+    "amd": (128, 32, 8),
+}
 
 
 def linear_forward(a: Linear, mean: Tensor, var: Tensor) -> None:
     rows, (width, features) = len(a.mean), a.weight.shape
-    height, depth, warps = _TILES[generation(mean.device)]
+    height, depth, warps = _TILES[card(mean.device).family]
     programs = ceil_div(rows, height) * ceil_div(width, COLUMNS)
     moments = None if a.activation is None else ACTIVATIONS[a.activation][0]
     tensors = a.mean, a.var, a.weight, a.weight_var, a.bias, a.bias_var

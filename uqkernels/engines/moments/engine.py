@@ -47,6 +47,15 @@ class MomentsTrace(Trace):
         next_scale = Sites(scales, self._models).next_scale if scales is not None else lambda: None
         self._rules = {**self._rules, **activations.Rules(variant, next_scale).table(), **REGISTERED}
 
+    def moments(self, call: Call, shortcut: OneProduct | None = None) -> Moments:
+        """Those of the call's output."""
+        result = self.run(call, {key: Gaussian(x.mean, x.var) for key, x in call.inputs.items()})
+        if isinstance(result, Tensor):
+            return Moments(result, torch.zeros_like(result, dtype=variance_dtype(result)))
+        result = shortcut.exact(result) if shortcut else result
+        # Rules pass tensors on where they can, so these may be the caller's or the posterior's own.
+        return Moments(result.mean.clone(), result.var.clone())
+
     def lift(self, tensor: Tensor) -> Tensor:
         lifted = super().lift(tensor)
         return self._frozen.get(id(lifted), lifted)
@@ -99,15 +108,12 @@ def propagate(
     uncertain = {key: Parameter(weight) for key, weight in weights.items() if weight.var is not None}
     has_shortcut = is_fast and any(isinstance(x, RankOne) for x in variances.values())
     shortcut = OneProduct(call.model, variances) if has_shortcut else None
-    rules = RULES | products.rules(products.Weights(certain, shortcut)) | REGISTERED
     with torch.set_grad_enabled(is_fitting or call.wants_grad()):
-        inputs = {key: Gaussian(x.mean, x.var) for key, x in call.inputs.items()}
-        trace = MomentsTrace(call.model, uncertain, rules, frozen)
+        trace = MomentsTrace(call.model, uncertain, rules_for(products.Weights(certain, shortcut)), frozen)
         if scales is not None or variant != Variant():
             trace.calibrate(variant, scales)
-        result = trace.run(call, inputs)
-        if isinstance(result, Tensor):
-            return Moments(result, torch.zeros_like(result, dtype=variance_dtype(result)))
-        result = shortcut.exact(result) if shortcut else result
-        # Rules pass tensors on where they can, so these may be the caller's or the posterior's own.
-        return Moments(result.mean.clone(), result.var.clone())
+        return trace.moments(call, shortcut)
+
+
+def rules_for(weights: products.Weights | None = None) -> dict[Callable, Callable]:
+    return RULES | (products.rules(weights) if weights else {}) | REGISTERED
