@@ -1,12 +1,17 @@
 # Each target sets up what it needs in .venv.
 PYTHON ?= python3
+SHELL := bash
+.SHELLFLAGS := -o pipefail -c
 BIN := .venv/bin
+# The demo needs far less than the tests, so it has an environment of its own unless theirs is ready.
+DEMO := $(if $(wildcard .venv/built),.venv,.venv-demo)
+SOURCES := Makefile pyproject.toml setup.py $(wildcard csrc/*.* csrc/cpu/* csrc/cuda/* csrc/math/*.h)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint bench static-check gpu-report sanitize dist-test version-test toolchain-test
+.PHONY: demo test lint bench static-check static-check-whole gpu-report sanitize portable-test dist-test version-test toolchain-test
 
-demo: .venv/built
-	$(BIN)/python examples/demo.py
+demo: $(DEMO)/built
+	$(DEMO)/bin/python examples/demo.py
 
 test: .venv/built
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8
@@ -19,8 +24,12 @@ lint: .venv/built
 bench: .venv/built
 	$(BIN)/pytest benchmarks -q --benchmark-quiet --benchmark-min-rounds 9
 
-gpu-report: .venv/built
-	$(BIN)/python -m benchmarks.gpu.report
+# It sets up nothing, so that it also runs on a machine without a network.
+gpu-report:
+	$(PYTHON) -m benchmarks.gpu.report $(PARTS)
+
+portable-test: .venv/built
+	$(BIN)/python -m tests.backends.portable
 
 sanitize: .venv/built
 	$(BIN)/python -m tests.backends.sanitize
@@ -37,7 +46,24 @@ toolchain-test: .venv/built
 static-check: .venv/built
 	$(BIN)/python -m tests.backends.static_check
 
-.venv/built: Makefile pyproject.toml setup.py $(wildcard csrc/*.* csrc/cpu/* csrc/cuda/* csrc/math/*.h)
+static-check-whole: .venv/built
+	$(BIN)/python -m tests.backends.static_check --whole
+	$(BIN)/python -m pip install -q --upgrade --no-deps --target build/newest-triton triton
+	PYTHONPATH=build/newest-triton $(BIN)/python -m tests.backends.static_check --whole
+
+.venv-demo/built: $(SOURCES)
+	test -x .venv-demo/bin/python || $(PYTHON) -m venv .venv-demo
+	@echo "[1/3] Looking for torch 2.11 or later. One that you have already suits your GPU's driver."
+	@own=$$($(PYTHON) -c "import torch; assert torch.__version__ >= '2.11'; print(torch.__path__[0] + '/..')" 2>/dev/null) \
+	  && echo "$$own" > $$(.venv-demo/bin/python -c "import site; print(site.getsitepackages()[0])")/own_torch.pth \
+	  || .venv-demo/bin/python -m pip install "torch==2.13.0" 2>&1 | grep --line-buffered -E "^(Collecting|Success|ERROR)"
+	@echo "[2/3] Installing the rest, and compiling the kernels. That takes a few minutes."
+	$(if $(shell command -v nvidia-smi),,NVCC=) .venv-demo/bin/python -m pip install -v -e ".[demo]" 2>&1 \
+	  | grep --line-buffered -E "^(Collecting|Success|ERROR)|] (compiled|linked)|error"
+	@echo "[3/3] Running the demo. It downloads a model of 90 MB once."
+	touch $@
+
+.venv/built: $(SOURCES)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	@# The oldest Triton that we support. It stays beside a CPU build of torch; a CUDA build brings its own.
 	$(BIN)/python -c "import triton" 2>/dev/null || $(BIN)/python -m pip install -q "triton==3.6.0; platform_system == 'Linux'"

@@ -1,6 +1,8 @@
 """Times the contenders of each case in turns, and ends with a table of their ratios."""
 
 import ctypes
+import json
+import os
 import platform
 from collections import defaultdict
 from statistics import median
@@ -76,6 +78,12 @@ def compare(benchmark, pytestconfig):
         benchmark.group = table
         benchmark.pedantic(ours, setup=time_the_others, rounds=min(rounds, _MOST_ROUNDS))
         benchmark.extra_info.update({name: median(t) for name, t in times.items()}, calls_per_round=calls)
+        if path := os.environ.get("UQKERNELS_TIMINGS"):  # For the GPU report, which may stop this run early.
+            seconds = {
+                name: median(t) / calls for name, t in (times | {OURS: benchmark.stats["data"]}).items()
+            }
+            with open(path, "a", encoding="utf-8") as file:
+                print(json.dumps([case, seconds]), file=file)
         row = _TABLES[table][case] = {OURS: f"{benchmark.stats['median'] / calls * 1e6:,.0f}"}
         for name, theirs in times.items():
             ratio = median(t / own for t, own in zip(theirs, benchmark.stats["data"], strict=True))

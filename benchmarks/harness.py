@@ -5,8 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import uqkernels as uq
-
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+from benchmarks.gpu.targets import DEVICE
 
 # Rows and width. The large size is well beyond the last cache.
 SIZES = {"small": (1, 64), "medium": (512, 3072), "large": (8192, 4096) if DEVICE == "cuda" else (2048, 3072)}

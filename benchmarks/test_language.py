@@ -17,7 +17,10 @@ DRAWS, TOKENS = 16, 32
 
 @functools.lru_cache(1)
 def load(name):
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODELS[name], dtype=torch.float32)
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(MODELS[name], dtype=torch.float32)
+    except OSError:
+        pytest.skip(f"{MODELS[name]} cannot be downloaded")
     ids = transformers.AutoTokenizer.from_pretrained(MODELS[name])(PROMPT, return_tensors="pt").input_ids
     return model.to(DEVICE).eval(), ids.to(DEVICE)
 

@@ -92,13 +92,15 @@ def main(count=None):
     for n in [*range(4), *prediction.max_prob().argsort()[:3]]:
         note = "  withheld" if withheld[n] else ""
         print(f"{y[n]:5}{answers[n]:8}{prediction.max_prob()[n]:13.3f}{doubt[n]:13.3f}{note}")
+    strange = predictor(photos).mutual_information()
+    print(f"{'photo':>5}{'':21}{strange.max():13.3f}  flagged" * bool(strange.max() > doubt.quantile(0.95)))
     is_wrong = (answers != y).float()
     scores = {
         "error": is_wrong.mean(),
         "withheld": withheld.float().mean(),
         "risk": is_wrong[~withheld].mean(),
     }
-    scores["flagged"] = (predictor(photos).mutual_information() > doubt.quantile(0.95)).float().mean()
+    scores["flagged"] = (strange > doubt.quantile(0.95)).float().mean()
     print(f"\nOf {len(y)} new digits, the model gets {scores['error']:.1%} wrong.")
     print(f"At a risk of {RISK:.0%} it withholds {scores['withheld']:.1%} of them.")
     print(f"Of those that it answers, it gets {scores['risk']:.1%} wrong.")

@@ -1,6 +1,9 @@
-"""Whole models on Triton, on a GPU if there is one, against the same models on the CPU kernels."""
+"""Whole models on Triton, on a GPU if there is one, and on a mock device, against the CPU."""
 
 import copy
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -44,3 +47,16 @@ def test_variational_layers(device, fixed_noise):
     torch.testing.assert_close(
         gradients(copy.deepcopy(model).to(device), x.to(device)), expected, rtol=1e-4, atol=1e-5
     )
+
+
+def test_the_public_api_on_a_mock_device():
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "--tb=short",
+        str(Path(__file__).with_name("on_a_mock_device.py")),
+    ]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-2000:]

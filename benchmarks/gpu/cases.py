@@ -75,7 +75,8 @@ def test_vit(compare, case):
 def test_linear(compare, monkeypatch, case):
     monkeypatch.setattr(test_fused_products, "compiled", compiled)
     test_fused_products.test_fused_linear(
-        compare, *(("large", LINEAR[case]) if GPU else ("small", "float32"))
+        lambda table, _, *calls: compare(table, case, *calls),
+        *(("large", LINEAR[case]) if GPU else ("small", "float32")),
     )
 
 

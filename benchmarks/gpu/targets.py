@@ -1,5 +1,9 @@
 """The rows of the report, and their targets on an H100 or H200."""
 
+import torch
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
 # The least share of copy bandwidth.
 OPS = {
     **dict.fromkeys(["relu", "layer_norm", "rms_norm", "reparam_kl"], 0.9),

@@ -86,3 +86,17 @@ def test_a_new_batch_size_compiles_nothing(op, monkeypatch):
     for rows in 1, 16, 777:
         with_gradients(op, *inputs(rows, 64, device="cuda"))
     assert not compiled
+
+
+@pytest.mark.parametrize("compress", [False, True])
+def test_a_cuda_graph_replays_the_moments_method(compress):
+    model = torch.nn.TransformerEncoderLayer(128, 2, 256, batch_first=True).cuda().eval()
+    posterior = uq.DiagonalPosterior.relative(model, 0.05)
+    predictor = uq.Predictor(model, posterior.compress() if compress else posterior, "moments")
+    (captured, x), graph = torch.randn(2, 4, 64, 128, device="cuda"), torch.cuda.CUDAGraph()
+    expected = predictor(x).var
+    with torch.cuda.graph(graph):
+        result = predictor(captured).var
+    captured.copy_(x)
+    graph.replay()
+    assert_close(result, expected)

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from benchmarks.gpu import report, targets
+from benchmarks.gpu import report, tables, targets
 
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="would run the real report")
 
@@ -18,7 +18,7 @@ def run(*arguments):
 
 @without_gpu
 def test_it_refuses_to_run_with_no_gpu(tmp_path, monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["report", "--output", str(tmp_path / "report.md")])
+    monkeypatch.setattr(sys, "argv", ["report", "--output", str(tmp_path / "pages")])
     with pytest.raises(SystemExit, match="gpu-report needs a GPU"):
         report.main()
     assert not list(tmp_path.iterdir())
@@ -27,15 +27,19 @@ def test_it_refuses_to_run_with_no_gpu(tmp_path, monkeypatch):
 @without_gpu
 def test_a_rehearsal_fills_every_row(tmp_path, monkeypatch):
     monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # It would turn the benchmarks off.
-    result = run("--rehearse", "--output", tmp_path / "report.md")
+    result = run("--rehearse", "--output", tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr
-    page = (tmp_path / "report.md").read_text("utf-8")
+    page = "".join((tmp_path / f"{name}.md").read_text("utf-8") for name in report.PARTS)
     rows = {cells[0]: cells[1:] for line in page.splitlines() if (cells := line.strip("| ").split(" | "))}
     for case in targets.OPS:
         assert "–" not in rows[case][: 4 if case.endswith("_jvp") else 6], case
     for case in targets.MODELS | targets.LINEAR:
         assert "–" not in (rows[case][0], rows[case][3]), case
-    assert "a rehearsal" in page
+    assert page.count("a rehearsal") == len(report.PARTS)
+    assert "| softmax | triton, cpu | ok |" in page
+    assert "| softmax | cpu, cpu, baseline | ok |" in page
+    assert "DistilBERT 1 x 32, moments" in rows
+    assert all(float(rows[name][-1]) < 1e-4 for name in ("covariance", "attention", "linear"))
 
 
 def test_ratios_and_verdicts():
@@ -49,7 +53,7 @@ def test_ratios_and_verdicts():
         "| gelu | 100 | 1.00 | 1.00 | 80% | – | – | 75%: met |",
         "| tanh | not measured | – | – | – | – | – | 75% |",
         "| attention | 3,000 | 2.00 | – | 3.00 | 2: missed |",
-    } <= set(report.tables(seconds))
+    } <= set(tables.tables(seconds))
 
 
 def test_failures_and_the_time_limit_are_reported(tmp_path):

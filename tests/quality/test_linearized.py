@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import uqkernels as uq
-from benchmarks.quality.linearized import models, plots, sampler
+from benchmarks.quality.linearized import limit, models, plots, sampler
 from tests.curvature.truth import Truth, assert_near, batches, flat, problem
 
 

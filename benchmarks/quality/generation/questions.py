@@ -2,15 +2,23 @@
 
 import random
 
-CAPITALS = dict(
-    pair.split(":")
-    for pair in ["France:Paris", "Japan:Tokyo", "Italy:Rome", "Egypt:Cairo", "Peru:Lima", "Kenya:Nairobi", "Canada:Ottawa", "Australia:Canberra", "Turkey:Ankara", "Morocco:Rabat", "Nigeria:Abuja", "Vietnam:Hanoi", "Norway:Oslo", "Ghana:Accra", "Nepal:Kathmandu", "Uruguay:Montevideo", "Mongolia:Ulaanbaatar", "Slovenia:Ljubljana", "Belize:Belmopan", "Bhutan:Thimphu", "Eritrea:Asmara", "Malawi:Lilongwe", "Suriname:Paramaribo", "Tajikistan:Dushanbe", "Botswana:Gaborone", "Namibia:Windhoek", "Laos:Vientiane", "Oman:Muscat", "Fiji:Suva", "Gabon:Libreville", "Lesotho:Maseru", "Moldova:Chisinau", "Tanzania:Dodoma", "Myanmar:Naypyidaw", "Kyrgyzstan:Bishkek", "Liechtenstein:Vaduz", "Mauritania:Nouakchott", "Guyana:Georgetown", "Samoa:Apia", "Zambia:Lusaka", "Niger:Niamey", "Chad:N'Djamena", "Rwanda:Kigali", "Latvia:Riga", "Ecuador:Quito", "Turkmenistan:Ashgabat", "Montenegro:Podgorica", "Gambia:Banjul"]
-)
+_CAPITALS = """
+France:Paris" "Japan:Tokyo" "Italy:Rome" "Egypt:Cairo" "Peru:Lima" "Kenya:Nairobi" "Canada:Ottawa"
+"Australia:Canberra" "Turkey:Ankara" "Morocco:Rabat" "Nigeria:Abuja" "Vietnam:Hanoi" "Norway:Oslo"
+"Ghana:Accra" "Nepal:Kathmandu" "Uruguay:Montevideo" "Mongolia:Ulaanbaatar" "Slovenia:Ljubljana"
+"Belize:Belmopan" "Bhutan:Thimphu" "Eritrea:Asmara" "Malawi:Lilongwe" "Suriname:Paramaribo"
+"Tajikistan:Dushanbe" "Botswana:Gaborone" "Namibia:Windhoek" "Laos:Vientiane" "Oman:Muscat" "Fiji:Suva"
+"Gabon:Libreville" "Lesotho:Maseru" "Moldova:Chisinau" "Tanzania:Dodoma" "Myanmar:Naypyidaw"
+"Kyrgyzstan:Bishkek" "Liechtenstein:Vaduz" "Mauritania:Nouakchott" "Guyana:Georgetown" "Samoa:Apia"
+"Zambia:Lusaka" "Niger:Niamey" "Chad:N'Djamena" "Rwanda:Kigali" "Latvia:Riga" "Ecuador:Quito"
+"Turkmenistan:Ashgabat" "Montenegro:Podgorica" "Gambia:Banjul
+"""
 
 
 def capitals():
     """Each is a prompt, and how a right answer starts."""
-    return [(f"{country}'s capital is the city of", f" {city}") for country, city in CAPITALS.items()]
+    pairs = (pair.split(":") for pair in _CAPITALS.split())
+    return [(f"{country}'s capital is the city of", f" {city}") for country, city in pairs]
 
 
 def arithmetic(count, seed):
