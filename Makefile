@@ -22,7 +22,9 @@ lint: .venv/built
 	$(BIN)/mypy
 
 bench: .venv/built
-	$(BIN)/pytest benchmarks -q --benchmark-quiet --benchmark-min-rounds 9
+	@# The faster backends of laplace-torch.
+	$(BIN)/python -m pip install -q --no-deps backpack-for-pytorch unfoldNd asdfghjkl
+	$(BIN)/pytest benchmarks -q --benchmark-quiet --benchmark-max-time 0.5
 
 # It sets up nothing, so that it also runs on a machine without a network.
 gpu-report:

@@ -22,6 +22,17 @@ _LEAST_SECONDS = 2e-3
 _TABLES = defaultdict(dict)  # the cells, by table, case and contender
 
 
+def pytest_addoption(parser):
+    parser.addoption("--large", action="store_true", help="also time the ops at their large size")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("large", True):
+        items[:] = [
+            x for x in items if getattr(getattr(x, "callspec", x), "params", {}).get("size") != "large"
+        ]
+
+
 def pytest_configure():
     if platform.libc_ver()[0] == "glibc":
         # Page faults on fresh outputs can cost several times a kernel, and depend on what ran before. So all

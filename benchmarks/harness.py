@@ -44,9 +44,10 @@ def compiled(function, **options):
     return torch.compile(function, fullgraph=True, dynamic=False, options=options)
 
 
-def references(function, arguments):
-    """The two baselines of every op."""
-    return {"eager": step(eager(function), arguments), "compiled": step(compiled(eager(function)), arguments)}
+def references(function, arguments, compiles=True):
+    """The two baselines of every op. At the small size, a compiled call costs little but its guards."""
+    baselines = {"eager": eager(function)} | ({"compiled": compiled(eager(function))} if compiles else {})
+    return {name: step(baseline, arguments) for name, baseline in baselines.items()}
 
 
 def step(function, arguments):

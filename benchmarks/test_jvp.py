@@ -47,7 +47,7 @@ def test_jvp(compare, size, name):
     rows, width = max(SIZES[size][0] * 2 // S, 1), SIZES[size][1]
     ours, function = OPS[name]
     arguments = [randn(rows, width), 0 * randn(width), randn(S, rows, width), randn(S, width)]
-    others = references(ours, arguments)
+    others = references(ours, arguments, size != "small")
     others |= {
         "vmap(jvp)": step(by_torch_func(function), arguments),
         "copy": copy_of(2 * (S + 1) * rows * width),
@@ -59,7 +59,7 @@ def test_jvp(compare, size, name):
 def test_attention_jvp(compare, size):
     shape = max(SIZES[size][0] // 512, 1), 12, min(SIZES[size][0], 128), 64
     arguments = [*(randn(*shape) for _ in range(3)), *(randn(S, *shape) for _ in range(3))]
-    others = references(uq.attention_jvp, arguments)
+    others = references(uq.attention_jvp, arguments, size != "small")
     others["vmap(jvp)"] = step(by_torch_func(lambda q, k, v: (q @ k.mT / 8).softmax(-1) @ v), arguments)
     compare("jvp", f"attention {size}", step(uq.attention_jvp, arguments), others)
 

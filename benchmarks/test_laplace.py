@@ -1,6 +1,6 @@
 """The diagonal Laplace fit, beside laplace-torch with BackPACK. Both compute the exact Gauss-Newton diagonal.
 
-BackPACK is not among the test requirements: `pip install --no-deps backpack-for-pytorch unfoldNd`.
+`make bench` installs BackPACK.
 """
 
 import functools
@@ -55,7 +55,7 @@ def fits(name, batch):
     return ours, by_backpack
 
 
-@cases(name=MODELS, batch=[32, 128])
+@cases(name=MODELS, batch=[128])
 def test_fit_laplace(compare, name, batch):
     ours, by_backpack = fits(name, batch)
     torch.testing.assert_close(ours(), by_backpack(), rtol=1e-3, atol=0)

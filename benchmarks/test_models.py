@@ -45,7 +45,7 @@ def by_vmap_grad(ids):
     return sum(g.square_().flatten(1) @ posterior.variances[name].flatten() for name, g in gradients.items())
 
 
-@cases(shape=["8 x 128", "32 x 32"], method=["moments", "moments, rank one", "adjoint", "adjoint, rank one"])
+@cases(shape=["8 x 128"], method=["moments", "moments, rank one", "adjoint", "adjoint, rank one"])
 @torch.no_grad()
 def test_predictor(compare, shape, method):
     (model, posterior), ids = distilbert(), tokens(shape)

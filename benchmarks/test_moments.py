@@ -9,7 +9,7 @@ from torch import nn
 
 import uqkernels as uq
 from benchmarks.formula import compiled_formula
-from benchmarks.harness import DEVICE, SIZES, cases, compiled, copy_of, eager, rand, randn, references, step
+from benchmarks.harness import DEVICE, SIZES, cases, copy_of, rand, randn, references, step
 from uqkernels.backends.reference.activations import WITHOUT_PARAMETER
 
 ACTIVATIONS = {
@@ -35,8 +35,8 @@ TENSORS_MOVED = {"forward": 4, "both": 10}
 def test_activation(compare, size, passes, name):
     (op, ordinary), grad = ACTIVATIONS[name], passes == "both"
     arguments = randn(*SIZES[size], grad=grad), rand(*SIZES[size], grad=grad)
-    others = references(op, arguments)
-    if importlib.util.find_spec("triton") and name in WITHOUT_PARAMETER:
+    others = references(op, arguments, size != "small")
+    if importlib.util.find_spec("triton") and name in WITHOUT_PARAMETER and size != "small":
         forward, backward = compiled_formula(name)
         inputs, grads = [x.detach() for x in arguments], [randn(*SIZES[size]) for _ in range(2)]
         torch.testing.assert_close(forward(*inputs), tuple(op(*inputs)))
@@ -51,7 +51,9 @@ def test_norm(compare, size, passes, name):
     grad, (rows, width) = passes == "both", SIZES[size]
     parameters = [randn(width, grad=grad) for _ in range(2 if name == "layer_norm" else 1)]
     arguments = [randn(rows, width, grad=grad), rand(rows, width, grad=grad), *parameters]
-    others = references(NORMS[name], arguments) | {"copy": copy_of(TENSORS_MOVED[passes] * rows * width)}
+    others = references(NORMS[name], arguments, size != "small") | {
+        "copy": copy_of(TENSORS_MOVED[passes] * rows * width)
+    }
     compare("moments", f"{name} {passes} {size}", step(NORMS[name], arguments), others)
 
 
@@ -107,8 +109,7 @@ def test_product(compare, size, passes, name):
         draw(*shape, grad=passes == "both") for shape in shapes(*SIZES[size]) for draw in (randn, rand)
     ]
     inputs, outputs = (sum(x.numel() for x in group) for group in (arguments, op(*arguments)))
-    others = {
-        "compiled": step(compiled(eager(op)), arguments),
+    others = references(op, arguments, size != "small") | {
         "copy": copy_of(inputs + outputs if passes == "forward" else 3 * inputs + 2 * outputs),
         "torch's own": step(lambda *means: (ordinary(*means),), arguments[::2]),
     }

@@ -12,9 +12,12 @@ def plain(mean, log_var):
     return z, 0.5 * torch.addcmul(log_var.expm1() - log_var, mean, mean).sum(-1)
 
 
-@cases(size=SIZES, passes=["forward", "both"])
+SHAPES = SIZES | {"128 x 20": (128, 20)}  # A usual VAE's.
+
+
+@cases(size=SHAPES, passes=["forward", "both"])
 def test_reparam_kl(compare, size, passes):
-    arguments = [randn(*SIZES[size], grad=passes == "both") for _ in range(2)]
+    arguments = [randn(*SHAPES[size], grad=passes == "both") for _ in range(2)]
     others = {
         "eager": step(plain, arguments),
         "compiled": step(compiled(plain, fallback_random=True), arguments),

@@ -12,7 +12,6 @@ import zipfile
 from pathlib import Path
 
 import pytest
-import torch
 
 import uqkernels as uq
 
@@ -120,17 +119,25 @@ def examples(path):
 
 @pytest.mark.parametrize(
     "page",
-    [p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))] if examples(p)],
+    [p for p in sorted(ROOT.glob("docs/**/*.md")) if examples(p)],
     ids=lambda p: p.name,
 )
 def test_the_examples_in_the_docs_run(page):
-    x, y = torch.randn(16, 4), torch.arange(16) % 2
-    # What the README says that its reader has.
-    given = {"model": torch.nn.Linear(4, 2), "train": [(x, y)], "validation": [(x, y)], "x": x}
-    scope = given if page.name == "README.md" else {}
+    scope = {}
     for example in examples(page):
         exec(compile(example, str(page), "exec"), scope)
     assert scope["uq"] is uq
+
+
+@pytest.mark.parametrize("index", range(len(examples(ROOT / "README.md"))))
+def test_the_readme_shows_what_its_snippets_print(index, capsys):
+    """Each runs alone. Another CPU trains to slightly other weights."""
+    exec(examples(ROOT / "README.md")[index], {})
+    shown = re.findall(r"^```text\n(.*?)^```", (ROOT / "README.md").read_text("utf-8"), re.S | re.M)[index]
+    printed, shown = (re.split(r"(\d+\.?\d*)", text) for text in (capsys.readouterr().out, shown))
+    assert printed[::2] == shown[::2]
+    tolerance = [1e-4, 0.011][index]
+    assert [*map(float, printed[1::2])] == pytest.approx([*map(float, shown[1::2])], abs=tolerance)
 
 
 def test_links_in_the_docs_lead_somewhere():

@@ -23,7 +23,7 @@ def verdict(family, backend, device, instruction_set=None):
 
 
 def verdicts(jobs):
-    """Each job with its verdict, as it ends. A bad access on a GPU spoils its process, so none is used twice."""
+    """Each job with its verdict, as it ends. A bad access on a GPU spoils a process, so none is reused."""
     is_shared = not torch.cuda.is_available()
     with ProcessPoolExecutor(
         os.cpu_count(), get_context("spawn"), **({} if is_shared else {"max_tasks_per_child": 1})

@@ -8,7 +8,7 @@ from benchmarks.quality import fidelity, report
 from benchmarks.quality.calibration.tasks import passages
 from uqkernels.backends import cpu, int8
 
-METHODS = {"margin": {}, "adjoint": {"top_k": 1}, "moments": {}}
+METHODS = {"margin": {}, "adjoint": {"top_k": 1}, "moments": {}, "tangents": {"num_samples": 8}}
 
 
 def distilbert(data):
@@ -63,7 +63,9 @@ def ratios(model, posterior, batch, output, method):
         var = uq.Predictor(model, posterior, method, **options)(**batch).var
         return var[~var.isnan()].sqrt()
 
-    full, before = sd("full"), cpu.instruction_set
+    # "full" draws other tangents. The reference draws the same ones as "fast", and rounds nothing.
+    with uq.use_backend("reference" if method == "tangents" else "cpu"):
+        full, before = sd("fast" if method == "tangents" else "full"), cpu.instruction_set
     for cpu.instruction_set in int8.INSTRUCTION_SETS:
         yield "{:.3f} to {:.3f}".format(*(sd("fast") / full).aminmax())
     cpu.instruction_set = before

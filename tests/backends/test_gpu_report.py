@@ -29,8 +29,12 @@ def test_a_rehearsal_fills_every_row(tmp_path, monkeypatch):
     monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # It would turn the benchmarks off.
     result = run("--rehearse", "--output", tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr
-    page = "".join((tmp_path / f"{name}.md").read_text("utf-8") for name in report.PARTS)
-    rows = {cells[0]: cells[1:] for line in page.splitlines() if (cells := line.strip("| ").split(" | "))}
+    pages = {name: (tmp_path / f"{name}.md").read_text("utf-8") for name in report.PARTS}
+    rows, models, tiles = (
+        {cells[0]: cells[1:] for line in pages[name].splitlines() if (cells := line.strip("| ").split(" | "))}
+        for name in ("speed", "models", "tile_sizes")
+    )
+    page = "".join(pages.values())
     for case in targets.OPS:
         assert "–" not in rows[case][: 4 if case.endswith("_jvp") else 6], case
     for case in targets.MODELS | targets.LINEAR:
@@ -38,8 +42,8 @@ def test_a_rehearsal_fills_every_row(tmp_path, monkeypatch):
     assert page.count("a rehearsal") == len(report.PARTS)
     assert "| softmax | triton, cpu | ok |" in page
     assert "| softmax | cpu, cpu, baseline | ok |" in page
-    assert "DistilBERT 1 x 32, moments" in rows
-    assert all(float(rows[name][-1]) < 1e-4 for name in ("covariance", "attention", "linear"))
+    assert "DistilBERT 1 x 32, moments" in models
+    assert all(float(tiles[name][-1]) < 1e-4 for name in ("covariance", "attention", "linear"))
 
 
 def test_ratios_and_verdicts():

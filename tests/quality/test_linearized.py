@@ -39,7 +39,7 @@ def test_the_error_bars_widen_away_from_the_data(subset):
 
 @pytest.mark.parametrize("widths", [[200], [300, 200]], ids=str)
 def test_the_random_matrix_limit_holds_for_finite_networks(widths):
-    """At the larger size the two models lie several times further apart than either from its limit."""
-    found = limit.curves(widths, [100, 600], 2).mean(0)
-    assert abs(found[..., 0] - found[..., 1]).max() < 0.07
-    assert found[1, 0, 1] - found[1, 1, 1] > 0.2
+    """One network's misfit has an sd of 0.05, so the limit holds for the mean over several."""
+    found = limit.curves(widths, [100, 400], 12).mean(0)
+    assert abs(found[..., 0] - found[..., 1]).max() < 0.05
+    assert found[1, 0, 1] - found[1, 1, 1] > 0.15

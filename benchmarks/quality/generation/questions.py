@@ -3,15 +3,14 @@
 import random
 
 _CAPITALS = """
-France:Paris" "Japan:Tokyo" "Italy:Rome" "Egypt:Cairo" "Peru:Lima" "Kenya:Nairobi" "Canada:Ottawa"
-"Australia:Canberra" "Turkey:Ankara" "Morocco:Rabat" "Nigeria:Abuja" "Vietnam:Hanoi" "Norway:Oslo"
-"Ghana:Accra" "Nepal:Kathmandu" "Uruguay:Montevideo" "Mongolia:Ulaanbaatar" "Slovenia:Ljubljana"
-"Belize:Belmopan" "Bhutan:Thimphu" "Eritrea:Asmara" "Malawi:Lilongwe" "Suriname:Paramaribo"
-"Tajikistan:Dushanbe" "Botswana:Gaborone" "Namibia:Windhoek" "Laos:Vientiane" "Oman:Muscat" "Fiji:Suva"
-"Gabon:Libreville" "Lesotho:Maseru" "Moldova:Chisinau" "Tanzania:Dodoma" "Myanmar:Naypyidaw"
-"Kyrgyzstan:Bishkek" "Liechtenstein:Vaduz" "Mauritania:Nouakchott" "Guyana:Georgetown" "Samoa:Apia"
-"Zambia:Lusaka" "Niger:Niamey" "Chad:N'Djamena" "Rwanda:Kigali" "Latvia:Riga" "Ecuador:Quito"
-"Turkmenistan:Ashgabat" "Montenegro:Podgorica" "Gambia:Banjul
+France:Paris Japan:Tokyo Italy:Rome Egypt:Cairo Peru:Lima Kenya:Nairobi Canada:Ottawa Australia:Canberra
+Turkey:Ankara Morocco:Rabat Nigeria:Abuja Vietnam:Hanoi Norway:Oslo Ghana:Accra Nepal:Kathmandu
+Uruguay:Montevideo Mongolia:Ulaanbaatar Slovenia:Ljubljana Belize:Belmopan Bhutan:Thimphu Eritrea:Asmara
+Malawi:Lilongwe Suriname:Paramaribo Tajikistan:Dushanbe Botswana:Gaborone Namibia:Windhoek Laos:Vientiane
+Oman:Muscat Fiji:Suva Gabon:Libreville Lesotho:Maseru Moldova:Chisinau Tanzania:Dodoma Myanmar:Naypyidaw
+Kyrgyzstan:Bishkek Liechtenstein:Vaduz Mauritania:Nouakchott Guyana:Georgetown Samoa:Apia Zambia:Lusaka
+Niger:Niamey Chad:N'Djamena Rwanda:Kigali Latvia:Riga Ecuador:Quito Turkmenistan:Ashgabat
+Montenegro:Podgorica Gambia:Banjul
 """
 
 

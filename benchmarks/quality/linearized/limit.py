@@ -93,7 +93,7 @@ def curves(widths, sizes, seeds):
 
 
 def main(argv=None):
-    args = report.parser(__doc__, seeds=3, reads_data=False).parse_args(argv)
+    args = report.parser(__doc__, seeds=10, reads_data=False).parse_args(argv)
     figure, ratios, rows = Figure((10, 3.4), layout="constrained"), np.divide(SIZES, WIDTH), []
     for depth, axes in enumerate(figure.subplots(1, 3, sharey=True), 1):
         found = curves([WIDTH] * depth, SIZES, args.seeds).mean(0)
