@@ -1,4 +1,4 @@
-"""Draws the tables of docs/benchmarks.md, where each figure stands once: python -m benchmarks.plot"""
+"""Draws tables of the docs, where each figure stands once: python -m benchmarks.plot"""
 
 from pathlib import Path
 
@@ -9,7 +9,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 # A panel's title, the column that it shows, and the sections whose first table has it.
 PANELS = [
     ("Time of torch.compile over ours", "compiled / ours", ["Moments", "Reparameterisation", "Batched JVPs"]),
-    ("Our time, in ordinary passes", "ours / one pass", ["Models"]),
+    ("Our time, in ordinary passes", "ours / one pass", ["The default call"]),
 ]
 
 
@@ -18,10 +18,14 @@ def column(page, section, heading):
     text = page.split(f"\n## {section}\n")[1]
     table = text[text.index("\n|") + 1 :].split("\n\n")[0]
     head, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines())
-    return {row[0]: float(cell) for row in rows if (cell := row[head.index(heading)])}
+    return {
+        row[0]: float(cell.split()[0].strip("*").replace("−", "-"))
+        for row in rows
+        if (cell := row[head.index(heading)])
+    }
 
 
-def main():
+def speed():
     page = (DOCS / "benchmarks.md").read_text("utf-8")
     figure = Figure(figsize=(11, 7), layout="constrained")
     for ax, (title, heading, sections) in zip(figure.subplots(1, 2), PANELS, strict=True):
@@ -37,5 +41,32 @@ def main():
     figure.savefig(DOCS / "figures/benchmarks.png", dpi=80)
 
 
+def fidelity():
+    page, section = (DOCS / "methods.md").read_text("utf-8"), "Agreement with Monte Carlo"
+    ranks, costs = (column(page, section, heading) for heading in ("Rank correlation", "Cost"))
+    figure = Figure(figsize=(7.5, 3.3), layout="constrained")
+    ax, sampled = figure.subplots(), [name for name in costs if '"mc"' in name]
+    ax.plot([costs[x] for x in sampled], [ranks[x] for x in sampled], "o-", color="grey", label="Monte Carlo")
+    for name in sampled:
+        ax.annotate(
+            f"{name.split()[-1]} passes", (costs[name], ranks[name]), (4, -13), textcoords="offset points"
+        )
+    for name, marker in zip((x for x in costs if x not in sampled and ranks[x] > 0), "*sD^", strict=True):
+        label = name.replace("`", "") + ", the default" * ("margin" in name)
+        ax.plot(costs[name], ranks[name], marker, markersize=15 if marker == "*" else 6, label=label)
+    ticks = [1, 2, 4, 8, 16, 32, 64]
+    ax.set(xscale="log", xlabel="cost, in ordinary passes", ylabel="rank correlation with 128 passes")
+    ax.set(
+        xticks=ticks,
+        xticklabels=ticks,
+        ylim=(0.75, 1.02),
+        title="Error bars of DistilBERT, every linear weight uncertain",
+    )
+    ax.minorticks_off()
+    ax.legend(loc="lower right", fontsize="small")
+    figure.savefig(DOCS / "figures/fidelity.png", dpi=90)
+
+
 if __name__ == "__main__":
-    main()
+    speed()
+    fidelity()

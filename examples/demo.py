@@ -9,11 +9,15 @@ import timeit
 
 import torch
 import torch.nn.functional as F
-import transformers
-from sklearn import datasets
 from torch.utils.data import DataLoader, TensorDataset
 
 import uqkernels as uq
+
+try:
+    import transformers
+    from sklearn import datasets
+except ImportError as error:
+    raise ImportError('the demo needs more packages: pip install ".[demo]"') from error
 
 RISK = 0.05
 

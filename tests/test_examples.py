@@ -30,7 +30,7 @@ def test_demo(run):
     scores = run("demo", 900)
     assert scores["risk"] < scores["error"] / 2
     assert scores["withheld"] < 0.6
-    assert scores["flagged"] > 0.25
+    assert scores["flagged"] > 2 * 0.05  # Of the digits, 5% are.
 
 
 def test_lora(run, tmp_path, capsys):

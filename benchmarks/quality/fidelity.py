@@ -49,12 +49,14 @@ class Method(NamedTuple):
 
 
 METHODS = [
+    Method("margin"),
     Method("moments"),
     Method("adjoint"),
     Method("adjoint", is_compressed=True),
     Method("tangents", 8),
     Method("mc", 4),
     Method("mc", 8),
+    Method("mc", 32),
 ]
 
 
@@ -102,6 +104,8 @@ TASKS = {"distilbert": sentences, "resnet": images}
 
 
 def predictor(task, posterior, method, seed=0):
+    if method.name == "margin":  # What "auto" takes for the logits, with its one direction after calibration.
+        return Predictor(task.model, posterior, "margin", likelihood="classification", directions=1)
     return Predictor(
         task.model,
         posterior.compress() if method.is_compressed else posterior,
@@ -123,7 +127,10 @@ def agreement(task, posterior, passes, seeds):
         for run, method in enumerate(runs):
             variances = []
             for i, (batch, index) in enumerate(zip(task.batches, classes, strict=True)):
-                var = predictor(task, posterior, method, seed=run * len(classes) + i)(**batch).var
+                prediction = predictor(task, posterior, method, seed=run * len(classes) + i)(**batch)
+                var = prediction.var
+                if method.name == "margin" and task.output is margin:
+                    var = var.sum(1, keepdim=True) - 2 * prediction.cov[:, 0, 1:]
                 variances.append(var.gather(1, index).flatten())
                 bar.update(method.num_samples or 2)
             found[method].append(torch.cat(variances).sqrt())

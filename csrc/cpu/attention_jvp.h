@@ -62,8 +62,8 @@ struct QueryStrip {
     }
   }
 
-  // A query that may see no key gets zeros.
-  void softmax(HeadRows bias, bool is_causal) const {
+  // Returns each query's largest bias, which is kHidden if it may see no key.
+  Lanes softmax(HeadRows bias, bool is_causal) const {
     if (bias.data) pack_transposed(bias.at(first), bias.stride, count, keys, weights_dot);
     Lanes place, top = kHidden, top_bias = kHidden, total = 0.0f;
     for (int lane = 0; lane < kWidth; ++lane) place.v[lane / kNativeWidth][lane % kNativeWidth] = lane;
@@ -82,7 +82,16 @@ struct QueryStrip {
     Lanes share;
     for (int v = 0; v < kVectors; ++v) share.v[v] = 1.0f / total.v[v];
     for (int64_t j = 0; j < keys; ++j) {
-      store(weights + j * kWidth, select(top_bias == kHidden, 0.0f, load(weights + j * kWidth) * share));
+      store(weights + j * kWidth, load(weights + j * kWidth) * share);
+    }
+    return top_bias;
+  }
+
+  // Such a query gets zeros, whatever the values hold.
+  void clear_blind(Lanes top_bias, float* out, int64_t stride) const {
+    for (int64_t r = 0; r < count; ++r) {
+      if (top_bias.v[r / kNativeWidth][r % kNativeWidth] == kHidden)
+        __builtin_memset(out + r * stride, 0, width * sizeof(float));
     }
   }
 
@@ -138,9 +147,10 @@ void attention_jvp(Array q, Array k, Array v, Array q_dot, Array k_dot, Array v_
                              values,  values_dot};
       strip.pack_queries(Q.at(first), Q.stride, strip.q_panel);
       strip.score({Q.at(first), strip.q_panel, K.data, Q.stride, K.stride}, {}, weights);
-      strip.softmax(of(bias, 6), is_causal);
+      const Lanes top_bias = strip.softmax(of(bias, 6), is_causal);
       pack_panels<kWidth>(floats(V.data), V.stride, seen, width, values);
       strip.average(weights, values, nullptr, values, Y.at(first), Y.stride);
+      strip.clear_blind(top_bias, Y.at(first), Y.stride);
       const bool has_scores = dQ.data || dK.data;
       for (int64_t s = 0; s < samples; ++s) {
         if (has_scores) {
@@ -152,6 +162,7 @@ void attention_jvp(Array q, Array k, Array v, Array q_dot, Array k_dot, Array v_
         if (dV.data) pack_panels<kWidth>(floats(dV.at(0, s)), dV.stride, seen, width, values_dot);
         strip.average(has_scores ? strip.weights_dot : nullptr, values, dV.data ? weights : nullptr,
                       values_dot, dY.at(first, s), dY.stride);
+        strip.clear_blind(top_bias, dY.at(first, s), dY.stride);
       }
     }
   });

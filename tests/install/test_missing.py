@@ -24,7 +24,7 @@ with pytest.raises(RuntimeError, match="Install the CUDA toolkit"):
     choose("cuda", "cuda", x.dtype)
 with pytest.raises(ImportError, match=r"pip install 'uqkernels.plots.'"):
     plots.reliability(x / 3, torch.tensor([0, 1]))
-with pytest.raises(ImportError, match=r'pip install "..hf."'):
+with pytest.raises(ImportError, match=r'pip install "..demo."'):
     import examples.demo
 """
 

@@ -39,7 +39,12 @@ def test_the_error_bars_widen_away_from_the_data(subset):
 
 @pytest.mark.parametrize("widths", [[200], [300, 200]], ids=str)
 def test_the_random_matrix_limit_holds_for_finite_networks(widths):
-    """One network's misfit has an sd of 0.05, so the limit holds for the mean over several."""
+    """With targets of zero, only the log-determinant counts. The misfit varies by 0.05 between networks."""
+    torch.manual_seed(0)
+    model, (x, y) = limit.Network(widths).double(), limit.data(600)
+    last, whole = (limit.limit(x, 0 * y, widths, subset) for subset in limit.LABELS)
+    assert limit.measured(model, x, 0 * y, "last_layer") == pytest.approx(last, abs=0.01)
+    assert limit.measured(model, x, 0 * y, "all") == pytest.approx(whole, abs=0.05)
+    assert whole - last > 0.2  # So neither limit would serve for the other model.
     found = limit.curves(widths, [100, 400], 12).mean(0)
     assert abs(found[..., 0] - found[..., 1]).max() < 0.05
-    assert found[1, 0, 1] - found[1, 1, 1] > 0.15

@@ -9,7 +9,7 @@ import torch
 from uqkernels.backends import selection
 
 # The hardware on which the whole test suite has passed, by backend. For a CPU it is the instruction set.
-_PASSED = {"cpu": {"baseline", "avx2", "avx512"}, "int8": {"avx2", "avx512"}}
+_PASSED = {"cpu": {"baseline", "avx2", "avx512"}, "int8": {"avx2", "avx512", "avx512 with 32-bit sums"}}
 
 # Each family's check, which `proofs.py` enters. It takes a backend and a device, and raises if they fail.
 PROOFS: dict[str, Callable[[str, torch.device], None]] = {}

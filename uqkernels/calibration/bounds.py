@@ -69,7 +69,8 @@ def _unflatter(
         scores.confidence[places] = (confidence * odds / (1 - confidence + confidence * odds)).where(
             odds != 1, confidence
         )
-        scores.loss[places] = (scores.loss[places] + (after.loss - before.loss).clamp_min(0)).clamp_max(1)
+        gained = (after.loss - before.loss).clamp_min(0).to(scores.loss.dtype)
+        scores.loss[places] = (scores.loss[places] + gained).clamp_max(1)
     else:
         scores.confidence[places] *= ratio(after.confidence, before.confidence)
 
