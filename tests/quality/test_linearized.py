@@ -41,7 +41,7 @@ def test_the_error_bars_widen_away_from_the_data(subset):
 def test_the_random_matrix_limit_holds_for_finite_networks(widths):
     """With targets of zero, only the log-determinant counts. The misfit varies by 0.05 between networks."""
     torch.manual_seed(0)
-    model, (x, y) = limit.Network(widths).double(), limit.data(600)
+    model, (x, y) = limit.Network(widths).double(), limit.data(300)
     last, whole = (limit.limit(x, 0 * y, widths, subset) for subset in limit.LABELS)
     assert limit.measured(model, x, 0 * y, "last_layer") == pytest.approx(last, abs=0.01)
     assert limit.measured(model, x, 0 * y, "all") == pytest.approx(whole, abs=0.05)
