@@ -24,7 +24,7 @@ lint: .venv/built
 bench: .venv/built
 	@# The faster backends of laplace-torch.
 	$(BIN)/python -m pip install -q --no-deps backpack-for-pytorch unfoldNd asdfghjkl
-	$(BIN)/pytest benchmarks -q --benchmark-quiet --benchmark-max-time 0.5
+	$(BIN)/pytest benchmarks -q --benchmark-quiet --benchmark-max-time 0.5 --benchmark-min-rounds 3
 
 # It sets up nothing, so that it also runs on a machine without a network.
 gpu-report:

@@ -6,7 +6,7 @@ import os
 import platform
 from collections import defaultdict
 from statistics import median
-from timeit import repeat, timeit
+from timeit import timeit
 
 import pytest
 import torch
@@ -23,14 +23,20 @@ _TABLES = defaultdict(dict)  # the cells, by table, case and contender
 
 
 def pytest_addoption(parser):
-    parser.addoption("--large", action="store_true", help="also time the ops at their large size")
+    parser.addoption("--all", action="store_true", help="also the large sizes, and slow contenders of models")
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("large", True):
-        items[:] = [
-            x for x in items if getattr(getattr(x, "callspec", x), "params", {}).get("size") != "large"
-        ]
+    def is_large(item):
+        return hasattr(item, "callspec") and item.callspec.params.get("size") == "large"
+
+    if not config.getoption("all", True):
+        items[:] = [item for item in items if not is_large(item)]
+
+
+@pytest.fixture
+def is_whole(pytestconfig):
+    return pytestconfig.getoption("all", True)
 
 
 def pytest_configure():
@@ -63,14 +69,16 @@ def compare(benchmark, pytestconfig):
     """
 
     def run(table, case, ours, others):
-        for call in ours, *others.values():  # Compiling, and the first touch of memory.
+        for call in (contenders := [ours, *others.values()]):  # Compiling, and the first touch of memory.
             call()
         if benchmark.disabled:
             return benchmark(ours)
+        once = {call: timeit(_repeated(call, 1), number=1) for call in contenders}
         # Short calls are timed in a row: one alone would measure a cold interpreter, or the wait for a GPU.
-        calls = max(int(_LEAST_SECONDS / min(repeat(_repeated(ours, 1), number=1, repeat=2))), 1)
-        ours, others = _repeated(ours, calls), {name: _repeated(call, calls) for name, call in others.items()}
-        first = {call: timeit(call, number=1) for call in (ours, *others.values())}
+        calls = max(int(_LEAST_SECONDS / once[ours]), 1)
+        repeated = {call: _repeated(call, calls) for call in once}
+        first = {repeated[call]: calls * seconds for call, seconds in once.items()}
+        ours, others = repeated[ours], {name: repeated[call] for name, call in others.items()}
         rounds = round(float(pytestconfig.getoption("benchmark_max_time")) / sum(first.values()))
         rounds = max(rounds, pytestconfig.getoption("benchmark_min_rounds"))
         times = {name: [] for name in others}

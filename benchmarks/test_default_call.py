@@ -83,35 +83,40 @@ def all_products_of(call):
     return replay
 
 
-def measure(compare, case, model, x, posterior, method="auto"):
-    def call(precision):
-        predictor = calibrated(model, x, posterior, method, precision)
-        return lambda: predictor(x).mutual_information()
+@pytest.fixture
+def measure(compare, is_whole):
+    def run(case, model, x, posterior, method="auto"):
+        def call(precision):
+            predictor = calibrated(model, x, posterior, method, precision)
+            return lambda: predictor(x).mutual_information()
 
-    full = call("full")
-    others = {"one pass": lambda: model(x), '"full"': full, "products": all_products_of(full)}
-    compare("default call", case, call(None), others)
+        others = {"one pass": lambda: model(x)}
+        if is_whole:
+            others |= {'"full"': (full := call("full")), "products": all_products_of(full)}
+        compare("default call", case, call(None), others)
+
+    return run
 
 
 @pytest.mark.parametrize(
     ("name", "rank"), [(name, rank) for name in MODELS for rank in [None, 1][: 1 + ("BERT" in name)]]
 )
 @torch.no_grad()
-def test_default_call(compare, name, rank):
+def test_default_call(measure, name, rank):
     model, x, posterior = built(name)
-    measure(compare, name + ", rank one" * bool(rank), model, x, posterior.compress() if rank else posterior)
+    measure(name + ", rank one" * bool(rank), model, x, posterior.compress() if rank else posterior)
 
 
 @cases(rank=[None, 1])
 @torch.no_grad()
-def test_moments(compare, rank):
+def test_moments(measure, rank):
     model, x, posterior = built(name := "DistilBERT 8 x 128, 2 classes")
     case = f'{name}, "moments"' + ", rank one" * bool(rank)
-    measure(compare, case, model, x, posterior.compress() if rank else posterior, "moments")
+    measure(case, model, x, posterior.compress() if rank else posterior, "moments")
 
 
 @cases(name=[name for name in MODELS if name.startswith("small")])
 @torch.no_grad()
-def test_ten_exact_outputs(compare, name):
+def test_ten_exact_outputs(measure, name):
     model, x, posterior = built(name)
-    measure(compare, f'{name}, "adjoint"', model, x, posterior, "adjoint")
+    measure(f'{name}, "adjoint"', model, x, posterior, "adjoint")

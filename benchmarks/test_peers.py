@@ -49,7 +49,8 @@ def test_lenet(compare, subset, work):
     theirs = [calls[work] for calls in their_calls(model.state_dict(), loader, x, subset)]
     others = {"laplace-torch": min(theirs, key=lambda call: min(timeit.repeat(call, number=1, repeat=2)))}
     if work == "fit":
-        return compare("peers", f"{subset}, fit on 512 images", fit, others)
+        compare("peers", f"{subset}, fit on 512 images", fit, others)
+        return
     predictor = uq.Predictor(model, posterior := fit()).calibrate(loader)
     sampled = uq.Predictor(model, posterior, "mc", num_samples=64)
     others["64 Monte Carlo passes"] = lambda: sampled(x).probs()

@@ -10,7 +10,7 @@ def parser(description, *, seeds, reads_data=True):
     result = argparse.ArgumentParser(
         description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
-    folder = "the folder of data files that docs/experiments describes" if reads_data else "not read"
+    folder = "the folder of data files that docs/experiments/data.md describes" if reads_data else "not read"
     result.add_argument("--data", type=Path, required=reads_data, help=folder)
     result.add_argument("--out", type=Path, default=Path("results"), help="where the table and the plot go")
     result.add_argument("--seeds", type=positive, default=seeds, help="how many runs to report")
