@@ -64,7 +64,7 @@ def rounded(monkeypatch):
         (encoder, "adjoint", 0.03, {"product", "covariance"}),
         (encoder, "moments", 0.1, {"product"}),
         (convolutions, "margin", 0.03, {"mix_channels", "covariance"}),
-        (convolutions, "moments", 0.1, {"mix_channels"}),
+        (convolutions, "moments", 1e-4, set()),
     ],
 )
 def test_the_bound(rounded, build, method, bound, kernels):

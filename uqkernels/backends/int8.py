@@ -65,13 +65,11 @@ def product(
     _multiply(left, weight.data, out.view(1, x.shape[2], -1), 1, 1, x.shape[1], adds, noise, run)
 
 
-def mix_channels(images: Tensor, matrix: Tensor, out: Tensor, is_variance: bool) -> None:
+def mix_channels(images: Tensor, matrix: Tensor, out: Tensor) -> None:
     """matrixᵀ·image for each of the `images`, seen as [B, depth, pixels], into the dense `out`."""
-    weight, first = packed(matrix, is_variance, is_left=True), 0
+    weight, first = packed(matrix, False, is_left=True), 0
     for some in images.split(max(_LARGEST_COPY // images[0].numel(), 1)):
-        right = _packed(
-            False, _lined_up(some.reshape(len(some), len(matrix), -1)), weight.sizes, dithers=is_variance
-        )
+        right = _packed(False, _lined_up(some.reshape(len(some), len(matrix), -1)), weight.sizes)
         _multiply(weight.data, right, out[first : first + len(some)], 1, len(some), len(matrix))
         first += len(some)
 

@@ -29,10 +29,6 @@ class Convolution:
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None, /) -> Tensor:
         return self.func(x, weight, bias, *self.args, **self.kwargs)
 
-    def of_variances(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        found = rounded.convolution(x, weight, *self.args, **self.kwargs, is_variance=True)
-        return self(x, weight, bias) if found is None else found
-
 
 class Weight(NamedTuple):
     """A layer's W, [out, in, ...], and its variance S. If `is_transposed`, `mean` and `var` are [in, out]."""
@@ -99,7 +95,7 @@ class Weight(NamedTuple):
             squares = self.kept.get(self.mean, "squares", self.var, derive) if self.kept else None
             squares = derive() if squares is None else squares
             terms.append(Term(var, squares.T if self.is_transposed else squares))
-        return Moments(out, layer_variance(out, terms, offset, convolve.of_variances if convolve else None))
+        return Moments(out, layer_variance(out, terms, offset, convolve))
 
     def _rounded_variance(self, terms: list[Term], var: Tensor | None) -> Tensor | None:
         """A linear layer's, if its products may be rounded. `terms` holds that of S, if there is one."""
