@@ -51,8 +51,8 @@ def fidelity():
         ax.annotate(
             f"{name.split()[-1]} passes", (costs[name], ranks[name]), (4, -13), textcoords="offset points"
         )
-    for name, marker in zip((x for x in costs if x not in sampled and ranks[x] > 0), "*sD^", strict=False):
-        label = name.replace("`", "")
+    for name, marker in zip((x for x in costs if x not in sampled and ranks[x] > 0), "*sD^", strict=True):
+        label = name.replace("`", "") + ": the calibrated default" * ("margin" in name)
         ax.plot(costs[name], ranks[name], marker, markersize=15 if marker == "*" else 6, label=label)
     ticks = [1, 2, 4, 8, 16, 32, 64]
     ax.set(xscale="log", xlabel="cost, in ordinary passes", ylabel="rank correlation with 128 passes")
