@@ -58,9 +58,10 @@ inline void reparam_forward(Array mean, Array log_var, Array z, Array row_sums, 
       for (int k = 0; k < kinds; ++k) totals[k] = (chunk.column % kSpan ? totals[k] : 0) + sum(sums[k]);
     }
     for (int64_t r = 0; r < merged; ++r) {
-      Lanes total = 0.0f;
-      for (int64_t c = 0; c < width; c += kNativeWidth)
-        total.v[0] += load_up_to(floats(kls), r * width + c, width - c);
+      Lanes total = 0.0f;  // In the order of a row that is not merged, so that strides change no bit.
+      for_each_vector(0, width, [&](auto at) UQ_BODY {
+        total = total + at.inside(load(kls + r * width + at.index));
+      });
       as_floats(row_sums)[chunk.row + r] = sum(total);
     }
 
