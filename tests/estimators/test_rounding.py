@@ -47,6 +47,19 @@ def convolutions():
     return model.eval(), torch.randn(4, 3, 14, 14)
 
 
+def shortcuts(layout=torch.contiguous_format):
+    """Pointwise convolutions, one of which skips pixels and leaves the last row unread."""
+    layers = (
+        nn.Conv2d(3, 128, 1),
+        nn.Tanh(),
+        nn.Conv2d(128, 256, 1, (2, 3)),
+        nn.Tanh(),
+        nn.Conv2d(256, 128, 1),
+    )
+    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 7))
+    return model.eval().to(memory_format=layout), torch.randn(4, 3, 20, 22).contiguous(memory_format=layout)
+
+
 @pytest.fixture
 def rounded(monkeypatch):
     """The kernels that were called."""
@@ -64,6 +77,8 @@ def rounded(monkeypatch):
         (encoder, "adjoint", 0.03, {"product", "covariance"}),
         (encoder, "moments", 0.1, {"product"}),
         (convolutions, "margin", 0.03, {"mix_channels", "covariance"}),
+        (shortcuts, "adjoint", 0.03, {"mix_channels", "covariance"}),
+        (lambda: shortcuts(torch.channels_last), "margin", 0.03, {"mix_channels", "covariance"}),
         (convolutions, "moments", 1e-4, set()),
     ],
 )

@@ -24,6 +24,8 @@ _FEWEST_ROWS, _FEWEST_ROWS_IF_KEPT, _LEAST_REUSE, _LEAST_WORK = 256, 16, 56, 1 <
 _FEWEST_TOKENS = 16  # Or pixels, in one example.
 # Likewise the tokens of a Gram matrix, and the outputs of a convolution whose windows must be copied out.
 _FEWEST_GRAM_TOKENS, _FEWEST_CHANNELS = 512, 256
+# Torch reorders a convolution's operands too, so rounding pays sooner there: the rows, and the reuse.
+_FEWEST_PIXELS, _LEAST_REUSE_OF_PIXELS = 128, 48
 
 
 class Derived(NamedTuple):
@@ -127,7 +129,8 @@ def convolution(
     is_pointwise = {*window, *strides} == {1} and not any(pads)
     if math.prod(pixels) < _FEWEST_TOKENS or (not is_pointwise and len(weight) < _FEWEST_CHANNELS):
         return None
-    if not _is_worth(len(images) * math.prod(pixels), (weight[0].numel(), len(weight)), _FEWEST_ROWS):
+    least = (_FEWEST_PIXELS, _LEAST_REUSE_OF_PIXELS) if is_pointwise else (_FEWEST_ROWS, _LEAST_REUSE)
+    if not _is_worth(len(images) * math.prod(pixels), (weight[0].numel(), len(weight)), *least):
         return None
     matrix = (
         (weight.flip(list(range(-dims, 0))) if is_mirrored and window.numel() > 1 else weight).flatten(1).T
@@ -184,12 +187,12 @@ def backend_for(*tensors: Tensor) -> Any:
 
 
 def _is_large(left: Tensor, matrix: Tensor, fewest_rows: int) -> bool:
-    return _is_worth(left.shape[:-1].numel(), matrix.shape, fewest_rows)
+    return _is_worth(left.shape[:-1].numel(), matrix.shape, fewest_rows, _LEAST_REUSE)
 
 
-def _is_worth(rows: int, shape: Sequence[int], fewest_rows: int) -> bool:
+def _is_worth(rows: int, shape: Sequence[int], fewest_rows: int, reuse: int) -> bool:
     size = math.prod(shape)
-    return rows >= fewest_rows and rows * size >= _LEAST_WORK and size >= _LEAST_REUSE * sum(shape)
+    return rows >= fewest_rows and rows * size >= _LEAST_WORK and size >= reuse * sum(shape)
 
 
 def _patches(

@@ -70,6 +70,8 @@ CASES = {
     "few patches": lambda: image(2, 2, 4, 5, kernel_size=(2, 3), dilation=(2, 1), stride=2),
     "channels last": lambda: image(3, 2, 5, 4, kernel_size=(3, 2), padding=1, channels_last=True),
     "one pixel wide": lambda: image(3, 1, 6, 1, kernel_size=1, stride=2),
+    "skipped pixels": lambda: image(3, 2, 6, 7, kernel_size=1, stride=(2, 3)),
+    "skipped padding": lambda: image(3, 2, 6, 7, kernel_size=1, stride=2, padding=1),
     "signal": lambda: image(3, 2, 9, kernel_size=3, stride=2, padding=1),
     "volume": lambda: image(2, 2, 3, 4, 3, kernel_size=(2, 3, 1), padding=(1, 0, 0)),
     "last output": lambda: lstm(lambda out, h, c: out[:, -1], batch_first=True),

@@ -14,6 +14,7 @@ from uqkernels._core.memory import parts
 from uqkernels.engines.adjoint.gradients import Gradient, Lookup, Outer, Patches, Split, factored, stacked
 from uqkernels.engines.adjoint.grams import InputGrams, by_grams, multiplications
 from uqkernels.engines.adjoint.transposing import transposed
+from uqkernels.ops import rounded
 from uqkernels.ops.adjoint import gradient_covariance
 from uqkernels.ops.variances import RankOne, Variance, as_matrix, expanded, rows_of
 
@@ -29,6 +30,8 @@ def covariance(
     if outer:
         return _of_outer(outer, as_matrix(var, transposed=outer.transposed), grams)
     match gradients:
+        case [Patches(is_pointwise=True) as x] if (found := _of_pixels(x, var)) is not None:
+            return found
         case [Patches(are_worth_unfolding=True) as x]:
             # The variances are reordered to suit the patches, unless they are the larger of the two.
             reorders = isinstance(var, RankOne) or examples * x.tokens > x.shape[0]
@@ -39,6 +42,14 @@ def covariance(
             return _weighted(x.by_example(x.grad.reshape(len(x.grad), -1), 1, x.block), weights)
     weights = expanded(var).flatten()
     return torch.cat([_weighted(grads, weights) for grads in stacked(gradients, examples)])
+
+
+def _of_pixels(x: Patches, var: Variance) -> Tensor | None:
+    """The kernel for bytes rounds its operands in either layout, so nothing is transposed for it."""
+    if not (isinstance(var, Tensor) and var.is_cpu and rounded.backend_for(x.grads, x.images, var)):
+        return None
+    outer = x.by_pixel()
+    return rounded.covariance(outer.grads, outer.inputs, var.flatten(1), None)
 
 
 def _channels_last(var: Variance) -> Variance:

@@ -199,10 +199,11 @@ class Patches:
     dilation: Sequence[int]
     groups: int
 
-    def unfolded(self, examples: slice, *, channels_last: bool = False) -> Outer:
+    def unfolded(self, examples: slice, *, channels_last: bool = False, any_strides: bool = False) -> Outer:
         """The same gradients for some examples, with a token for each patch.
 
         A patch is copied in long runs if it has its `channels_last`. The weight's order takes a second pass.
+        With `any_strides`, the gradients are not transposed in memory.
         """
         dims, images = len(self.stride), self.images[examples]
         x = transposed(images.flatten(3)).unflatten(2, images.shape[3:])
@@ -213,14 +214,25 @@ class Patches:
         ):
             x = x.unfold(2 + d, step * (size - 1) + 1, stride)[..., ::step]
         patches = x.movedim(2 + dims, -1).contiguous().flatten(2 + dims, -2).flatten(1, 1 + dims)
-        grads = transposed(self.grads[:, examples].flatten(4)).flatten(2, 3)
+        grads = self.grads[:, examples].flatten(4)
+        grads = (grads.mT if any_strides else transposed(grads)).flatten(2, 3)
         return Outer(grads, (patches if channels_last else transposed(patches)).flatten(2))
 
-    def outers(self, *, channels_last: bool = False) -> Iterator[Outer]:
+    def outers(self, **layout: bool) -> Iterator[Outer]:
         """The whole batch unfolded, a few examples at a time."""
         count, examples = self.grads.shape[:2]
         runs = parts(examples, _COPIES * self.tokens * (self.shape[1:].numel() + count * self.shape[0]))
-        return (self.unfolded(run, channels_last=channels_last) for run in runs)
+        return (self.unfolded(run, **layout) for run in runs)
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether it is a linear layer on the pixels of one image."""
+        return self.shape[2:].numel() == self.groups == self.images.shape[1] == 1 and not any(self.padding)
+
+    def by_pixel(self) -> Outer:
+        """Pointwise gradients with a token for each pixel, as views that keep the images' layout."""
+        images = self.images[:, 0][(..., *(slice(None, None, step) for step in self.stride))]
+        return Outer(self.grads[:, :, 0].flatten(3).mT, images.flatten(2).mT)
 
     @property
     def tokens(self) -> int:
@@ -299,11 +311,11 @@ def _joined(tensors: list[Tensor], dim: int) -> Tensor:
     return tensors[0] if len(tensors) == 1 else torch.cat(tensors, dim)
 
 
-def outers(gradients: Sequence[Gradient]) -> Iterator[Outer] | None:
+def outers(gradients: Sequence[Gradient], *, any_strides: bool = False) -> Iterator[Outer] | None:
     """A linear or convolution weight's gradients, some examples at a time. None for any other."""
     match gradients:
         case [Patches(groups=1) as x]:
-            return x.outers()
+            return x.outers(any_strides=any_strides)
     outer, lookup = factored(gradients)
     return iter([outer]) if outer and not lookup else None
 

@@ -91,15 +91,7 @@ def _convolution(func: Callable, dims: int) -> Callable:
         def to_input(g: Split) -> Gradient | None:
             if g.rows_per_block(1) is None:
                 return None
-            grads = g.grad.flatten(0, 1)
-            weights = kernel().to(grads.dtype)
-            grad = _rounded_transpose(grads, weights, *geometry)
-            if grad is None:
-                # Only its shape is read. `torch.nn.grad` passes an expanded one, which is then filled.
-                blank, options = grads.new_empty(len(grads), *shape[1:]), (False, [0] * dims, groups)
-                grad, *_ = torch.ops.aten.convolution_backward(
-                    grads, blank, weights, None, *geometry[:3], *options, [True, False, False]
-                )
+            grad = _transpose(g.grad.flatten(0, 1), kernel().to(g.grad.dtype), shape[1:], *geometry)
             return replace(g.with_rows(grad.unflatten(0, g.grad.shape[:2]), 1), is_sparse=False)
 
         def to_weight(g: Split) -> Gradient | None:
@@ -118,16 +110,38 @@ def _convolution(func: Callable, dims: int) -> Callable:
     return rule
 
 
-def _rounded_transpose(
-    grads: Tensor, weights: Tensor, stride: tuple, padding: tuple, dilation: tuple, groups: int
-) -> Tensor | None:
-    """Without strides, a convolution's transpose is the convolution with its mirrored kernel."""
-    rest = [
-        step * (size - 1) - pad for step, size, pad in zip(dilation, weights.shape[2:], padding, strict=True)
-    ]
-    if groups != 1 or set(stride) != {1} or min(rest) < 0:
-        return None
-    return rounded.convolution(grads, weights.transpose(0, 1), 1, rest, dilation, is_mirrored=True)
+def _transpose(
+    grads: Tensor,
+    weights: Tensor,
+    image: torch.Size,
+    stride: tuple,
+    padding: tuple,
+    dilation: tuple,
+    groups: int,
+) -> Tensor:
+    """The gradients of a convolution's inputs, each of which has the shape `image`."""
+    window, is_strided = weights.shape[2:], set(stride) != {1}
+    if is_strided and window.numel() == 1 and not any(padding):
+        # Most pixels were not read. Torch takes twice as long to find that their gradients are zero.
+        read = torch.Size((image[0], *grads.shape[2:]))
+        some = _transpose(grads, weights, read, (1,) * len(stride), padding, dilation, groups)
+        grad = some.new_zeros(len(grads), *image)
+        grad[(..., *(slice(None, None, step) for step in stride))] = some
+        return grad
+    rest = [step * (size - 1) - pad for step, size, pad in zip(dilation, window, padding, strict=True)]
+    if groups == 1 and not is_strided and min(rest) >= 0:
+        # Without strides, a convolution's transpose is the convolution with its mirrored kernel.
+        found = rounded.convolution(grads, weights.transpose(0, 1), 1, rest, dilation, is_mirrored=True)
+        if found is not None:
+            return found
+    # Only its shape is read. `torch.nn.grad` passes an expanded one, which is then filled.
+    blank, geometry = (
+        grads.new_empty(len(grads), *image),
+        (stride, padding, dilation, False, [0] * len(stride)),
+    )
+    return torch.ops.aten.convolution_backward(
+        grads, blank, weights, None, *geometry, groups, [True, False, False]
+    )[0]
 
 
 def embedding(input: Any, weight: Recorded, max_norm: float | None = None, **options: Any) -> Recorded:
