@@ -46,6 +46,10 @@ class _Factor:
     def add(self, vectors: Tensor, weights: Tensor | None = None) -> None:
         """From [..., size], in their own precision."""
         rows = widened(vectors) if weights is None else vectors * weights.sqrt()[..., None]
+        if self.sum.dim() == 2 and rows.dim() > 2 and rows.shape[-2] > len(self.sum) and rows.stride(-2) == 1:
+            # An image's few channels. One tall product of them would need a transpose, and run far slower.
+            self.sum += (rows.mT @ rows).flatten(0, -3).sum(0)
+            return
         rows = rows.reshape(-1, len(self.sum))
         if self.sum.dim() == 1:
             self.sum += rows.square().sum(0)
@@ -151,7 +155,7 @@ def _add(left: _Factor, right: _Factor, gradients: Sequence[Gradient], examples:
             0, lookup.ids.flatten(), lookup.grads.double().square().sum((0, 3)).flatten()
         )
         right.add(lookup.grads)
-    if (factors := [outer] * bool(outer) if lookup else outers(gradients)) is None:
+    if (factors := [outer] * bool(outer) if lookup else outers(gradients, any_strides=True)) is None:
         for grads in whole(gradients, examples):
             matrices = grads.unflatten(-1, (len(left.sum), len(right.sum)))
             left.add(matrices.mT)
@@ -161,7 +165,7 @@ def _add(left: _Factor, right: _Factor, gradients: Sequence[Gradient], examples:
         assert x is not None
         grads, inputs = widened(x.grads), widened(x.inputs)
         (right if x.transposed else left).add(grads, inputs.square().sum(-1))
-        (left if x.transposed else right).add(inputs, grads.square().sum((0, 3)))
+        (left if x.transposed else right).add(inputs, grads.square().sum(0).sum(-1))
 
 
 def _add_head(left: _Factor, right: _Factor, head: Head, likelihood: Likelihood, batch: LinearBatch) -> None:
