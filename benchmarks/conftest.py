@@ -16,22 +16,26 @@ from benchmarks.harness import DEVICE
 
 OURS = "ours"
 # Contenders that do less than the job, and bound it from below.
-FLOORS = ("copy", "products", "torch's own", "one pass", "randn", "plain cell", "model.generate")
+FLOORS = ("copy", "products", "torch's own", "one pass", "randn", "plain cell", "model.generate", "peak")
 _MOST_ROUNDS = 200
 _LEAST_SECONDS = 2e-3
+_WARM_SECONDS = 0.05
 _TABLES = defaultdict(dict)  # the cells, by table, case and contender
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all", action="store_true", help="also the large sizes, and slow contenders of models")
+    parser.addoption(
+        "--all", action="store_true", help="also the large sizes, and the slow cases and contenders"
+    )
 
 
 def pytest_collection_modifyitems(config, items):
-    def is_large(item):
-        return hasattr(item, "callspec") and item.callspec.params.get("size") == "large"
+    def is_slow(item):
+        is_large = hasattr(item, "callspec") and item.callspec.params.get("size") == "large"
+        return is_large or item.get_closest_marker("slow")
 
     if not config.getoption("all", True):
-        items[:] = [item for item in items if not is_large(item)]
+        items[:] = [item for item in items if not is_slow(item)]
 
 
 @pytest.fixture
@@ -81,11 +85,13 @@ def compare(benchmark, pytestconfig):
         ours, others = repeated[ours], {name: repeated[call] for name, call in others.items()}
         rounds = round(float(pytestconfig.getoption("benchmark_max_time")) / sum(first.values()))
         rounds = max(rounds, pytestconfig.getoption("benchmark_min_rounds"))
-        times = {name: [] for name in others}
+        # Long calls need no warming, so their first timing was a round like any other.
+        done = int(rounds > 1 and min(first.values()) > _WARM_SECONDS)
+        times = {name: [first[call]] * done for name, call in others.items()}
 
         def warm(call):
             # Each contender meets the caches as it left them itself. A long call does that as it goes.
-            for _ in range(min(int(0.05 / first[call]), 3)):
+            for _ in range(min(int(_WARM_SECONDS / first[call]), 3)):
                 call()
 
         def time_the_others():
@@ -95,17 +101,16 @@ def compare(benchmark, pytestconfig):
             warm(ours)
 
         benchmark.group = table
-        benchmark.pedantic(ours, setup=time_the_others, rounds=min(rounds, _MOST_ROUNDS))
+        benchmark.pedantic(ours, setup=time_the_others, rounds=min(rounds, _MOST_ROUNDS) - done)
+        own = [first[ours]] * done + benchmark.stats["data"]
         benchmark.extra_info.update({name: median(t) for name, t in times.items()}, calls_per_round=calls)
         if path := os.environ.get("UQKERNELS_TIMINGS"):  # For the GPU report, which may stop this run early.
-            seconds = {
-                name: median(t) / calls for name, t in (times | {OURS: benchmark.stats["data"]}).items()
-            }
+            seconds = {name: median(t) / calls for name, t in (times | {OURS: own}).items()}
             with open(path, "a", encoding="utf-8") as file:
                 print(json.dumps([case, seconds]), file=file)
-        row = _TABLES[table][case] = {OURS: f"{benchmark.stats['median'] / calls * 1e6:,.0f}"}
+        row = _TABLES[table][case] = {OURS: f"{median(own) / calls * 1e6:,.0f}"}
         for name, theirs in times.items():
-            ratio = median(t / own for t, own in zip(theirs, benchmark.stats["data"], strict=True))
+            ratio = median(a / b for a, b in zip(theirs, own, strict=True))
             ratio = 1 / ratio if name in FLOORS else ratio
             row[name] = f"{ratio:.2f}" if ratio < 10 else f"{ratio:.0f}"
 

@@ -22,6 +22,11 @@ def cases(**axes):
     return decorate
 
 
+def slow(value):
+    """A value of an axis whose cases run only with --all."""
+    return pytest.param(value, marks=pytest.mark.slow)
+
+
 def randn(*shape, grad=False):
     return torch.randn(shape, device=DEVICE, requires_grad=grad)
 

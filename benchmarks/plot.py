@@ -42,14 +42,18 @@ def speed():
 
 
 def fidelity():
-    page, section = (DOCS / "methods.md").read_text("utf-8"), "Agreement with Monte Carlo"
+    page, section = (DOCS / "experiments/fidelity.md").read_text("utf-8"), "Agreement with Monte Carlo"
     ranks, costs = (column(page, section, heading) for heading in ("Rank correlation", "Cost"))
     figure = Figure(figsize=(7.5, 3.3), layout="constrained")
     ax, sampled = figure.subplots(), [name for name in costs if '"mc"' in name]
     ax.plot([costs[x] for x in sampled], [ranks[x] for x in sampled], "o-", color="grey", label="Monte Carlo")
     for name in sampled:
         ax.annotate(
-            f"{name.split()[-1]} passes", (costs[name], ranks[name]), (4, -13), textcoords="offset points"
+            f"{name.split()[-1]} passes",
+            (costs[name], ranks[name]),
+            (0, -15),
+            textcoords="offset points",
+            ha="center",
         )
     for name, marker in zip((x for x in costs if x not in sampled and ranks[x] > 0), "*sD^", strict=True):
         label = name.replace("`", "") + ": the calibrated default" * ("margin" in name)

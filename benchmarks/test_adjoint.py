@@ -2,6 +2,7 @@
 
 import functools
 
+import pytest
 import torch
 
 import uqkernels as uq
@@ -33,6 +34,7 @@ def test_gradient_squares(compare, length):
     )
 
 
+@pytest.mark.slow
 @cases(work=["adjoint", "adjoint, rank one", "fit_laplace"])
 @torch.no_grad()
 def test_half_padding(compare, work):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import uqkernels as uq
-from benchmarks.harness import DEVICE, cases
+from benchmarks.harness import DEVICE, cases, slow
 
 transformers = pytest.importorskip("transformers")
 
@@ -53,7 +53,15 @@ def predictor_of(model, ids, kind):
 
 
 @cases(
-    kind=["score", "score, rank one", "last layer", "rank one", "rank one, streamed", "unstructured", "LoRA"],
+    kind=[
+        "score",
+        "score, rank one",
+        "last layer",
+        "rank one",
+        "unstructured",
+        "LoRA",
+        slow("rank one, streamed"),
+    ],
     name=MODELS,
 )
 @torch.no_grad()

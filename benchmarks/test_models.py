@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import uqkernels as uq
-from benchmarks.harness import DEVICE, cases, products_of, randn
+from benchmarks.harness import DEVICE, cases, products_of, randn, slow
 
 transformers = pytest.importorskip("transformers")
 
@@ -45,6 +45,7 @@ def by_vmap_grad(ids):
     return sum(g.square_().flatten(1) @ posterior.variances[name].flatten() for name, g in gradients.items())
 
 
+@pytest.mark.slow
 @cases(shape=["8 x 128"], method=["moments", "moments, rank one", "adjoint", "adjoint, rank one"])
 @torch.no_grad()
 def test_predictor(compare, shape, method):
@@ -61,7 +62,7 @@ def test_predictor(compare, shape, method):
     compare("models", f"DistilBERT {shape}, {method}", ours, others)
 
 
-@cases(name=["MLP 8-100-100-1, 1024 rows, S = 32", "DistilBERT 8 x 128, S = 2"])
+@cases(name=["MLP 8-100-100-1, 1024 rows, S = 32", slow("DistilBERT 8 x 128, S = 2")])
 @torch.no_grad()
 def test_batched_jvp(compare, name):
     if name.startswith("MLP"):

@@ -32,11 +32,13 @@ TENSORS_MOVED = {"forward": 4, "both": 10}
 
 
 @cases(size=SIZES, passes=PASSES, name=ACTIVATIONS)
-def test_activation(compare, size, passes, name):
+def test_activation(compare, is_whole, size, passes, name):
     (op, ordinary), grad = ACTIVATIONS[name], passes == "both"
     arguments = randn(*SIZES[size], grad=grad), rand(*SIZES[size], grad=grad)
-    others = references(op, arguments, size != "small")
-    if importlib.util.find_spec("triton") and name in WITHOUT_PARAMETER and size != "small":
+    # The longer formulas' backward passes take a minute each to compile.
+    compiles = size != "small" and (is_whole or not grad or name in ("relu", "gelu"))
+    others = references(op, arguments, compiles)
+    if importlib.util.find_spec("triton") and name in WITHOUT_PARAMETER and compiles:
         forward, backward = compiled_formula(name)
         inputs, grads = [x.detach() for x in arguments], [randn(*SIZES[size]) for _ in range(2)]
         torch.testing.assert_close(forward(*inputs), tuple(op(*inputs)))

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 import uqkernels as uq
-from benchmarks.harness import DEVICE, SIZES, cases, compiled, copy_of, randn, step
+from benchmarks.harness import DEVICE, SIZES, cases, compiled, copy_of, eager, randn, step
 
 
 def plain(mean, log_var):
@@ -26,6 +26,8 @@ def test_reparam_kl(compare, size, passes):
         "copy": copy_of((3 if passes == "forward" else 8) * arguments[0].numel()),
         "randn": lambda: torch.randn_like(arguments[0]),
     }
+    if (size, passes) == ("medium", "forward"):
+        others["formula"] = step(compiled(eager(uq.reparam_kl)), arguments)
     compare("reparam_kl", f"{passes} {size}", step(uq.reparam_kl, arguments), others)
 
 

@@ -25,6 +25,8 @@ with uq.use_backend("cpu"):
     for method, samples, rtol in ("adjoint", None, 1e-3), ("tangents", 1024, 0.2), ("mc", 256, 0.4):
         prediction = uq.Predictor(model, posterior, method, num_samples=samples)(x)
         torch.testing.assert_close(prediction.var, truth, rtol=rtol, atol=0)
+    prediction = uq.Predictor(model, posterior, "margin", likelihood="classification", directions=3)(x)
+    torch.testing.assert_close(prediction.var, truth, rtol=1e-3, atol=0)
     predictor = uq.Predictor(model, posterior, "moments")
     predictor.save("predictor.safetensors")
     prediction = uq.Predictor.load("predictor.safetensors", model)(x)

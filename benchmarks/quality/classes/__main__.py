@@ -14,7 +14,13 @@ from uqkernels.audit import rank_correlation
 
 TRUE_DRAWS, FEW_DRAWS = 4096, 32
 ALL = 2**31  # As top_k, it keeps the covariance of any number of classes.
-COLUMNS = "MI, rank", "MI, ratio", "Error of the probabilities", "sd ratio, 5%", "sd ratio, 95%"
+# Each table's title, and its cell from the [seeds, 5] results of `scores`.
+TABLES = {
+    "Rank correlation": lambda x: report.spread(x[:, 0]),
+    "Median ratio": lambda x: f"{x[:, 1].mean():.2f}",
+    "Error of the probabilities": lambda x: f"{x[:, 2].mean():.2f}",
+    "Ratio of the sd": lambda x: "{:.2f} to {:.2f}".format(*x[:, 3:].mean(0)).replace("nan to nan", ""),
+}
 
 
 def drawn(logits, deviations):
@@ -31,7 +37,7 @@ def joined(parts):
 
 def from_the_exact_covariance(task, scales):
     """For each scale: the truth, and what a few draws from it would have found."""
-    parts = {(name, scale): [] for name in ("truth", "32 draws", "16 mirrored pairs") for scale in scales}
+    parts = {(name, scale): [] for name in ("truth", "32 draws") for scale in scales}
     for x in tqdm(task.test.split(task.batch), leave=False, disable=None):
         exact = uq.Predictor(task.model, task.posterior, top_k=ALL)(x)
         wide = exact.cov.double()
@@ -40,12 +46,7 @@ def from_the_exact_covariance(task, scales):
             torch.linalg.cholesky(wide + jitter).float().take_along_dim(exact.indices.argsort()[..., None], 1)
         )
         many, few = (torch.randn(len(x), n, root.shape[1]) @ root.mT for n in (TRUE_DRAWS // 2, FEW_DRAWS))
-        half = few[:, : FEW_DRAWS // 2]
-        each = {
-            "truth": torch.cat([many, -many], 1),
-            "32 draws": few,
-            "16 mirrored pairs": torch.cat([half, -half], 1),
-        }
+        each = {"truth": torch.cat([many, -many], 1), "32 draws": few}
         for (name, scale), found in parts.items():
             found.append(summary(drawn(exact.mean, scale**0.5 * each[name].transpose(0, 1))))
             found[-1] |= {"var": scale * exact.var} if name == "truth" else {}
@@ -113,19 +114,20 @@ def run(task, scales, path):
     return results, task.unfamiliar is not None and detection(task, methods)
 
 
-def table(title, runs):
-    def cells(name):
-        rank, *others = report.column(runs, name).T
-        return report.spread(rank), *(f"{x.mean():.2f}".replace("nan", "") for x in others)
+def methods_of(results):
+    return [name for name in next(iter(results.values()))[0] if name != "median"]
 
-    rows = [[name, *cells(name)] for name in runs[0] if name != "median"]
-    return report.table([f"{title}: {report.column(runs, 'median').mean():.2g} nats", *COLUMNS], rows)
+
+def table(title, results):
+    methods, cell = methods_of(results), TABLES[title]
+    rows = [[task, *(cell(report.column(runs, x)) for x in methods)] for task, runs in results.items()]
+    return report.table([title, *methods], rows)
 
 
 def plot(results):
     figure = Figure((10, 3.5), layout="constrained")
     axes = figure.subplots()
-    for name in (x for x in next(iter(results.values()))[0] if x != "median"):
+    for name in methods_of(results):
         ranks = [report.column(runs, name)[:, 0].mean() for runs in results.values()]
         axes.plot(list(results), ranks, "x" if name[0].isdigit() else "o", label=name.strip("`"))
     axes.set(ylabel="Rank correlation of mutual information")
@@ -148,7 +150,9 @@ def main(argv=None):
             [[name, *(report.spread(report.column(found, key)) for key in found[0])]] if found[0] else []
         )
     header = ["AUROC", "entropy", "last layer", "two directions", "one, with the fitted bulk"]
-    tables = [*(table(*each) for each in results.items()), report.table(header, aurocs)]
+    medians = [[name, f"{report.column(runs, 'median').mean():.2g}"] for name, runs in results.items()]
+    tables = [*(table(title, results) for title in TABLES), report.table(header, aurocs)]
+    tables.append(report.table(["Task", "Median mutual information, nats"], medians))
     report.publish(args.out, "classes", tables, plot(results))
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from benchmarks.quality.cvp.methods import RISK
+from benchmarks.quality.cvp.methods import ABLATIONS, RISK
 from benchmarks.quality.report import spread, table
 from uqkernels import metrics, plots
 from uqkernels.audit import rank_correlation
@@ -20,6 +20,7 @@ RIVALS = [
     ("Monte Carlo 32", "after"),
     ("Margin", "after"),
     ("Adjoint", "after"),
+    *((f"CVP without {part}", "after") for part in ABLATIONS),
 ]
 PLOTTED = ["Mean network", "Streamlining", "CVP", "Monte Carlo 4", "Margin"]
 
@@ -90,6 +91,7 @@ def differences(runs):
     rows = [
         [name + ", uncalibrated" * (stage == "before"), *summary(runs, ("CVP", "after"), (name, stage))]
         for name, stage in RIVALS
+        if name in runs[0]["methods"]
     ]
     return table(["CVP minus", *DIGITS], rows)
 
