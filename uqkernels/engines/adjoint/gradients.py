@@ -7,7 +7,7 @@ which of its elements belong to which example is carried backwards from there.
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -231,7 +231,7 @@ class Patches:
 
     def by_pixel(self) -> Outer:
         """Pointwise gradients with a token for each pixel, as views that keep the images' layout."""
-        images = self.images[:, 0][(..., *(slice(None, None, step) for step in self.stride))]
+        images = strided(self.images[:, 0], self.stride)
         return Outer(self.grads[:, :, 0].flatten(3).mT, images.flatten(2).mT)
 
     @property
@@ -270,6 +270,12 @@ class OnDemand:
 
     def example(self, b: int) -> Tensor:
         return self.compute(b)
+
+
+def strided(images: Tensor, stride: Sequence[int]) -> Tensor:
+    """A view of the pixels that a pointwise convolution reads."""
+    steps: Any = ..., *(slice(None, None, step) for step in stride)
+    return images[steps]
 
 
 def total(gradients: Sequence[Gradient], b: int) -> Tensor:

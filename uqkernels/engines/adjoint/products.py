@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from uqkernels._core.precision import widened
-from uqkernels.engines.adjoint.gradients import Gradient, Lookup, Outer, Patches, Split
+from uqkernels.engines.adjoint.gradients import Gradient, Lookup, Outer, Patches, Split, strided
 from uqkernels.engines.adjoint.graph import Recorded, record, saved
 from uqkernels.engines.adjoint.zeros import live_rows, trimmed
 from uqkernels.ops import rounded
@@ -126,7 +126,7 @@ def _transpose(
         read = torch.Size((image[0], *grads.shape[2:]))
         some = _transpose(grads, weights, read, (1,) * len(stride), padding, dilation, groups)
         grad = some.new_zeros(len(grads), *image)
-        grad[(..., *(slice(None, None, step) for step in stride))] = some
+        strided(grad, stride).copy_(some)
         return grad
     rest = [step * (size - 1) - pad for step, size, pad in zip(dilation, window, padding, strict=True)]
     if groups == 1 and not is_strided and min(rest) >= 0:
