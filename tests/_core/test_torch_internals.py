@@ -2,6 +2,7 @@
 
 import collections
 import re
+import sys
 import threading
 from concurrent import futures
 from pathlib import Path
@@ -246,3 +247,17 @@ def test_a_concrete_size_leaves_the_program_general():
 
     program = torch.export.export(Sized(), (torch.ones(3),), dynamic_shapes=({0: torch.export.Dim("n")},))
     assert (sizes, len(program.module()(torch.ones(5)))) == ([3], 5)
+
+
+def test_a_value_handed_to_autograd_is_nested_and_keeps_its_references():
+    """Torch 2.11 gives up a reference that it never took, which would free the caller's string."""
+    outer, inner = (f"value {n}" for n in range(2))
+    owners = [outer, inner] * 10
+    counts = sys.getrefcount(outer), sys.getrefcount(inner)
+    with torch_internals.handed_to_autograd("key", outer):
+        with torch_internals.handed_to_autograd("key", inner):
+            assert torch_internals.from_caller("key") == owners[1]
+        assert torch_internals.from_caller("key") == owners[0]
+    assert torch_internals.from_caller("key") is None
+    after = sys.getrefcount(outer), sys.getrefcount(inner)
+    assert after == counts

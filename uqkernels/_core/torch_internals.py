@@ -1,6 +1,8 @@
 """Every private torch call that the package makes. A test pins what each does."""
 
+import ctypes
 import dataclasses
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
@@ -91,7 +93,7 @@ def in_backward() -> bool:
 def handed_to_autograd(key: str, value: str) -> Iterator[None]:
     """Stores a value where autograd's own threads, which run a GPU's backward pass, inherit it."""
     previous = from_caller(key)
-    torch._C._stash_obj_in_tls(key, value)
+    _stash(key, value)
     try:
         yield
     finally:
@@ -99,11 +101,19 @@ def handed_to_autograd(key: str, value: str) -> Iterator[None]:
         if previous is None and hasattr(torch._C, "_remove_obj_from_tls"):
             torch._C._remove_obj_from_tls(key)
         else:
-            torch._C._stash_obj_in_tls(key, previous)
+            _stash(key, previous)
+
+
+def _stash(key: str, value: str | None) -> None:
+    holder = [value]  # No other thread knows it, so its count of references is steady.
+    count = sys.getrefcount(holder)
+    torch._C._stash_obj_in_tls(key, holder)
+    if sys.getrefcount(holder) == count:  # Torch 2.11 takes no reference, but gives one up later.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(holder))
 
 
 def from_caller(key: str) -> str | None:
-    return torch._C._get_obj_in_tls(key) if torch._C._is_key_in_tls(key) else None
+    return torch._C._get_obj_in_tls(key)[0] if torch._C._is_key_in_tls(key) else None
 
 
 def below_autograd() -> AbstractContextManager[None]:
