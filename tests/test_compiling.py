@@ -1,6 +1,8 @@
 """Compiled and exported Predictors against eager ones."""
 
+import copy
 import io
+import pickle
 
 import pytest
 import torch
@@ -37,7 +39,7 @@ def encoder():
 
 
 def text(size):
-    ids = IDS.repeat(2, 1)[torch.randperm(8)[:size]]
+    ids = IDS.repeat(3, 1)[torch.randperm(12)[:size]]
     return {"input_ids": ids, "attention_mask": (ids != 0).long()}
 
 
@@ -82,10 +84,11 @@ def change_weights(model):
             x.mul_(1.5 if x.is_floating_point() else 1)
 
 
-@pytest.mark.parametrize(("name", "later_size"), [("mlp", 5), ("cnn", 7), ("encoder", 7)])
+@pytest.mark.parametrize(("name", "later_size"), [("mlp", 5), ("cnn", 9), ("encoder", 9)])
 def test_one_graph_serves_new_batch_sizes_and_new_weights(name, later_size):
     predictor, inputs = case(name)
-    fast, x = compiled(predictor, dynamic=later_size != 7), inputs(7)
+    # No table of the calibration has this size. Torch 2.11 would take the two sizes for one.
+    fast, x = compiled(predictor, dynamic=later_size != 9), inputs(9)
     assert_same(fast(**x), predictor(**x))
     change_weights(predictor.model)
     with torch.compiler.set_stance("fail_on_recompile"):
@@ -177,3 +180,10 @@ def test_other_methods_run_uncompiled_and_are_not_exported(method):
     assert_same(compiled(predictor, fullgraph=False)(x), predictor(x))
     with pytest.raises(ValueError, match="cannot be exported"):
         torch.export.export(predictor, (x,))
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_compiles(copied):
+    predictor, inputs = case("mlp", calibrated=False)
+    predictor, x = copied(predictor), inputs(3)
+    assert_same(compiled(predictor)(**x), predictor(**x))

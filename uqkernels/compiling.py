@@ -6,7 +6,6 @@ fake tensors and records each torch function that the rules make: the graph hold
 
 import contextlib
 import threading
-import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Protocol
@@ -21,7 +20,7 @@ from uqkernels._core.trees import find
 from uqkernels.covariances import Blocks, Factors, Independent
 from uqkernels.estimators.auto import for_one_graph
 from uqkernels.moments import Moments
-from uqkernels.pipeline import Derived, Pipeline
+from uqkernels.pipeline import SERVED, Derived, Pipeline
 from uqkernels.prediction.estimate import Estimate
 from uqkernels.prediction.prediction import Prediction
 from uqkernels.tracing.aliases import Aliases, contains
@@ -38,29 +37,31 @@ class Served(Protocol):
     pipeline: Pipeline
 
 
-# A graph can hold a number but not an object.
-_PREDICTORS: weakref.WeakValueDictionary[int, Served] = weakref.WeakValueDictionary()
 # Of this thread's last recorded call, what a graph cannot return: its reading, and the kind of its factors.
 _LAST = threading.local()
+# An older compiler cannot read a module's `vars`.
+_READS_VARS = torch.__version__ >= "2.13"
 _FACTORS: dict[str, Any] = {x.__name__: x for x in (Independent, Blocks, Factors)}
 
 
 def predict(
     predictor: Served, eagerly: Callable[..., Prediction], args: tuple, kwargs: dict[str, Any]
 ) -> Prediction:
-    pipeline = predictor.pipeline
-    if not pipeline.estimator.compiles(pipeline.posterior.form) and not _takes_moments(predictor):
-        if torch.compiler.is_exporting():
+    key, pipeline = id(predictor), predictor.pipeline
+    if not torch.compiler.is_dynamo_compiling():  # Export may call a proxy of the Predictor.
+        SERVED[key] = predictor
+    if not pipeline.estimator.compiles(pipeline.posterior.form) and not _takes_moments(key):
+        if _is_exporting():
             raise ValueError(
                 f'method="{pipeline.estimator.name}" cannot be exported here. Only '
                 'method="moments" can, and a last layer that was solved by "direct" or "kronecker", '
                 "without top_k."
             )
         return _uncompiled(eagerly, args, kwargs)
-    _place_form(predictor)
-    key = _register(predictor, id(predictor))
+    _place_form(key)
     # Dynamo compiles again when something that it has read changes.
-    watched = id(pipeline.calibration), [module.training for module in predictor.model.modules()]
+    calibration = None if pipeline.calibration is None else id(pipeline.calibration)
+    watched = calibration, [module.training for module in predictor.model.modules()]
     inputs = [x for x in torch_internals.leaves((args, kwargs), Moments) if isinstance(x, Moments)]
     firsts = [[y is x for y in inputs].index(True) for x in inputs]
     mean, var, *tables = _estimate(key, watched, _tensors(predictor), args, kwargs, firsts)
@@ -76,14 +77,15 @@ def _uncompiled(func: Callable[..., Prediction], *args: Any) -> Prediction:
 
 
 @torch_internals.constant_when_compiled
-def _register(predictor: Served, key: int) -> int:
-    _PREDICTORS[key] = predictor
-    return key
+def _is_exporting() -> bool:
+    """Asked outside the compiler, which in torch 2.11 always answers yes."""
+    return torch.compiler.is_exporting()
 
 
 @torch_internals.constant_when_compiled
-def _takes_moments(predictor: Served) -> bool:
-    return _for_one_graph(predictor.pipeline) is not predictor.pipeline and torch_internals.wants_one_graph()
+def _takes_moments(key: int) -> bool:
+    pipeline = SERVED[key].pipeline
+    return _for_one_graph(pipeline) is not pipeline and torch_internals.wants_one_graph()
 
 
 def _for_one_graph(pipeline: Pipeline) -> Pipeline:
@@ -94,10 +96,10 @@ def _for_one_graph(pipeline: Pipeline) -> Pipeline:
 
 
 @torch_internals.constant_when_compiled
-def _place_form(predictor: Served) -> None:
+def _place_form(key: int) -> None:
     """Otherwise the graph would give it the calibration's prior, and move it, on every call."""
     with torch_internals.without_modes():
-        predictor.pipeline.request(predictor.model, (), {})
+        SERVED[key].pipeline.request(SERVED[key].model, (), {})
 
 
 @torch_internals.constant_when_compiled
@@ -106,10 +108,22 @@ def _last_call() -> tuple:
     return _LAST.kind, tuple(map(torch_internals.concrete, shape)), *rest
 
 
+@torch_internals.constant_when_compiled
+def _attribute_names(key: int) -> tuple[tuple[str, ...], ...]:
+    """For each module, those that hold a tensor, or None and so perhaps one later."""
+    tables = map(vars, SERVED[key].model.modules())
+    return tuple(tuple(name for name, x in own.items() if isinstance(x, Tensor | None)) for own in tables)
+
+
 def _tensors(predictor: Served) -> list[Tensor]:
     """All that the graph reads on every call. So it follows the weights, and squares them each time."""
     model, placed = predictor.model, predictor.pipeline.derived.placed
-    attributes = [x for module in model.modules() for x in vars(module).values() if isinstance(x, Tensor)]
+    if _READS_VARS or not torch.compiler.is_dynamo_compiling():
+        values = [x for module in model.modules() for x in vars(module).values()]
+    else:
+        each = zip(model.modules(), _attribute_names(id(predictor)), strict=True)
+        values = [getattr(module, name) for module, names in each for name in names]
+    attributes = [x for x in values if isinstance(x, Tensor)]
     return [*model.parameters(), *model.buffers(), *attributes, *(placed[1].tensors() if placed else ())]
 
 
@@ -127,13 +141,16 @@ def _estimate(
     args, kwargs = torch_internals.map_leaves(
         lambda x: next(shared) if isinstance(x, Moments) else x, (args, kwargs), Moments
     )
-    predictor = _PREDICTORS[key]
+    predictor = SERVED[key]
     is_fake = any(map(torch_internals.is_fake, find(Tensor, (tensors, args, kwargs))))
     if is_fake and not Call(predictor.model, args, kwargs, None).wants_grad():
         tensors = [x.detach() if x.requires_grad else x for x in tensors]
     model, pipeline = _holding(predictor, tensors)
     replaced = set(map(id, predictor.model.parameters())) - set(map(id, model.parameters()))
-    with _Recording(replaced, Aliases(predictor.model.parameters())) if is_fake else contextlib.nullcontext():
+    with contextlib.ExitStack() as modes:
+        if is_fake:
+            modes.enter_context(torch_internals.known_as_compiling())
+            modes.enter_context(_Recording(replaced, Aliases(predictor.model.parameters())))
         request = pipeline.request(model, *arguments_of(model, args, kwargs))
         estimate = pipeline.estimate(request)
     _LAST.reading, _LAST.kind = request.call.reading, type(estimate.factors).__name__

@@ -1,6 +1,7 @@
 """All that a Predictor is made of but its model, and the steps from a call's arguments to a Prediction."""
 
 import functools
+import weakref
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -23,6 +24,10 @@ from uqkernels.prediction.summary import SoftmaxSummary
 from uqkernels.templates import Templated
 from uqkernels.tracing.call import Call
 from uqkernels.tracing.readout import Reading, Readout
+
+# Every Predictor, by its id. A compiled graph can hold a number but not an object, and in torch 2.11 the
+# compiler cannot hand a module to Python either.
+SERVED: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 @dataclass

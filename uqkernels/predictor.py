@@ -16,7 +16,7 @@ from uqkernels.estimators.auto import estimator_for
 from uqkernels.estimators.base import Estimator
 from uqkernels.forms.diagonal import Diagonal
 from uqkernels.likelihoods import likelihood_named
-from uqkernels.pipeline import Derived, Pipeline
+from uqkernels.pipeline import SERVED, Derived, Pipeline
 from uqkernels.posteriors.base import Posterior, packed, unpacked
 from uqkernels.posteriors.fingerprint import check_fitted_weights, difference, fingerprint
 from uqkernels.prediction.prediction import Prediction
@@ -84,6 +84,7 @@ class Predictor(nn.Module):
         check_weights: bool = True,
     ) -> None:
         super().__init__()
+        SERVED[id(self)] = self
         check_model(model, output)
         if posterior is not None and not isinstance(posterior, Posterior):
             raise TypeError(
@@ -227,6 +228,10 @@ class Predictor(nn.Module):
     def refresh(self) -> None:
         """Free what is kept between calls. Changes to the weights are noticed without it."""
         self.pipeline = replace(self.pipeline, derived=Derived())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        SERVED[id(self)] = self
 
     def _apply(self, fn: Callable, recurse: bool = True) -> "Predictor":
         # `.to()` ends here. Refreshing releases the memory of the old device at once.

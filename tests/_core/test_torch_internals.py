@@ -261,3 +261,9 @@ def test_a_value_handed_to_autograd_is_nested_and_keeps_its_references():
     assert torch_internals.from_caller("key") is None
     after = sys.getrefcount(outer), sys.getrefcount(inner)
     assert after == counts
+
+
+def test_known_as_compiling():
+    with torch_internals.known_as_compiling():
+        assert torch.compiler.is_compiling()
+    assert not torch.compiler.is_compiling()

@@ -242,6 +242,8 @@ EVERY_MODEL = pytest.mark.parametrize("name", LAYERS | PUBLISHED)
 
 
 def build(name):
+    if name == "warped" and torch.__version__ < "2.12":
+        pytest.skip("grid_sample has no second derivative in this torch either")
     # Torch's grouped product takes no float64.
     return in_float32(prepared(PUBLISHED[name])) if name in PUBLISHED else prepared(LAYERS[name])
 

@@ -13,7 +13,13 @@ VERSIONS = {"oldest": ["torch==2.11.0", "triton==3.6.0", "numpy<2.4"], "newest":
 @pytest.mark.parametrize("versions", VERSIONS)
 def test_the_wheel(environment, distributions, versions):
     environment.install(
-        *VERSIONS[versions], *distributions.glob("*.whl"), "pytest", "mpmath", "scipy", "pybind11"
+        *VERSIONS[versions],
+        *distributions.glob("*.whl"),
+        "pytest",
+        "mpmath",
+        "scipy",
+        "pybind11",
+        "transformers",
     )
     if versions == "newest":  # torch pins a Triton of its own age.
         environment.install("--upgrade", "--no-deps", "triton")
@@ -26,6 +32,9 @@ def test_the_wheel(environment, distributions, versions):
     machinery = (
         "tests/_core/test_torch_internals.py",
         "tests/ops/test_fused.py",
+        "tests/test_compiling.py",
+        "tests/test_last_layer_serving.py",
+        "tests/test_released_files.py",
         "-k",
         "not triton and not reference",
     )

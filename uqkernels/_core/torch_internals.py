@@ -134,6 +134,16 @@ def wants_one_graph() -> bool:
     return torch.compiler.is_exporting() or InstructionTranslator.current_tx().one_graph
 
 
+@contextmanager
+def known_as_compiling() -> Iterator[None]:
+    """Makes `torch.compiler.is_compiling` true. Torch 2.11 leaves it false while it records a call."""
+    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = before
+
+
 def without_storage(cls: type[T], like: torch.Tensor) -> T:
     """An instance of a tensor subclass with the shape, dtype and device of `like`, and no memory."""
     return torch.Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
