@@ -16,5 +16,6 @@ def on_two_ranks(work, folder):
         torch.save(work(rank), folder / f"{rank}.pt")
         dist.destroy_process_group()
 
+    (folder / "rendezvous").unlink(missing_ok=True)  # An earlier run may have left its addresses there.
     torch.multiprocessing.start_processes(rank_main, nprocs=2, start_method="fork")
     return [torch.load(folder / f"{rank}.pt", weights_only=False) for rank in range(2)]
