@@ -19,7 +19,7 @@ def column(page, section, heading):
     table = text[text.index("\n|") + 1 :].split("\n\n")[0]
     head, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines())
     return {
-        row[0]: float(cell.split()[0].strip("*").replace("−", "-"))
+        row[0].replace("`", ""): float(cell.split()[0].strip("*").replace("−", "-"))
         for row in rows
         if (cell := row[head.index(heading)])
     }
@@ -56,7 +56,7 @@ def fidelity():
             ha="center",
         )
     for name, marker in zip((x for x in costs if x not in sampled and ranks[x] > 0), "*sD^", strict=True):
-        label = name.replace("`", "") + ": the calibrated default" * ("margin" in name)
+        label = name + ": the calibrated default" * ("margin" in name)
         ax.plot(costs[name], ranks[name], marker, markersize=15 if marker == "*" else 6, label=label)
     ticks = [1, 2, 4, 8, 16, 32, 64]
     ax.set(xscale="log", xlabel="cost, in ordinary passes", ylabel="rank correlation with 128 passes")
