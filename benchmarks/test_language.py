@@ -41,6 +41,8 @@ def predictor_of(model, ids, kind):
             model, [{"input_ids": ids, "labels": ids}], prior_precision=1e4, **options
         )
         return uq.Predictor(model, posterior)
+    if kind == "default draws":
+        return uq.Predictor(model, in_blocks(model, "unstructured"), **options)
     if kind != "LoRA":
         return uq.Predictor(model, in_blocks(model, kind), num_samples=DRAWS, **options)
     config = pytest.importorskip("peft").LoraConfig(
@@ -61,6 +63,7 @@ def predictor_of(model, ids, kind):
         "unstructured",
         "LoRA",
         slow("rank one, streamed"),
+        slow("default draws"),
     ],
     name=MODELS,
 )

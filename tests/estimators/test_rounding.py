@@ -94,6 +94,14 @@ def test_the_bound(rounded, build, method, bound, kernels):
     assert method == "moments" or torch.equal(fast.mean, full.mean)
 
 
+def test_pointwise_gradients_reach_the_kernel_without_a_transpose(monkeypatch):
+    strides, kernel = [], int8.covariance
+    monkeypatch.setattr(int8, "covariance", lambda g, *a: strides.append(g.stride(2)) or kernel(g, *a))
+    model, x = shortcuts()
+    uq.Predictor(model, uq.DiagonalPosterior.relative(model, 0.05), **CLASSES)(x)
+    assert strides[-2:] == [1, 1]  # Along the pixels, for both wide layers.
+
+
 def test_what_needs_all_its_digits_is_not_rounded(rounded):
     model, x = encoder()
     diagonal, train = uq.DiagonalPosterior.relative(model, 0.05), [(x, model(x).argmax(1))]

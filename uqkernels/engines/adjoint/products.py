@@ -135,13 +135,9 @@ def _transpose(
         if found is not None:
             return found
     # Only its shape is read. `torch.nn.grad` passes an expanded one, which is then filled.
-    blank, geometry = (
-        grads.new_empty(len(grads), *image),
-        (stride, padding, dilation, False, [0] * len(stride)),
-    )
-    return torch.ops.aten.convolution_backward(
-        grads, blank, weights, None, *geometry, groups, [True, False, False]
-    )[0]
+    blank = grads.new_empty(len(grads), *image)
+    settings = stride, padding, dilation, False, [0] * len(stride), groups, [True, False, False]
+    return torch.ops.aten.convolution_backward(grads, blank, weights, None, *settings)[0]
 
 
 def embedding(input: Any, weight: Recorded, max_norm: float | None = None, **options: Any) -> Recorded:
