@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.distributions import Bernoulli, Categorical, Normal, kl_divergence
+from torch.nn import functional as F
 from torch.testing import assert_close
 
 from uqkernels.likelihoods import likelihood_named
@@ -56,6 +57,43 @@ def test_ignored_targets_count_for_nothing(name, targets):
         assert not result[1].any()
 
 
+@pytest.mark.parametrize("name", ["regression", "heteroscedastic"])
+def test_a_missing_real_target_counts_for_nothing(name):
+    likelihood, output = likelihood_named(name), torch.randn(3, 4, requires_grad=True)
+    whole = DISTRIBUTIONS[name](output).sample()
+    is_given = torch.arange(whole.numel()).view_as(whole) % 3 > 0
+    targets = likelihood.targets(output, whole.where(is_given, torch.nan))
+    assert likelihood.counted(targets).equal(is_given)
+    got = likelihood.nll(output, targets, NOISE)
+    want = -(DISTRIBUTIONS[name](output).log_prob(whole) * is_given).sum(1)
+    assert_close(got, want)
+    assert_close(*(torch.autograd.grad(x.sum(), output) for x in (got, want)))
+    mask = is_given.repeat(1, 4 // is_given.shape[1])
+    assert_close(likelihood.root(output, targets).columns(), likelihood.root(output).columns() * mask)
+
+
+def test_soft_labels_are_scored_by_cross_entropy_and_drawn_in_proportion():
+    likelihood, output = likelihood_named("classification"), torch.randn(4000, 3)
+    soft = torch.tensor([0.25, 0.75, 0]).expand(4000, 3)
+    targets = likelihood.targets(output, soft.bfloat16())
+    assert_close(likelihood.nll(output, targets), F.cross_entropy(output, soft, reduction="none"))
+    assert likelihood.nll(output - torch.tensor([0, 0, torch.inf]), targets).isfinite().all()
+    assert likelihood.counted(targets).equal(torch.ones(4000, dtype=torch.bool))
+    assert (likelihood.hard(targets) == 1).all()
+    drawn = likelihood.hard(targets, torch.Generator().manual_seed(0))
+    assert_close(drawn.bincount(minlength=3) / 4000, soft[0], rtol=0, atol=4 * (0.25 * 0.75 / 4000) ** 0.5)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.uint16, torch.uint32, torch.uint64])
+def test_unsigned_labels(dtype):
+    """In uint8, 156 compares equal to -100."""
+    likelihood, labels = likelihood_named("classification"), torch.tensor([156, 0, 199])
+    for form in labels.to(dtype), labels.to(dtype).numpy(), F.one_hot(labels).to(dtype):
+        targets = likelihood.targets(torch.zeros(3, 200), form)
+        assert_close(targets, labels)
+        assert likelihood.counted(targets).all()
+
+
 def test_forms_of_one_target_agree():
     labels = torch.tensor([2, 0, 1])
     one_hot = torch.eye(3)[labels]
@@ -75,9 +113,12 @@ def test_forms_of_one_target_agree():
         ("classification", (2, 3), [0, 0.5], "whole"),
         ("classification", (2, 3), [0], r"shape \[2\]"),
         ("classification", (1, 2), [[1, 1]], "one-hot"),
+        ("classification", (1, 2), [[1.5, -0.5]], "probabilities"),
+        ("classification", (1, 2), [[1, torch.nan]], "probabilities"),
+        ("classification", (1, 3), torch.tensor([156], dtype=torch.uint8), "got 156"),
         ("multilabel", (2,), [1, -1], "from 0 to 1"),
         ("regression", (2, 2), [1, 2], r"shape \[2, 2\]"),
-        ("regression", (2,), [1, torch.nan], "finite"),
+        ("regression", (2,), [1, torch.inf], "finite"),
         ("heteroscedastic", (2, 3), [1, 2], "log-variances"),
         ("gaussian", (2,), [1, 2], "likelihood must be one of"),
     ],

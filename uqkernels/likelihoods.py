@@ -19,6 +19,9 @@ from uqkernels._core.precision import widened
 
 Noise = float | Tensor | None
 
+# How far from 1 the sum of a soft label may be. It admits labels that were rounded to bfloat16.
+_SUM_TOLERANCE = 0.01
+
 
 class HessianRoot:
     """L with L Lᵀ = Λ, the Fisher (Gauss-Newton) Hessian of the NLL in the output. This one is diagonal.
@@ -102,7 +105,14 @@ class Likelihood(ABC):
 
     @abstractmethod
     def targets(self, output: Tensor, targets: Any) -> Tensor:
-        """The targets, checked, on the output's device, with one element per decision."""
+        """The targets, checked, on the output's device. Each decision has one element, or one soft label."""
+
+    def hard(self, targets: Tensor, generator: torch.Generator | None = None) -> Tensor:
+        """Targets with one element per decision.
+
+        A soft label becomes its likeliest class or, with a CPU `generator`, a class that is drawn from it.
+        """
+        return targets
 
     def decisions(self, output: Tensor) -> Tensor:
         """A view with the outputs of each decision along its last dimension."""
@@ -110,7 +120,7 @@ class Likelihood(ABC):
 
     def counted(self, targets: Tensor) -> Tensor:
         """Which decisions have a target. The others have zero loss, gradient and curvature."""
-        return targets != IGNORED if self.has_logits else torch.ones_like(targets, dtype=torch.bool)
+        return targets != IGNORED if self.has_logits else ~targets.isnan()
 
     @abstractmethod
     def log_prob(self, output: Tensor, targets: Tensor, noise_var: Noise = None) -> Tensor:
@@ -124,9 +134,16 @@ class Likelihood(ABC):
     def root(self, output: Tensor, targets: Tensor | None = None, noise_var: Noise = None) -> HessianRoot:
         """Λ^½. The targets only say which decisions are ignored."""
 
+    def _masked(self, values: Tensor, targets: Tensor | None) -> Tensor:
+        return values if targets is None else values.where(self.counted(targets), 0)
+
 
 class Classification(Likelihood):
-    """Softmax over the last dimension. Targets are class numbers, with -100 for none, or one-hot."""
+    """Softmax over the last dimension. Targets are class numbers, with -100 for none, or soft labels.
+
+    `targets` returns class numbers as int64, also for one-hot rows. It returns soft labels, which hold a
+    probability for each class, in floating point and with the output's shape.
+    """
 
     name, has_logits, couples_outputs = "classification", True, True
     is_along_classes = True
@@ -137,7 +154,7 @@ class Classification(Likelihood):
     def class_dims(self, shape: Sequence[int], targets: Tensor) -> list[int]:
         dims = [dim for dim in range(1, len(shape)) if shape[dim] > 1]
         if targets.shape == tuple(shape):
-            return [dim for dim in dims if (targets.sum(dim) == 1).all()]
+            return [dim for dim in dims if _are_distributions(targets.float(), dim)]
         return [dim for dim in dims if _fits(targets, shape, dim, 1)]
 
     def classes(self, output: Tensor) -> int:
@@ -151,21 +168,37 @@ class Classification(Likelihood):
     def targets(self, output: Tensor, targets: Any) -> Tensor:
         classes, targets = self.classes(output), _beside(targets, output)
         if targets.shape == output.shape:
-            if not (((targets == 0) | (targets == 1)).all() and (targets.sum(-1) == 1).all()):
+            shares = targets.to(torch.promote_types(output.dtype, torch.float32))
+            if not _are_distributions(shares, -1):
                 raise ValueError(
-                    "targets with the output's shape must be one-hot. For several labels per example, use "
-                    'likelihood="multilabel"'
+                    "targets with the output's shape must be one-hot, or probabilities that sum to 1. For "
+                    'several labels per example, use likelihood="multilabel"'
                 )
-            return targets.byte().argmax(-1)
+            is_one_hot = ((shares == 0) | (shares == 1)).all()
+            return shares.argmax(-1) if is_one_hot else shares / shares.sum(-1, keepdim=True)
         targets = _shaped(targets, output.shape[:-1], output)
         labels = targets.long()
         valid = (labels == targets) & ((labels == IGNORED) | ((labels >= 0) & (labels < classes)))
         _require(valid, targets, f"whole numbers from 0 to {classes - 1}, or {IGNORED} for none")
         return labels
 
+    def hard(self, targets: Tensor, generator: torch.Generator | None = None) -> Tensor:
+        if not targets.is_floating_point():
+            return targets
+        if generator is None:
+            return targets.argmax(-1)
+        drawn = torch.multinomial(targets.cpu().flatten(0, -2), 1, generator=generator)
+        return drawn.view(targets.shape[:-1]).to(targets.device)
+
+    def counted(self, targets: Tensor) -> Tensor:
+        return self.hard(targets) != IGNORED
+
     def log_prob(self, output: Tensor, targets: Tensor, noise_var: Noise = None) -> Tensor:
+        log_probs = widened(output).log_softmax(-1)
+        if targets.is_floating_point():
+            return (targets * log_probs.where(targets > 0, 0)).sum(-1)
         index = targets.clamp(min=0).expand(output.shape[:-1])[..., None]
-        return widened(output).log_softmax(-1).gather(-1, index)[..., 0].where(self.counted(targets), 0)
+        return log_probs.gather(-1, index)[..., 0].where(self.counted(targets), 0)
 
     def root(self, output: Tensor, targets: Tensor | None = None, noise_var: Noise = None) -> HessianRoot:
         self.classes(output)
@@ -191,12 +224,14 @@ class Multilabel(Likelihood):
         return (yes + no).where(self.counted(targets), 0)
 
     def root(self, output: Tensor, targets: Tensor | None = None, noise_var: Noise = None) -> HessianRoot:
-        scale = 0.5 / (widened(output) / 2).cosh()
-        return HessianRoot(scale if targets is None else scale.where(self.counted(targets), 0))
+        return HessianRoot(self._masked(0.5 / (widened(output) / 2).cosh(), targets))
 
 
 class Regression(Likelihood):
-    """Gaussian noise about each element. `noise_var` is a number, or a tensor that expands to the output."""
+    """Gaussian noise about each element. Targets are finite, with NaN for none.
+
+    `noise_var` is a number, or a tensor that expands to the output.
+    """
 
     name, has_noise = "regression", True
 
@@ -212,14 +247,18 @@ class Regression(Likelihood):
     def targets(self, output: Tensor, targets: Any) -> Tensor:
         mean, _ = self.split(output)
         targets = _shaped(_beside(targets, output), mean.shape, output).to(mean.dtype)
-        _require(targets.isfinite(), targets, "finite")
+        _require(~targets.isinf(), targets, "finite, or NaN for none")
         return targets
 
     def log_prob(self, output: Tensor, targets: Tensor, noise_var: Noise = None) -> Tensor:
-        return normal_log_prob(targets, *self.split(output, noise_var))
+        mean, var = self.split(output, noise_var)
+        # The operands are masked too, since a NaN in a branch that is not taken still reaches the gradient.
+        counted = self.counted(targets)
+        errors = (targets - mean).where(counted, 0)
+        return normal_log_prob(errors, 0, var.where(counted, 1)).where(counted, 0)
 
     def root(self, output: Tensor, targets: Tensor | None = None, noise_var: Noise = None) -> HessianRoot:
-        return HessianRoot(self.split(output, noise_var)[1].rsqrt())
+        return HessianRoot(self._masked(self.split(output, noise_var)[1].rsqrt(), targets))
 
 
 class Heteroscedastic(Regression):
@@ -255,7 +294,8 @@ class Heteroscedastic(Regression):
 
     def root(self, output: Tensor, targets: Tensor | None = None, noise_var: Noise = None) -> HessianRoot:
         scale = self.split(output)[1].rsqrt()
-        return HessianRoot(torch.cat([scale, torch.full_like(scale, 0.5**0.5)], -1))
+        halves = scale, torch.full_like(scale, 0.5**0.5)
+        return HessianRoot(torch.cat([self._masked(half, targets) for half in halves], -1))
 
 
 LIKELIHOODS = {each.name: each for each in (Classification(), Multilabel(), Regression(), Heteroscedastic())}
@@ -267,7 +307,7 @@ def likelihood_named(name: str | None) -> Likelihood:
     return LIKELIHOODS[name]
 
 
-def normal_log_prob(x: Tensor, mean: Tensor, var: Tensor) -> Tensor:
+def normal_log_prob(x: Tensor, mean: Tensor | float, var: Tensor) -> Tensor:
     return -(((x - mean) * var.rsqrt()).square() + (2 * math.pi * var).log()) / 2
 
 
@@ -293,8 +333,14 @@ def _fits(targets: Tensor, shape: Sequence[int], dim: int, size: int) -> bool:
 
 
 def _beside(targets: Any, output: Tensor) -> Tensor:
-    dtype = targets.dtype if isinstance(targets, Tensor) else torch.promote_types(output.dtype, torch.float32)
-    return as_tensor(targets).to(output.device, dtype)
+    """On the output's device. Integers become int64, since torch has little arithmetic for unsigned ones."""
+    if not isinstance(targets, Tensor):
+        return as_tensor(targets).to(output.device, torch.promote_types(output.dtype, torch.float32))
+    return targets.to(output.device, targets.dtype if targets.is_floating_point() else torch.int64)
+
+
+def _are_distributions(shares: Tensor, dim: int) -> bool:
+    return bool((shares >= 0).all() and ((shares.sum(dim) - 1).abs() <= _SUM_TOLERANCE).all())
 
 
 def _shaped(targets: Tensor, shape: torch.Size, output: Tensor) -> Tensor:
