@@ -109,7 +109,7 @@ def test_a_token_is_streamed_before_the_next_is_chosen():
     model.lm_head.register_forward_hook(lambda *_: events.append("pass"))
     p = Predictor(model, everywhere(model), num_samples=2)
     generate(p, IDS, MASK, max_new_tokens=3, streamer=lambda _: events.append("token"))
-    assert events == ["pass", "token"] * 3
+    assert events == ["pass", "pass", "token"] * 3  # One pass chooses the token, and one measures it.
 
 
 def test_a_plain_module_samples_as_transformers_does():

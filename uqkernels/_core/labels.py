@@ -100,6 +100,9 @@ class NextTokens:
         self.are_shifted = self.are_shifted if shown is None else shown
 
     def targets(self, labels: Tensor) -> Tensor:
+        """One for each position of the logits, which begin with those of a soft prompt, if there is one."""
+        if virtual := virtual_tokens(self._model):
+            labels = F.pad(labels, (virtual, 0), value=IGNORED)
         return labels if self.are_shifted else F.pad(labels[:, 1:], (0, 1), value=IGNORED)
 
 
@@ -180,3 +183,17 @@ def _is_pretrained(module: nn.Module) -> bool:
 def pretrained(model: nn.Module) -> Any:
     """The outermost model of transformers in `model`, or None."""
     return next(filter(_is_pretrained, model.modules()), None)
+
+
+def active_adapter(model: nn.Module) -> Any:
+    """The config of the adapter that a model of peft in `model` applies, or None."""
+    outer = next((x for x in model.modules() if hasattr(type(x), "active_peft_config")), None)
+    return outer.active_peft_config if outer is not None and outer.has_active_enabled_adapter else None
+
+
+def virtual_tokens(model: nn.Module) -> int:
+    """How many positions peft puts before the tokens. A tuned prefix lies in the cache, and takes none."""
+    adapter = active_adapter(model)
+    if adapter is None or not adapter.is_prompt_learning or adapter.task_type != "CAUSAL_LM":
+        return 0
+    return 0 if adapter.peft_type in ("PREFIX_TUNING", "CARTRIDGE") else adapter.num_virtual_tokens

@@ -1,16 +1,15 @@
-"""The key-value caches that generation keeps from one step to the next."""
+"""The caches that generation keeps from one step to the next."""
 
+import itertools
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from uqkernels.engines.moments.gaussian import Gaussian
-from uqkernels.tracing.caches import Caches, is_overwritten, tensors_in
-from uqkernels.tracing.errors import UnsupportedOpError
-from uqkernels.tracing.traced import Owner, Traced
+from torch import Tensor
 
-# What transformers calls the argument and the result's field. Older releases have only the second name.
-_NAMES = ("cache", "past_key_values")
+from uqkernels.engines.moments.gaussian import Gaussian
+from uqkernels.tracing.caches import Caches, is_overwritten, tensors_in, with_tensors
+from uqkernels.tracing.traced import Owner, Traced
 
 
 class RollingCaches(Caches):
@@ -20,17 +19,23 @@ class RollingCaches(Caches):
     of the same draws, or the keys and values of one sampled model.
     """
 
-    def __init__(self) -> None:
-        self._waiting: deque[dict[str, Any]] = deque()
-        self._filled: deque[dict[str, Any]] = deque()
+    def __init__(self, callers: Sequence[Callable]) -> None:
+        """Each of the `callers` serves one member of an ensemble, or the one model.
+
+        It takes the model, the call's arguments and a cache or None, and returns the output and the same.
+        """
+        self._callers = itertools.cycle(callers)
+        self._waiting: deque[Any] = deque()
+        self._filled: deque[Any] = deque()
 
     def advance(self) -> None:
-        if self._waiting or not self._filled:
+        if self._waiting:
             raise TypeError("this predictor does not run its model with a cache. Pass use_cache=False.")
-        self._waiting, self._filled, self.step = self._filled, deque(), self.step + 1
+        self._waiting, self._filled = self._filled, deque()
+        self.step += 1
 
     def hand_over(self, trace: Owner) -> None:
-        for x in tensors_in(self._waiting[0]) if self.step else ():
+        for x in tensors_in(self._waiting[0]) if self._waiting else ():
             if isinstance(x, Traced):
                 x.owner = trace
                 if isinstance(x.value, Gaussian):
@@ -38,17 +43,22 @@ class RollingCaches(Caches):
                     x.value = Gaussian(x.value.mean, x.value.var)
 
     def run(self, model: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
-        result = model(*args, **kwargs, **(self._waiting.popleft() if self.step else {}))
-        name = next((name for name in _NAMES if getattr(result, name, None) is not None), None)
-        if name is None:
-            raise TypeError(
-                f"the model returned a {type(result).__name__} without .cache or .past_key_values. "
-                "Pass use_cache=False."
-            )
-        if any(map(is_overwritten, tensors_in(getattr(result, name)))):
-            raise UnsupportedOpError("the model adds to its cache in place. Pass use_cache=False.")
-        cache = {name: getattr(result, name)}
-        if (encoded := getattr(result, "encoder_last_hidden_state", None)) is not None:
-            cache["encoder_outputs"] = (encoded,)
-        self._filled.append(cache)
-        return result
+        cache = self._waiting.popleft() if self._waiting else None
+        output, cache = next(self._callers)(model, *args, cache)
+        if any(map(_needs_its_trace, tensors_in(cache))):
+            cache = with_tensors(cache, _standalone)
+        if cache is not None:
+            self._filled.append(cache)
+        return output
+
+
+def _needs_its_trace(x: Tensor) -> bool:
+    """Whether `x` was written in place, as a recurrent state is, so that only this trace knows its value."""
+    return x.memory.writes > 0 if isinstance(x, Traced) else is_overwritten(x)
+
+
+def _standalone(x: Tensor) -> Tensor:
+    if not _needs_its_trace(x):
+        return x
+    traced: Any = x.detach()
+    return Traced(traced.owner, traced.read())

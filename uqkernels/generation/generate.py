@@ -1,11 +1,12 @@
 """Generating tokens from a language model, with the uncertainty of each.
 
-A linearized method's mean is the model's own. So ordinary passes choose the text, and uncertain ones then
-measure many tokens at once, with their products at full speed. Other methods choose from their own mean.
+A linearized method's mean is the model's own. So the model's own loop writes the text, and uncertain passes
+measure it, many tokens at once where that gives the same logits. Other methods choose from their own mean.
 """
 
+import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,14 +15,16 @@ from torch import Tensor, nn
 
 from uqkernels._core import checks
 from uqkernels._core.labels import pretrained
-from uqkernels._core.precision import widened
 from uqkernels.generation.passes import Passes
-from uqkernels.generation.plan import Plan, plan_for
+from uqkernels.generation.plan import Plan, is_activated, with_plan
+from uqkernels.generation.writing import Text, Writer, own_logits
 from uqkernels.likelihoods import Classification
 from uqkernels.pipeline import Pipeline
 from uqkernels.prediction.prediction import Prediction
 from uqkernels.predictor import Predictor
 from uqkernels.tracing.names import canonical_modules
+from uqkernels.tracing.overrides import override_for
+from uqkernels.tracing.replica import replicate
 
 # One uncertain pass measures about this many tokens, over all sequences.
 _TOKENS_PER_PASS = 128
@@ -95,43 +98,35 @@ def generate(
     """
     pipeline = checked_pipeline(predictor)
     pipeline = replace(pipeline, estimator=pipeline.estimator.for_generation(pipeline.posterior.form))
-    member = next(canonical_modules(predictor.model))[1]
-    if type(member) is nn.ModuleList:  # An ensemble.
-        member = next(canonical_modules(member[0]))[1]
     if streamer is not None and not callable(streamer):
         raise TypeError(f"streamer must be a function of a Generation, got {type(streamer).__name__}")
-    named = {"max_new_tokens": max_new_tokens, "do_sample": do_sample, "temperature": temperature}
-    given = named | {
+    seed = int(checks.count("seed", seed)) % 2**63
+    named = {
+        "max_new_tokens": max_new_tokens,
+        "do_sample": do_sample,
+        "temperature": temperature,
         "top_k": top_k,
         "top_p": top_p,
         "eos_token_id": eos_token_id,
         "pad_token_id": pad_token_id,
+        "use_cache": bool(use_cache),
     }
-    plan = plan_for(
-        member, input_ids, attention_mask, settings | {k: x for k, x in given.items() if x is not None}
-    )
-    generator = torch.Generator(plan.prompt.device).manual_seed(int(checks.count("seed", seed)) % 2**63)
-    plain, uncertain = (Passes(pipeline, predictor.model, member, plan, use_cache) for _ in range(2))
+    settings |= {name: x for name, x in named.items() if x is not None}
+    first, *others = _members(pipeline, predictor.model)
+    other_plans = [with_plan(x, input_ids, attention_mask, settings, lambda plan: plan) for x in others]
 
-    # A pass over many tokens needs a causal model. One with a cache is, and so is one of transformers.
-    is_causal = use_cache or pretrained(member) is not None
-    if pipeline.estimator.keeps_mean and is_causal and streamer is None:
-        return _measured(uncertain, *(_searched(plan) if plan.search else _written(plan, plain, generator)))
-    if plan.search:
-        raise ValueError(
-            'a beam search needs method="tangents" or "adjoint", and no streamer. Pass num_beams=1.'
-        )
-    predictions, steps = [], []
+    def work(plan: Plan) -> Generation:
+        if plan.num_beams > 1 and (streamer is not None or not pipeline.estimator.keeps_mean):
+            raise ValueError(
+                'a beam search needs method="tangents" or "adjoint", and no streamer. Pass num_beams=1.'
+            )
+        # A pass over many tokens needs a causal model. One with a cache is, and so is one of transformers.
+        is_causal = use_cache or pretrained(first) is not None
+        if pipeline.estimator.keeps_mean and is_causal and streamer is None:
+            return _measured(pipeline, plan, Writer(plan, seed).write(own_logits(first, plan)))
+        return _token_by_token(pipeline, first, [plan, *other_plans], seed, streamer)
 
-    def mean_logits(sequences: Tensor) -> Tensor:
-        predictions.append(uncertain.predict(sequences, 1))
-        return predictions[0].mean.flatten(0, -2)
-
-    for sequences, is_running in _steps(plan, mean_logits, generator):
-        steps.append(_measures(predictions.pop(), sequences[:, -1:], is_running[:, None]))
-        if streamer is not None:
-            streamer(Generation(sequences, *steps[-1]))
-    return _joined(sequences, steps)
+    return with_plan(first, input_ids, attention_mask, settings, work)
 
 
 def checked_pipeline(predictor: Predictor) -> Pipeline:
@@ -143,59 +138,74 @@ def checked_pipeline(predictor: Predictor) -> Pipeline:
     return predictor.pipeline
 
 
-def _steps(
-    plan: Plan, logits_after: Callable[[Tensor], Tensor], generator: torch.Generator
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """The sequences after each step, and which of them were still running."""
-    sequences, is_running = plan.prompt, torch.ones_like(plan.prompt[:, 0], dtype=torch.bool)
-    for _ in range(plan.steps):
-        logits = plan.process(sequences.long(), widened(logits_after(sequences)).clone())
-        if plan.do_sample:
-            token = torch.multinomial(logits.softmax(1), 1, generator=generator)[:, 0]
-        else:
-            token = logits.argmax(1)
-        sequences = torch.cat([sequences, token.where(is_running, plan.pad).to(sequences.dtype)[:, None]], 1)
-        yield sequences, is_running
-        is_running = is_running & ~torch.isin(token, plan.ends)
-        for stops in plan.stops:
-            is_running = is_running & ~torch.as_tensor(stops(sequences, logits), device=token.device)
-        if not is_running.any():
-            return
+def _members(pipeline: Pipeline, model: nn.Module) -> list[nn.Module]:
+    """A replica of the model, or of each member of an ensemble, which rounds exactly as the original does."""
+    model = _unwrapped(pipeline.request(model, (), {}).call.model)
+    members = list(map(_unwrapped, model)) if type(model) is nn.ModuleList else [model]
+    replicas = [replicate(x, lambda x: x, may_draw=not pipeline.estimator.keeps_mean) for x in members]
+    for member, replica in zip(members, replicas, strict=True):
+        for module, copy in zip(member.modules(), replica.modules(), strict=True):
+            # A replica's fused activation would round in another way, and so could choose another token.
+            if override_for(type(module)) and "forward" not in vars(module):
+                vars(copy).pop("forward", None)
+    return replicas
 
 
-def _written(plan: Plan, passes: Passes, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """The finished sequences, and the mask of their new tokens."""
-    masks = []
-    for sequences, is_running in _steps(plan, passes.logits, generator):  # noqa: B007
-        masks.append(is_running)
-    return sequences, torch.stack(masks, 1)
+def _unwrapped(model: nn.Module) -> Any:
+    return next(canonical_modules(model))[1]
 
 
-def _searched(plan: Plan) -> tuple[Tensor, Tensor]:
-    assert plan.search
-    sequences = plan.search()
-    is_end = torch.isin(sequences[:, plan.prompt.shape[1] :], plan.ends).long()
-    return sequences, is_end.cumsum(1) == is_end
+def _token_by_token(
+    pipeline: Pipeline, model: nn.Module, plans: list[Plan], seed: int, streamer: Callable | None
+) -> Generation:
+    """Measures each token before the next one is chosen."""
+    passes, steps = Passes(pipeline, plans), []
+    predictions: list[Prediction] = []
+
+    def mean_logits(sequences: Tensor) -> Tensor:
+        predictions.append(passes.predict(sequences, 1))
+        return predictions[0].mean.flatten(0, -2)
+
+    def measure(text: Text) -> None:
+        if pipeline.estimator.keeps_mean:
+            predictions.append(passes.replay(text, is_exact=True))
+        steps.append(_measures(predictions.pop(), text))
+        if streamer is not None:
+            streamer(Generation(text.sequences, *steps[-1]))
+
+    logits_after = own_logits(model, plans[0]) if pipeline.estimator.keeps_mean else mean_logits
+    return _joined(Writer(plans[0], seed, measure).write(logits_after), steps)
 
 
-def _measured(passes: Passes, sequences: Tensor, mask: Tensor) -> Generation:
-    steps, end = [], sequences.shape[1] - mask.shape[1]
-    for some in mask.split(max(_TOKENS_PER_PASS // len(mask), 1), 1):
-        first, end = end, end + some.shape[1]
-        # The last token is never passed through the model.
-        prediction = passes.predict(sequences[:, : end - 1], some.shape[1])
-        steps.append(_measures(prediction, sequences[:, first:end], some))
-        del prediction  # Or it would stand beside the next one.
-    return _joined(sequences, steps)
+def _measured(pipeline: Pipeline, plan: Plan, text: Text) -> Generation:
+    """Measures a finished text, by the fastest route that gives the logits from which it was written."""
+
+    def in_passes(size: int) -> Generation:
+        passes, steps, done = Passes(pipeline, [plan]), [], 0
+        while done < text.mask.shape[1]:
+            # Given several tokens, some models ignore their recurrent state.
+            count = 1 if done and plan.step.is_recurrent and plan.step.use_cache else size
+            part = text.steps(done, done + count)
+            steps.append(_measures(passes.replay(part, is_exact=size == 1), part))
+            done += count
+        return _joined(text, steps)
+
+    size = min(_TOKENS_PER_PASS // len(text.mask), text.mask.shape[1])
+    if size > 1 and not is_activated(plan.model):
+        # A model may give other logits for many tokens, or fail in any way. A true fault recurs below.
+        with contextlib.suppress(Exception):
+            return in_passes(size)
+    return in_passes(1)
 
 
-def _measures(prediction: Prediction, tokens: Tensor, mask: Tensor) -> tuple[Tensor, ...]:
+def _measures(prediction: Prediction, text: Text) -> tuple[Tensor, ...]:
     """The fields of a `Generation` after its sequences."""
-    column = tokens.long().where(mask, 0).reshape(-1, 1)
+    mask = text.mask
+    column = text.sequences[:, -mask.shape[1] :].where(mask, 0).reshape(-1, 1)
     chosen = (x.flatten(0, -2).gather(1, column) for x in (prediction.probs(), prediction.var))
     each = *chosen, prediction.entropy(), prediction.mutual_information()
     return mask, *(x.view(mask.shape).where(mask, math.nan) for x in each)
 
 
-def _joined(sequences: Tensor, steps: list[tuple[Tensor, ...]]) -> Generation:
-    return Generation(sequences, *(torch.cat(x, 1) for x in zip(*steps, strict=True)))
+def _joined(text: Text, steps: list[tuple[Tensor, ...]]) -> Generation:
+    return Generation(text.sequences, *(torch.cat(x, 1) for x in zip(*steps, strict=True)))

@@ -1,19 +1,21 @@
-"""The passes of one generation: ordinary ones that give logits, and uncertain ones that give measures."""
+"""The uncertain passes of one generation, and the check that they see the logits that chose the tokens."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from uqkernels._core.labels import pretrained
+from uqkernels._core.precision import product_dtype, widened
 from uqkernels.engines.generation_caches import RollingCaches
-from uqkernels.generation.plan import Plan, arguments_of
+from uqkernels.generation.plan import Plan
+from uqkernels.generation.writing import Text
 from uqkernels.likelihoods import Classification
 from uqkernels.pipeline import Pipeline
 from uqkernels.prediction.prediction import Prediction
+from uqkernels.tracing.errors import UnsupportedOpError
 from uqkernels.tracing.readout import Facts, Output, Readout
-from uqkernels.tracing.replica import replicate
 
 
 def for_tokens(pipeline: Pipeline, model: nn.Module, output: Output) -> Pipeline:
@@ -27,63 +29,59 @@ def for_tokens(pipeline: Pipeline, model: nn.Module, output: Output) -> Pipeline
 class Passes:
     """One walk along the sequences. With a cache, each pass reads only the tokens that are new to it."""
 
-    def __init__(
-        self, pipeline: Pipeline, model: nn.Module, member: nn.Module, plan: Plan, use_cache: bool
-    ) -> None:
-        """`member` is the model, or for an ensemble one of its members."""
-        self._model, self._plan, self._accepted = model, plan, arguments_of(member)
-        self._caches, self._read, self._kept = RollingCaches() if use_cache else None, 0, 1
-        self._replica: nn.Module | None = None
+    def __init__(self, pipeline: Pipeline, plans: Sequence[Plan]) -> None:
+        """There is a plan for each member of an ensemble, or one for the model."""
+        models = [plan.model for plan in plans]
+        self._model = models[0] if len(models) == 1 else nn.ModuleList(models)
+        self._caches = RollingCaches([plan.step for plan in plans])
+        self._use_cache = any(plan.step.use_cache for plan in plans)
         # A last layer's closed form reads its rows as they lie.
-        self._is_flat = not pipeline.posterior.form.subspace.is_head
-        self._pipeline = for_tokens(pipeline, member, self._last_logits)
-
-    def logits(self, sequences: Tensor) -> Tensor:
-        """The model's own for the next token, [B, vocabulary]."""
-        args, kwargs = self._arguments(sequences, 1)
-        if self._replica is None:
-            self._replica = replicate(
-                self._pipeline.request(self._model, args, kwargs).call.model, lambda x: x
-            )
-        replica, caches = self._replica, self._caches
-
-        def run() -> Any:
-            return caches.run(replica, args, kwargs) if caches else replica(*args, **kwargs)
-
-        logits, _ = self._pipeline.readout.read(run, (args, kwargs), None, None)
-        self._advance(sequences)
-        return logits.flatten(0, -2)
+        is_head = pipeline.posterior.form.subspace.is_head
+        self._pipeline = for_tokens(pipeline, models[0], None if is_head else lambda x: x.flatten(0, 1))
+        self._rounding = _rounding(self._model)
 
     def predict(self, sequences: Tensor, count: int) -> Prediction:
         """For the token after each of the last `count` of the `sequences`, with B x count decisions."""
-        request = self._pipeline.request(self._model, *self._arguments(sequences, count))
-        if self._caches:
-            request.call.caches = self._caches
-            if not self._pipeline.estimator.keeps_mean:  # Its summary of the draws may need a second pass.
-                request = replace(request, sink=None)
+        request = self._pipeline.request(self._model, (sequences, count), {})
+        request.call.caches = self._caches
+        if self._use_cache and not self._pipeline.estimator.keeps_mean:
+            # A summary of the draws may need a second pass, for which there is no cache.
+            request = replace(request, sink=None)
         prediction = self._pipeline.prediction(self._pipeline.estimate(request), request.call.reading)
-        self._advance(sequences)
+        self._caches.advance()
         return prediction
 
-    def _arguments(self, sequences: Tensor, kept: int) -> tuple[tuple, dict[str, Any]]:
-        plan, new, self._kept = self._plan, sequences[:, self._read :], kept
-        mask = torch.nn.functional.pad(plan.mask, (0, sequences.shape[1] - plan.mask.shape[1]), value=1)
-        if plan.encoder_inputs:
-            own = {"decoder_input_ids": new, "decoder_attention_mask": mask, "use_cache": bool(self._caches)}
-            return (), plan.encoder_inputs | {x: own[x] for x in own if x in self._accepted}
-        offered = {"attention_mask": mask, "use_cache": bool(self._caches), "logits_to_keep": kept}
-        # Padding shifts no position, so a prompt gets the same answer alone and in any batch.
-        offered["position_ids"] = (mask.cumsum(1) - 1).clamp_min(0)[:, self._read :]
-        return (new,), {x: offered[x] for x in offered if x in self._accepted}
+    def replay(self, text: Text, *, is_exact: bool) -> Prediction:
+        """For the steps of `text`. It raises unless its mean has the logits from which those were chosen.
 
-    def _advance(self, sequences: Tensor) -> None:
-        if self._caches:
-            self._caches.advance()
-            self._read = sequences.shape[1]
+        A pass that `is_exact` repeats the writer's own call. Only a gross difference is then a fault, as
+        rounding can send a token to another expert.
+        """
+        # The last token is never passed through the model.
+        prediction = self.predict(text.sequences[:, :-1], text.mask.shape[1])
+        logits = prediction.mean.reshape(*text.mask.shape, -1)
+        tolerance = max(32 * self._rounding, 0.02) if is_exact else max(4 * self._rounding, 1e-4)
+        if (error := _relative_error(logits, text)) > tolerance:
+            raise UnsupportedOpError(
+                f"an uncertain pass of {type(self._model).__name__} gives logits that differ by {error:.0%} "
+                "from those that chose the tokens. The model draws noise, or keeps a state that its cache "
+                "does not hold exactly. Try use_cache=False."
+            )
+        return prediction
 
-    def _last_logits(self, result: Any) -> Tensor:
-        logits = getattr(result, "logits", result)
-        if not isinstance(logits, Tensor) or logits.dim() != 3 or logits.shape[1] < self._kept:
-            raise TypeError("the model must return [B, T, vocabulary] logits, or a result with such .logits")
-        logits = logits if logits.shape[1] == self._kept else logits[:, -self._kept :]
-        return logits.flatten(0, 1) if self._is_flat else logits
+
+def _relative_error(logits: Tensor, text: Text) -> float:
+    """The root mean square over a sequence's largest logits, for the sequence where that is worst."""
+    got = widened(logits.gather(2, text.top_tokens))
+    counts = text.mask[..., None] & text.top_logits.isfinite()
+    # A beam search shows log-probabilities, so each step may have its own shift.
+    errors = got - text.top_logits
+    errors = errors - errors[..., :1]
+    error, size = (x.where(counts, 0).norm(dim=(1, 2)) for x in (errors, got))
+    return float((error / size).where(error != 0, 0).nan_to_num(1).max())
+
+
+def _rounding(model: nn.Module) -> float:
+    """The coarsest relative rounding of the model's products. Quantized weights are taken for bfloat16."""
+    dtypes = {product_dtype(x) if x.is_floating_point() else torch.bfloat16 for x in model.parameters()}
+    return max((torch.finfo(x).eps for x in dtypes if x.itemsize > 1), default=0.0)

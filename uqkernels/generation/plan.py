@@ -1,6 +1,5 @@
 """How tokens are to be chosen. For a model of transformers, its own `generate` prepares that."""
 
-import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,131 +8,182 @@ import torch
 from torch import Tensor, nn
 
 from uqkernels._core.checks import check_count
-from uqkernels._core.labels import pretrained
+from uqkernels._core.labels import active_adapter, pretrained
+from uqkernels.generation.steps import Step, TransformersStep, arguments_of
+from uqkernels.tracing.caches import is_cache, with_tensors
+from uqkernels.tracing.replica import copy_tree
+
+# Takes the sequences so far and [B, vocabulary] scores, as transformers' processors and criteria do.
+Rule = Callable[[Tensor, Tensor], Tensor]
+
+# Arguments for the model that hold nothing uncertain, so that every pass can take them as they are.
+_PASSED_ON = frozenset({"attention_mask", "decoder_attention_mask", "task_ids", "use_cache"})
+_ATTENTION_LAYERS = frozenset({"full_attention", "sliding_attention", "chunked_attention"})
 
 
 class Plan(NamedTuple):
     """What a loop needs to continue `prompt`, the [B, T] ids that the decoder starts from.
 
     Attributes:
-        mask: the prompt's.
-        encoder_inputs: the keyword arguments of an encoder, if the model has one.
-        process: from the ids so far and [B, vocabulary] logits, those from which a token is chosen.
-        stops: from the ids and those logits, which sequences end for any other reason than `ends`.
-        search: for a beam search, gives the whole sequences.
+        model: a copy of the model's modules, with the hooks that peft sets for the time of its `generate`.
+        step: calls that model for the next tokens.
+        process: turns logits into the scores from which a token is chosen.
+        has_ended: says which sequences end with their last token.
+        pad: the token that follows an end.
+        own_loop: runs transformers' decoding loop, with two rules for `process` and `has_ended`.
     """
 
+    model: nn.Module
     prompt: Tensor
-    mask: Tensor
-    encoder_inputs: dict[str, Any]
-    steps: int
+    step: Step
     do_sample: bool
-    process: Callable[[Tensor, Tensor], Tensor]
-    stops: Sequence[Callable[[Tensor, Tensor], Any]]
-    ends: Tensor
+    process: Rule
+    has_ended: Rule
     pad: int
-    search: Callable[[], Tensor] | None = None
+    num_beams: int = 1
+    own_loop: Callable[[Rule, Rule], Any] | None = None
 
 
-class _Prepared(Exception):  # It carries what `generate` has prepared out of it, before any token is chosen.
-    pass
+class _Finished(Exception):
+    """Carries a result out of the model's `generate`, past whatever that would do with its sequences."""
 
 
-def plan_for(model: nn.Module, inputs: Tensor, mask: Tensor | None, settings: dict[str, Any]) -> Plan:
-    """`settings` are the arguments of `generate` that the user gave."""
+def with_plan(
+    model: nn.Module, inputs: Tensor, mask: Tensor | None, settings: dict[str, Any], work: Callable
+) -> Any:
+    """`work(plan)`. For a model of transformers it runs inside `generate`, in place of the decoding loop.
+
+    `settings` are the arguments of `generate` that the user gave. `model` is a replica, as peft changes it.
+    """
     _check_sampling(settings)
     inner = pretrained(model)
-    if inner is not None and inner.can_generate() and inner.config.is_encoder_decoder:
+    can_generate = inner is not None and inner.can_generate()
+    if can_generate and inner.config.is_encoder_decoder:
         if not isinstance(inputs, Tensor) or inputs.dim() < 2 or inputs.numel() == 0:
             raise ValueError("input_ids must be the encoder's input: a tensor [B, ...] that is not empty")
         _check_one_segment(inner, inputs)
-        return _from_transformers(inner, inputs, mask, settings)
-    mask = _checked_mask(inputs, mask, arguments_of(model))
-    if (steps := settings.get("max_new_tokens")) is not None:
-        _check_length(inner or model, mask, steps)
-    if inner is not None and inner.can_generate():
-        return _from_transformers(inner, inputs, mask, settings)
-    return _from_settings(model, inputs, mask, **settings)
+    else:
+        mask = _checked_mask(inputs, mask, arguments_of(model))
+        inputs = inputs.long()
+    if not can_generate:
+        return work(_from_settings(model, inputs, mask, **settings))
 
+    settings = dict(settings)
+    if isinstance(ends := settings.get("eos_token_id"), Sequence):
+        settings["eos_token_id"] = list(ends) or None
+    # Transformers hands the tokenizer only to a loop of its own, so the stop strings are added here.
+    strings = settings.pop("stop_strings", inner.generation_config.stop_strings)
+    tokenizer = settings.pop("tokenizer", None)
+    if strings is not None and tokenizer is None:
+        raise ValueError("stop_strings needs the model's tokenizer: pass tokenizer=")
+    given = {inner.main_input_name: inputs} | ({} if mask is None else {"attention_mask": mask})
 
-def arguments_of(model: nn.Module) -> set[str]:
-    """The names that the model's `forward` takes, or passes on to a model inside it, as PEFT's does."""
-    names: set[str] = set()
-    for module in model.modules():
-        parameters = inspect.signature(module.forward).parameters
-        if module is model or "input_ids" in parameters:
-            names |= parameters.keys()
-            if all(x.kind is not x.VAR_KEYWORD for x in parameters.values()):
-                break
-    return names
-
-
-def _from_transformers(model: Any, inputs: Tensor, mask: Tensor | None, settings: dict[str, Any]) -> Plan:
-    def stop(
+    def loop(
         _: Any,
         input_ids: Tensor,
         logits_processor: Any,
         stopping_criteria: Any,
         generation_config: Any,
-        **rest: Any,
+        **arguments: Any,
     ) -> None:
-        raise _Prepared(input_ids, logits_processor, stopping_criteria, generation_config, rest)
+        _check_config(generation_config, settings, arguments)
+        if strings is not None:
+            from transformers import StopStringCriteria
 
-    if isinstance(ends := settings.get("eos_token_id"), Sequence):
-        settings = settings | {"eos_token_id": list(ends) or None}
-    settings = settings | ({} if mask is None else {"attention_mask": mask})
-    # Transformers hands a tokenizer only to a loop of its own, which is needed here for nothing else.
-    strings = {name: settings.pop(name) for name in ("stop_strings", "tokenizer") if name in settings}
+            stopping_criteria.append(StopStringCriteria(tokenizer, strings))
+        prepared = input_ids, logits_processor, stopping_criteria, generation_config, arguments
+        raise _Finished(work(_from_transformers(model, given, *prepared)))
+
     try:
-        model.generate(inputs, **settings, stop_strings=None, custom_generate=stop)
-        raise TypeError(f"{type(model).__name__}.generate does not use transformers' decoding loop")
-    except _Prepared as prepared:
-        prompt, processors, criteria, config, rest = prepared.args
-    _check_sampled(config.do_sample, settings)
-    if config.num_return_sequences > 1:
-        raise ValueError("num_return_sequences must be 1. Repeat the prompts in the batch instead.")
-    if (wanted := strings.get("stop_strings", model.generation_config.stop_strings)) is not None:
-        if "tokenizer" not in strings:
-            raise ValueError("stop_strings needs the model's tokenizer: pass tokenizer=")
-        from transformers import StopStringCriteria
+        owner = model if _has_own_generate(model) else inner
+        owner.generate(**given, **settings, stop_strings=None, custom_generate=loop)
+    except _Finished as finished:
+        return finished.args[0]
+    raise TypeError(f"{type(inner).__name__}.generate does not use transformers' decoding loop")
 
-        criteria.append(StopStringCriteria(strings["tokenizer"], wanted))
-    if config.num_beams > 1 and config.do_sample:
-        raise ValueError("a beam search cannot sample. Pass num_beams=1 or do_sample=False.")
 
-    def search() -> Tensor:
-        return model.generate(inputs, **settings | strings | {"return_dict_in_generate": True}).sequences
+def _has_own_generate(model: nn.Module) -> bool:
+    """Whether `generate` speaks for the whole model. Any other wrapper may change the logits in `forward`."""
+    is_peft = any(cls.__module__.startswith("peft.") for cls in type(model).__mro__)
+    if not is_peft:
+        return model is pretrained(model)
+    # X-LoRA's `generate` is its `forward` without a cache, through hooks that no copy of it can run.
+    return hasattr(type(model), "generate") and getattr(active_adapter(model), "peft_type", "") != "XLORA"
 
-    prompt, encoder_inputs = prompt[:: config.num_beams], {}
-    if model.config.is_encoder_decoder:
-        encoder_inputs = {model.main_input_name: inputs} | ({} if mask is None else {"attention_mask": mask})
-        own = rest.get("decoder_attention_mask")
-        mask = torch.ones_like(prompt) if own is None else own[:: config.num_beams].long()
-    if others := settings.keys() & rest.keys() - {"attention_mask", "decoder_attention_mask"}:
-        raise TypeError(f"generate cannot pass {', '.join(sorted(others))} on to the model")
-    assert mask is not None
+
+def _from_transformers(
+    model: nn.Module,
+    given: dict[str, Tensor],
+    input_ids: Tensor,
+    processors: Any,
+    criteria: Any,
+    config: Any,
+    arguments: dict[str, Any],
+) -> Plan:
+    """From what `generate` hands to its decoding loop, with a row for each beam."""
+    inner, beams, do_sample = pretrained(model), config.num_beams, config.do_sample
+    prompt = input_ids[::beams]
+    start = {name: x[::beams] if isinstance(x, Tensor) else x for name, x in arguments.items()}
+    start.pop("encoder_outputs", None)
+    if config.cache_implementation is not None:
+        # A static or an offloaded cache holds the same values as the plain one that the model then makes.
+        start = {name: x for name, x in start.items() if not is_cache(x)}
+
+    has_encoder = inner.config.is_encoder_decoder
+    mask = start.get("decoder_attention_mask" if has_encoder else "attention_mask")
+    mask = torch.ones_like(prompt) if mask is None else mask.long()
+    if not has_encoder and config.max_new_tokens is not None:
+        _check_length(inner, mask, config.max_new_tokens)
+    encoder_inputs = given if has_encoder else {}
+
+    step: Step
+    if _has_own_generate(model):
+        # The loop will fill the cache that is in `start`.
+        start = with_tensors(start, Tensor.clone)
+        step = TransformersStep(
+            mask, arguments_of(model), encoder_inputs, config.use_cache, _is_recurrent(inner), start
+        )
+    else:
+        use_cache = config.use_cache and not _needs_whole_sequence(model)
+        step = Step(mask, arguments_of(model), encoder_inputs, use_cache, _is_recurrent(inner))
+
+    def own_loop(process: Rule, has_ended: Rule) -> Any:
+        # The loop also reads the criteria one by one, so they stay a list.
+        watched = type("Watched", (type(criteria),), {"__call__": staticmethod(has_ended)})(criteria)
+        # `process` makes the draws, from a generator of its own.
+        config.do_sample = False
+        config.return_dict_in_generate = config.disable_compile = True
+        loop = inner._beam_search if beams > 1 else inner._sample
+        return loop(input_ids, process, watched, config, synced_gpus=False, **arguments)
+
+    _, pad = _special_tokens(config.eos_token_id, config.pad_token_id, prompt)
+    has_loop = beams > 1 or _has_own_generate(model)
     return Plan(
+        _copy(model),
         prompt,
-        mask,
-        encoder_inputs,
-        config.max_length - prompt.shape[1],
-        config.do_sample,
+        step,
+        do_sample,
         processors,
         criteria,
-        *_special_tokens(config.eos_token_id, config.pad_token_id, prompt),
-        search if config.num_beams > 1 else None,
+        pad,
+        beams,
+        own_loop if has_loop else None,
     )
 
 
-def _from_settings(model: nn.Module, prompt: Tensor, mask: Tensor, **settings: Any) -> Plan:
+def _from_settings(model: nn.Module, prompt: Tensor, mask: Tensor | None, **settings: Any) -> Plan:
     _check_sampled(do_sample := settings.pop("do_sample", False), settings)
     if (steps := settings.pop("max_new_tokens", None)) is None:
         raise TypeError("max_new_tokens is needed for a model that has no generation_config")
     temperature, top_k, top_p = (settings.pop(*x) for x in _SAMPLING.items())
     config = getattr(model, "generation_config", None)
-    special = [settings.pop(name, getattr(config, name, None)) for name in ("eos_token_id", "pad_token_id")]
+    eos, pad = (settings.pop(name, getattr(config, name, None)) for name in ("eos_token_id", "pad_token_id"))
+    ends, pad = _special_tokens(eos, pad, prompt)
+    use_cache = settings.pop("use_cache")
     if settings:
         raise TypeError(f"only a model of transformers takes {', '.join(settings)}")
+    mask = torch.ones_like(prompt) if mask is None else mask
+    _check_length(pretrained(model) or model, mask, steps)
 
     def process(_: Tensor, logits: Tensor) -> Tensor:
         logits = logits / temperature
@@ -145,9 +195,46 @@ def _from_settings(model: nn.Module, prompt: Tensor, mask: Tensor, **settings: A
             logits = logits.masked_fill(is_cut.scatter(1, order, is_cut), -math.inf)
         return logits
 
-    return Plan(
-        prompt, mask, {}, steps, do_sample, process, (), *_special_tokens(special[0], special[1], prompt)
-    )
+    def has_ended(sequences: Tensor, _: Tensor) -> Tensor:
+        return torch.isin(sequences[:, -1], ends) | (sequences.shape[1] >= prompt.shape[1] + steps)
+
+    step = Step(mask, arguments_of(model), {}, use_cache, is_recurrent=False)
+    return Plan(model, prompt, step, do_sample, process, has_ended, pad)
+
+
+def _copy(model: nn.Module) -> nn.Module:
+    return copy_tree(list(model.modules()), lambda x: x)
+
+
+def _is_recurrent(model: Any) -> bool:
+    kinds = getattr(model.config.get_text_config(decoder=True), "layer_types", None) or ()
+    return getattr(model, "_is_stateful", False) or not _ATTENTION_LAYERS.issuperset(kinds)
+
+
+def _needs_whole_sequence(model: nn.Module) -> bool:
+    """Whether peft's `forward` would go wrong on the new tokens alone."""
+    adapter = active_adapter(model)
+    if adapter is None:
+        return False
+    return adapter.is_prompt_learning or adapter.peft_type == "XLORA" or is_activated(model)
+
+
+def is_activated(model: nn.Module) -> bool:
+    """Whether it has an aLoRA adapter, which counts its tokens from the end of each pass."""
+    return bool(getattr(active_adapter(model), "alora_invocation_tokens", None))
+
+
+def _check_config(config: Any, settings: dict[str, Any], arguments: dict[str, Any]) -> None:
+    _check_sampled(config.do_sample, settings)
+    if config.num_return_sequences > 1:
+        raise ValueError("num_return_sequences must be 1. Repeat the prompts in the batch instead.")
+    if config.num_beams > 1 and config.do_sample:
+        raise ValueError("a beam search cannot sample. Pass num_beams=1 or do_sample=False.")
+    mode = config.get_generation_mode().value
+    if mode not in ("greedy_search", "sample", "beam_search", "assisted_generation"):
+        raise ValueError(f"these settings ask for {mode}, but generate is greedy, samples or searches beams")
+    if others := (settings.keys() & arguments.keys()) - _PASSED_ON:
+        raise TypeError(f"generate cannot pass {', '.join(sorted(others))} on to the model")
 
 
 # Each with the value that changes nothing.
@@ -178,14 +265,14 @@ def _check_one_segment(model: Any, inputs: Tensor) -> None:
         )
 
 
-def _checked_mask(input_ids: Tensor, mask: Tensor | None, accepted: set[str]) -> Tensor:
+def _checked_mask(input_ids: Tensor, mask: Tensor | None, accepted: frozenset[str]) -> Tensor | None:
     if not isinstance(input_ids, Tensor) or input_ids.dtype not in (torch.int64, torch.int32):
         got = input_ids.dtype if isinstance(input_ids, Tensor) else type(input_ids).__name__
         raise TypeError(f"input_ids must be a tensor of int64 or int32, got {got}")
     if input_ids.dim() != 2 or input_ids.numel() == 0:
         raise ValueError(f"input_ids must have shape [B, T] and not be empty, got {tuple(input_ids.shape)}")
     if mask is None:
-        return torch.ones_like(input_ids, dtype=torch.int64)
+        return None
     if not isinstance(mask, Tensor) or mask.shape != input_ids.shape or (mask != mask.bool()).any():
         raise ValueError(
             f"attention_mask must be a tensor of zeros and ones of shape {tuple(input_ids.shape)}"
@@ -201,7 +288,7 @@ def _check_length(model: nn.Module, mask: Tensor, max_new_tokens: int) -> None:
     limit = getattr(getattr(model, "config", None), "max_position_embeddings", None)
     longest = int(mask.sum(1).max())
     # The last token is never passed through the model.
-    if limit is not None and longest + max_new_tokens - 1 > limit:
+    if limit is not None and limit > 0 and longest + max_new_tokens - 1 > limit:
         raise ValueError(
             f"the model has {limit} positions and the longest prompt takes {longest}, "
             f"so max_new_tokens can be at most {max(limit - longest + 1, 0)}, not {max_new_tokens}"
@@ -209,5 +296,6 @@ def _check_length(model: nn.Module, mask: Tensor, max_new_tokens: int) -> None:
 
 
 def _special_tokens(eos: Any, pad: int | None, like: Tensor) -> tuple[Tensor, int]:
+    """The tokens that end a sequence, and the one that follows an end."""
     ends = torch.as_tensor(() if eos is None else eos, dtype=torch.int64).flatten()
     return ends.to(like.device), int(ends[:1].sum() if pad is None else pad)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from uqkernels._core.data import Batch
@@ -13,7 +14,7 @@ from uqkernels.estimators.base import Request
 from uqkernels.estimators.tangents import perturbations
 from uqkernels.generation.generate import checked_pipeline
 from uqkernels.generation.passes import for_tokens
-from uqkernels.generation.plan import arguments_of
+from uqkernels.generation.steps import arguments_of
 from uqkernels.jacobians.jacobian import Jacobian, jacobian_at
 from uqkernels.likelihoods import Classification
 from uqkernels.moments import Moments
@@ -64,13 +65,25 @@ def _batch(model: nn.Module, inputs: Tensor, mask: Tensor | None, labels: Tensor
         raise ValueError(
             f"labels must have the shape of input_ids, {tuple(inputs.shape)}, got {tuple(labels.shape)}"
         )
-    if mask is not None and "position_ids" in accepted:
-        kwargs["position_ids"] = (mask.long().cumsum(1) - 1).clamp_min(0)  # As in `generate`.
     next_tokens = NextTokens(model)
     next_tokens.observe(kwargs | {"input_ids": inputs}, labels)
+    if mask is None:
+        return Batch((inputs,), kwargs, next_tokens.targets(labels))
+
+    # With all padding at the end, a causal model gives each token the position that it would have alone.
+    is_padding = mask == 0
+    is_before_a_token = mask.flip(1).cumsum(1).flip(1) > 0
+    labels = labels.masked_fill(is_padding & is_before_a_token, IGNORED)
+    order = (is_padding & is_before_a_token).argsort(stable=True)
+    inputs, mask, labels = (x.gather(1, order) for x in (inputs, mask, labels))
     targets = next_tokens.targets(labels)
     # Nothing is predicted from padding.
-    return Batch((inputs,), kwargs, targets if mask is None else targets.masked_fill(mask == 0, IGNORED))
+    virtual = targets.shape[1] - mask.shape[1]
+    targets = targets.masked_fill(F.pad(mask == 0, (virtual, 0)), IGNORED)
+    # The model may have no positions for columns that hold only padding.
+    longest = max(int(mask.count_nonzero(1).max()), 1)
+    kwargs["attention_mask"] = mask[:, :longest]
+    return Batch((inputs[:, :longest],), kwargs, targets[:, : virtual + longest])
 
 
 def _log_probability(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:

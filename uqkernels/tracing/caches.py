@@ -47,10 +47,7 @@ class GivenCaches(Caches):
         self._filled: list[Tensor] | None = None
 
     def run(self, model: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
-        copies = {
-            key: copy.deepcopy(before, {id(x): x.clone() for x in tensors_in(before)})
-            for key, (_, before) in self._caches.items()
-        }
+        copies = {key: with_tensors(before, Tensor.clone) for key, (_, before) in self._caches.items()}
         args, kwargs = torch_internals.map_leaves(lambda x: copies.get(id(x), x), (args, kwargs), Tensor)
         kept = {key: before for key, (_, before) in self._caches.items()}
         try:
@@ -85,6 +82,11 @@ def tensors_in(x: Any) -> Iterator[Tensor]:
     else:
         for _, part in parts_of(x):
             yield from tensors_in(part)
+
+
+def with_tensors(x: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """A deep copy of `x`, with `change` applied to each of its tensors."""
+    return copy.deepcopy(x, {id(tensor): change(tensor) for tensor in tensors_in(x)})
 
 
 def parts_of(x: Any) -> Iterable[tuple[Any, Any]]:
