@@ -140,7 +140,7 @@ class Difference(nn.Module):
 
 def test_moments_stay_one_random_variable_and_get_gradients():
     mean, var = torch.randn(2, 3), torch.rand(2, 3, requires_grad=True)
-    x, fast = Moments(mean, var), compiled(Predictor(Difference()))
+    x, fast = Moments(mean, var), compiled(Predictor(Difference(), method="moments"))
     assert_close(fast(x, x).var, 0 * var)
     got = fast(x, Moments(mean, var)).var
     assert_close(got, 2 * var)

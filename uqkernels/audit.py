@@ -141,7 +141,8 @@ def audit(
     for args, kwargs, _ in Data(loader, model, labelled=False, distributed=False).batches("audit"):
         if not found:
             predictor(*args, **kwargs)  # Choices and caches of the first call are no part of the cost.
-            twins = _twins(predictor.pipeline, uncompressed)
+            first, _ = predictor.pipeline.for_call(predictor.pipeline.request(model, args, kwargs))
+            twins = _twins(predictor.pipeline, first.estimator.is_fast, uncompressed)
         own, seconds = _timed(functools.partial(predictor, *args, **kwargs))
         # Two independent halves, whose disagreement measures Monte Carlo's noise.
         sampled = twins.get("uncompressed", predictor.pipeline)
@@ -161,18 +162,17 @@ def audit(
     return replace(_judge(predictor.method, joined, spent / plain), is_compressed=is_compressed)
 
 
-def _twins(pipeline: Pipeline, uncompressed: DiagonalPosterior | None) -> dict[str, Pipeline]:
+def _twins(pipeline: Pipeline, is_fast: bool, uncompressed: DiagonalPosterior | None) -> dict[str, Pipeline]:
     """The pipeline without its shortcuts, and then without its compression too."""
     full = replace(pipeline, estimator=replace(pipeline.estimator, precision="full"), derived=Derived())
-    twins = {"full": full} if pipeline.estimator.is_fast else {}
+    twins = {"full": full} if is_fast else {}
     if uncompressed is not None:
         twins["uncompressed"] = replace(full, posterior=uncompressed, derived=Derived())
     return twins
 
 
 def _predicted(pipeline: Pipeline, model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Prediction:
-    request = pipeline.request(model, args, kwargs)
-    used = pipeline.for_call(request)
+    used, request = pipeline.for_call(pipeline.request(model, args, kwargs))
     return used.prediction(used.estimate(request), request.call.reading)
 
 

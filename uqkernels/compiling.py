@@ -18,7 +18,6 @@ from uqkernels._core import torch_internals
 from uqkernels._core.data import arguments_of
 from uqkernels._core.trees import find
 from uqkernels.covariances import Blocks, Factors, Independent
-from uqkernels.estimators.auto import for_one_graph
 from uqkernels.moments import Moments
 from uqkernels.pipeline import SERVED, Derived, Pipeline
 from uqkernels.prediction.estimate import Estimate
@@ -50,7 +49,7 @@ def predict(
     key, pipeline = id(predictor), predictor.pipeline
     if not torch.compiler.is_dynamo_compiling():  # Export may call a proxy of the Predictor.
         SERVED[key] = predictor
-    if not pipeline.estimator.compiles(pipeline.posterior.form) and not _takes_moments(key):
+    if not pipeline.estimator.compiles(pipeline.posterior.form):
         if _is_exporting():
             raise ValueError(
                 f'method="{pipeline.estimator.name}" cannot be exported here. Only '
@@ -80,19 +79,6 @@ def _uncompiled(func: Callable[..., Prediction], *args: Any) -> Prediction:
 def _is_exporting() -> bool:
     """Asked outside the compiler, which in torch 2.11 always answers yes."""
     return torch.compiler.is_exporting()
-
-
-@torch_internals.constant_when_compiled
-def _takes_moments(key: int) -> bool:
-    pipeline = SERVED[key].pipeline
-    return _for_one_graph(pipeline) is not pipeline and torch_internals.wants_one_graph()
-
-
-def _for_one_graph(pipeline: Pipeline) -> Pipeline:
-    """A calibration holds for its own method alone."""
-    estimator = for_one_graph(pipeline.estimator, pipeline.posterior.form)
-    is_kept = pipeline.calibration is not None or estimator.name == pipeline.estimator.name
-    return pipeline if is_kept else replace(pipeline, estimator=estimator)
 
 
 @torch_internals.constant_when_compiled
@@ -200,4 +186,4 @@ def _holding(predictor: Served, tensors: list[Tensor]) -> tuple[nn.Module, Pipel
         for table in vars(module), torch_internals.own_buffers(module):
             table.update({name: swap(x) for name, x in table.items() if isinstance(x, Tensor)})
     derived = Derived(placed and (placed[0], placed[1].mapped(swap)))
-    return model, replace(_for_one_graph(predictor.pipeline), derived=derived)
+    return model, replace(predictor.pipeline, derived=derived)

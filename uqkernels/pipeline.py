@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from uqkernels._core.precision import without_autocast
 from uqkernels.calibration.result import Calibration
 from uqkernels.engines.linearization import differentiating
-from uqkernels.estimators.auto import for_call
+from uqkernels.estimators.auto import for_input_noise, for_output
 from uqkernels.estimators.base import Estimator, Request
 from uqkernels.forms.base import Form
 from uqkernels.likelihoods import LIKELIHOODS
@@ -89,15 +89,11 @@ class Pipeline:
             found.bulk,
         )
 
-    def chosen(self, request: Request) -> "Pipeline":
-        """This pipeline, with the method that "auto" takes for the call."""
-        estimator = self.estimator.chosen(request.call.model, request.form, request.call)
-        return self if estimator is self.estimator else replace(self, estimator=estimator)
-
-    def for_call(self, request: Request) -> "Pipeline":
-        """The same for this call alone, whose noise may be too large for that method."""
-        estimator = for_call(self.estimator, request.call)
-        return self if estimator is self.estimator else replace(self, estimator=estimator)
+    def for_call(self, request: Request) -> tuple["Pipeline", Request]:
+        """This pipeline with the method that "auto" takes for one call, and the request to give it."""
+        estimator, request = for_output(self.estimator, request)
+        estimator = for_input_noise(estimator, request)
+        return self if estimator is self.estimator else replace(self, estimator=estimator), request
 
     def estimate(self, request: Request) -> Estimate:
         estimate = self.calibrated(self.estimator.estimate(request))

@@ -65,7 +65,7 @@ class Predictor(nn.Module):
         check_weights: with False, a posterior that was fitted at other weights than the model's is accepted.
     """
 
-    _latest: str | None = None  # The latest call's method, if its noise was too large for the usual one.
+    _latest: str | None = None  # The latest call's method. It is only reported, and decides nothing.
 
     def __init__(
         self,
@@ -111,9 +111,7 @@ class Predictor(nn.Module):
         likelihood = posterior.likelihood if likelihood is None else likelihood_named(likelihood).name
         self.model = model
         self.training = model.training
-        # Whether classes make one decision or several shows only in a call.
-        is_classes = likelihood is not None and likelihood_named(likelihood).couples_outputs
-        estimator = self._requested.chosen(model, form, None, None if is_classes else origin.outputs)
+        estimator = self._requested.for_model(model, form)
         self.pipeline = Pipeline(posterior, estimator, Readout(output, likelihood, class_dim, origin.readout))
         self.register_state_dict_post_hook(_add_calibration)
         self.register_load_state_dict_pre_hook(_take_calibration)
@@ -169,6 +167,9 @@ class Predictor(nn.Module):
         if checks.count("max_steps", max_steps) < 0:
             raise ValueError(f"max_steps must not be negative, got {max_steps}")
         pipeline = replace(self.pipeline, readout=self.pipeline.readout.afresh())
+        if pipeline.estimator.is_chosen:  # An earlier calibration's choice does not bind this one.
+            estimator = self._requested.for_model(self.model, pipeline.posterior.form)
+            pipeline = replace(pipeline, estimator=estimator)
         layer_steps = max_steps * pipeline.estimator.has_layer_scales
         data = Data(loader, self.model, repeats=layer_steps > 0, distributed=distributed)
         self.pipeline, self._latest = calibrate(pipeline, self.model, data, layer_steps), None
@@ -239,15 +240,12 @@ class Predictor(nn.Module):
         return super()._apply(fn, recurse)
 
     def _eagerly(self, args: tuple, kwargs: dict[str, Any]) -> Prediction:
-        before = self.pipeline
-        request = before.request(self.model, *arguments_of(self.model, args, kwargs))
-        pipeline = before.chosen(request)
-        used = pipeline.for_call(request)
-        prediction = used.prediction(used.estimate(request), request.call.reading)
-        if pipeline is not before:  # Only now, so that a call which fails decides nothing for "auto".
-            self.pipeline = replace(self.pipeline, estimator=pipeline.estimator)
-        if (latest := None if used is pipeline else used.estimator.name) != self._latest:
-            self._latest = latest
+        pipeline = self.pipeline
+        request = pipeline.request(self.model, *arguments_of(self.model, args, kwargs))
+        pipeline, request = pipeline.for_call(request)
+        prediction = pipeline.prediction(pipeline.estimate(request), request.call.reading)
+        if pipeline.estimator.name != self._latest:  # Setting an attribute of a module is slow.
+            self._latest = pipeline.estimator.name
         return prediction
 
     def _load(self, method: str, flat: dict[str, Tensor] | None) -> None:

@@ -127,13 +127,6 @@ def constant_when_compiled(function: F) -> F:
     return function
 
 
-def wants_one_graph() -> bool:
-    """While the compiler reads a program: whether that may not break its graph."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    return torch.compiler.is_exporting() or InstructionTranslator.current_tx().one_graph
-
-
 @contextmanager
 def known_as_compiling() -> Iterator[None]:
     """Makes `torch.compiler.is_compiling` true. Torch 2.11 leaves it false while it records a call."""

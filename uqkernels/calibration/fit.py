@@ -16,6 +16,8 @@ from uqkernels.calibration.layers import fit_layers
 from uqkernels.calibration.result import Calibration
 from uqkernels.calibration.search import Search
 from uqkernels.engines.linearization import differentiating
+from uqkernels.engines.moments.scales import Scales
+from uqkernels.estimators.auto import most_general
 from uqkernels.estimators.margin import fitted_bulk
 from uqkernels.likelihoods import likelihood_named
 from uqkernels.pipeline import Derived, Pipeline
@@ -26,10 +28,9 @@ from uqkernels.prediction.predictives import predictive
 def calibrate(pipeline: Pipeline, model: nn.Module, data: Data, layer_steps: int) -> Pipeline:
     """With its method chosen and a new calibration. Neither the data's order nor the ranks change that."""
     likelihood, sites = likelihood_named(pipeline.likelihood), dict[str, None]()
-    first = held_out = HeldOut(replace(pipeline, calibration=None, derived=Derived()), model, data)
-    for batch in data.batches("calibrate"):
-        first.add(batch, sites.setdefault if layer_steps else None)
-    pipeline, (count, plain_total) = _agreed(first.pipeline, data), data.total(first.totals.clone()).tolist()
+    pipeline = replace(pipeline, calibration=None, derived=Derived())
+    first = held_out = _first_pass(pipeline, model, data, sites.setdefault if layer_steps else None)
+    pipeline, (count, plain_total) = first.pipeline, data.total(first.totals.clone()).tolist()
     if not count:
         raise ValueError("loader holds no targets: every one is -100")
     # Outputs whose last dimension varies, such as sequences, share one noise.
@@ -91,10 +92,18 @@ def calibrate(pipeline: Pipeline, model: nn.Module, data: Data, layer_steps: int
     )
 
 
-def _agreed(pipeline: Pipeline, data: Data) -> Pipeline:
-    """A rank that got no batch has neither chosen a method nor seen the output."""
-    chosen = {x.name: x for x in data.gathered(pipeline.estimator) if x.is_chosen}
-    if len(chosen) > 1:
-        raise ValueError(f'"auto" chose differently on the ranks: name one of {sorted(chosen)} as method')
-    estimator = next(iter(chosen.values()), pipeline.estimator)
-    return replace(pipeline, estimator=estimator, readout=pipeline.readout.agreed(data.gathered))
+def _first_pass(pipeline: Pipeline, model: nn.Module, data: Data, scales: Scales | None) -> HeldOut:
+    """All batches through one method. If "auto" chooses several, the data are read again with one for all."""
+    held_out = HeldOut(pipeline, model, data)
+    for batch in data.batches("calibrate"):
+        held_out.offer(batch, scales)
+    # A rank that got no batch has neither chosen a method nor seen the output.
+    estimator = most_general(data.gathered(held_out.pipeline.estimator))
+    pipeline = replace(pipeline, estimator=estimator, readout=pipeline.readout.agreed(data.gathered))
+    is_other = held_out.batches > 0 and estimator.name != held_out.pipeline.estimator.name
+    if any(data.gathered(held_out.is_mixed or is_other)):
+        held_out = HeldOut(pipeline, model, data)
+        for batch in data.batches("calibrate"):
+            held_out.add(batch, scales)
+    held_out.pipeline = pipeline
+    return held_out

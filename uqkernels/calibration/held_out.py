@@ -14,7 +14,8 @@ from uqkernels._core.torch_internals import leaves
 from uqkernels.calibration.decisions import Sample, Selection, Targets
 from uqkernels.calibration.search import PRIOR_FACTORS
 from uqkernels.engines.moments.scales import Fitted, Scales
-from uqkernels.estimators.base import Family
+from uqkernels.estimators.auto import for_input_noise, for_output, most_general
+from uqkernels.estimators.base import Family, Request
 from uqkernels.likelihoods import likelihood_named
 from uqkernels.pipeline import Pipeline
 from uqkernels.prediction.estimate import Estimate
@@ -32,9 +33,11 @@ class Kept(NamedTuple):
 
 
 class HeldOut:
-    """Takes batches through an uncalibrated pipeline, whose method the first of them may choose.
+    """Takes batches through an uncalibrated pipeline.
 
     Attributes:
+        pipeline: has the method that serves every batch so far.
+        is_mixed: whether "auto" has had to change its method, so that the pass must be made again.
         priors: the prior precisions to choose from, if the form knows its own.
         sample, plain: the decisions with their noise, and those of the model alone.
         totals: the number of decisions, and the sum of the plain model's NLL.
@@ -56,16 +59,30 @@ class HeldOut:
         self.bulk_sums: list[Tensor] = []
         self._kept: list[Kept] = []
         self._size = self._examples = self._decisions = 0
+        self._requested, self.is_mixed = pipeline.estimator, False
 
     @property
     def batches(self) -> int:
         return len(self._kept)
 
+    def offer(self, batch: Batch, scales: Scales | None) -> None:
+        """`add`, after "auto" has seen the batch. Once the methods are mixed, it only goes on choosing."""
+        request = self.pipeline.request(self._model, *batch.copied(None))
+        wanted, request = for_output(self._requested, request)
+        estimator = most_general([self.pipeline.estimator, wanted])
+        self.is_mixed |= self.batches > 0 and estimator.name != self.pipeline.estimator.name
+        self.pipeline = replace(self.pipeline, estimator=estimator)
+        if not self.is_mixed:
+            self._add(batch, request, scales, with_plain=True)
+
     def add(self, batch: Batch, scales: Scales | None = None, *, with_plain: bool = True) -> Kept:
         """With `Fitted` scales, the estimate that is returned has its graph."""
         request = self.pipeline.request(self._model, *batch.copied(None))
-        self.pipeline = self.pipeline.chosen(request)
-        estimator, found = self.pipeline.for_call(request).estimator, list[tuple[Targets, Selection]]()
+        return self._add(batch, request, scales, with_plain)
+
+    def _add(self, batch: Batch, request: Request, scales: Scales | None, with_plain: bool) -> Kept:
+        estimator = for_input_noise(self.pipeline.estimator, request)
+        found: list[tuple[Targets, Selection]] = []
 
         def select(mean: Tensor) -> Selection:
             targets = (
@@ -127,7 +144,8 @@ class HeldOut:
             if isinstance(kept.source, Batch):
                 request = pipeline.request(self._model, *kept.source)
                 request = replace(request, sink=request.sink and partial(request.sink, has_probs_var=False))
-                yield pipeline.for_call(request).estimate(request), kept
+                used, request = pipeline.for_call(request)
+                yield used.estimate(request), kept
             else:
                 request = pipeline.request(self._model, (), {})
                 yield pipeline.calibrated(kept.source.estimate(place or 0, request)), kept

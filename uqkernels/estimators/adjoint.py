@@ -30,9 +30,6 @@ class Adjoint(Estimator):
     def serves(self, form: Form) -> bool:
         return form.has_covariance
 
-    def cost(self, form: Form, outputs: float) -> float:
-        return 1 if form.subspace.is_head else 1 + 2 * outputs
-
     def compiles(self, form: Form) -> bool:
         return form.subspace.is_head and form.has_closed_form and self.top_k is None
 
@@ -51,14 +48,15 @@ class Adjoint(Estimator):
     def estimate(self, request: Request) -> Estimate:
         has_graph = self.compiles(request.form) and request.call.wants_grad()
         with differentiating(), self.rounding(request), torch.set_grad_enabled(has_graph):
-            jacobian = jacobian_at(request.form.subspace, request.call)
+            jacobian = jacobian_at(request.form.subspace, request.call, request.recording)
             with torch.set_grad_enabled(has_graph and isinstance(jacobian, Head)):
                 return self._estimate(request, jacobian)
 
     @differentiating()
     def by_prior(self, request: Request, priors: Sequence[float]) -> Family:
         with self.rounding(request):
-            return self._by_prior(request, jacobian_at(request.form.subspace, request.call), priors)
+            jacobian = jacobian_at(request.form.subspace, request.call, request.recording)
+            return self._by_prior(request, jacobian, priors)
 
     def _by_prior(self, request: Request, jacobian: Jacobian, priors: Sequence[float]) -> Family:
         form, mean = request.form, jacobian.mean

@@ -1,11 +1,9 @@
 """The methods by name, and the rule by which "auto" chooses among them."""
 
-import contextlib
-import math
 from dataclasses import asdict, replace
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from uqkernels.engines.adjoint.engine import Recording
 from uqkernels.estimators.adjoint import Adjoint
@@ -15,49 +13,50 @@ from uqkernels.estimators.moments import MomentPropagation
 from uqkernels.estimators.monte_carlo import MonteCarlo, draws_noise, is_linear_in_inputs, ordinary_pass
 from uqkernels.estimators.tangents import Tangents
 from uqkernels.forms.base import Form
-from uqkernels.likelihoods import LIKELIHOODS
 from uqkernels.prediction.estimate import Estimate, examples_and_outputs
 from uqkernels.tracing.caches import GivenCaches
-from uqkernels.tracing.call import Call
 from uqkernels.tracing.errors import UnsupportedOpError
 
+# Each method after "margin" serves every call that the one before it does, though it may cost more.
 _METHODS: dict[str, type[Estimator]] = {
     x.name: x for x in (MomentPropagation, Margin, Adjoint, Tangents, MonteCarlo)
 }
 
 
 class Auto(Estimator):
-    """The cheapest method that is faithful. If the number of outputs decides, the first call counts them."""
+    """The cheapest method that is faithful. It keeps nothing from one call to the next."""
 
     name = "auto"
 
     def estimate(self, request: Request) -> Estimate:
-        return self.chosen(request.call.model, request.form, request.call).estimate(request)
+        estimator, request = self.for_output(request)
+        return estimator.estimate(request)
 
-    def chosen(
-        self, model: nn.Module, form: Form, call: Call | None, outputs: int | None = None
-    ) -> Estimator:
+    def for_model(self, model: nn.Module, form: Form) -> Estimator:
         if self.top_k is not None:
             return self._as(Adjoint)
         if not form.subspace.shapes and draws_noise(model):
             return self._as(MonteCarlo)
-        if call is not None and (recording := _recorded(call, form)):
-            is_margin = is_one_decision(recording.mean) and not call.reading.objection
-            outputs = examples_and_outputs(recording.mean)[1]
-            chosen = self._as(Margin) if is_margin else self.chosen(model, form, None, outputs)
-            call.recording = recording if isinstance(chosen, Adjoint) else None
-            return chosen
-        if outputs is None and call is not None:
-            with ordinary_pass(call) as run:
-                outputs = examples_and_outputs(first := run())[1]
-                # Noise that no module declares, such as that of `F.dropout`, shows in a second pass.
-                if not form.subspace.shapes and not first.allclose(run(), 0, 0, equal_nan=True):
-                    return self._as(MonteCarlo)
-        able = [self._as(x) for x in _METHODS.values() if x().serves(form) and x().cost(form, 0) < math.inf]
-        few, many = (
-            min(able, key=lambda x: x.cost(form, n if outputs is None else outputs)) for n in (0, math.inf)
-        )
-        return few if few is many else self
+        if not form.has_covariance:
+            return self._as(Tangents)
+        return self._as(Adjoint) if form.subspace.is_head else self
+
+    def for_output(self, request: Request) -> tuple[Estimator, Request]:
+        """The method that suits the call's output, and the request with the pass that showed that output."""
+        call = request.call
+        if (estimator := self.for_model(call.model, request.form)) is not self:
+            return estimator, request
+        if recording := _recorded(request):
+            estimator = self._by_shape(recording.mean, request)
+            return estimator, replace(
+                request, recording=recording if isinstance(estimator, Adjoint) else None
+            )
+        with ordinary_pass(call) as run:
+            output = run()
+            # Noise that no module declares, such as that of `F.dropout`, shows in a second pass.
+            if not call.parameters and not output.allclose(run(), 0, 0, equal_nan=True):
+                return self._as(MonteCarlo), request
+        return self._by_shape(output, request), request
 
     def restored(self, name: str) -> Estimator | None:
         return self._as(_METHODS[name]) if name in _METHODS else super().restored(name)
@@ -65,35 +64,46 @@ class Auto(Estimator):
     def for_generation(self, form: Form) -> Estimator:
         return self._as(Adjoint).for_generation(form)
 
+    def _by_shape(self, output: Tensor, request: Request) -> Estimator:
+        is_classes = request.applied is not None and request.applied.couples_outputs
+        if is_classes and request.call.parameters and is_one_decision(output):
+            return self._as(Margin)
+        # A backward pass for an output costs as much as a tangent.
+        return self._as(Adjoint if examples_and_outputs(output)[1] <= self.count else Tangents)
+
     def _as(self, method: type[Estimator]) -> Estimator:
         return replace(method(**asdict(self)), is_chosen=True)
 
 
-def _recorded(call: Call, form: Form) -> Recording | None:
-    """Where the call may be one for "margin", its pass, which that method then need not repeat."""
-    likelihood, subspace = LIKELIHOODS.get(call.readout.likelihood or ""), form.subspace
-    is_classes = likelihood is not None and likelihood.couples_outputs
-    if is_classes and subspace.shapes and form.has_covariance and not isinstance(call.caches, GivenCaches):
-        with contextlib.suppress(UnsupportedOpError):  # Another method may serve, or else say why not.
-            return Recording(call, repeats=True)
-    return None
+def _recorded(request: Request) -> Recording | None:
+    """A pass that "margin" and "adjoint" need not repeat, so that choosing them costs nothing."""
+    if not request.call.parameters or isinstance(request.call.caches, GivenCaches):
+        return None
+    try:
+        return Recording(request.call, repeats=True)
+    except UnsupportedOpError:  # Another method may serve, or else will say why not.
+        return None
 
 
-def for_call(estimator: Estimator, call: Call) -> Estimator:
-    """The rule's last step, which each call takes anew: input noise may be too large to linearize."""
-    is_linearized = (
-        estimator.is_chosen and isinstance(estimator, (Adjoint, Tangents)) and estimator.top_k is None
-    )
-    if is_linearized and call.inputs and not is_linear_in_inputs(call, estimator.seed):
+def for_output(estimator: Estimator, request: Request) -> tuple[Estimator, Request]:
+    """`Auto.for_output`. A calibration keeps its method, unless that is "margin" and does not apply."""
+    if isinstance(estimator, Margin) and estimator.is_chosen:
+        estimator = Auto(**asdict(estimator))
+    return estimator.for_output(request) if isinstance(estimator, Auto) else (estimator, request)
+
+
+def for_input_noise(estimator: Estimator, request: Request) -> Estimator:
+    """The last step of the rule: "mc" in place of a linearized method, if the input's noise is too large."""
+    is_linearized = isinstance(estimator, (Adjoint, Tangents)) and estimator.top_k is None
+    is_tested = estimator.is_chosen and is_linearized and request.call.inputs
+    if is_tested and not is_linear_in_inputs(request.call, estimator.seed):
         return MonteCarlo(**asdict(estimator))
     return estimator
 
 
-def for_one_graph(estimator: Estimator, form: Form) -> Estimator:
-    """Where a program must be one graph, "auto" has only "moments" for noisy inputs."""
-    is_free = isinstance(estimator, Auto) or (estimator.is_chosen and not isinstance(estimator, MonteCarlo))
-    moments = MomentPropagation(seed=estimator.seed, precision=estimator.precision)
-    return moments if is_free and not form.subspace.shapes else estimator
+def most_general(estimators: list[Estimator]) -> Estimator:
+    """Of the methods that "auto" chose for several calls, the one that serves them all."""
+    return max(estimators, key=lambda x: list(_METHODS).index(x.name) if x.is_chosen else -1)
 
 
 def estimator_for(method: str | Estimator, form: Form, precision: str | None, **options: Any) -> Estimator:

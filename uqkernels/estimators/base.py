@@ -1,6 +1,5 @@
 """What a Predictor, `generate`, `audit` and the compiler may ask of a method."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -10,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 from torch import Tensor, nn
 
 from uqkernels.covariances import Covariance
+from uqkernels.engines.adjoint.engine import Recording
 from uqkernels.engines.moments.scales import Scales
 from uqkernels.forms.base import Form
 from uqkernels.likelihoods import Likelihood
@@ -44,6 +44,7 @@ class Request:
         layer_scales: those of a calibration.
         sink: from the mean, makes what takes the draws if they are too many to keep.
         bulk: that of a calibration, for "margin".
+        recording: the pass from which "auto" chose its method, which that method need not repeat.
     """
 
     call: Call
@@ -53,6 +54,7 @@ class Request:
     layer_scales: Scales | None = None
     sink: Callable[..., Sink] | None = None
     bulk: Tensor | None = None
+    recording: Recording | None = None
 
     @property
     def applied(self) -> Likelihood | None:
@@ -149,18 +151,12 @@ class Estimator(ABC):
     def serves(self, form: Form) -> bool:
         return True
 
-    def cost(self, form: Form, outputs: float) -> float:
-        """In ordinary passes, for so many outputs per example. "auto" takes no method that costs infinity."""
-        return math.inf
-
     def compiles(self, form: Form) -> bool:
         """Whether `estimate` can be recorded as one graph."""
         return False
 
-    def chosen(
-        self, model: nn.Module, form: Form, call: Call | None, outputs: int | None = None
-    ) -> "Estimator":
-        """The estimator that does the work for a call, or for all calls with so many `outputs`."""
+    def for_model(self, model: nn.Module, form: Form) -> "Estimator":
+        """The estimator that does the work in every call, if that is known before any."""
         return self
 
     def restored(self, name: str) -> "Estimator | None":

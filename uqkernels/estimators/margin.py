@@ -39,10 +39,6 @@ def is_one_decision(mean: Tensor) -> bool:
 class Margin(Adjoint):
     name = "margin"
 
-    def cost(self, form: Form, outputs: float) -> float:
-        """It is chosen by what the output means, and not by its size."""
-        return math.inf
-
     def _estimate(self, request: Request, jacobian: Jacobian) -> Estimate:
         if not self._applies(request, jacobian):
             return self._otherwise(request, jacobian)

@@ -20,9 +20,6 @@ from uqkernels.tracing.call import Call
 class Tangents(Estimator):
     name, keeps_mean = "tangents", True
 
-    def cost(self, form: Form, outputs: float) -> float:
-        return 1 + 2 * self.count
-
     def for_generation(self, form: Form) -> Estimator:
         return _OfTokens(**asdict(self))
 

@@ -155,13 +155,13 @@ class Head(Jacobian):
 class Network(Jacobian):
     """Any parameters, through the tangents and adjoint engines."""
 
-    def __init__(self, subspace: Subspace, call: Call) -> None:
+    def __init__(self, subspace: Subspace, call: Call, recording: Recording | None = None) -> None:
         self._subspace, self._call, self.inputs = subspace, call, call.inputs
+        self._given = recording
 
     @cached_property
     def _recording(self) -> Recording:
-        recording, self._call.recording = self._call.recording, None
-        return recording or Recording(self._call)
+        return self._given or Recording(self._call)
 
     def last_product(self) -> LastProduct | None:
         return self._recording.last_product
@@ -229,10 +229,10 @@ def full_rows(subspace: Subspace, jacobian: Jacobian, cotangents: Tensor, dtype:
     return rows.view(count, size, -1)
 
 
-def jacobian_at(subspace: Subspace, call: Call) -> Jacobian:
-    """If gradients are enabled, a `Head` has them in the call's inputs."""
+def jacobian_at(subspace: Subspace, call: Call, recording: Recording | None = None) -> Jacobian:
+    """If gradients are enabled, a `Head` has them in the call's inputs. `recording` spares a pass."""
     if not subspace.is_head:
-        return Network(subspace, call)
+        return Network(subspace, call, recording)
     weight, bias = (*call.parameters.values(), None)[:2]
     output, product = HeadTracker(weight).run(call)
     if product and product.bias is bias and (head := Head.of(subspace, output, product, True)):

@@ -30,10 +30,7 @@ class Call:
         parameters: the uncertain parameters, by name.
         inputs: the uncertain inputs, by the id of the `Moments` that was passed.
         caches: gives each pass its key-value caches.
-        recording: the pass by which "auto" chose its method, for that method to use once.
     """
-
-    recording: Any = None
 
     def __init__(
         self,
