@@ -70,10 +70,11 @@ def case(name):
 
 def answers(prediction):
     if prediction.likelihood == "regression":
-        own = prediction.interval(0.9)
+        own = prediction.interval(0.9), prediction.abstain(0.6, tolerance=0.5)
     else:
         own = prediction.probs(), prediction.mutual_information(), prediction.prediction_set(0.8)
-    return prediction.mean, prediction.var, prediction.cov, own, prediction.abstain(0.6)
+        own += (prediction.abstain(0.6),)
+    return prediction.mean, prediction.var, prediction.cov, own
 
 
 def assert_same(got, expected):

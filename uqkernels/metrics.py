@@ -1,8 +1,8 @@
 """Scores of predictions against targets.
 
 Arguments are tensors, arrays or lists. Each score is a mean over decisions, computed in float64 on the CPU.
-Targets take the forms that `Prediction` takes, and those of -100 are left out. With `multilabel=True`, each
-element of `probs` is the probability of a label of its own.
+Targets take the forms that `Prediction` takes, and missing ones are left out. With `multilabel=True`,
+each element of `probs` is the probability of a label of its own.
 
 `probs` may have any layout, such as [B, C, H, W]. Its classes are in the dimension that the targets leave out
 and that sums to one. Where several dimensions do both, `class_dim` names it.
@@ -92,7 +92,8 @@ def ece(
 def rmse(mean: Any, targets: Any) -> float:
     """The root of the mean squared error."""
     mean = _numbers("mean", mean)
-    return math.sqrt(_mean((mean - _real_targets(mean, targets)).square()))
+    mean, targets = _counted(Regression(), mean, targets)
+    return math.sqrt(_mean((mean - targets).square()))
 
 
 def gaussian_nll(mean: Any, var: Any, targets: Any, *, mixture: bool = False) -> float:
@@ -118,7 +119,8 @@ def interval_coverage(low: Any, high: Any, targets: Any) -> float:
     low, high = _numbers("low", low), _numbers("high", high)
     if low.shape != high.shape or (low > high).any():
         raise ValueError("low and high must have one shape, and low must not exceed high")
-    targets = _real_targets(low, targets)
+    low, _ = _counted(Regression(), low, targets)
+    high, targets = _counted(Regression(), high, targets)
     return _mean((low <= targets) & (targets <= high))
 
 
@@ -195,11 +197,13 @@ def _answers(values: Any, targets: Any, multilabel: bool, class_dim: int | None)
         probs, targets = _counted(Multilabel(), probs, targets)
         return torch.stack([1 - probs, probs], 1), torch.stack([1 - targets, targets], 1)
     probs, labels = _rows_of_classes(probs, as_tensor(targets), class_dim)
+    if labels.is_floating_point():
+        return probs, labels
     return probs, torch.zeros_like(probs).scatter_(1, labels[:, None], 1.0)
 
 
 def _rows_of_classes(probs: Tensor, targets: Tensor, class_dim: int | None) -> tuple[Tensor, Tensor]:
-    """[decisions, classes], and the label of each decision."""
+    """[decisions, classes], and the class number or the soft label of each decision."""
     kind = Classification()
     dims = _named(class_dim, probs) or kind.class_dims(probs.shape, targets) or [-1]
     readings = {
@@ -233,11 +237,12 @@ def _named(class_dim: int | None, like: Tensor) -> list[int]:
     return [] if class_dim is None else [class_dim]
 
 
-def _counted(kind: Likelihood, probs: Tensor, targets: Any) -> tuple[Tensor, Tensor]:
-    targets = kind.targets(probs, targets).detach()
+def _counted(kind: Likelihood, values: Tensor, targets: Any) -> tuple[Tensor, Tensor]:
+    """The values and the targets of the decisions that have a target."""
+    targets = kind.targets(values, targets).detach()
     if not (counted := kind.counted(targets)).any():
-        raise ValueError("every target is -100, so there is nothing to score")
-    return probs[counted], targets[counted]
+        raise ValueError("every target is -100 or NaN, so there is nothing to score")
+    return values[counted], targets[counted]
 
 
 def _top(probs: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
@@ -245,16 +250,13 @@ def _top(probs: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
     return confidence, truth.gather(1, index[:, None])[:, 0]
 
 
-def _real_targets(like: Tensor, targets: Any) -> Tensor:
-    return Regression().targets(like, targets).detach()
-
-
 def _gaussians(mean: Any, var: Any, targets: Any, mixture: bool) -> tuple[Tensor, Tensor, Tensor]:
     mean, var = _numbers("mean", mean), _numbers("var", var)
     if var.shape not in (mean.shape, ()) or (var < 0).any():
         raise ValueError(f"var must not be negative, and be one number or of mean's shape {list(mean.shape)}")
     mean = mean if mixture else mean[None]
-    return mean, var.expand_as(mean), _real_targets(mean[0], targets)
+    counted = Regression().counted(Regression().targets(mean[0], targets))
+    return mean[:, counted], var.expand_as(mean)[:, counted], _counted(Regression(), mean[0], targets)[1]
 
 
 def _mean_absolute(mean: Tensor, var: Tensor) -> float:

@@ -70,9 +70,8 @@ def test_a_calibrated_predictor_comes_back_whole(method, options, likelihood, tm
     loaded = uq.Predictor.load(tmp_path / "saved", fixed_model())
     assert loaded.method == predictor.method != "auto"
     a, b = loaded(X), predictor(X)
-    assert_close(
-        (a.var, a.confidence(), a.abstain(0.2)), (b.var, b.confidence(), b.abstain(0.2)), rtol=0, atol=0
-    )
+    rule = {"risk": 0.2, "tolerance": 1.5 if likelihood == "regression" else None}
+    assert_close(*((x.var, x.confidence(), x.abstain(**rule)) for x in (a, b)), rtol=0, atol=0)
 
 
 def test_the_same_model_may_be_cast_or_compiled(saved):
@@ -261,9 +260,11 @@ def test_version_1_predictors_predict_what_they_did(name):
     prediction = uq.Predictor.load(STORED / f"v1_{name}.safetensors", fixed_model())(X)
     assert_close(prediction.var, torch.tensor(expected["var"]), rtol=1e-3, atol=0)
     assert_close(prediction.confidence(), torch.tensor(expected["confidence"]), rtol=0.02, atol=0)
-    if name == "regression":  # Its file does not say how many examples the decisions came from.
-        with pytest.warns(UserWarning, match="only estimated"):
-            assert prediction.abstain(expected["risk"]).tolist() == expected["abstain"]
+    if name == "regression":
+        lowest = prediction.risks.thresholds[prediction.risks.risks <= expected["risk"]].min()
+        assert (prediction.confidence() < lowest).tolist() == expected["abstain"]
+        with pytest.raises(ValueError, match=r"earlier release.*calibrate"):
+            prediction.abstain(0.1, tolerance=1.0)
         return
     curve = prediction.risks
     assert curve.thresholds[curve.risks <= expected["risk"]].min() > prediction.confidence()[2]

@@ -1,14 +1,19 @@
 """The promises of `abstain`, `interval` and `prediction_set`, after the whole of `calibrate`."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence
 from torch.testing import assert_close
 
 import uqkernels as uq
 from tests.calibration.test_search import CLASSES, fit, labelled, sharp
-from uqkernels.baselines import MeanNetwork
+from uqkernels.baselines import DeepEnsemble, MeanNetwork
+
+relative = uq.DiagonalPosterior.relative
 
 
 @pytest.fixture(autouse=True)
@@ -139,3 +144,125 @@ def test_intervals_agree_with_mapie():
     theirs = mapie.SplitConformalRegressor(as_estimator(predictor), 0.9, score, prefit=True)
     expected = theirs.conformalize(x.numpy(), y[:, 0].numpy()).predict_interval(new.numpy())[1][..., 0]
     assert torch.cat(predictor(new).interval(0.9), 1).numpy() == pytest.approx(expected, rel=0.01, abs=0.01)
+
+
+def two_inputs(count):
+    return torch.eye(2)[torch.randint(2, (count,))]
+
+
+@pytest.mark.parametrize("method", ["baseline", "auto", "moments"])
+def test_an_interval_keeps_a_tie_whole(method):
+    """A fifth of the ratings lie at each end of the interval, so one that stops short loses them all."""
+    model = nn.Sequential(nn.Linear(2, 1, bias=False), nn.LeakyReLU()).eval()
+    model[0].weight.data = torch.tensor([[3.06, 3.03]])
+    ratings, shares = torch.arange(1.0, 6), torch.tensor([0.01, 0.2, 0.58, 0.2, 0.01])
+    predictor = MeanNetwork(model, likelihood="regression")
+    if method != "baseline":
+        predictor = uq.Predictor(model, relative(model, 0.05), method, likelihood="regression")
+    for _ in range(4):
+        predictor.calibrate([(two_inputs(600), ratings[shares.multinomial(600, True)])], max_steps=1)
+        low, high = predictor(torch.eye(2)).interval(0.94)
+        assert (((low <= ratings) & (ratings <= high)) * shares).sum(1).tolist() == pytest.approx([0.98] * 2)
+
+
+@pytest.mark.parametrize("likelihood", ["classification", "multilabel", "regression"])
+def test_tied_confidences_with_few_errors_are_all_answered(likelihood):
+    model, x = nn.Linear(2, 2, bias=False).eval(), two_inputs(600)
+    model.weight.data = torch.tensor([[0.0, 0], [3, 3.01]])
+    is_wrong = torch.rand(600, 1) < 0.04
+    y = (model(x).detach() > 1).float()
+    y = torch.where(is_wrong, 1 - y, y) if likelihood != "regression" else model(x).detach() + 2 * is_wrong
+    predictor = uq.Predictor(model, relative(model, 0.1), likelihood=likelihood).calibrate([(x, y)])
+    prediction = predictor(torch.eye(2))
+    assert not prediction.abstain(0.1, tolerance=1 if likelihood == "regression" else None).any()
+    if likelihood == "classification":
+        assert prediction.prediction_set(0.9).tolist() == [[False, True]] * 2
+
+
+def test_equal_examples_fall_on_both_sides_of_the_split_for_layer_scales():
+    model, x = nn.Sequential(nn.Linear(2, 2), nn.Tanh()).eval(), torch.ones(400, 2)
+    predictor = uq.Predictor(model, relative(model, 0.1), "moments", **CLASSES)
+    found = predictor.calibrate([(x, torch.zeros(400))], max_steps=1).calibration
+    assert float(found.risks.counts[-1]) == pytest.approx(200, abs=30)
+
+
+class Tokens(nn.Module):
+    def __init__(self, select):
+        super().__init__()
+        self.layer, self.select = sharp(3), select
+
+    def forward(self, x, mask):
+        return self.select(self.layer(x), mask)
+
+
+def packed(x, mask):
+    return pack_padded_sequence(x, mask.sum(1), batch_first=True, enforce_sorted=False)
+
+
+SELECTIONS = {
+    "flattened": lambda x, mask: x.flatten(0, 1),
+    "time first": lambda x, mask: x.transpose(0, 1).flatten(0, 1),
+    "masked": lambda x, mask: x[mask],
+    "masked, time first": lambda x, mask: x.transpose(0, 1)[mask.T],
+    "packed": lambda x, mask: packed(x, mask).data,
+}
+
+
+def sequences():
+    mask = torch.arange(6) < torch.randint(1, 7, (20, 1))
+    return torch.randn(20, 6, 8), mask, torch.randint(3, (20, 6))
+
+
+def assert_same_bounds(flat, whole):
+    for name in "risks", "quantiles":
+        assert_close(*(vars(getattr(x.calibration, name)) for x in (flat, whole)), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", SELECTIONS)
+@pytest.mark.parametrize("kind", ["posterior", "ensemble"])
+def test_flattened_tokens_give_the_bounds_of_their_sequences(name, kind):
+    select, batches = SELECTIONS[name], [sequences() for _ in range(2)]
+    flat, whole = Tokens(select).eval(), Tokens(lambda x, _: x).eval()
+    whole.layer = flat.layer
+    if "masked" not in name and name != "packed":
+        batches = [(x, torch.ones_like(mask), y) for x, mask, y in batches]
+
+    def predictor(model):
+        if kind == "ensemble":
+            return DeepEnsemble([model, copy.deepcopy(model)], class_dim=-1, **CLASSES)
+        return uq.Predictor(model, relative(model, 0.1), "adjoint", class_dim=-1, **CLASSES)
+
+    assert_same_bounds(
+        predictor(flat).calibrate([((x, mask), select(y, mask)) for x, mask, y in batches]),
+        predictor(whole).calibrate([((x, mask), y.masked_fill(~mask, -100)) for x, mask, y in batches]),
+    )
+
+
+@pytest.mark.parametrize("form", ["offsets", "PackedSequence"])
+def test_inputs_that_come_packed_give_the_bounds_of_their_sequences(form):
+    (x, mask, y), layer = sequences(), sharp(3)
+    model = Tokens(lambda x, _: x)
+    model.forward = lambda x, *_: layer(x.data)
+    batch = (x[mask], nn.functional.pad(mask.sum(1).cumsum(0), (1, 0))), y[mask]
+    if form == "PackedSequence":
+        batch = (packed(x, mask),), packed(y, mask).data
+    assert_same_bounds(
+        MeanNetwork(model.eval(), **CLASSES).calibrate([batch]),
+        MeanNetwork(layer, class_dim=-1, **CLASSES).calibrate([(x, y.masked_fill(~mask, -100))]),
+    )
+
+
+@pytest.mark.parametrize(
+    ("select", "examples"),
+    [
+        (lambda x, mask: x.flatten(0, 1).roll(7, 0), 3),  # An unknown order: each batch is one example.
+        (lambda x, mask: x.mean(0), 3 * 6),  # The examples are in the second dimension.
+        (lambda x, mask: x.view(4, -1, 3).mean(1), 3 * 4),  # Pooled, as the nodes of four graphs are.
+    ],
+)
+def test_rows_that_single_examples_do_not_explain(select, examples):
+    batches = [
+        ((x, mask), select(x[..., :3], mask).argmax(1)) for x, mask, _ in (sequences() for _ in range(3))
+    ]
+    found = MeanNetwork(Tokens(select).eval(), **CLASSES).calibrate(batches).calibration
+    assert found.risks.counts[-1] == examples

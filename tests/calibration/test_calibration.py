@@ -292,7 +292,7 @@ def test_two_ranks_give_the_result_of_one(tmp_path):
             classifier(model).calibrate(DataLoader(dataset, 16, sampler=sampler), max_steps=3),
             regressor.calibrate([(x, x[:, :3])]),
         ]
-        return [(p(x).var, p(x).abstain(0.3)) for p in predictors]
+        return [(p(x).var, p(x).abstain(0.3, tolerance=1 if p is regressor else None)) for p in predictors]
 
     results = on_two_ranks(work, tmp_path)
     assert_close(results[0], results[1], rtol=0, atol=0)

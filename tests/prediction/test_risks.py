@@ -31,14 +31,35 @@ def test_the_risk_is_exceeded_in_at_most_a_tenth_of_the_trials(risk, count, is_f
     assert is_flat or count * risk < 200 or threshold < 0.6
 
 
-def test_squared_errors_are_bounded_too():
-    def curve():
-        confidence = torch.rand(300)
-        return RiskCurve.fit(confidence, torch.randn(300).square() * 4 * (1 - confidence), is_real=True)
+def test_the_share_of_misses_is_bounded_despite_rare_outliers():
+    """An answer of confidence c misses by more than 1 with the chance 0.4·(1 − c), and some by 1000."""
 
-    share, threshold = exceeded(200, 1.0, curve, lambda x: 2 * (1 - x))
-    assert share <= 0.1
-    assert threshold < 0.8
+    def threshold():
+        confidence, lot = torch.rand(2, 2000)
+        error = torch.rand(2000) + (lot < 0.4 * (1 - confidence)) + 1000 * (lot < 0.002 * (1 - confidence))
+        return RiskCurve.fit(confidence, error.square(), is_real=True).threshold(0.1, tolerance=1)
+
+    thresholds = torch.tensor([threshold() for _ in range(200)])
+    assert (thresholds < 0.5).float().mean() <= 0.1 + 2 * (0.09 / 200) ** 0.5
+    assert thresholds.median() < 0.7  # There the risk is 0.06, three standard errors below the bound.
+
+
+@pytest.mark.parametrize("tolerance", [0, 0.99, 1, 2.5, 3, torch.inf])
+def test_one_curve_serves_every_tolerance(tolerance):
+    errors = torch.tensor([0.0, 1, 3]).repeat_interleave(torch.tensor([70, 25, 5]))
+    curve = RiskCurve.fit(torch.ones(100), errors.square(), is_real=True)
+    for risk in 0.03, 0.1, 0.4:
+        is_safe = scipy.stats.binom.cdf(int((errors > tolerance).sum()), 100, risk) <= 0.1
+        assert curve.threshold(risk, tolerance=tolerance) == (1 if is_safe else torch.inf)
+
+
+def test_a_curve_does_not_tell_which_error_is_whose():
+    confidence, errors = torch.arange(64.0), torch.rand(64)
+    shuffled = errors.view(8, 8)[:, torch.randperm(8)].flatten()
+    a, b = (RiskCurve.fit(confidence, x.square(), is_real=True) for x in (errors, shuffled))
+    assert_close(vars(a), vars(b))
+    assert len(a.thresholds) == 8
+    assert torch.isin(a.residuals.float(), errors).sum() == 0
 
 
 @pytest.mark.parametrize("confidence", [0.5, 0.9, 0.99])
@@ -63,6 +84,13 @@ def test_too_few_examples_withhold_everything_and_say_how_many_are_needed():
 def test_refusals():
     with pytest.raises(ValueError, match="calibrate"):
         Prediction(torch.zeros(2), torch.zeros(2), likelihood="multilabel").abstain(0.1)
+    real = RiskCurve.fit(torch.ones(50), torch.ones(50), is_real=True)
+    prediction = Prediction(torch.zeros(2), torch.ones(2), likelihood="regression", risks=real)
+    for tolerance, message in (None, "needs a tolerance"), (-1, "at least 0"), (torch.nan, "at least 0"):
+        with pytest.raises(ValueError, match=message):
+            prediction.abstain(0.1, tolerance=tolerance)
+    with pytest.raises(ValueError, match="for real targets"):
+        RiskCurve.fit(torch.ones(1), torch.ones(1)).threshold(0.1, tolerance=1)
     with pytest.raises(ValueError, match="one shape"):
         RiskCurve.fit(torch.ones(3), torch.ones(3, 1))
     with pytest.raises(ValueError, match="no target"):

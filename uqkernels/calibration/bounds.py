@@ -1,6 +1,8 @@
 """The calibrated predictor's scores on the held-out data, and the risk bound and quantiles that follow."""
 
+import math
 from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -9,70 +11,53 @@ from uqkernels._core.data import Data
 from uqkernels.calibration.held_out import Kept
 from uqkernels.likelihoods import Likelihood
 from uqkernels.prediction.conformal import Quantiles
-from uqkernels.prediction.predictives import Predictive, Scores
+from uqkernels.prediction.predictives import Predictive
 from uqkernels.prediction.risks import RiskCurve
+
+# Another batch or device may round a confidence differently, by up to this share of it.
+_ROUNDING = 1e-5
 
 
 def bounds(
     batches: Iterable[tuple[Predictive, Kept]],
-    left_out: tuple[Tensor, Scores, Scores],
+    optimism: tuple[Tensor, Tensor],
     likelihood: Likelihood,
     data: Data,
 ) -> tuple[float, RiskCurve, Quantiles]:
     """The mean NLL, and what `abstain`, `interval` and `prediction_set` read.
 
     Args:
-        left_out: as `Search.left_out` gives it.
+        optimism: as `Search.optimism` gives it.
     """
     own = []
     for predictive, (_, targets, is_seen) in batches:
-        is_seen = is_seen.view(targets.values.shape[:1] + (1,) * (targets.values.dim() - 1)).expand(
-            targets.values.shape
-        )
         counted = likelihood.counted(targets.values)
-        own.append(
-            [
-                x[counted].cpu()
-                for x in (*predictive.scores(targets.values), targets.example, targets.number, is_seen)
-            ]
-        )
+        columns = *predictive.scores(targets.values), targets.example, targets.number, is_seen
+        own.append([x[counted].cpu() for x in columns])
     everyone = [x for each in data.gathered(own) for x in each]
-    *columns, example, number, is_seen = map(torch.cat, zip(*everyone, strict=True))
-    scores = Scores(*columns)
-    if not scores.nll.isfinite().all():
-        raise ValueError("the held-out log-likelihood is not finite")
-    _unflatter(scores, number, *left_out, likelihood.has_logits)
-
-    independent = _one_per_example(example, scores.confidence, ~is_seen)
-    risks = RiskCurve.fit(
-        scores.confidence, scores.loss, independent=independent, is_real=not likelihood.has_logits
+    confidence, loss, nll, nonconformity, example, number, is_seen = map(
+        torch.cat, zip(*everyone, strict=True)
     )
-    is_scored = ~is_seen & ~scores.nonconformity.isnan()
-    most = max(example[is_scored].unique(return_counts=True)[1].tolist(), default=1)
-    return float(scores.nll.double().mean()), risks, Quantiles.fit(scores.nonconformity[is_scored], most)
+    if not nll.isfinite().all():
+        raise ValueError("the held-out log-likelihood is not finite")
 
+    # The confidences stay as a call gives them. Moved by their labels, ties would be sorted by error.
+    independent = _one_per_example(example, confidence, ~is_seen)
+    risks = RiskCurve.fit(confidence, loss, independent=independent, is_real=not likelihood.has_logits)
+    risks = replace(risks, thresholds=_below_rounding(risks.thresholds))
 
-def _unflatter(
-    scores: Scores, number: Tensor, searched: Tensor, before: Scores, after: Scores, has_logits: bool
-) -> None:
-    """Moves the scores of the `searched` decisions as leaving out their examples moved them in the search."""
+    searched, factors = optimism
     ordered, order = number.sort()
-    places = order[torch.searchsorted(ordered, searched)]
+    nonconformity[order[torch.searchsorted(ordered, searched)]] *= factors
+    is_scored = ~is_seen & ~nonconformity.isnan()
+    most = max(example[is_scored].unique(return_counts=True)[1].tolist(), default=1)
+    return float(nll.double().mean()), risks, Quantiles.fit(nonconformity[is_scored], most)
 
-    def ratio(new: Tensor, old: Tensor) -> Tensor:
-        return (new / old).where((new != 0) & (old != 0), 1).nan_to_num(1).to(scores.nll.dtype)
 
-    scores.nonconformity[places] *= ratio(after.nonconformity, before.nonconformity)
-    confidence = scores.confidence[places]
-    if has_logits:
-        odds = ratio(after.confidence, before.confidence) * ratio(1 - before.confidence, 1 - after.confidence)
-        scores.confidence[places] = (confidence * odds / (1 - confidence + confidence * odds)).where(
-            odds != 1, confidence
-        )
-        gained = (after.loss - before.loss).clamp_min(0).to(scores.loss.dtype)
-        scores.loss[places] = (scores.loss[places] + gained).clamp_max(1)
-    else:
-        scores.confidence[places] *= ratio(after.confidence, before.confidence)
+def _below_rounding(thresholds: Tensor) -> Tensor:
+    """Each a little lower, so that it keeps a tie whole after rounding, but at most halfway to the next."""
+    gaps = -thresholds.diff(append=thresholds.new_tensor([-math.inf]))
+    return thresholds - torch.minimum(_ROUNDING * thresholds.abs(), gaps / 2)
 
 
 def _one_per_example(example: Tensor, confidence: Tensor, is_allowed: Tensor) -> Tensor:

@@ -32,7 +32,7 @@ def calibrate(pipeline: Pipeline, model: nn.Module, data: Data, layer_steps: int
     first = held_out = _first_pass(pipeline, model, data, sites.setdefault if layer_steps else None)
     pipeline, (count, plain_total) = first.pipeline, data.total(first.totals.clone()).tolist()
     if not count:
-        raise ValueError("loader holds no targets: every one is -100")
+        raise ValueError("loader holds no targets: every one is -100 or NaN")
     # Outputs whose last dimension varies, such as sequences, share one noise.
     widths = set().union(*data.gathered(first.sample.columns))
     columns = widths.pop() if likelihood.has_noise and len(widths) == 1 else 1
@@ -83,8 +83,8 @@ def calibrate(pipeline: Pipeline, model: nn.Module, data: Data, layer_steps: int
     )
     shown = tqdm(batches, "score", held_out.batches, leave=False, disable=True if data.rank else None)
     with without_autocast(torch.device("cpu")):
-        left_out, gain = search.left_out(), plain.mean_nll(0 * alone) - plain.mean_nll(alone)
-    nll, risks, quantiles = bounds(shown, left_out, likelihood, data)
+        optimism, gain = search.optimism(), plain.mean_nll(0 * alone) - plain.mean_nll(alone)
+    nll, risks, quantiles = bounds(shown, optimism, likelihood, data)
     tempered = found.plain_nll - gain if likelihood.has_logits else math.nan
     return replace(
         pipeline,

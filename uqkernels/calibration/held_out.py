@@ -1,5 +1,7 @@
 """One pass over the held-out data, which keeps what the search and the final scoring need of it."""
 
+import hashlib
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -12,20 +14,24 @@ from uqkernels._core.data import Batch, Data
 from uqkernels._core.precision import in_float64
 from uqkernels._core.torch_internals import leaves
 from uqkernels.calibration.decisions import Sample, Selection, Targets
+from uqkernels.calibration.examples import examples_of_rows
 from uqkernels.calibration.search import PRIOR_FACTORS
 from uqkernels.engines.moments.scales import Fitted, Scales
 from uqkernels.estimators.auto import for_input_noise, for_output, most_general
 from uqkernels.estimators.base import Family, Request
+from uqkernels.estimators.monte_carlo import ordinary_pass
 from uqkernels.likelihoods import likelihood_named
 from uqkernels.pipeline import Pipeline
 from uqkernels.prediction.estimate import Estimate
 
 # So many elements of estimates are kept. Past that, inputs are kept if smaller, and run again.
 _KEPT = 1 << 26
+# For the draws from soft labels. It is no seed with which a user would have made the data.
+_LABEL_SEED = 0x5EED1ABE
 
 
 class Kept(NamedTuple):
-    """A batch's estimates or its inputs, its targets, and which examples the layers' scales see."""
+    """A batch's estimates or its inputs, its targets, and which of those the layers' scales see."""
 
     source: Family | Batch
     targets: Targets
@@ -60,6 +66,8 @@ class HeldOut:
         self._kept: list[Kept] = []
         self._size = self._examples = self._decisions = 0
         self._requested, self.is_mixed = pipeline.estimator, False
+        self._label_draws = torch.Generator().manual_seed(_LABEL_SEED + data.rank)
+        self._repeats = Counter[int]()
 
     @property
     def batches(self) -> int:
@@ -85,11 +93,7 @@ class HeldOut:
         found: list[tuple[Targets, Selection]] = []
 
         def select(mean: Tensor) -> Selection:
-            targets = (
-                found[0][0]
-                if found
-                else self._numbered(self._likelihood.targets(mean, request.call.targets(batch.targets)))
-            )
+            targets = found[0][0] if found else self._targets(batch, request, mean)
             found[:] = [
                 (targets, found[0][1].afresh() if found else self.sample.select(mean.detach(), targets))
             ]
@@ -118,15 +122,8 @@ class HeldOut:
                 self.totals[1] -= float(in_float64(self._likelihood.log_prob(plain, targets.values)).sum())
                 if len((own := selection if plain is mean else self.plain.select(plain, targets)).rows):
                     self.plain.add(*own.decisions(None))
-        examples = mean.shape[:1].numel()
-        keys = (
-            batch._replace(targets=None).keys(examples, 0) if isinstance(scales, Fitted) else [0] * examples
-        )
-        kept = Kept(
-            family,
-            targets,
-            torch.tensor([key >> 8 & 1 for key in keys], dtype=torch.bool, device=mean.device),
-        )
+        is_seen = torch.zeros_like(targets.values, dtype=torch.bool)
+        kept = Kept(family, targets, self._half(batch, targets) if isinstance(scales, Fitted) else is_seen)
         inputs = sum(x.numel() for x in leaves(batch[:2], Tensor) if isinstance(x, Tensor))
         if is_summarized or (self._size + family.size > _KEPT and inputs < family.size):
             self._kept.append(kept._replace(source=batch))
@@ -150,17 +147,39 @@ class HeldOut:
                 request = pipeline.request(self._model, (), {})
                 yield pipeline.calibrated(kept.source.estimate(place or 0, request)), kept
 
-    def _numbered(self, targets: Tensor) -> Targets:
-        def numbers(first: int, count: int) -> Tensor:
-            return (
-                torch.arange(first, first + count, device=targets.device) * self._data.ranks + self._data.rank
-            )
+    def _targets(self, batch: Batch, request: Request, mean: Tensor) -> Targets:
+        """The batch's targets, numbered across all batches and ranks. A soft label gives one draw."""
+        values = self._likelihood.targets(mean, request.call.targets(batch.targets))
+        values = self._likelihood.hard(values, self._label_draws)
 
-        examples = targets.shape[:1].numel()
-        example = numbers(self._examples, examples).view(targets.shape[:1] + (1,) * (targets.dim() - 1))
-        number = numbers(self._decisions, targets.numel()).view(targets.shape)
-        self._examples, self._decisions = self._examples + examples, self._decisions + targets.numel()
-        return Targets(targets, example.expand(targets.shape), number)
+        example = examples_of_rows(batch, values.shape[:1].numel(), self._output).to(values.device)
+        example = self._examples + example.view(values.shape[:1] + (1,) * (values.dim() - 1))
+        number = self._decisions + torch.arange(values.numel(), device=values.device).view(values.shape)
+        self._examples += len(example.flatten())
+        self._decisions += values.numel()
+        ranks, rank = self._data.ranks, self._data.rank
+        return Targets(values, example.expand(values.shape) * ranks + rank, number * ranks + rank)
+
+    def _output(self, batch: Batch) -> Tensor:
+        """The model's ordinary output. Of an ensemble, the first member's shows the layout."""
+        call = self.pipeline.request(self._model, *batch.copied(None)).call
+        model = call.model[0] if type(call.model) is nn.ModuleList else call.model
+        with ordinary_pass(call.with_model(model)) as run:
+            return run().detach()
+
+    def _half(self, batch: Batch, targets: Targets) -> Tensor:
+        """Marks the decisions of a random half of the examples, which does not depend on their order.
+
+        Each example is hashed with the number of its earlier copies. Otherwise equal examples would all
+        fall in one half, and the other half would be no sample of the data.
+        """
+        examples, places = targets.example.unique(return_inverse=True)
+        is_by_example = targets.values.shape[:1] == examples.shape
+        is_seen = []
+        for key in batch._replace(targets=targets.values if is_by_example else None).keys(len(examples), 0):
+            self._repeats[key] += 1
+            is_seen.append(hashlib.sha256(b"%d %d" % (key, self._repeats[key])).digest()[0] < 128)
+        return torch.tensor(is_seen, dtype=torch.bool, device=places.device)[places]
 
 
 def _detached(family: Family) -> Family:

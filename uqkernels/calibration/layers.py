@@ -1,7 +1,7 @@
 """The scales of Calibrated Variance Propagation: one on the variance that enters each activation and norm.
 
-They are too many to undo their flattery afterwards. So they see half of the examples, chosen by a hash of
-each one's own values, and the other half is left for the bounds.
+There are too many scales for a jackknife correction. So they are fitted to half of the examples, and the
+other half is left for the bounds.
 """
 
 import warnings

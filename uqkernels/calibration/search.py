@@ -19,7 +19,7 @@ from uqkernels.covariances import Blocks, Certain, Independent
 from uqkernels.likelihoods import Likelihood
 from uqkernels.prediction.class_draws import standard_normals
 from uqkernels.prediction.estimate import Estimate
-from uqkernels.prediction.predictives import Predictive, Scores, WithRest, predictive
+from uqkernels.prediction.predictives import Categorical, Predictive, predictive
 
 # The factors on the prior precision that are tried, and the place of 1 among them.
 PRIOR_FACTORS, START = [10 ** (n / 2) for n in range(-6, 7)], 6
@@ -101,38 +101,44 @@ class Search:
         return None if unit is None else (unit * logs[1:].exp().to(unit)).squeeze()
 
     def mean_nll(self, logs: Tensor) -> float:
-        nlls = torch.cat([x.nll for x in self._scores(self._by_decision(logs), 0)])
-        return float(nlls.double().mean())
+        return float(torch.cat(self._nlls(self._by_decision(logs), 0)).double().mean())
 
-    def left_out(self) -> tuple[Tensor, Scores, Scores]:
-        """The decisions' numbers, their scores, and those that a search without their example would give.
+    def optimism(self) -> tuple[Tensor, Tensor]:
+        """The decisions' numbers, and the factor by which each one's nonconformity would be larger.
 
-        A search has flattered its own data. To undo that, each example takes the prior that is best for the
-        others, and one Newton step from its optimum (the infinitesimal jackknife: Giordano et al., 2019).
+        A search favours its own data. Leaving an example out is approximated: it takes the prior that is best
+        for the others, and one Newton step from that optimum (the infinitesimal jackknife: Giordano et al.,
+        2019). No factor is below 1. New scores may tie with these exactly, and a score that was lowered would
+        cease to cover all of them.
         """
         examples = torch.cat([x.example for x, _ in self._groups]).unique(return_inverse=True)[1]
+        scores, losses = zip(*(self._left_out(examples, place) for place in self._optima), strict=True)
+        best_prior = torch.stack(losses).argmin(0)[examples]
+        left_out = torch.stack(scores).gather(0, best_prior[None])[0]
+        own = self._nonconformity(self._by_decision(self._optima[self._place].logs), self._place)
+        factors = (left_out / own).nan_to_num(1, posinf=1).clamp_min(1)
+        return torch.cat([x.number for x, _ in self._groups]), factors
+
+    def _left_out(self, examples: Tensor, place: int) -> tuple[Tensor, Tensor]:
+        """Under one prior and without each example: its decisions' nonconformity, and the others' loss."""
+        logs, loss, inverse = self._optima[place]
         owners = examples.split([len(x.mean) for x, _ in self._groups])
-        each, losses = {}, {}
-        for place, (logs, loss, inverse) in self._optima.items():
-            nlls, slopes = self._slopes(logs, place)
-            gradients = logs.new_zeros(int(examples.max()) + 1, len(logs))
-            for owner, column, slope in zip(owners, self._columns, slopes, strict=True):
-                gradients[:, 0].index_add_(0, owner, slope[0])
-                gradients.index_put_((owner, 1 + column), slope[1], accumulate=True)
-            steps = (gradients @ inverse).nan_to_num_().clamp_(-_LONGEST_STEP, _LONGEST_STEP)
-            own = logs.new_zeros(len(steps)).index_add_(0, examples, torch.cat(nlls).double())
-            losses[place] = (loss - own - (gradients * steps).sum(1) / 2).nan_to_num(math.inf)
-            if self._likelihood.has_noise:
-                steps -= (steps @ self._variance_shares(logs, place))[:, None]
-            moved = [
-                torch.stack([(logs + steps)[owner, 0], (logs + steps)[owner, 1 + column]])
-                for owner, column in zip(owners, self._columns, strict=True)
-            ]
-            each[place] = _joined(self._scores(moved, place))
-        choice = torch.stack(list(losses.values())).argmin(0)[examples]
-        after = Scores(*(torch.stack(x).gather(0, choice[None])[0] for x in zip(*each.values(), strict=True)))
-        before = _joined(self._scores(self._by_decision(self._optima[self._place].logs), self._place))
-        return torch.cat([x.number for x, _ in self._groups]), before, after
+        nlls, slopes = self._slopes(logs, place)
+        gradients = logs.new_zeros(int(examples.max()) + 1, len(logs))
+        for owner, column, slope in zip(owners, self._columns, slopes, strict=True):
+            gradients[:, 0].index_add_(0, owner, slope[0])
+            gradients.index_put_((owner, 1 + column), slope[1], accumulate=True)
+        steps = (gradients @ inverse).nan_to_num_().clamp_(-_LONGEST_STEP, _LONGEST_STEP)
+        own_loss = logs.new_zeros(len(steps)).index_add_(0, examples, torch.cat(nlls).double())
+        others_loss = (loss - own_loss - (gradients * steps).sum(1) / 2).nan_to_num(math.inf)
+        if self._likelihood.has_noise:
+            steps -= (steps @ self._variance_shares(logs, place))[:, None]
+        moved = logs + steps
+        by_decision = [
+            torch.stack([moved[owner, 0], moved[owner, 1 + column]])
+            for owner, column in zip(owners, self._columns, strict=True)
+        ]
+        return self._nonconformity(by_decision, place), others_loss
 
     def _variance_shares(self, logs: Tensor, place: int) -> Tensor:
         """Each unknown's mean share of a real target's variance. A factor on all of it changes no bound."""
@@ -210,8 +216,8 @@ class Search:
     def _nlls(self, logs: list[Tensor], place: int) -> list[Tensor]:
         return [-x.log_likelihood(y).flatten() for x, y in self._predictives(logs, place)]
 
-    def _scores(self, logs: list[Tensor], place: int) -> list[Scores]:
-        return [Scores(*(z.flatten() for z in x.scores(y))) for x, y in self._predictives(logs, place)]
+    def _nonconformity(self, logs: list[Tensor], place: int) -> Tensor:
+        return torch.cat([x.nonconformity(y).flatten() for x, y in self._predictives(logs, place)])
 
     def _predictives(self, logs: list[Tensor], place: int) -> list[tuple[Predictive, Tensor]]:
         results: list[tuple[Predictive, Tensor]] = []
@@ -229,9 +235,8 @@ class Search:
                 draws = estimate.mean[None] if estimate.samples is None else estimate.samples
                 parts = draws, rest.expand(len(draws), -1, -1)
                 draws = torch.cat([x.movedim(0, -1) for x in parts], 1).movedim(-1, 0)
-                results.append(
-                    (WithRest(Estimate(draws[0], draws[0], samples=draws), None, self._seed), x.targets)
-                )
+                with_rest = Estimate(draws[0], draws[0], samples=draws)
+                results.append((Categorical(with_rest, None, self._seed), x.targets))
                 continue
             noise = None if self._noise_unit is None else self._noise_unit[column, None].to(second) * second
             targets = x.targets if self._likelihood.couples_outputs else x.targets[:, None]
@@ -266,17 +271,15 @@ class Search:
 
     def _half_residual(self, columns: int) -> Tensor:
         """The noise to start from, which leaves the other half of the squared error to the posterior."""
-        column, squares = (
-            torch.cat(self._columns),
-            torch.cat([(x.mean[:, 0] - x.targets).square() for x, _ in self._groups]),
-        )
+        column = torch.cat(self._columns)
+        if len(empty := (column.bincount(minlength=columns) == 0).nonzero()):
+            raise ValueError(
+                f"every held-out target of output {int(empty[0])} is NaN, so its noise is unknown"
+            )
+        squares = torch.cat([(x.mean[:, 0] - x.targets).square() for x, _ in self._groups])
         means = squares.new_zeros(columns).scatter_reduce_(0, column, squares, "mean", include_self=False)
         return (means / 2).clamp_min(torch.finfo(means.dtype).tiny ** 0.5)
 
 
 def _finite(x: float) -> float:
     return x if math.isfinite(x) else math.inf
-
-
-def _joined(each: list[Scores]) -> Scores:
-    return Scores(*map(torch.cat, zip(*each, strict=True)))

@@ -49,8 +49,13 @@ def gaussian_moments(pieces: Iterable[tuple[Tensor, Tensor]], count: int, reques
     return estimate._replace(factors=sink) if sink else estimate
 
 
-def sample_moments(outputs: Callable[[], Iterable[Tensor]], count: int, request: Request) -> Estimate:
-    """The mean and the unbiased covariance of `count` outputs. `outputs` gives the same ones at each call."""
+def sample_moments(
+    outputs: Callable[[], Iterable[Tensor]], count: int, request: Request, *, correction: int = 1
+) -> Estimate:
+    """The mean and the covariance of `count` outputs. `outputs` gives the same ones at each call.
+
+    As in `torch.var`, a `correction` of 1 is unbiased for draws, and 0 gives the outputs' own mixture.
+    """
     for n, y in enumerate(outputs()):
         if n == 0:
             mean, sums, first, sink = widened(y).clone(), _Sums(y, None), y, _sink(y, count, request, _KEPT)
@@ -67,7 +72,7 @@ def sample_moments(outputs: Callable[[], Iterable[Tensor]], count: int, request:
     if sink and sink.needs_mean and (sink := _sink(mean, count, request, _KEPT)):
         for y in outputs():
             sink.add(deviations(widened(y), mean)[None])
-    return sums.estimate(mean.to(y.dtype), count - 1)._replace(samples=samples, factors=sink)
+    return sums.estimate(mean.to(y.dtype), count - correction)._replace(samples=samples, factors=sink)
 
 
 def _sink(mean: Tensor, count: int, request: Request, most: int) -> Sink | None:

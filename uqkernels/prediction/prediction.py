@@ -12,7 +12,7 @@ from uqkernels.likelihoods import Multilabel, as_tensor, likelihood_named, with_
 from uqkernels.prediction.conformal import Quantiles
 from uqkernels.prediction.estimate import Estimate
 from uqkernels.prediction.predictives import Predictive, Swept, predictive
-from uqkernels.prediction.risks import RiskCurve, with_counts
+from uqkernels.prediction.risks import NEEDS_TOLERANCE, RiskCurve, with_counts
 
 # Each living Prediction's sweep over its draws, which all its methods share until a field is written to.
 _SWEPT: "weakref.WeakKeyDictionary[Prediction, tuple[list, Predictive]]" = weakref.WeakKeyDictionary()
@@ -134,20 +134,24 @@ class Prediction:
         return self._laid_out(self._predictive("confidence").confidence())
 
     def loss(self, targets: Any) -> Tensor:
-        """What risk averages: 1 for a wrong `decision`, or its squared error. Ignored targets get NaN."""
+        """The chance that `decision` is wrong, or its squared error. Missing targets get NaN."""
         return self._laid_out(self._predictive("loss").loss(self._targets(targets)))
 
-    def abstain(self, risk: float, confidence: float = 0.9) -> Tensor:
-        """True for the decisions to withhold, so that the mean loss of the others is at most `risk`.
+    def abstain(self, risk: float, confidence: float = 0.9, tolerance: float | None = None) -> Tensor:
+        """True for the decisions to withhold, so that at most the share `risk` of the others are wrong.
 
         That holds with this `confidence` over the draw of the held-out data, for data like them.
+        Real targets need a `tolerance`: an answer is wrong if it misses its target by more.
         """
         own, risks = self.confidence(), self.risks
+        is_real = not likelihood_named(self.likelihood).has_logits
         if risks is None:
             raise ValueError("abstain needs a threshold from held-out data: call predictor.calibrate(loader)")
-        if risks.counts is None and own.shape[1:].numel() == 1:
-            risks = with_counts(risks, is_real=not likelihood_named(self.likelihood).has_logits)
-        return ~(own >= risks.threshold(risk, confidence))
+        if is_real and tolerance is None:
+            raise ValueError(NEEDS_TOLERANCE)
+        if risks.counts is None and not is_real and own.shape[1:].numel() == 1:
+            risks = with_counts(risks)
+        return ~(own >= risks.threshold(risk, confidence, tolerance))
 
     def _predictive(self, method: str, is_tempered: bool = True) -> Predictive:
         if self.likelihood is None and self.objection:

@@ -24,6 +24,8 @@ from uqkernels.prediction.summary import SoftmaxSummary
 _FEW_CLASSES = 32
 # A smaller log-probability may have lost draws to underflow.
 _LEAST_SUMMED = -70.0
+# Sets and intervals are wider by this share, so that rounding cannot exclude a tie at their edge.
+_ROUNDING = 1e-5
 _SATURATED = (
     "some mutual information is near {1:.2f} nats, the most that {0} draws can show, so read it as a lower "
     "bound. Calibrate the predictor if its variances are too large, or raise num_samples."
@@ -80,14 +82,14 @@ class Predictive(ABC):
 
     def scores(self, targets: Tensor) -> Scores:
         nll = -self.log_likelihood(targets)
-        return Scores(self.confidence(), self.loss(targets), nll, self._nonconformity(targets, nll))
+        return Scores(self.confidence(), self.loss(targets), nll, self.nonconformity(targets))
 
-    def _nonconformity(self, targets: Tensor, nll: Tensor) -> Tensor:
-        return nll
+    def nonconformity(self, targets: Tensor) -> Tensor:
+        return -self.log_likelihood(targets)
 
     def conformal_set(self, score: float) -> Tensor:
         """The classes or labels whose nonconformity is at most `score`, up to rounding."""
-        return ~(self.statistic("probs") < math.exp(-score * (1 + 1e-6)) * (1 - 1e-6))
+        return ~(self.statistic("probs") < math.exp(-score * (1 + _ROUNDING)) * (1 - _ROUNDING))
 
     def conformal_interval(self, score: Callable[[], float]) -> tuple[Tensor, Tensor] | None:
         """Likewise for real targets."""
@@ -127,10 +129,16 @@ class Categorical(Predictive):
         return self._each(lambda *draws: class_draws.probs(*draws).argmax(-1))
 
     def log_likelihood(self, targets: Tensor) -> Tensor:
+        if targets.is_floating_point():
+            shares = targets.flatten(0, -2)
+            labels = torch.arange(shares.shape[1], device=shares.device).expand_as(shares)
+            return self._each(class_draws.log_likelihood, labels, shares)
         column = targets.reshape(-1, 1)
         return self._each(class_draws.log_likelihood, column.clamp(min=0), self.likelihood.counted(column))
 
     def loss(self, targets: Tensor) -> Tensor:
+        if targets.is_floating_point():
+            return 1 - targets.gather(-1, self.decision()[..., None])[..., 0]
         return widened(self.decision() != targets).where(self.likelihood.counted(targets), math.nan)
 
     def scores(self, targets: Tensor) -> Scores:
@@ -153,14 +161,6 @@ class Categorical(Predictive):
         return result.view(output.mean.shape[:-1] + result.shape[1:])
 
 
-class WithRest(Categorical):
-    """The last class stands for many unlikely ones together, so it is never the decision."""
-
-    def scores(self, targets: Tensor) -> Scores:
-        (confidence, decision), nll = self.statistic("probs")[:, :-1].max(1), -self.log_likelihood(targets)
-        return Scores(confidence, (decision != targets).to(nll.dtype), nll, nll)
-
-
 class Summarized(Categorical):
     """From draws that were too many to keep."""
 
@@ -180,8 +180,12 @@ class Summarized(Categorical):
         return self.statistic("probs").argmax(-1)
 
     def log_likelihood(self, targets: Tensor) -> Tensor:
-        probs = self.statistic("probs").gather(-1, targets.clamp(min=0)[..., None])[..., 0]
-        return probs.clamp_min(torch.finfo(probs.dtype).tiny).log().where(self.likelihood.counted(targets), 0)
+        probs = self.statistic("probs")
+        tiny = torch.finfo(probs.dtype).tiny
+        if targets.is_floating_point():
+            return (targets * probs.clamp_min(tiny).log()).sum(-1)
+        probs = probs.gather(-1, targets.clamp(min=0)[..., None])[..., 0]
+        return probs.clamp_min(tiny).log().where(self.likelihood.counted(targets), 0)
 
     def _draw_count(self) -> int:
         return self.summary.count
@@ -202,7 +206,10 @@ class Swept(Summarized):
         return SoftmaxSummary.of_gaussian(mean, covariance, self.seed, self.temperature)
 
     def log_likelihood(self, targets: Tensor) -> Tensor:
-        if ((found := super().log_likelihood(targets)) > _LEAST_SUMMED).all():
+        if (
+            not targets.is_floating_point()
+            and ((found := super().log_likelihood(targets)) > _LEAST_SUMMED).all()
+        ):
             return found
         return Categorical(self.output.tempered(self.temperature), None, self.seed).log_likelihood(targets)
 
@@ -229,7 +236,7 @@ class Bernoulli(Predictive):
     def loss(self, targets: Tensor) -> Tensor:
         return (self.decision().byte() - targets).abs().where(self.likelihood.counted(targets), math.nan)
 
-    def _nonconformity(self, targets: Tensor, nll: Tensor) -> Tensor:
+    def nonconformity(self, targets: Tensor) -> Tensor:
         return -self.log_likelihood(torch.ones_like(targets)).where(targets > 0.5, math.nan)
 
     def _each(self, statistic: Callable[..., Tensor], *extras: Tensor) -> Tensor:
@@ -273,7 +280,10 @@ class Gaussian(Predictive):
         return self.likelihood.split(self.output.mean)[0]
 
     def log_likelihood(self, targets: Tensor) -> Tensor:
-        return self.mixture(True)[0].log_prob(targets.flatten()).view(targets.shape)
+        # A gap is filled first, since a NaN in a branch that is not taken still reaches the gradient.
+        counted = self.likelihood.counted(targets)
+        filled = targets.where(counted, self.decision().detach())
+        return self.mixture(True)[0].log_prob(filled.flatten()).view(targets.shape).where(counted, 0)
 
     def loss(self, targets: Tensor) -> Tensor:
         return (self.decision() - targets).square()
@@ -283,9 +293,10 @@ class Gaussian(Predictive):
 
     def conformal_interval(self, score: Callable[[], float]) -> tuple[Tensor, Tensor]:
         mean, width = self.decision(), score() * (self.epistemic() + self.aleatoric()).sqrt()
+        width = width * (1 + _ROUNDING) + 4 * torch.finfo(mean.dtype).eps * mean.abs()
         return mean - width, mean + width
 
-    def _nonconformity(self, targets: Tensor, nll: Tensor) -> Tensor:
+    def nonconformity(self, targets: Tensor) -> Tensor:
         return (targets - self.decision()).abs() * (self.epistemic() + self.aleatoric()).rsqrt()
 
     def _gaussian_mixture(self) -> mixtures.Mixture:

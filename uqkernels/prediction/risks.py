@@ -1,4 +1,4 @@
-"""The mean loss of the decisions that a threshold on confidence keeps, and an upper bound on it.
+"""The share of errors among the decisions that a threshold on confidence keeps, and an upper bound on it.
 
 Each threshold is a hypothesis, that its risk is too high, which the held-out losses may reject (Learn then
 Test: Angelopoulos et al., 2021). The thresholds are tried from the highest down, with a chance δ of any
@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from uqkernels._core import torch_internals
 from uqkernels._core.locks import cached_property
@@ -19,20 +20,28 @@ from uqkernels._core.locks import cached_property
 _MOST_THRESHOLDS = 4096
 # The most places at which a part of δ is added, and the least ratio of their counts.
 _MOST_STARTS, _START_RATIO = 3, 3
-# Squared errors have no upper limit, so their bound needs a sample in which their tails show.
-_FEWEST_REAL = 30
+# A real target's error is stored among at least so many others, and with so many bits. So no held-out target
+# can be computed from its input.
+_FEWEST_TOGETHER, _ERROR_BITS = 8, 7
+
+NEEDS_TOLERANCE = (
+    "for real targets, abstain needs a tolerance: abstain(0.1, tolerance=0.5) lets at most 10% of the "
+    "answers miss by more than 0.5. No sample can bound a mean squared error, as it may lack the outliers"
+)
 
 
 @dataclass(frozen=True, eq=False)
 class RiskCurve:
-    """Measured on held-out data. Each tensor is [M], in float64.
+    """Measured on held-out data. The tensors are in float64, and all but `residuals` are [M].
 
     Attributes:
         thresholds: confidences, from the highest down.
         risks: the mean loss of the decisions at least that confident.
         counts: how many independent decisions are among those. An example gives at most one.
-        errors: the sum of their losses.
-        squares: for real targets, the sum of their squared losses.
+        errors: for classes and labels, how many of them are wrong.
+        squares: held by the curves of real targets in files of format 2. Nothing reads it.
+        residuals: for real targets, the absolute errors of the independent decisions, rounded up. The first
+            `counts[m]` of them are those that threshold m keeps.
     """
 
     thresholds: Tensor
@@ -40,6 +49,7 @@ class RiskCurve:
     counts: Tensor | None = None
     errors: Tensor | None = None
     squares: Tensor | None = None
+    residuals: Tensor | None = None
 
     @classmethod
     def fit(
@@ -52,93 +62,116 @@ class RiskCurve:
             independent: which decisions a bound may rest on. The default is all.
         """
         thresholds, risks, coverages = sweep(confidence, loss)
-        order, kept = (
-            confidence.cpu().flatten().argsort(descending=True),
-            (coverages * loss.numel()).round().long(),
-        )
+        order = confidence.cpu().flatten().argsort(descending=True, stable=True)
         loss = loss.detach().cpu().double().flatten()[order]
-        if not is_real:  # A soft label is one draw of a hard one.
-            loss = (
-                torch.rand(loss.shape, generator=torch.Generator().manual_seed(0), device="cpu") < loss
-            ).double()
-        counted = (
-            torch.ones_like(loss) if independent is None else independent.cpu().flatten()[order].double()
+        is_counted = (
+            torch.ones_like(loss).bool() if independent is None else independent.cpu().flatten()[order]
         )
-        sums = [(counted * loss**power).cumsum(0)[kept - 1] for power in range(2 + is_real)]
-        return cls(*(x[thinned(len(kept), _MOST_THRESHOLDS)] for x in (thresholds, risks, *sums)))
+        last_kept = (coverages * len(loss)).round().long() - 1
+        counts = is_counted.double().cumsum(0)[last_kept]
+        chosen = thinned(len(thresholds), _MOST_THRESHOLDS)
+        if is_real:
+            chosen = chosen[_group_ends(counts[chosen].tolist())]
+            residuals = _blurred(loss[is_counted].sqrt(), counts[chosen])
+            return cls(thresholds[chosen], risks[chosen], counts[chosen], residuals=residuals)
+        # A soft label counts as one draw of a hard one.
+        is_wrong = torch.rand(loss.shape, generator=torch.Generator().manual_seed(0), device="cpu") < loss
+        errors = (is_counted & is_wrong).double().cumsum(0)[last_kept]
+        return cls(thresholds[chosen], risks[chosen], counts[chosen], errors[chosen])
 
-    def threshold(self, risk: float, confidence: float = 0.9) -> float:
-        """The lowest confidence to accept, so that with this `confidence` the mean loss is at most `risk`.
+    def threshold(self, risk: float, confidence: float = 0.9, tolerance: float | None = None) -> float:
+        """The lowest confidence to accept, so that with this `confidence` at most `risk` of the answers err.
 
-        It is infinite if the data show that of no threshold. A curve without `counts` only estimates it.
+        A real target's answer errs if it misses by more than `tolerance`. The threshold is infinite if the
+        data show the bound for none.
         """
         if not 0 < confidence < 1:
             raise ValueError(f"confidence must lie between 0 and 1, as 0.9 does, got {confidence}")
-        is_within = within(self.risks, risk)
-        if self.counts is None:
-            warnings.warn(
-                "this calibration was stored without the counts that a bound needs, so the risk is only "
-                "estimated. Calibrate again.",
-                stacklevel=3,
-            )
-            return float(self.thresholds.where(is_within, math.inf).min())
-        if self.squares is None and risk >= 1:
+        _check_risk(risk)
+        key = risk, confidence, None if tolerance is None else float(tolerance)
+        if (found := self._found.get(key)) is not None:
+            return found
+        counts, errors = self._counts_and_errors(key[2])
+        if risk >= 1:
             return float(self.thresholds[-1])
-        if (have := int(self.counts[-1])) < (needed := self._needed(risk, 1 - confidence)):
+        if (have := int(counts[-1])) < (needed := _needed(risk, 1 - confidence)):
             warnings.warn(
                 f"a risk of {risk:g} with confidence {confidence:g} takes at least {needed:,.0f} independent "
-                f"held-out examples, and the calibration had {have:,}. Every decision is withheld.",
+                f"held-out examples, and the calibration had {have:,}. Every decision is withheld. One "
+                "input's tokens count as one example, as does a batch whose rows cannot be told apart.",
                 stacklevel=3,
             )
             return math.inf
-        if (risk, confidence) not in self._found:
-            self._found[risk, confidence] = self._lowest(risk, 1 - confidence)
-        return self._found[risk, confidence]
+        found = self._found[key] = self._lowest(counts, errors, risk, 1 - confidence)
+        return found
 
     @cached_property
-    def _found(self) -> dict[tuple[float, float], float]:
+    def _found(self) -> dict[tuple, float]:
         return {}
 
-    def _needed(self, risk: float, chance: float) -> float:
-        """The fewest decisions that can pass, if none is wrong."""
-        if not risk:
-            return math.inf
-        return _FEWEST_REAL if self.squares is not None else math.ceil(math.log(chance) / math.log1p(-risk))
+    def _counts_and_errors(self, tolerance: float | None) -> tuple[Tensor, Tensor]:
+        if self.residuals is None or self.counts is None:
+            if self.counts is None or self.errors is None or self.squares is not None:
+                raise ValueError(
+                    "this calibration is from an earlier release, which did not store what this bound needs. "
+                    "Call predictor.calibrate(loader) again"
+                )
+            if tolerance is not None:
+                raise ValueError("tolerance is for real targets. A class or a label is either right or wrong")
+            return self.counts.cpu(), self.errors.cpu()
+        if tolerance is None:
+            raise ValueError(NEEDS_TOLERANCE)
+        if not tolerance >= 0:
+            raise ValueError(f"tolerance must be at least 0, got {tolerance}")
+        counts = self.counts.cpu()
+        misses = F.pad((self.residuals.cpu() > tolerance).double().cumsum(0), (1, 0))
+        return counts, misses[counts.long()]
 
-    def _lowest(self, risk: float, chance: float) -> float:
-        assert self.counts is not None
-        assert self.errors is not None
-        counts, errors, total = self.counts.cpu(), self.errors.cpu(), float(self.counts[-1])
+    def _lowest(self, counts: Tensor, errors: Tensor, risk: float, chance: float) -> float:
         # The places depend on the counts alone, and not on the losses.
-        places = min(1 + int(math.log(total / self._needed(risk, chance), _START_RATIO)), _MOST_STARTS)
-        first = self._needed(risk, chance / places)
+        total = float(counts[-1])
+        places = min(1 + int(math.log(total / _needed(risk, chance), _START_RATIO)), _MOST_STARTS)
+        first = _needed(risk, chance / places)
         starts = [first * (total / first) ** (n / places) for n in range(places)]
-        if self.squares is None:
-            chances = _binomial_cdf(errors, counts, risk)
-        else:
-            chances = _gamma_cdf(errors, self.squares.cpu(), counts, risk)
+        p_values = _binomial_cdf(errors, counts, risk).tolist()
         allowed, lowest = 0.0, math.inf
-        for threshold, count, p in zip(
-            self.thresholds.tolist(), counts.tolist(), chances.tolist(), strict=True
-        ):
+        for threshold, count, p in zip(self.thresholds.tolist(), counts.tolist(), p_values, strict=True):
             while starts and count >= starts[0]:
-                allowed, starts = allowed + chance / places, starts[1:]
-            allowed, lowest = (allowed, threshold) if 0 < allowed >= p else (0.0, lowest)
+                allowed += chance / places
+                del starts[0]
+            if allowed > 0 and p <= allowed:
+                lowest = threshold
+            else:
+                allowed = 0.0
         return lowest
 
 
-def with_counts(curve: RiskCurve, is_real: bool) -> RiskCurve:
-    """A curve of format 1, of independent decisions. Each threshold keeps at least one more of them."""
+def with_counts(curve: RiskCurve) -> RiskCurve:
+    """A curve of format 1, of independent classes or labels. Each threshold keeps at least one more."""
     counts = torch.arange(1.0, len(curve.risks) + 1, dtype=torch.float64, device=curve.risks.device)
-    errors = curve.risks * counts
-    if is_real:
-        return replace(
-            curve,
-            counts=counts,
-            errors=errors,
-            squares=errors.diff(prepend=errors[:1] * 0).square().cumsum(0),
-        )
-    return replace(curve, counts=counts, errors=(errors - 1e-6).ceil())
+    return replace(curve, counts=counts, errors=(curve.risks * counts - 1e-6).ceil())
+
+
+def _needed(risk: float, chance: float) -> float:
+    """The fewest decisions that can pass, if none is wrong."""
+    return math.ceil(math.log(chance) / math.log1p(-risk)) if risk else math.inf
+
+
+def _group_ends(counts: list[float]) -> list[int]:
+    """The thresholds to keep, so that each adds at least `_FEWEST_TOGETHER` decisions to the one before."""
+    ends, previous = [], 0.0
+    for n, count in enumerate(counts):
+        if previous + _FEWEST_TOGETHER <= count <= counts[-1] - _FEWEST_TOGETHER:
+            ends.append(n)
+            previous = count
+    return [*ends, len(counts) - 1]
+
+
+def _blurred(residuals: Tensor, counts: Tensor) -> Tensor:
+    """Rounded up, and sorted within the group that each threshold adds."""
+    mantissa, exponent = residuals.frexp()
+    rounded = ((mantissa * 2**_ERROR_BITS).ceil() / 2**_ERROR_BITS) * exponent.double().exp2()
+    return torch.cat([group.sort().values for group in rounded.tensor_split(counts[:-1].long())])
 
 
 def thinned(size: int, most: int) -> Tensor:
@@ -161,16 +194,6 @@ def _binomial_cdf(errors: Tensor, counts: Tensor, risk: float) -> Tensor:
     return ((last + n * math.log1p(-risk)).exp() * (1 + others)).where(e < risk * n, 1)
 
 
-def _gamma_cdf(errors: Tensor, squares: Tensor, counts: Tensor, risk: float) -> Tensor:
-    """Likewise for squared errors, whose sum is taken to be gamma, with at most a Gaussian's shape.
-
-    A sample that has missed the tail has both a small mean and a small spread, so the shape is halved.
-    """
-    spread = (squares - errors.square() / counts).clamp_min(0)
-    shape = torch.minimum(counts / 2, (errors.square() / spread).nan_to_num(math.inf)) / 2
-    return torch.special.gammainc(shape, shape * errors / (counts * risk)).nan_to_num(1)
-
-
 def sweep(confidence: Tensor, loss: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Thresholds, risks and coverages, in float64 on the CPU. No threshold can split a tie, so none does."""
     if confidence.shape != loss.shape or not loss.numel():
@@ -187,9 +210,13 @@ def sweep(confidence: Tensor, loss: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def within(risks: Tensor, risk: float) -> Tensor:
+    _check_risk(risk)
+    return risks <= risk
+
+
+def _check_risk(risk: float) -> None:
     if not risk >= 0:
         raise ValueError(f"risk must be at least 0, got {risk}")
-    return risks <= risk
 
 
 # So that an exported program can return it.
