@@ -1,9 +1,11 @@
 """The promises of `abstain`, `interval` and `prediction_set`, after the whole of `calibrate`."""
 
 import copy
+import dataclasses
 
 import numpy as np
 import pytest
+import scipy.stats
 import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
@@ -266,3 +268,15 @@ def test_rows_that_single_examples_do_not_explain(select, examples):
     ]
     found = MeanNetwork(Tokens(select).eval(), **CLASSES).calibrate(batches).calibration
     assert found.risks.counts[-1] == examples
+
+
+def test_a_noise_for_each_output_does_not_spoil_the_bound():
+    """All outputs miss just too often, and the luckiest of them looks the most confident."""
+    tolerance, x, passed = scipy.stats.norm.isf(0.1001 / 2), torch.zeros(1000, 4), 0
+    found = MeanNetwork(nn.Identity(), likelihood="regression").calibrate([(x, torch.randn(1000, 4))])
+    for _ in range(600):  # As `calibrate` would, but without its search for what is known in closed form.
+        squares, output = torch.randn(1000, 4).square(), torch.randint(4, (1000,))
+        curve = uq.RiskCurve.fit(-squares.mean(0)[output], squares[range(1000), output], is_real=True)
+        curve = dataclasses.replace(curve, chance_factor=found.calibration.risks.chance_factor)
+        passed += curve.threshold(0.1, tolerance=tolerance) < torch.inf
+    assert passed <= 60

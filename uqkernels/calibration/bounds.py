@@ -23,11 +23,13 @@ def bounds(
     optimism: tuple[Tensor, Tensor],
     likelihood: Likelihood,
     data: Data,
+    noises: int,
 ) -> tuple[float, RiskCurve, Quantiles]:
     """The mean NLL, and what `abstain`, `interval` and `prediction_set` read.
 
     Args:
         optimism: as `Search.optimism` gives it.
+        noises: how many noise variances were fitted.
     """
     own = []
     for predictive, (_, targets, is_seen) in batches:
@@ -45,6 +47,10 @@ def bounds(
     independent = _one_per_example(example, confidence, ~is_seen)
     risks = RiskCurve.fit(confidence, loss, independent=independent, is_real=not likelihood.has_logits)
     risks = replace(risks, thresholds=_below_rounding(risks.thresholds))
+    if noises > 1:
+        # An output whose held-out errors were small by luck gets a small noise, and so is answered first.
+        # That flatters a test by up to half a standard error, which half the chance of error makes up for.
+        risks = replace(risks, chance_factor=0.5)
 
     searched, factors = optimism
     ordered, order = number.sort()

@@ -84,7 +84,7 @@ def calibrate(pipeline: Pipeline, model: nn.Module, data: Data, layer_steps: int
     shown = tqdm(batches, "score", held_out.batches, leave=False, disable=True if data.rank else None)
     with without_autocast(torch.device("cpu")):
         optimism, gain = search.optimism(), plain.mean_nll(0 * alone) - plain.mean_nll(alone)
-    nll, risks, quantiles = bounds(shown, optimism, likelihood, data)
+    nll, risks, quantiles = bounds(shown, optimism, likelihood, data, columns)
     tempered = found.plain_nll - gain if likelihood.has_logits else math.nan
     return replace(
         pipeline,

@@ -32,7 +32,7 @@ NEEDS_TOLERANCE = (
 
 @dataclass(frozen=True, eq=False)
 class RiskCurve:
-    """Measured on held-out data. The tensors are in float64, and all but `residuals` are [M].
+    """Measured on held-out data. The tensors are in float64, and [M] for M thresholds.
 
     Attributes:
         thresholds: confidences, from the highest down.
@@ -40,8 +40,9 @@ class RiskCurve:
         counts: how many independent decisions are among those. An example gives at most one.
         errors: for classes and labels, how many of them are wrong.
         squares: held by the curves of real targets in files of format 2. Nothing reads it.
-        residuals: for real targets, the absolute errors of the independent decisions, rounded up. The first
-            `counts[m]` of them are those that threshold m keeps.
+        residuals: [N], for real targets: the absolute errors of the independent decisions, rounded up. The
+            first `counts[m]` of them are those that threshold m keeps.
+        chance_factor: multiplies the chance of a false rejection that the tests may spend. None means 1.
     """
 
     thresholds: Tensor
@@ -50,6 +51,7 @@ class RiskCurve:
     errors: Tensor | None = None
     squares: Tensor | None = None
     residuals: Tensor | None = None
+    chance_factor: float | None = None
 
     @classmethod
     def fit(
@@ -94,7 +96,8 @@ class RiskCurve:
         counts, errors = self._counts_and_errors(key[2])
         if risk >= 1:
             return float(self.thresholds[-1])
-        if (have := int(counts[-1])) < (needed := _needed(risk, 1 - confidence)):
+        chance = (1 - confidence) * float(self.chance_factor or 1)
+        if (have := int(counts[-1])) < (needed := _needed(risk, chance)):
             warnings.warn(
                 f"a risk of {risk:g} with confidence {confidence:g} takes at least {needed:,.0f} independent "
                 f"held-out examples, and the calibration had {have:,}. Every decision is withheld. One "
@@ -102,7 +105,7 @@ class RiskCurve:
                 stacklevel=3,
             )
             return math.inf
-        found = self._found[key] = self._lowest(counts, errors, risk, 1 - confidence)
+        found = self._found[key] = self._lowest(counts, errors, risk, chance)
         return found
 
     @cached_property
