@@ -1,5 +1,6 @@
 """A model that ends in probabilities gets the answer for its logits."""
 
+import dataclasses
 import pickle
 
 import pytest
@@ -69,6 +70,7 @@ ENDINGS = {
     "expit": ("multilabel", torch.special.expit, same),
     "spelled out": ("multilabel", lambda x: 1 / (1 + torch.exp(-x)), same),
     "tanh": ("multilabel", lambda x: 0.5 * (1 + (x / 2).tanh()), same),
+    "tanh, not halved": ("multilabel", lambda x: (x.tanh() + 1) / 2, lambda x: 2 * x),
     "logsigmoid": ("multilabel", F.logsigmoid, same),
     "complement": ("multilabel", lambda x: 1 - x.sigmoid(), torch.neg),
     "clamped in place": ("multilabel", lambda x: x.sigmoid().clamp_(1e-6, 1 - 1e-6), same),
@@ -153,21 +155,139 @@ def test_logits_that_lie_between_0_and_1_stay_logits(likelihood, end):
     assert_close(uq.baselines.MeanNetwork(model, likelihood=likelihood)(x).mean, model(x))
 
 
-@pytest.mark.parametrize(
-    ("likelihood", "end"),
-    [
-        ("classification", lambda x: (x.softmax(1) + (2 * x).roll(1, 1).softmax(1)) / 2),
-        ("classification", lambda x: torch.stack([1 - x[:, 0].sigmoid(), x[:, 0].sigmoid()], 1)),
-        ("multilabel", lambda x: x.sigmoid().view(-1, 2, 2).mean(2)),
-        ("multilabel", lambda x: x.softmax(1)[:, 1]),
-        ("multilabel", lambda x: (x[:, :].sigmoid_(), x)[1]),
-        ("classification", lambda x: F.normalize(1 + x.relu(), p=1)),
-    ],
-)
-def test_probabilities_without_logits_get_their_logarithm(likelihood, end):
+GROUP = torch.tensor([0, 1, 1, 2])
+GROUPS, WEIGHTS = F.one_hot(GROUP).float(), torch.tensor([0.3, 0.7])
+
+
+def summed_by_column(x):
+    out, probs = torch.zeros(len(x), 3), x.softmax(1)
+    for fine, coarse in enumerate(GROUP.tolist()):
+        out[:, coarse] += probs[:, fine]
+    return out
+
+
+def added_in_place(x):
+    out = torch.zeros(len(x), 3)
+    out.index_add_(1, GROUP, x.softmax(1))
+    return out
+
+
+def ordinal(x):
+    below = (torch.tensor([-1.0, 0, 2]) - x[:, :1]).sigmoid()
+    return F.pad(below, (0, 1), value=1) - F.pad(below, (1, 0))
+
+
+def heads(x):
+    return x.view(-1, 2, 2)
+
+
+DISTRIBUTIONS = {
+    "mixture": lambda x: (x.softmax(1) + (2 * x).roll(1, 1).softmax(1)) / 2,
+    "gated mixture": lambda x: (heads(x).softmax(2) * x[:, :2, None].softmax(1)).sum(1),
+    "weighted heads": lambda x: torch.einsum("bkc,k->bc", heads(x).softmax(2), WEIGHTS),
+    "yes and no": lambda x: torch.stack([1 - x[:, 0].sigmoid(), x[:, 0].sigmoid()], 1),
+    "groups": lambda x: x.softmax(1) @ GROUPS,
+    "groups, twice": lambda x: F.linear(x.softmax(1), GROUPS.T, torch.zeros(3)) @ GROUPS[:3, :2],
+    "groups in float64": lambda x: x.softmax(1, dtype=torch.float64) @ GROUPS.double(),
+    "index_add": lambda x: x.new_zeros(len(x), 3).index_add(1, GROUP, x.softmax(1)),
+    "index_add_": added_in_place,
+    "columns": summed_by_column,
+    "normalized": lambda x: F.normalize(1 + x.relu(), p=1),
+    "evidence": lambda x: F.softplus(x) / (F.softplus(x).sum(1, keepdim=True) + 1e-8),
+    "ordinal": ordinal,
+}
+LABELS = {
+    "averaged": lambda x: heads(x).sigmoid().mean(2),
+    "weighted": lambda x: heads(x).sigmoid() @ WEIGHTS,
+    "one class": lambda x: x.softmax(1)[:, 1],
+    "one class, pooled": lambda x: heads(x).repeat(1, 99, 1).softmax(2).mean(1)[:, 1],
+    "through a view": lambda x: (x[:, :].sigmoid_(), x)[1],
+    "overlapping groups": lambda x: x.softmax(1) @ torch.ones(4, 3).triu(-1),
+    "erf": lambda x: (1 + (x / 2**0.5).erf()) / 2,
+    "ndtr": torch.special.ndtr,
+    "cdf": torch.distributions.Normal(0.0, 50.0, validate_args=False).cdf,
+    "hardsigmoid": F.hardsigmoid,
+    "guessing": lambda x: 0.25 + 0.75 * x.sigmoid(),
+    "cloglog": lambda x: 1 - (-x.exp()).exp(),
+}
+WITHOUT_LOGITS = {name: ("classification", end) for name, end in DISTRIBUTIONS.items()}
+WITHOUT_LOGITS |= {name: ("multilabel", end) for name, end in LABELS.items()}
+
+
+@pytest.mark.parametrize("name", WITHOUT_LOGITS)
+def test_probabilities_without_logits_are_read_as_probabilities(name):
+    likelihood, end = WITHOUT_LOGITS[name]
     model, x = Ended(body(5), end), torch.randn(5, 3)
-    prediction = uq.Predictor(model, uq.DiagonalPosterior.relative(model, 1e-4), likelihood=likelihood)(x)
-    assert_close(prediction.probs(), model(x), rtol=0, atol=1e-4)
+    posterior, want = uq.DiagonalPosterior.relative(model, 1e-5), model(x).detach()
+    for each in model, Ended(model.body, lambda x: end(x).log()):
+        for method in "auto", "tangents", "mc":
+            predictor = uq.Predictor(each, posterior, method, likelihood=likelihood)
+            for size in 1, 5:
+                assert_close(predictor(x[:size]).probs(), want[:size], rtol=0, atol=1e-4)
+        assert_close(uq.baselines.MeanNetwork(each, likelihood=likelihood)(x).probs(), want)
+
+
+@pytest.mark.parametrize(("name", "logits"), [("groups", torch.log), ("ndtr", torch.logit)])
+def test_the_fits_of_probabilities_without_logits(name, logits):
+    (likelihood, end), shared = WITHOUT_LOGITS[name], body(2)
+    ended = Ended(shared, end)
+    bare = Ended(shared, lambda x: logits(end(x)))
+    x, y = data(bare, likelihood)
+    for each in fit, uq.DiagonalPosterior.fit_laplace:
+        assert_same(*(uq.Predictor(m, each(m, [(x, y)], likelihood=likelihood))(x) for m in (ended, bare)))
+
+
+def test_masks_and_labels_among_the_inputs_keep_their_values():
+    class Matching(nn.Linear):
+        def forward(self, x, support, labels):
+            return (super().forward(x) @ super().forward(support).T).softmax(1) @ labels
+
+    inputs, model = (torch.randn(5, 3), torch.randn(4, 3), GROUPS), Matching(3, 3).eval()
+    assert_close(
+        uq.baselines.MeanNetwork(model, likelihood="classification")(*inputs).probs(), model(*inputs)
+    )
+
+
+def test_an_ending_after_a_table_of_parameters():
+    class Factorized(nn.Linear):
+        def forward(self, pairs):
+            return (self.weight[pairs[:, 0]] * self.weight[pairs[:, 1]]).sum(1).sigmoid()
+
+    model, pairs = Factorized(3, 6).eval(), torch.randint(6, (5, 2))
+    for method in "adjoint", "mc":
+        posterior = uq.DiagonalPosterior.relative(model, 1e-5)
+        prediction = uq.Predictor(model, posterior, method, likelihood="multilabel")(pairs)
+        assert_close(prediction.probs(), model(pairs), rtol=0, atol=1e-4)
+
+
+def test_a_layer_after_sigmoid_units_gives_logits():
+    model, x = nn.Sequential(nn.Linear(3, 4), nn.Sigmoid(), nn.Linear(4, 1, bias=False)), torch.randn(5, 3)
+    nn.init.constant_(model[2].weight, 0.2)
+    prediction = uq.baselines.MeanNetwork(model.eval(), likelihood="multilabel")(x)
+    assert_close(prediction.probs(), model(x).sigmoid())
+
+
+@pytest.mark.parametrize(
+    "end", [lambda x: 0.5 + 0.3 * x.tanh(), lambda x: torch.from_numpy(x.sigmoid().detach().numpy())]
+)
+def test_what_cannot_be_known_is_refused_until_it_is_named(end):
+    model, x = Ended(body(), end), torch.randn(5, 3)
+    with pytest.raises(ValueError, match="do not show what they are"):
+        uq.baselines.MeanNetwork(model, likelihood="multilabel")(x).probs()
+    named = uq.baselines.MeanNetwork(model, likelihood="multilabel", output=torch.logit)
+    assert_close(named(x).probs(), model(x))
+
+
+def test_export_does_not_guess_at_values_that_it_cannot_see():
+    class Grouped(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).softmax(1) @ self.groups
+
+    model, x = Grouped(3, 4).eval(), torch.randn(5, 3)
+    model.register_buffer("groups", GROUPS)
+    posterior = uq.DiagonalPosterior.relative(model, 0.1)
+    with pytest.raises(ValueError, match="Call the Predictor once"):
+        torch.export.export(uq.Predictor(model, posterior, "moments", likelihood="classification"), (x,))
 
 
 def test_an_average_over_separate_heads():
@@ -233,11 +353,42 @@ def test_an_exported_program_describes_the_logits(name):
     assert_same(program.module()(x[:3]), bare(x[:3]))
 
 
-def test_a_calibration_of_format_1_keeps_its_reading_and_says_so(tmp_path):
-    model, options = Ended(body(5), nn.Softmax(1)), {"likelihood": "classification"}
+def test_moments_names_the_probabilities_that_it_cannot_read():
+    model = Ended(body(), DISTRIBUTIONS["groups"])
+    predictor = uq.Predictor(
+        model, uq.DiagonalPosterior.relative(model, 0.1), "moments", likelihood="classification"
+    )
+    with pytest.raises(uq.UnsupportedOpError, match="probabilities that have no logits"):
+        predictor(torch.randn(5, 3))
+
+
+@pytest.mark.parametrize(("name", "was_misread"), [("groups", True), ("mixture", False)])
+def test_a_posterior_of_format_2_serves_unless_its_fit_misread_the_output(name, was_misread):
+    model = Ended(body(), DISTRIBUTIONS[name])
+    x, y = data(model, "classification")
+    posterior = fit(model, [(x, y)], likelihood="classification")
+    want, facts = uq.Predictor(model, posterior)(x).probs(), posterior.origin.readout
+    posterior.origin = dataclasses.replace(posterior.origin, readout=facts._replace(knows_mixtures=False))
+    if was_misread:
+        with pytest.raises(ValueError, match="Fit it again"):
+            uq.Predictor(model, posterior)(x).probs()
+    else:
+        assert_close(uq.Predictor(model, posterior)(x).probs(), want)
+
+
+@pytest.mark.parametrize(
+    ("end", "lacking"),
+    [
+        (nn.Softmax(1), ("class_dim", "knows_mixtures")),
+        (lambda x: x.softmax(1) @ torch.eye(4), "knows_mixtures"),
+    ],
+    ids=["format 1", "format 2"],
+)
+def test_an_old_calibration_keeps_its_reading_and_says_so(end, lacking, tmp_path):
+    model, options = Ended(body(5), end), {"likelihood": "classification"}
     x, y = data(model.body, "classification")
     fresh = uq.baselines.TemperatureScaling(model, **options).calibrate([(x, y)])
-    state = {key: x for key, x in fresh.state_dict().items() if not key.endswith("class_dim")}
+    state = {key: x for key, x in fresh.state_dict().items() if not key.endswith(lacking)}
     old = uq.baselines.TemperatureScaling(model, **options)
     old.load_state_dict(state)
     old.save(tmp_path / "file")

@@ -1,9 +1,12 @@
-"""Whether an output is probabilities, and of which logits. Steps are judged by what they make of probes."""
+"""Whether an output is probabilities, and of which logits.
 
-import contextlib
+An output is probabilities if it lies from 0 to 1 whatever the model's last layers give. Logits that only
+happen to lie there do not. So the steps after those layers are judged by what they make of random numbers.
+"""
+
 import itertools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,17 +14,36 @@ from torch import Tensor
 
 from uqkernels._core.precision import widened
 from uqkernels._core.torch_internals import is_fake
-from uqkernels.tracing.tape import Link, Step, value_of
+from uqkernels._core.trees import find
+from uqkernels.tracing import probes
+from uqkernels.tracing.errors import UnsupportedOpError
+from uqkernels.tracing.tape import PRODUCTS, Link, Step, value_of
 from uqkernels.tracing.traced import Deferred
 
 _TOLERANCE = 2e-4
-# A clamp after the ending may reach this far in from 0 and from 1.
+# A clamp after a softmax or a sigmoid may reach this far in from 0 and from 1.
 _CLAMP = 0.05
+# A label's probability can come at least this near to 0 or to 1.
+_NEAR = 0.15
+# What a step raises if it cannot run on a probe.
+_CANNOT_RUN = (RuntimeError, TypeError, IndexError, ValueError)
 
+_REMEDY = (
+    "If they are probabilities, pass their logits with output=. If they are logits, say so with "
+    "output=lambda y: y.softmax(-1), or y.sigmoid() for labels: that ending is left off again."
+)
 _NO_DISTRIBUTION = (
-    'the output is probabilities that do not sum to 1, as after a sigmoid, but likelihood="classification" '
-    'needs logits or one distribution. For independent labels use likelihood="multilabel". Otherwise give '
-    "the logits, or normalize the probabilities, with output=."
+    'the outputs always lie from 0 to 1 but do not sum to 1, as after a sigmoid, and "classification" '
+    f'needs logits or one distribution. For independent labels use likelihood="multilabel". {_REMEDY}'
+)
+_UNKNOWN = f"the outputs lie from 0 to 1, and the model's last steps do not show what they are. {_REMEDY}"
+_NO_RULE = (
+    "the output is probabilities that have no logits inside the model, such as a mixture or a probit, and "
+    'this method cannot take their logarithm. Use method="auto".'
+)
+_NEEDS_VALUES = (
+    "whether the output is logits or probabilities depends on the values of a tensor in the model's last "
+    "steps, which are unknown while it is compiled or exported. Call the Predictor once before that."
 )
 
 
@@ -29,14 +51,16 @@ class Ending(NamedTuple):
     """How to get logits from a chain that ends in probabilities.
 
     Attributes:
-        start: the link that holds the logits times `sign`. With None there are none, so a logarithm is taken.
+        start: the link that holds the logits over `scale`. With None, they are computed from the output.
         dim: the dimension that sums to 1, or None for independent labels.
+        is_log: whether the output is the logarithm of the probabilities.
         objection: why the output cannot be read at all.
     """
 
     start: int | None = None
-    sign: int = 1
+    scale: int = 1
     dim: int | None = None
+    is_log: bool = False
     objection: str | None = None
 
     def logits(self, chain: Sequence[Link], output: Tensor) -> Tensor:
@@ -46,14 +70,25 @@ class Ending(NamedTuple):
         if self.objection:
             return output
         if self.start is None:
-            output = widened(output)
-            limits = torch.finfo(output.dtype)
-            return output.logit(limits.eps) if self.dim is None else (output + limits.tiny**0.5).log()
+            try:
+                return self._inverted(widened(output))
+            except UnsupportedOpError as refusal:
+                raise UnsupportedOpError(_NO_RULE) from refusal
         logits = chain[self.start].value
         assert logits is not None
         for link in chain[self.start + 1 :]:
             logits = link.step.moved(logits) if link.step.is_move else logits
-        return logits if self.sign == 1 else -logits
+        return logits if self.scale == 1 else self.scale * logits
+
+    def _inverted(self, output: Tensor) -> Tensor:
+        """The logarithm of a distribution, or the log-odds of labels. Both stay finite at 0 and at 1."""
+        limits = torch.finfo(output.dtype)
+        if self.dim is not None:
+            return (output + limits.tiny**0.5).log()
+        if not self.is_log:
+            return output.logit(limits.eps)
+        log_yes = output.clamp(math.log(limits.tiny), -(limits.tiny**0.5))
+        return log_yes - (-log_yes.expm1()).log()
 
 
 def spelling(chain: Sequence[Link]) -> Hashable:
@@ -66,107 +101,166 @@ def spelling(chain: Sequence[Link]) -> Hashable:
     return tuple((x.step.func, len(x.step.shape), x.is_intact, numbers(x.step)) for x in chain)
 
 
-def may_be_probabilities(chain: Sequence[Link], output: Tensor) -> bool:
-    """Or their logarithms. This spares most models the probes."""
-    if not chain[0].step.parents and all(x.step.is_move for x in chain[1:]):
-        return False
-    values = value_of(output)
-    is_unknown = chain[-1].step.error or isinstance(getattr(output, "value", None), Deferred)
-    if is_unknown or is_fake(values) or values.is_meta or not values.numel():
-        return True
-    low, high = map(float, values.detach().aminmax())
-    return not (high > 1.01 or (high > 0.01 and low < -0.01))
-
-
-def find_ending(chain: Sequence[Link], is_softmax: bool) -> Ending | None:
+def find_ending(chain: Sequence[Link], output: Tensor, is_softmax: bool) -> Ending | None:
     """The earliest logits of a softmax or else of a sigmoid. None if the output is no probabilities."""
-    steps = _ancestors(chain[-1].step)
+    last, values = chain[-1].step, _values(output, chain[-1].step)
+    # Most outputs show at once that they are neither probabilities nor their logarithms.
+    if values is not None and not (_lies_in(values, -0.01, 1.01) or _lies_in(values, -math.inf, 0.01)):
+        return None
+    if not all(last.shape):
+        return None
     with torch.random.fork_rng([]), torch.autocast("cpu", enabled=False), torch.no_grad():
         torch.default_generator.manual_seed(0)
         for start, link in enumerate(chain[:-1]):
-            if link.is_intact and (ending := _from_logits(chain, start, steps, is_softmax)):
+            if link.is_intact and (ending := _from_logits(chain, start, is_softmax)):
                 return ending
-        with contextlib.suppress(RuntimeError, TypeError, IndexError):  # A step that cannot run on a probe.
-            return _without_logits(steps, is_softmax)
-    return None
+        if last.func is None and last.value is None:  # Native code made it.
+            return _by_values(values, is_softmax)
+        try:
+            _follow_mixtures(last)
+            ending = _by_construction(last, is_softmax)
+            needs_values = (ending is None or ending.objection) and _depends_on_fakes(last)
+        except _CANNOT_RUN:
+            return _by_values(values, is_softmax)
+    if needs_values:
+        raise ValueError(_NEEDS_VALUES)
+    return ending
 
 
-def _from_logits(chain: Sequence[Link], start: int, steps: list[Step], is_softmax: bool) -> Ending | None:
-    first, shape = chain[start].step, chain[-1].step.shape
-    links = [x.step for x in chain[start:]]
+def was_found_by_format_2(ending: Ending, last: Step) -> bool:
+    """Whether the release that wrote format 2 knew this ending. It took the others for logits."""
+    if ending.start is not None:
+        return abs(ending.scale) == 1
+    steps = probes.ancestors(last)
+    has_mixing_matrix = any(x.func in PRODUCTS and x.parents and find(Tensor, x.arguments) for x in steps)
+    is_squashed = any(word in x.name for x in steps for word in ("softmax", "sigmoid", "exp"))
+    return not (ending.is_log or has_mixing_matrix) and (ending.dim is not None or is_squashed)
+
+
+def _values(output: Tensor, step: Step) -> Tensor | None:
+    """The output's values, unless they are unknown."""
+    values = value_of(output)
+    is_unknown = step.error or isinstance(getattr(output, "value", None), Deferred)
+    return None if is_unknown or is_fake(values) or values.is_meta else values.detach()
+
+
+def _from_logits(chain: Sequence[Link], start: int, is_softmax: bool) -> Ending | None:
+    """The ending, if the output is a softmax or a sigmoid of the link `start`."""
+    first, last = chain[start].step, chain[-1].step
+    links, steps = [x.step for x in chain[start:]], probes.ancestors(last)
     if any(not b.is_move and a.shape != b.shape for a, b in itertools.pairwise(links)):
         return None
-    dims = _dims(shape) if is_softmax else [None]
-    readings = itertools.product((False, True), (1, -1), dims)
-    endings = [(Ending(start, sign, dim), is_log) for is_log, sign, dim in readings]
-    for _ in range(math.ceil(16 / max(math.prod(shape), 1))):
-        probes = {first: 3 * torch.randn(first.shape)}
+    dims = probes.class_dims(last.shape) if is_softmax else [None]
+    # A scale of 2 is that of (tanh(z) + 1) / 2.
+    readings = itertools.product((1, -1, 2, -2), dims, (False, True))
+    endings = [Ending(start, *reading) for reading in readings]
+    for _ in range(math.ceil(16 / math.prod(last.shape))):
+        logits = 3 * torch.randn(first.shape, dtype=torch.float32)
         try:
-            output = _replayed(steps, probes)
-        except (RuntimeError, TypeError, IndexError):
+            output = probes.replayed(steps, {first: logits})
+        except _CANNOT_RUN:
             return None
         if output is None:
             return None
-        logits = probes[first]
         for step in links[1:]:
             logits = step.on_probes({step.parents[0]: logits}) if step.is_move else logits
-        endings = [
-            (x, is_log) for x, is_log in endings if _agrees(output.exp() if is_log else output, logits, x)
-        ]
+        endings = [x for x in endings if _agrees(output, logits, x)]
         if not endings:
             return None
-    return endings[0][0]
+    return endings[0]
 
 
-def _agrees(probs: Tensor, logits: Tensor, ending: Ending) -> bool:
-    if not probs.numel():
-        return False
-    logits = ending.sign * logits
+def _agrees(output: Tensor, logits: Tensor, ending: Ending) -> bool:
+    probs, logits = output.exp() if ending.is_log else output, ending.scale * logits
     expected = logits.sigmoid() if ending.dim is None else logits.softmax(ending.dim)
     low, high = min(float(probs.min()), _CLAMP), max(float(probs.max()), 1 - _CLAMP)
-    return torch.allclose(probs.float(), expected.clamp(low, high).float(), _TOLERANCE, _TOLERANCE)
+    return torch.allclose(probs, expected.clamp(low, high), _TOLERANCE, _TOLERANCE)
 
 
-def _without_logits(steps: list[Step], is_softmax: bool) -> Ending | None:
-    """Probabilities stay probabilities whatever the layers give, and logits that lie in [0, 1] do not."""
-    starts = [x for x in steps if x.func is None or not x.parents]
-    outputs = [
-        _replayed(steps, {x: shift + spread * torch.randn(x.shape) for x in starts})
-        for shift, spread in ((0, 8), (-12, 1), (12, 1))
-    ]
-    probs = torch.stack([x for x in outputs if x is not None]).float()
-    low, high = map(float, probs.aminmax())
-    if not -_TOLERANCE <= low <= high <= 1 + _TOLERANCE:
+def _by_construction(last: Step, is_softmax: bool) -> Ending | None:
+    """The ending of probabilities that have no logits, such as a mixture or a probit."""
+    if not last.parents:
         return None
-    for dim in _dims(steps[-1].shape) if is_softmax else ():
-        if ((probs.sum(dim) - 1).abs() < 0.01).all():
-            return Ending(dim=dim)
-    is_squashed = any(word in step.name for step in steps for word in ("softmax", "sigmoid", "exp"))
-    if not is_squashed or (low > _CLAMP and high - low < 0.5):
+    if bounds := _bounds(probes.extremes(last)):
+        if is_softmax:
+            dim = probes.summing_dim(last)
+            return Ending(objection=_NO_DISTRIBUTION) if dim is None else Ending(dim=dim)
+        return Ending() if bounds[0] < _NEAR or bounds[1] > 1 - _NEAR else Ending(objection=_UNKNOWN)
+    if is_softmax:  # The logarithms of a distribution serve as its logits.
         return None
-    return Ending(objection=_NO_DISTRIBUTION if is_softmax else None)
+    # Minus a distance is never positive either, but it does not level off at 0.
+    bounds = _bounds(x.exp() for x in probes.extremes(last))
+    return Ending(is_log=True) if bounds and bounds[1] > 1 - _NEAR else None
 
 
-def _replayed(steps: list[Step], probes: dict[Step, Tensor]) -> Tensor | None:
-    """The last of the `steps`, or None if it needs more than the `probes`."""
-    probes = dict(probes)
-    for step in steps:
-        if step not in probes and step.parents and all(x in probes for x in step.parents):
-            probes[step] = step.on_probes(probes)
-    return probes.get(steps[-1])
+def _by_values(values: Tensor | None, is_softmax: bool) -> Ending | None:
+    """For steps that cannot be probed: an output that looks like probabilities is not taken for logits."""
+    if values is None or not _lies_in(values, 0, 1):
+        return None
+    is_distribution = any(probes.sums_to_one(values, dim) for dim in probes.class_dims(values.shape))
+    return Ending(objection=_UNKNOWN) if is_distribution or not is_softmax else None
 
 
-def _ancestors(last: Step) -> list[Step]:
-    """With `last`, in the order in which they ran."""
-    seen, waiting = {last}, [last]
-    while waiting:
-        step = waiting.pop()
-        new = set(step.parents) - seen if step.func else set()
-        seen |= new
-        waiting += new
-    return sorted(seen, key=lambda x: x.order)
+def _follow_mixtures(last: Step) -> None:
+    """Gives parents to each product before `last` that only sums or averages probabilities.
+
+    The tape takes every product with a fixed matrix for a layer, also `softmax(z) @ groups`.
+    """
+    for step in probes.ancestors(last):
+        if step.parents or step.func not in PRODUCTS:
+            continue
+        operands, weights = find(Step, step.arguments), find(Tensor, step.arguments)
+        if not operands or not weights or any(map(_is_learned, weights)):
+            continue
+        for operand in operands:
+            _follow_mixtures(operand)
+        if all(_bounds(probes.extremes(x)) for x in operands):
+            step.parents = operands
+            if _is_mixture(step):
+                continue
+        step.parents = []
+        step.forget_operands()
 
 
-def _dims(shape: tuple[int, ...]) -> list[int | None]:
-    """Those that could hold classes, from the last. The first of several holds the examples."""
-    return [dim for dim in range(-1, -max(len(shape), 2), -1) if shape and shape[dim] > 1]
+def _is_learned(weight: Tensor) -> bool:
+    """Whether its least element is a negative fraction. No sum, average or difference has one."""
+    weight = value_of(weight)
+    if is_fake(weight) or weight.layout is not torch.strided:
+        return False
+    least = float(weight.min())
+    return least < 0 and not least.is_integer()
+
+
+def _is_mixture(product: Step) -> bool:
+    """For a product of values from 0 to 1. A layer after sigmoid units is none, even with small weights."""
+    takes_distribution = any(probes.summing_dim(x) is not None for x in product.parents)
+    if fakes := _fake_constants(product):
+        return takes_distribution or len(fakes) == 1  # It may be one. A second tensor is a layer's bias.
+    bounds = _bounds(probes.extremes(product))
+    return bounds is not None and (takes_distribution or bounds[1] > 1 - _TOLERANCE)
+
+
+def _depends_on_fakes(last: Step) -> bool:
+    """Whether some step weighs probabilities by a tensor whose values are unknown."""
+    weighing = (x for x in probes.ancestors(last) if x.parents and not x.is_move and _fake_constants(x))
+    return any(all(_bounds(probes.extremes(x)) for x in step.parents) for step in weighing)
+
+
+def _fake_constants(step: Step) -> list[Tensor]:
+    constants = map(value_of, find(Tensor, step.arguments))
+    return [x for x in constants if is_fake(x) and x.is_floating_point()]
+
+
+def _bounds(outcomes: Iterable[Tensor]) -> tuple[float, float] | None:
+    """The least and the greatest element, if all lie from 0 to 1. A NaN shows nothing."""
+    low, high = 1.0, 0.0
+    for outcome in outcomes:
+        least, greatest = map(float, outcome.nan_to_num(0.5).aminmax())
+        if least < -_TOLERANCE or greatest > 1 + _TOLERANCE:
+            return None
+        low, high = min(low, least), max(high, greatest)
+    return low, high
+
+
+def _lies_in(values: Tensor, low: float, high: float) -> bool:
+    return not ((values < low) | (values > high)).any()

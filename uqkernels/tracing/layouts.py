@@ -14,7 +14,8 @@ def feature_dims(last: Step) -> tuple[int, ...]:
     path = [last]
     while path[-1].parents and path[-1].func not in PRODUCTS:
         # Where branches join, the largest gives the layout, and an input says nothing.
-        path.append(max(path[-1].parents, key=lambda x: (bool(x.func), math.prod(x.shape), x.order)))
+        parents = path[-1].parents[:1] if path[-1].is_move else path[-1].parents
+        path.append(max(parents, key=lambda x: (bool(x.func), math.prod(x.shape), x.order)))
     dims = _of_layer(path[-1])
     for before, step in zip(path[:0:-1], path[-2::-1], strict=True):
         dims = _followed(dims, before, step) if dims else ()
@@ -26,7 +27,7 @@ def _of_layer(step: Step) -> tuple[int, ...]:
         return ()
     if step.func in CONVOLUTIONS:
         return (-1 - int(step.name[-2]),)
-    is_taped = [x for x in step.arguments[0] if isinstance(x, bool)]
+    is_taped = [isinstance(x, Step) for x in step.arguments[0][:2]]
     if step.name == "einsum":
         return _of_einsum(step)
     is_weight_first = step.name in ("matmul", "__matmul__", "mm", "bmm") and is_taped == [False, True]
@@ -40,7 +41,7 @@ def _of_einsum(step: Step) -> tuple[int, ...]:
         return _every(step)
     terms, result = equation.replace(" ", "").split("->")
     operands = list(operands[0]) if isinstance(operands[0], (tuple, list)) else operands
-    taken = "".join(term for term, is_taped in zip(terms.split(","), operands, strict=True) if is_taped)
+    taken = "".join(term for term, x in zip(terms.split(","), operands, strict=True) if isinstance(x, Step))
     result = result.replace("...", "." * (len(step.shape) - len(result.replace("...", ""))))
     return tuple(i - len(result) for i, x in enumerate(result) if x != "." and x not in taken) or _every(step)
 

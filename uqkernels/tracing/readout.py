@@ -14,15 +14,24 @@ from uqkernels._core.torch_internals import without_modes
 from uqkernels._core.trees import find
 from uqkernels.likelihoods import LIKELIHOODS
 from uqkernels.tracing import signatures
-from uqkernels.tracing.endings import Ending, find_ending, may_be_probabilities, spelling
+from uqkernels.tracing.endings import Ending, find_ending, spelling, was_found_by_format_2
 from uqkernels.tracing.layouts import feature_dims
 from uqkernels.tracing.tape import Link, Tape
+from uqkernels.tracing.traced import Traced
 
 Output = Callable[[Any], Tensor] | None
 
 _OTHER_OUTPUT = (
     "the posterior was fitted to another output than this Predictor's, so its likelihood does not apply. "
     "Give the Predictor the same output= and class_dim= as the fit."
+)
+_MISREAD_FIT = (
+    "this posterior was fitted by a release that took the model's probabilities for logits, so its variances "
+    "are those of another likelihood. Fit it again."
+)
+_MISREAD_CALIBRATION = (
+    "this calibration is from a release that took the output for logits with the classes last, which it is "
+    "not. Its thresholds hold for that reading alone, so it is kept. Call calibrate again."
 )
 _AMBIGUOUS = (
     "neither the last layer nor the targets say which dimension of the output {} holds the classes. "
@@ -57,12 +66,13 @@ class Reading(NamedTuple):
 
 
 class Facts(NamedTuple):
-    """What a fit's readout knew, as JSON values. The last release recorded only `had_output`.
+    """What a fit's readout knew, as JSON values. Format 1 recorded only `had_output`.
 
     Attributes:
         class_dim: where the output had more than two dimensions.
         shapes, signature: what the fit's `output` made of a probe with those shapes.
         is_literal: whether the output was taken for logits with the classes last, whatever it was.
+        knows_mixtures: whether every kind of probabilities was told from logits, as it is from format 3 on.
     """
 
     had_output: bool | None = None
@@ -70,6 +80,7 @@ class Facts(NamedTuple):
     shapes: signatures.Shapes | None = None
     signature: dict[str, Any] | None = None
     is_literal: bool = False
+    knows_mixtures: bool = False
 
 
 class _Finding(NamedTuple):
@@ -91,6 +102,7 @@ class Readout:
         is_literal: takes the output for logits with the classes last, as an old calibration did.
         learned: the "class_dim" that targets have shown. For a fit, all of its `facts`.
         is_known: whether the output is known to be logits with the classes last, without a search.
+        knows_mixtures: False for a calibration of format 2, which took some probabilities for logits.
     """
 
     output: Output = None
@@ -100,6 +112,7 @@ class Readout:
     is_literal: bool = False
     learned: dict[str, Any] = field(default_factory=dict)
     is_known: bool = False
+    knows_mixtures: bool = True
     _findings: dict[Hashable, _Finding] = field(default_factory=dict, init=False)
     _endings: dict[Hashable, Ending | None] = field(default_factory=dict, init=False)
 
@@ -118,7 +131,7 @@ class Readout:
 
     def afresh(self) -> "Readout":
         """A readout that has learned nothing yet."""
-        return replace(self, learned={}, is_literal=False)
+        return replace(self, learned={}, is_literal=False, knows_mixtures=True)
 
     def agreed(self, gathered: Callable[[Any], list[Any]]) -> "Readout":
         """This one, with what the first rank that had a batch has learned."""
@@ -127,16 +140,25 @@ class Readout:
 
     def state(self) -> dict[str, Tensor]:
         """What is stored beside a calibration, which holds for one reading. Format 1 stored nothing."""
-        dim = torch.tensor(self.learned.get("class_dim", 0), device="cpu")
-        return {} if self.is_literal else {"class_dim": dim}
+        if self.is_literal:
+            return {}
+        state = {"class_dim": self.learned.get("class_dim", 0)}
+        if self.knows_mixtures:
+            state["knows_mixtures"] = True
+        return {name: torch.tensor(x, device="cpu") for name, x in state.items()}
 
     def restored(self, state: Mapping[str, Tensor]) -> "Readout":
         dim = int(state.get("class_dim", 0))
-        return replace(self, learned={"class_dim": dim} if dim else {}, is_literal="class_dim" not in state)
+        return replace(
+            self,
+            learned={"class_dim": dim} if dim else {},
+            is_literal="class_dim" not in state,
+            knows_mixtures="knows_mixtures" in state,
+        )
 
     def facts(self) -> Facts:
         """Of a fit's readout, once it has read a batch."""
-        return Facts(self.output is not None, **self.learned)
+        return Facts(self.output is not None, **self.learned, knows_mixtures=True)
 
     def read(
         self, run: Callable[[], Any], inputs: tuple, key: Hashable, targets: Tensor | None
@@ -150,8 +172,10 @@ class Readout:
             with Tape(find(Tensor, inputs), LIKELIHOODS[str(self.likelihood)].has_logits) as tape:
                 output = _selected(self.output, result := run())
             chain = tape.chain(output)
+            # If a plain tensor took uncertain values in place, only the trace knows what it holds.
+            current = output if isinstance(output, Traced) else output.detach()
             with without_modes():
-                ending = self._ending(chain, output, key)
+                ending = self._ending(chain, current, key)
                 if found is None:
                     found = self._find(chain, ending, result)
                     if all(chain[-1].step.shape):  # An empty output shows nothing.
@@ -171,7 +195,7 @@ class Readout:
             return None
         if (spelled := (key, spelling(chain))) in self._endings:
             return self._endings[spelled]
-        ending = find_ending(chain, family.couples_outputs) if may_be_probabilities(chain, output) else None
+        ending = find_ending(chain, output, family.couples_outputs)
         if ending:
             self._endings[spelled] = ending
         return ending
@@ -188,12 +212,13 @@ class Readout:
             dims = tuple(dim for dim in dims if family.may_lie_in(chain[-1].step.shape[dim]))
             found = _Finding(dims, False, ending is not None, ending and ending.objection)
 
-        if self.is_literal:
+        is_new = ending is not None and not was_found_by_format_2(ending, chain[-1].step)
+        if self.is_literal or (is_new and not self.knows_mixtures):
             if ending or (family.is_along_classes and found.dims and -1 not in found.dims):
-                _warn("calibration", "It is still read in that way. Call calibrate again.")
-            return _Finding((-1,), True)
-        if fit.is_literal and ending:
-            _warn("posterior", "Its variances are now applied to the logits. Fit it again.")
+                warnings.warn(_MISREAD_CALIBRATION, stacklevel=2)
+            return _Finding((-1,), True) if self.is_literal else _Finding()
+        if ending and (fit.is_literal or (is_new and fit.had_output is not None and not fit.knows_mixtures)):
+            found = found._replace(objection=_MISREAD_FIT)
         if self.class_dim is not None:
             named = self._named(rank) % rank - rank
             if found.is_certain and named != found.dims[0]:
@@ -301,11 +326,3 @@ def _selected(output: Output, result: Any) -> Tensor:
 def _has_spans(result: Any) -> bool:
     """A model that answers with a span makes two decisions, its start and its end, among the tokens."""
     return all(isinstance(getattr(result, name, None), Tensor) for name in ("start_logits", "end_logits"))
-
-
-def _warn(what: str, remedy: str) -> None:
-    warnings.warn(
-        f"this {what} is from a release that took the output for logits with the classes last, which it is "
-        f"not. {remedy}",
-        stacklevel=2,
-    )

@@ -1,8 +1,8 @@
 """A record of the torch calls that lead from a model's last products to its output."""
 
-import math
 import re
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -31,6 +31,8 @@ _KEEP_VALUES = VIEWS | COPIES | CASTS
 _QUERIES = frozenset(x for x in METADATA if not re.search("_like$|^new_", x.__name__))
 _BOUNDS = frozenset(spellings("clamp clamp_ clamp_min clamp_max clip max min maximum minimum"))
 _OPERATORS = frozenset(f"__{name}__" for name in ("setitem", "iadd", "isub", "imul", "itruediv", "ipow"))
+# So many of the latest layers keep their weights, which may be temporary copies and large.
+_RECENT_LAYERS = 16
 
 
 class Notes(Generic[_T]):
@@ -56,6 +58,7 @@ class Step:
         arguments: those of `func`, with a Step for each tensor that is on the tape.
         item: which of the tensors that `func` returns it is.
         error: an engine's refusal of this step or of one before it.
+        value: the tensor itself, if it is given and not computed: an input, or a constant that is written to.
     """
 
     shape: tuple[int, ...]
@@ -65,6 +68,7 @@ class Step:
     parents: list["Step"] = field(default_factory=list)
     item: int = 0
     error: UnsupportedOpError | None = None
+    value: Tensor | None = None
 
     @property
     def is_move(self) -> bool:
@@ -84,14 +88,17 @@ class Step:
         return self._run(*replace(Step, lambda _: x, (args, kwargs)))
 
     def on_probes(self, probes: dict["Step", Tensor]) -> Tensor:
-        """This step on the CPU, with `probes` for its parents. It makes no cast, and writes to none."""
+        """This step in float32 on the CPU, with `probes` for its parents. An in-place step writes to them."""
         if self.func in CASTS:
-            return probes[self.parents[0]]
-        arguments = replace(torch.SymInt, concrete, replace(Tensor, _stand_in, self.arguments))
+            return probes[self.parents[0]].clone()
+        arguments = replace(torch.SymInt, concrete, replace(Tensor, stand_in, self.arguments))
         args, kwargs = replace(Step, lambda x: probes.get(x, torch.empty(()).expand(x.shape)), arguments)
-        if _writes(self.name, kwargs):
-            args = (args[0].clone(), *args[1:])
-        return self._run(args, kwargs)
+        return stand_in(self._run(args, kwargs))
+
+    def forget_operands(self) -> None:
+        """Frees a layer's weights, which become None, and the steps before it."""
+        args = replace(Tensor, lambda _: None, self.arguments[0])
+        self.arguments = replace(Step, lambda x: Step(x.shape, x.order), args), {}
 
     def _run(self, args: tuple, kwargs: dict[str, Any]) -> Tensor:
         assert self.func is not None
@@ -132,13 +139,14 @@ class Tape(TorchFunctionMode):
     in a chain until that step turns out to be needed. `refusal` is the first of those.
     """
 
-    def __init__(self, inputs: Iterable[Any], keeps_chains: bool) -> None:
+    def __init__(self, inputs: Iterable[Tensor], keeps_chains: bool) -> None:
         super().__init__()
         self._notes, self._keeps_chains, self._order = Notes[_Note](), keeps_chains, 0
         self.refusal: UnsupportedOpError | None = None
-        for x in inputs:
-            if isinstance(x, Tensor) and x.is_floating_point():
-                self._start(x)
+        self._layers = deque[Step]()
+        # Integer and boolean inputs, and the tensors of those types that are made of them.
+        self._discrete = Notes[bool]()
+        self._note_inputs(inputs)
 
     def chain(self, output: Tensor) -> tuple[Link, ...]:
         """That of `output`, with itself at the end. This ends the tape."""
@@ -153,7 +161,14 @@ class Tape(TorchFunctionMode):
         tensors = find(Tensor, (args, kwargs))
         notes = {id(x): note for x in tensors if (note := self._note(x))}
         if not notes and func not in _LAYERS:
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+            if any(map(self._discrete.get, tensors)):  # Such as `table[ids]` or `mask.float()`.
+                self._note_inputs(find(Tensor, [result]))
+            return result
+        name = getattr(func, "__name__", "")
+        is_write = bool(args) and isinstance(args[0], Tensor) and _writes(name, kwargs)
+        if is_write and id(args[0]) not in notes and args[0].is_floating_point():
+            notes[id(args[0])] = self._start(args[0], args[0].clone())
         others = [x for x in tensors if id(x) not in notes]
         is_layer = func in _LAYERS and bool(others)
         if func in _KEEP_VALUES:
@@ -167,8 +182,7 @@ class Tape(TorchFunctionMode):
         if error and not is_chained:
             raise error
 
-        name = getattr(func, "__name__", "")
-        target = notes.get(id(args[0])) if args and _writes(name, kwargs) else None
+        target = notes.get(id(args[0])) if is_write else None
         is_chained &= not (target and "relu" in name)  # No ending has one, and it would cost a copy.
         chains = [(*note.chain, _link(note, x)) for note, x in taped] if is_chained else []
         if target and chains:
@@ -192,32 +206,46 @@ class Tape(TorchFunctionMode):
                 continue
             step = self._step(x)
             step.func, step.item, step.error = func, item, error
+            step.arguments = replace(Tensor, lambda x: _step_or(notes, x), (args, kwargs))
             if is_layer:
-                # Which operands were on the tape, and not weights.
-                step.arguments = replace(Tensor, lambda x: id(x) in notes, (args, {}))
+                self._note_layer(step)
             else:
-                step.arguments = replace(Tensor, lambda x: _step_or(notes, x), (args, kwargs))
                 step.parents = [note.step for note, _ in taped]
             chain = next((each for each in chains if each[-1].step.shape == step.shape), (*chains, ())[0])
             memory = target.memory if target else taped[0][0].memory if func in VIEWS else []
             memory += [step] if target else []
-            self._notes.set(x, _Note(step, chain, memory, len(memory)))
+            self._notes.set(x, note := _Note(step, chain, memory, len(memory)))
+            if target and isinstance(result, Tensor):  # An engine may return another object for the target.
+                self._notes.set(result, note)
         return result
 
     def _note(self, x: Tensor) -> _Note | None:
         note = self._notes.get(x)
         if note is None or note.writes == len(note.memory):
             return note
-        # It was written through another view, so only its layout is still known, unless that view was whole.
+        # It was written through another view. Its step is the old tensor, read after those writes.
         step = self._step(x)
-        step.parents, step.error = [note.step], self.refusal
-        if math.prod((last := note.memory[-1]).shape) == math.prod(step.shape):
-            step.func, step.arguments, step.parents = Tensor.reshape, ((last, step.shape), {}), [last]
+        step.func, step.arguments, step.error = Tensor.detach, ((note.step,), {}), self.refusal
+        step.parents = [note.step, *note.memory[note.writes :]]
         self._notes.set(x, note := _Note(step, (), note.memory, len(note.memory)))
         return note
 
-    def _start(self, x: Tensor) -> _Note:
-        self._notes.set(x, note := _Note(self._step(x), (), [], 0))
+    def _note_inputs(self, inputs: Iterable[Tensor]) -> None:
+        for x in inputs:
+            if x.is_floating_point():
+                self._start(x, x)
+            else:
+                self._discrete.set(x, True)
+
+    def _note_layer(self, step: Step) -> None:
+        self._layers.append(step)
+        if len(self._layers) > _RECENT_LAYERS:
+            self._layers.popleft().forget_operands()
+
+    def _start(self, x: Tensor, value: Tensor | None = None) -> _Note:
+        step = self._step(x)
+        step.value = value
+        self._notes.set(x, note := _Note(step, (), [], 0))
         return note
 
     def _step(self, x: Tensor) -> Step:
@@ -252,7 +280,8 @@ def _step_or(notes: dict[int, _Note], x: Tensor) -> Any:
     return notes[id(x)].step if id(x) in notes else x
 
 
-def _stand_in(x: Tensor) -> Tensor:
+def stand_in(x: Tensor) -> Tensor:
+    """`x` on the CPU, in float32 if it is floating. A fake tensor becomes ones, or zeros as an index."""
     x = value_of(x)
     if is_fake(x):
         return torch.full(tuple(map(concrete, x.shape)), x.is_floating_point(), dtype=x.dtype)
