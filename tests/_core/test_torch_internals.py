@@ -267,3 +267,22 @@ def test_known_as_compiling():
     with torch_internals.known_as_compiling():
         assert torch.compiler.is_compiling()
     assert not torch.compiler.is_compiling()
+
+
+def test_the_frame_of_an_autograd_function_gives_its_class_and_arguments():
+    class Spy(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, option):
+            found.extend(map(torch_internals.applied_function, (sys._getframe(0), sys._getframe(1))))
+            return x + 1
+
+    found = []
+    Spy.apply(X, 3)
+    assert found == [None, (Spy, (X, 3), {})]
+
+
+def test_library_ops_and_their_autograd_kernels():
+    ops = torch.ops.aten.sin, torch.sin, torch.ops.quantized.linear_dynamic, torch.ops.prims.sin.default
+    assert list(map(torch_internals.is_library_op, ops)) == [False, False, True, True]
+    assert torch_internals.has_autograd_kernel(torch.ops.aten.sin.default)
+    assert not torch_internals.has_autograd_kernel(torch.ops.quantized.linear_dynamic)

@@ -5,10 +5,12 @@ import dataclasses
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
 from torch._functorch import eager_transforms
+from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
@@ -32,6 +34,7 @@ FORWARD_MODE = ForkSafeLock()
 WEIGHT_NORM, GROUPED_MM = torch._weight_norm, torch._grouped_mm
 PACK, UNPACK = torch._pack_padded_sequence, torch._pad_packed_sequence
 DUALS = frozenset({torch._make_dual, torch._unpack_dual})
+_APPLY = torch.autograd.Function.apply.__code__
 
 
 @contextmanager
@@ -47,6 +50,27 @@ def forward_mode_turn() -> Iterator[None]:
         level, nesting = forward_ad._current_level, eager_transforms.JVP_NESTING
         with FORWARD_MODE.undoing(leave):
             yield
+
+
+def applied_function(frame: FrameType) -> tuple[Any, tuple, dict[str, Any]] | None:
+    """If the frame runs `autograd.Function.apply`: the Function's class and its arguments."""
+    if frame.f_code is not _APPLY:
+        return None
+    return frame.f_locals["cls"], frame.f_locals["args"], frame.f_locals["kwargs"]
+
+
+def is_library_op(func: Callable) -> bool:
+    """Whether it is one of `torch.ops`, outside the ATen namespace."""
+    return isinstance(func, (OpOverload, OpOverloadPacket)) and not str(func).startswith("aten.")
+
+
+def has_autograd_kernel(op: Any) -> bool:
+    """Without one, an op's result still requires a gradient, and its backward gives none."""
+    overloads = [op] if isinstance(op, OpOverload) else [getattr(op, name) for name in op.overloads()]
+    keys = "Autograd", "AutogradCPU", "AutogradCUDA", "CompositeImplicitAutograd"
+    return any(
+        torch._C._dispatch_has_kernel_for_dispatch_key(x.name(), key) for x in overloads for key in keys
+    )
 
 
 def transform_level() -> int | None:

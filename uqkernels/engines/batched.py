@@ -6,12 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from uqkernels._core import checks
+from uqkernels._core import checks, torch_internals
 from uqkernels._core.checks import check_count
+from uqkernels._core.no_gradient import refusing_gradient
+from uqkernels._core.trees import replace
 from uqkernels.engines.adjoint.engine import pull_back
 from uqkernels.engines.tangents.dual import Dual
 from uqkernels.engines.tangents.engine import push_forward
 from uqkernels.tracing.call import Call, Output, check_model, named_parameters
+from uqkernels.tracing.quantized import may_vary
 
 
 def batched_jvp(
@@ -26,7 +29,7 @@ def batched_jvp(
 ) -> tuple[Tensor, Tensor]:
     """The output of `model(*args, **kwargs)`, and its derivatives in S directions, [S, *output.shape].
 
-    The model is not changed, and the results are outside autograd.
+    The model is not changed. The results have no gradient, and a backward pass through them raises.
 
     Args:
         tangents: [S, *shape] by parameter name. Parameters that are not named are held fixed.
@@ -68,7 +71,8 @@ def batched_jvp(
         result = push_forward(call, duals[0], duals[1], count, repeats=step < counts[0])
         chunks.append(result.tangent)
     # Also for a single chunk, which may be expanded, or be a view of the caller's tangents.
-    return result.mean.detach().clone(), torch.cat(chunks)
+    results = result.mean.detach().clone(), torch.cat(chunks)
+    return _without_gradient("batched_jvp", results, model, tangents, args, kwargs, input_tangents)
 
 
 def batched_vjp(
@@ -83,11 +87,11 @@ def batched_vjp(
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The transpose of `batched_jvp`: the output, and S gradients, [S, *shape] by parameter name.
 
-    The model and its `.grad` are not changed, and the results are outside autograd.
+    The model and its `.grad` are not changed. A backward pass through the results raises.
 
     Args:
         cotangents: [S, *output.shape]. Gradient s is that of `(cotangents[s] * output).sum()`.
-        names: the parameters to differentiate. The default is all that are floating-point.
+        names: the parameters to differentiate. The default is all that are floating-point and not quantized.
         args, kwargs, output, chunk_size: as for `batched_jvp`.
     """
     call = _certain_call(model, args, kwargs, output)
@@ -98,9 +102,21 @@ def batched_vjp(
     if isinstance(names, str):
         raise TypeError("names must be a collection of parameter names, got one string")
     if names is None:
-        names = [name for name, x in model.named_parameters() if x.is_floating_point()]
+        names = [name for name, x in model.named_parameters() if may_vary(x)]
     call.parameters = named_parameters(model, names, "names")
-    return pull_back(call, cotangents.detach(), chunk_size or len(cotangents))
+    results = pull_back(call, cotangents.detach(), chunk_size or len(cotangents))
+    return _without_gradient("batched_vjp", results, model, cotangents, args, kwargs)
+
+
+def _without_gradient(name: str, results: Any, model: nn.Module, *arguments: Any) -> Any:
+    """Links `results` to all that they depend on, so that a loss cannot silently leave their term out."""
+    tensors = [*model.parameters(), *torch_internals.leaves(arguments, Tensor)]
+    sources = [x for x in tensors if isinstance(x, Tensor) and x.requires_grad]
+    message = (
+        f"the results of {name} have no gradient. To train on a derivative, take it with torch.func. "
+        "To treat them as constants, detach them."
+    )
+    return replace(Tensor, lambda x: refusing_gradient(x, sources, message), results)
 
 
 def _certain_call(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None, output: Output) -> Call:

@@ -21,8 +21,6 @@ _PARTS = frozenset(getters("real imag H mH"))
 # To first order these change nothing. That includes `detach`: noise in a weight passes through it.
 IDENTITIES = frozenset(spellings("contiguous clone detach"))
 
-NO_DERIVATIVE = "its result has no derivative, so the uncertainty would be lost."
-
 
 @contextmanager
 def differentiating() -> Iterator[None]:
@@ -35,6 +33,7 @@ class LinearizedTrace(Trace):
     """Its rules run in one grad mode, whichever the model sets for itself."""
 
     rewrites = RAGGED | CORRELATED
+    is_first_order = True
 
     def dispatch(self, func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
         if not torch.is_grad_enabled() and not torch.is_inference_mode_enabled():

@@ -34,9 +34,10 @@ def find_last_layer(call: Call, name: str | None) -> tuple[Subspace, "Head | Non
     """The layer with this name, or else the last that the call computes. If a head, also its Jacobian."""
     search = LastLayerSearch(call)
     output, product = search.run(call)
-    found = search.last_layer(output)
     names = {id(x): path for path, x in canonical_parameters(call.model).items() if x.is_floating_point()}
-    if name is not None:
+    if name is None:
+        found = search.last_layer(output)
+    else:
         found = frozenset(map(id, chosen_parameters(call.model, [name]).values()))
     if not found:
         raise ValueError("no parameter was seen to reach the output. Name the layer with last_layer=.")

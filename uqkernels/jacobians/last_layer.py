@@ -19,7 +19,15 @@ from uqkernels.tracing.aliases import Aliases
 from uqkernels.tracing.call import Call
 from uqkernels.tracing.composites import COMPOSITES, RANDOM
 from uqkernels.tracing.derivatives import BACKWARD, NO_GRAPH, lacks_graph
-from uqkernels.tracing.errors import Refusal, unsupported
+from uqkernels.tracing.errors import (
+    Refusal,
+    UnsupportedOpError,
+    describe,
+    paths_in,
+    running_modules,
+    unsupported,
+)
+from uqkernels.tracing.quantized import is_quantized
 from uqkernels.tracing.randomness import DRAWS
 from uqkernels.tracing.replica import replicate
 from uqkernels.tracing.shapes import COPIES, VIEWS, bind_move
@@ -199,6 +207,7 @@ class LastLayerSearch(HeadTracker):
     Attributes:
         uses: how often each parameter was read, by its id, but not as an embedding table.
         tables: the ids of the embedding tables.
+        quantized: the layer of each quantized weight, by the id that stands for that weight.
     """
 
     def __init__(self, call: Call) -> None:
@@ -210,6 +219,7 @@ class LastLayerSearch(HeadTracker):
         self._transformed: set[int] = set()
         self.uses: Counter[int] = Counter()
         self.tables: set[int] = set()
+        self.quantized: dict[int, nn.Module] = {}
         for x in call.model.parameters():
             self._sources.set(x, _Source(frozenset({id(x)}), True))
         for buffer in call.model.buffers():
@@ -222,6 +232,13 @@ class LastLayerSearch(HeadTracker):
         """The ids of its parameters. This ends the search."""
         source = self._sources.get(output)
         self._sources.by_id.clear()
+        for key in self.quantized.keys() & (source.parameters if source else ()):
+            layer = self.quantized[key]
+            raise UnsupportedOpError(
+                f"the last layer, {describe(paths_in(*self._models)[id(layer)], layer)}, is quantized, so "
+                "its weight cannot be uncertain. Leave it out of the quantization, or fit other "
+                "parameters, such as an adapter's, with subset=."
+            )
         return source.parameters if source and source.parameters else frozenset(self._transformed)
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -245,6 +262,9 @@ class LastLayerSearch(HeadTracker):
         if func in PRODUCTS and any(source.parameters for source in weights):
             sources = weights
         parameters = frozenset[int]().union(*(source.parameters for source in sources))
+        if func is F.linear and any(map(is_quantized, operands)):
+            layer = next(running_modules(), self._models[1])
+            self.quantized[id(layer)], parameters = layer, frozenset({id(layer)})
         for x in results if operands else ():
             if id(x) not in self._parameters:
                 self._sources.set(x, _Source(parameters, is_weight))

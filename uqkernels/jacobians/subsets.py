@@ -6,6 +6,8 @@ from torch import Tensor, nn
 
 from uqkernels.tracing.call import check_model, named_parameters
 from uqkernels.tracing.names import canonical_modules, canonical_parameters
+from uqkernels.tracing.quantized import is_quantized_layer, may_vary
+from uqkernels.tracing.replica import refuse_offloaded
 
 Subset = str | Iterable[str]
 
@@ -13,12 +15,15 @@ Subset = str | Iterable[str]
 def chosen_parameters(model: nn.Module, subset: Subset) -> dict[str, Tensor]:
     """The floating-point parameters of `subset`, by their canonical names, in the model's order.
 
+    Quantized weights are left out.
+
     Args:
         subset: "trainable" for those that require gradients, "all", or a collection of names of parameters
             and of modules, frozen or not.
     """
     check_model(model, None)
-    parameters = {name: x for name, x in canonical_parameters(model).items() if x.is_floating_point()}
+    refuse_offloaded(model)
+    parameters = {name: x for name, x in canonical_parameters(model).items() if may_vary(x)}
     if isinstance(subset, str):
         if subset not in ("trainable", "all"):
             raise ValueError(f'subset must be "trainable", "all" or a list of names, got {subset!r}')
@@ -31,6 +36,8 @@ def chosen_parameters(model: nn.Module, subset: Subset) -> dict[str, Tensor]:
         for name in subset:
             if not isinstance(name, str):
                 raise TypeError(f"subset must hold names, got a {type(name).__name__}")
+            if name in modules and is_quantized_layer(modules[name]):
+                raise TypeError(f"{name!r} is a quantized layer, so its weight cannot be uncertain")
             if name in modules:
                 wanted.update(map(id, modules[name].parameters()))
             else:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from uqkernels._core.locks import cached_property
 from uqkernels.tracing.call import named_parameters
+from uqkernels.tracing.replica import refuse_offloaded
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,8 @@ class Subspace:
     def parameters(self, model: nn.Module) -> dict[str, Tensor]:
         parameters = named_parameters(model, self.shapes, "the posterior")
         for name, x in parameters.items():
+            if x.is_meta:
+                refuse_offloaded(model)
             if x.shape != self.shapes[name]:
                 raise ValueError(
                     f"the variance of {name!r} has shape {self.shapes[name]}, "

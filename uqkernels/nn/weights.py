@@ -20,6 +20,7 @@ _NO_PRODUCT = re.compile(r"(Embedding(s|Bag)?|Norm(\dd)?)$")
 _PACKED = re.compile(r"^(Linear|Conv|LSTM|GRU|RNN)(?!Packed)")
 # As in bias_k, pos_embed, cls_token and relative_position_bias_table.
 _ADDED = re.compile(r"(^|_)(bias(es)?(_|$)|(emb|embed|embeddings?|encoding|tokens?|pos|positions?|pe)$)")
+_MOST_NAMED = 8
 
 
 def product_weights(module: nn.Module) -> Iterator[Tensor]:
@@ -66,5 +67,11 @@ def warn_of_certain(layers: Mapping[str, nn.Module], message: str, stacklevel: i
     for path, layer in layers.items():
         paths[type(layer).__name__].append(repr(path) if path else "the top level")
     if paths:
-        names = "; ".join(f"{kind} at {', '.join(found)}" for kind, found in paths.items())
+        names = "; ".join(f"{kind} at {_first_few(found)}" for kind, found in paths.items())
         warnings.warn(message.format(names), stacklevel=stacklevel + 1)
+
+
+def _first_few(paths: list[str]) -> str:
+    """A quantized language model has hundreds."""
+    rest = len(paths) - _MOST_NAMED
+    return ", ".join(paths[:_MOST_NAMED]) + (f" and {rest} more" if rest > 0 else "")

@@ -2,7 +2,7 @@
 
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import nn
@@ -18,9 +18,15 @@ class Refusal(Exception):
     """Raised by a rule with its reason. The trace adds the function and the module's path."""
 
 
-def unsupported(func: Callable, reason: str, models: Sequence[nn.Module]) -> UnsupportedOpError:
+def unsupported(
+    func: Callable, reason: str, models: Sequence[nn.Module], inside: Iterable[nn.Module] | None = None
+) -> UnsupportedOpError:
+    """`inside` are the modules that called `func`, innermost first. The default is those that are running."""
     name = torch.overrides.resolve_name(func) or getattr(func, "__name__", repr(func))
-    return UnsupportedOpError(f"{name.removesuffix('.__get__')}, reached {_whereabouts(models)}: {reason}")
+    paths = paths_in(*models)
+    module = next((x for x in (running_modules() if inside is None else inside) if id(x) in paths), None)
+    place = "outside the model's modules" if module is None else f"in {describe(paths[id(module)], module)}"
+    return UnsupportedOpError(f"{name.removesuffix('.__get__')}, reached {place}: {reason}")
 
 
 def describe(path: str, module: nn.Module) -> str:
@@ -32,11 +38,8 @@ def paths_in(*models: nn.Module) -> dict[int, str]:
     return {id(module): path for model in models for path, module in canonical_modules(model)}
 
 
-def _whereabouts(models: Sequence[nn.Module]) -> str:
-    # Reading the stack when something fails needs no hooks on the model, and costs other calls nothing.
-    paths = paths_in(*models)
+def running_modules() -> Iterator[nn.Module]:
+    """Innermost first. Reading the stack needs no hooks on the model, and costs other calls nothing."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
-        owner = frame.f_locals.get("self")
-        if isinstance(owner, nn.Module) and id(owner) in paths:
-            return f"in {describe(paths[id(owner)], owner)}"
-    return "outside the model's modules"
+        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(frame.f_locals.get("self"), nn.Module):
+            yield frame.f_locals["self"]

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from uqkernels.tracing import quantized
 from uqkernels.tracing.names import class_name
 
 
@@ -56,6 +57,7 @@ OVERRIDES: dict[str | type, tuple[str, Callable]] = {
     "transformers.activations.QuickGELUActivation": ("forward", _quick_gelu),
     nn.RNNBase: ("flatten_parameters", _flatten_parameters),
     "transformers.models.vilt.modeling_vilt.ViltEmbeddings": ("visual_embed", _visual_embed),
+    **dict.fromkeys(quantized.LAYERS, ("forward", quantized.forward)),
 }
 
 

@@ -15,10 +15,17 @@ from uqkernels.tracing.aliases import Aliases
 from uqkernels.tracing.errors import UnsupportedOpError, describe, paths_in
 from uqkernels.tracing.names import is_wrapper
 from uqkernels.tracing.overrides import override_for
+from uqkernels.tracing.quantized import is_quantized_layer
 
 # Where every module keeps its buffers, children and hooks.
 _REGISTRIES = tuple(name for name, x in vars(nn.Module()).items() if isinstance(x, (dict, set)))
 _NOISY = (nn.Dropout.__mro__[1], nn.RReLU)
+# Where a hook of accelerate keeps the `forward` that it wraps.
+_HOOKED_FORWARD = "_old_forward"
+_OFFLOADED = (
+    "is offloaded by accelerate, so its weights exist only while it runs. Load the model with a device_map "
+    "that offloads nothing, quantized if it would not fit."
+)
 
 
 def replicate(model: nn.Module, lift: Callable[[Tensor], Tensor], *, may_draw: bool = False) -> nn.Module:
@@ -62,7 +69,7 @@ def copy_tree(
         for name, buffer in module.named_buffers(recurse=False) if module.training else ():
             aliases = aliases or Aliases(torch_internals.parameters_of(modules[0]))
             setattr(replica, name, buffer if aliases.behind(buffer) else buffer.clone())
-        if evaluates and module.training and not _is_torch_layer(type(module)):  # type: ignore[arg-type]
+        if evaluates and module.training and not _keeps_mode(module):
             replica.training = False
         if isinstance(module, nn.RNNBase):
             # Setting one of its weights writes to a list of them.
@@ -85,7 +92,7 @@ class _Method:
         return self.__wrapped__(self._module(), *args, **kwargs)
 
 
-_FUNCTIONS = frozenset({FunctionType, MethodType, _Method})
+_FUNCTIONS = frozenset({FunctionType, MethodType, _Method, functools.partial})
 
 
 def _rebound(module: nn.Module, replica: nn.Module) -> dict[str, Callable]:
@@ -102,13 +109,27 @@ def _rebound(module: nn.Module, replica: nn.Module) -> dict[str, Callable]:
             functions[name] = _Method(func.__wrapped__, replica)
         elif isinstance(func, MethodType) and func.__self__ is module:
             functions[name] = _Method(_uncompiled(func.__func__), replica)
+        elif isinstance(func, functools.partial) and func.args and func.args[0] is module:
+            # accelerate binds the `forward` of its hooks in this way.
+            functions[name] = _Method(_without_first_argument(func), replica)
     if override := override_for(cls):
         name, func = override
+        name = _HOOKED_FORWARD if name == "forward" and _HOOKED_FORWARD in functions else name
         # A method that was replaced on this one module may compute something else.
         own = getattr(functions.get(name), "__wrapped__", None)
-        if name not in vars(module) or own is _uncompiled(getattr(cls, name)):
+        if name not in vars(module) or own is _uncompiled(getattr(cls, override[0])):
             functions[name] = _Method(func, replica)
     return functions
+
+
+def _without_first_argument(func: functools.partial) -> Callable:
+    """A function that takes it instead, and has the signature of the method that `func` wraps."""
+
+    def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return func.func(self, *func.args[1:], *args, **func.keywords | kwargs)
+
+    wrapped = getattr(func, "__wrapped__", None)
+    return functools.wraps(wrapped.__func__)(method) if isinstance(wrapped, MethodType) else method
 
 
 @functools.lru_cache(1024)
@@ -133,6 +154,8 @@ def _objection(module: nn.Module, may_draw: bool, is_mixed: bool) -> str | None:
         return "is TorchScript, whose calls cannot be seen. Pass the Python module."
     if isinstance(module, nn.DataParallel):
         return "copies parameters in native code, whose calls cannot be seen. Pass its .module."
+    if is_offloaded(module):
+        return _OFFLOADED
     if not module.training or is_wrapper(module):
         return None
     if getattr(module, "track_running_stats", False):
@@ -146,6 +169,23 @@ def _objection(module: nn.Module, may_draw: bool, is_mixed: bool) -> str | None:
             "Call model.eval() first. To sample both, then put only the dropout layers back in training mode."
         )
     return None
+
+
+def is_offloaded(module: nn.Module) -> bool:
+    """Whether accelerate keeps its weights elsewhere, and loads them for each call."""
+    hook = vars(module).get("_hf_hook")
+    return hook is not None and any(getattr(x, "offload", False) for x in getattr(hook, "hooks", [hook]))
+
+
+def refuse_offloaded(model: nn.Module) -> None:
+    """For code that reads a model's weights before it runs the model."""
+    for module in filter(is_offloaded, torch_internals.modules_of(model)):
+        raise UnsupportedOpError(f"{describe(paths_in(model)[id(module)], module)} {_OFFLOADED}")
+
+
+def _keeps_mode(module: nn.Module) -> bool:
+    """In evaluation, a layer of bitsandbytes may repack its weight in a form that has no backward."""
+    return _is_torch_layer(type(module)) or is_quantized_layer(module)  # type: ignore[arg-type]
 
 
 def _has_own_dropout(module: nn.Module) -> bool:

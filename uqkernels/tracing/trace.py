@@ -10,21 +10,24 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from uqkernels._core import torch_internals
 from uqkernels._core.torch_internals import storage_id, transform_level
 from uqkernels._core.trees import find, replace
-from uqkernels.tracing import aliases, derivatives, rms_norm
+from uqkernels.tracing import aliases, derivatives, functions, rms_norm, steps, straight_through
 from uqkernels.tracing.call import Call
 from uqkernels.tracing.composites import COMPOSITES, RANDOM, SPARSE
 from uqkernels.tracing.errors import Refusal, UnsupportedOpError, unsupported
+from uqkernels.tracing.quantized import is_quantized
 from uqkernels.tracing.ragged import RAGGED
 from uqkernels.tracing.randomness import DRAWS, gaussian_draw
 from uqkernels.tracing.replica import replicate
 from uqkernels.tracing.shapes import MAY_COPY, MOVES, VIEWS, Move, bind_move
 from uqkernels.tracing.tables import CASTS, LIKE_ANOTHER, METADATA
-from uqkernels.tracing.tape import value_of
+from uqkernels.tracing.tape import PRODUCTS, value_of
 from uqkernels.tracing.traced import Memory, Traced, Value
 from uqkernels.tracing.writes import ASSIGNMENTS, IN_PLACE, written
 
@@ -37,6 +40,8 @@ _NOISE = (
     'Call model.eval() first, and for EVE or Bayes layers uqkernels.nn.set_mode(model, "mean"). '
     'Or use method="mc".'
 )
+# These pass on nothing of a step that made their operand. `new_tensor` reads the values of its second one.
+_SHAPE_ONLY = METADATA - {Tensor.new_tensor}
 
 
 def mean_of(x: Any) -> Any:
@@ -53,7 +58,8 @@ def cast_rule(func: Callable, with_mean: Callable[[Any, Tensor], Value]) -> Call
 
     def rule(input: Value, *args: Any, **kwargs: Any) -> Value:
         mean = func(input.mean, *args, **kwargs)
-        if not mean.is_floating_point():
+        # In 8 bits, a small tangent or gradient would be rounded to zero.
+        if not mean.is_floating_point() or mean.element_size() == 1:
             raise Refusal(f"an uncertain value cannot become {mean.dtype}.")
         return input if mean is input.mean else with_mean(input, mean)
 
@@ -73,6 +79,8 @@ class Trace(TorchFunctionMode, ABC):
 
     # Functions that are written in terms of others, unless the engine has a rule for them.
     rewrites: Mapping[Callable, Callable] = RAGGED
+    # Whether the engine carries slopes. Only then is a choice a constant, and a backward of any use.
+    is_first_order = False
 
     def __init__(
         self, model: nn.Module, parameters: Mapping[int, Value], rules: Mapping[Callable, Callable]
@@ -81,7 +89,14 @@ class Trace(TorchFunctionMode, ABC):
         super().__init__()
         self._rules, self._has_ended, self._defers = rules, False, True
         self._level, self._has_complex = transform_level(), False
-        self._parameters = {key: Traced(self, x, Memory(is_parameter=True)) for key, x in parameters.items()}
+        self.dependence = steps.Dependence(self.is_first_order)
+        self._functions = functions.FunctionWatch(Trace.run.__code__)
+        # Each uncertain parameter has the bit of its place in this list. The inputs' bits follow.
+        self._source_ids = list(parameters)
+        self._parameters = {
+            key: Traced(self, x, Memory(1 << bit, is_parameter=True))
+            for bit, (key, x) in enumerate(parameters.items())
+        }
         self._weights = {id(x.value.mean): x for x in self._parameters.values()}
         self._aliases = aliases.Aliases(x.mean for x in parameters.values())
         # By storage: the certain tensor that covers all that took an uncertain value in place, and its value.
@@ -95,12 +110,15 @@ class Trace(TorchFunctionMode, ABC):
 
         `inputs` holds the value of each uncertain argument, by the argument's id.
         """
-        traced = {key: Traced(self, x) for key, x in inputs.items()}
+        numbered = enumerate(inputs.items(), len(self._source_ids))
+        traced = {key: Traced(self, x, Memory(1 << bit)) for bit, (key, x) in numbered}
         call.caches.hand_over(self)
         try:
             with self:
                 result = call.run(self._models[-1], traced, repeats=repeats)
+            self._functions.check(self._models)
             result = self.lift(result)
+            self.dependence.check(result, self._models, self._source_ids)
             return result.read() if isinstance(result, Traced) else result
         except Refusal as refusal:
             raise UnsupportedOpError(f"the model's output: {refusal}") from None
@@ -108,6 +126,8 @@ class Trace(TorchFunctionMode, ABC):
             # Traced tensors refer back to their trace. Without that cycle, memory is freed at once.
             self._parameters, self._models, self._has_ended = {}, self._models[:1], True
             self._weights, self._overwritten, self._lifted = {}, {}, []
+            self.dependence.stepped.clear()
+            self._functions.refused.clear()
 
     @abstractmethod
     def move(self, move: Move, operands: Sequence[Any]) -> Any:
@@ -116,6 +136,10 @@ class Trace(TorchFunctionMode, ABC):
     @abstractmethod
     def without_rule(self, func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
         """The result of any other function, with a `Value` for each uncertain tensor, or a `Refusal`."""
+
+    @abstractmethod
+    def quantized_linear(self, mean: Tensor, input: Any, weight: Tensor) -> Value:
+        """The value of an uncertain `input` times a quantized `weight`, given the product's `mean`."""
 
     def lift(self, tensor: Tensor) -> Tensor:
         """The `Traced` that stands for a parameter or for a view of uncertain memory, or else `tensor`."""
@@ -126,16 +150,20 @@ class Trace(TorchFunctionMode, ABC):
         if self._is_overwritten(tensor):
             return self._cover(tensor)
         view: Any = self._aliases.rebuilt(tensor, lambda weight: self._weights[id(weight)])
-        return self._keep(tensor, Traced(self, view.value, Memory(is_parameter=True)))
+        sources = sum(self._weights[id(weight)].memory.sources for weight in self._aliases.behind(tensor))
+        return self._keep(tensor, Traced(self, view.value, Memory(sources, is_parameter=True)))
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is functions.in_trace:
+            return args[0]()
         kwargs = kwargs or {}
         is_uncertain = has_parameter = has_sparse = False
         if func in DRAWS and DRAWS[func](*args, **kwargs):
             if func is not gaussian_draw or func not in self._rules:
                 raise unsupported(func, _NOISE, self._models)
             is_uncertain = True
-        for tensor in find(Tensor, (*args, *kwargs.values())):
+        tensors = find(Tensor, (*args, *kwargs.values()))
+        for tensor in tensors:
             if type(tensor) is not Traced:
                 has_parameter |= id(tensor) in self._parameters or self._is_alias(tensor)
                 has_sparse |= tensor.layout is not torch.strided
@@ -148,13 +176,54 @@ class Trace(TorchFunctionMode, ABC):
                 args, kwargs = replace(Tensor, self.lift, (args, kwargs))
             except Refusal as refusal:
                 raise unsupported(func, str(refusal), self._models) from None
+            tensors = find(Tensor, (args, kwargs))
         if has_parameter or is_uncertain or func in RANDOM:
+            if func in METADATA:
+                return self.dispatch(func, args, kwargs)
+            self.dependence.begin(func, tensors)
             if has_sparse and func in SPARSE:
                 return SPARSE[func](*args, **kwargs)
-            return self.dispatch(func, args, kwargs)
+            return self._follow(func, args, kwargs)
         if func in derivatives.BACKWARD and derivatives.lacks_graph(func, args):
             raise unsupported(func, derivatives.NO_GRAPH, self._models)
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if self.dependence.stepped and func not in _SHAPE_ONLY:
+            self.dependence.begin(func, tensors)
+            if self.dependence.jumps:
+                self.dependence.end(func, args, result)
+        return result
+
+    def _follow(self, func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """A call that the model itself makes on uncertain values."""
+        dependence, steps_before = self.dependence, self.dependence.count
+        if func in straight_through.DETACHES and args:
+            return straight_through.detach(func, args[0])
+        if func in straight_through.SUMS and straight_through.may_be_part(dependence, args, kwargs):
+            return straight_through.add_or_subtract(dependence, func, *args)
+        if func in straight_through.SUBTRACTIONS_IN_PLACE and len(args) == 2:
+            dependence.jumps |= straight_through.unrecognised(dependence, *args)
+        try:
+            result = self.dispatch(func, args, kwargs)
+        except UnsupportedOpError as refusal:
+            if func in RANDOM or (running := self._functions.innermost(self)) is None:
+                raise
+            # The backward of the `autograd.Function` around this call may know the slope.
+            result = running.bypass(refusal, func, args, kwargs)
+            dependence.step(func, kwargs, is_rounding=True)
+        else:
+            if dependence.count != steps_before:
+                self._functions.innermost(self)
+        if dependence.jumps:
+            dependence.end(func, args, result)
+        return result
+
+    def substitute(self, tensor: Tensor, value: Traced) -> None:
+        """From here on, `tensor` stands for `value`."""
+        if isinstance(lifted := self.lift(tensor), Traced):
+            lifted.become(value)
+        else:
+            self.dependence.stepped.pop(storage_id(tensor), None)
+            self._overwrite(tensor, value)
 
     def dispatch(self, func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
         try:
@@ -197,6 +266,10 @@ class Trace(TorchFunctionMode, ABC):
             args = (args[0], *rest)
         if func in MOVES:
             return self._move(func, *bind_move(func, args, kwargs))
+        if func in PRODUCTS and any(map(is_quantized, (*args, *kwargs.values()))):
+            if func is not F.linear:
+                raise Refusal("a quantized weight has a rule only in F.linear.")
+            return self._quantized_linear(*args, **kwargs)
         may_be_norm = func in rms_norm.STEPS and self._defers
         if may_be_norm and (step := rms_norm.recognise(func, args, kwargs)) is not None:
             return step
@@ -209,10 +282,17 @@ class Trace(TorchFunctionMode, ABC):
         result = self._rules[func](*values, **keywords) if is_real and func in self._rules else NotImplemented
         if result is NotImplemented and rewrite:
             return rewrite(*args, **kwargs)
+        if result is NotImplemented and is_real and steps.is_flat(func, kwargs):
+            self.dependence.step(func, kwargs)
+            means, keywords = replace(Value, mean_of, (values, keywords))
+            return func(*means, **keywords)
         if result is NotImplemented or (isinstance(result, Value) and result.mean.is_complex()):
+            is_library_op = self.is_first_order and torch_internals.is_library_op(func)
+            if is_library_op and not all(functions.has_gradients(func, args, kwargs).values()):
+                raise Refusal(functions.NO_DERIVATIVE)
             result, operands = self.without_rule(func, values, keywords), find(Traced, (args, kwargs))
             self._has_complex |= any(x.mean.is_complex() for x in find(Value, [result]))
-            return replace(Value, lambda value: Traced(self, value, _shared_memory(value, operands)), result)
+            return self._wrapped(func, result, lambda value: _shared_memory(value, operands))
         # As in torch, a function that has nothing to do returns the very tensor it was given.
         if args and result is values[0]:
             return args[0]
@@ -220,7 +300,24 @@ class Trace(TorchFunctionMode, ABC):
             result.note_cast_of(values[0])
         if isinstance(result, Value):
             return Traced(self, result)
-        return replace(Value, partial(Traced, self), result)
+        return self._wrapped(func, result, lambda _: None)
+
+    def _wrapped(self, func: Callable, result: Any, memory: Callable[[Value], Memory | None]) -> Any:
+        """`result` with a `Traced` for each value. Its ordinary tensors are masks or indices: steps."""
+        wrapped = replace(Value, lambda value: Traced(self, value, memory(value)), result)
+        if find(Tensor, [result]):
+            self.dependence.step(func, {})
+        return wrapped
+
+    def _quantized_linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if isinstance(weight, Traced) or is_quantized(input):
+            raise Refusal("a quantized tensor has a rule only as the weight of F.linear.")
+        x, offset = replace(Traced, lambda x: x.read().mean, (input, bias))
+        out = F.linear(x, weight, offset)
+        if isinstance(input, Traced):
+            out = Traced(self, self.quantized_linear(out, input.read(), weight))
+        # The layer has added the bias's mean, so this adds only its uncertainty.
+        return out + (bias - offset).to(out.dtype) if isinstance(bias, Traced) else out
 
     def _move(self, func: Callable, move: Move, operands: list[Any]) -> Any:
         if find(Traced, move.settings):
@@ -250,6 +347,8 @@ class Trace(TorchFunctionMode, ABC):
         result = result.to(target.dtype)
         if result.shape != target.shape:
             raise RuntimeError(f"cannot write a result of shape {result.shape} into {target.shape}")
+        if not isinstance(result, Traced) and isinstance(target, Traced):
+            raise Refusal("there is no rule for it in place. Write the step out of place.")
         if isinstance(target, Traced):
             target.write(result.value)
         elif result is not target:

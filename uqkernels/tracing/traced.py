@@ -35,6 +35,8 @@ class Value:
 class Owner(Protocol):
     """The trace that made a value."""
 
+    dependence: Any
+
     def dispatch(self, func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any: ...
 
     def compute(self, func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -70,8 +72,15 @@ def deferred(like: Tensor, func: Callable, *args: Any, form: Any = None, **kwarg
 
 @dataclass(slots=True)
 class Memory:
-    """Stands for the storage that a tensor would share with its views in an ordinary pass."""
+    """Stands for the storage that a tensor would share with its views in an ordinary pass.
 
+    Attributes:
+        sources: a bit for each uncertain parameter and input that reaches it smoothly.
+        jumps: the steps that it depends on, as `steps.py` describes.
+    """
+
+    sources: int
+    jumps: frozenset = frozenset()
     writes: int = 0
     is_parameter: bool = False
 
@@ -85,10 +94,13 @@ class Traced(Tensor):
     writes_seen: int
     # For a view: the tensor that it is a view of, and the function that takes it from there.
     source: "tuple[Traced, Callable[[Tensor], Tensor]] | None" = None
+    # Its part in a straight-through estimator, if it may have one.
+    note: Any = None
 
     def __new__(cls, trace: Owner, value: Value, memory: Memory | None = None) -> "Traced":
         self = torch_internals.without_storage(cls, value.mean)
-        self.owner, self.value, self.memory = trace, value, memory or Memory()
+        self.owner, self.value = trace, value
+        self.memory = memory or Memory(trace.dependence.sources, trace.dependence.jumps)
         self.writes_seen = self.memory.writes
         return self
 
@@ -109,13 +121,21 @@ class Traced(Tensor):
 
     def write(self, value: Value) -> None:
         """Takes a new value, and passes it on to the tensor that this one is a view of."""
+        self.note = None
         if self.source is None:
             self.memory.writes += 1
+            self.memory.sources |= self.owner.dependence.sources
+            self.memory.jumps |= self.owner.dependence.jumps
         else:
             base, window = self.source
             before = Traced(self.owner, base.read())
             base.write(deferred(before.value.mean, written, before, window, Traced(self.owner, value)).value)
         self.value, self.writes_seen = value, self.memory.writes
+
+    def become(self, other: "Traced") -> None:
+        """Takes the place of `other`, without a write to any tensor that this one was a view of."""
+        self.value, self.memory, self.writes_seen = other.value, other.memory, other.writes_seen
+        self.source = self.note = None
 
     @property
     def form(self) -> Any:

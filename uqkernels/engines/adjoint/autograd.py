@@ -13,13 +13,9 @@ from torch import Tensor
 
 from uqkernels.engines.adjoint.gradients import Split
 from uqkernels.engines.adjoint.graph import Pull, Recorded
-from uqkernels.engines.linearization import (
-    NO_DERIVATIVE,
-    Bound,
-    continuous_results,
-    with_values,
-)
+from uqkernels.engines.linearization import Bound, continuous_results, with_values
 from uqkernels.tracing.errors import Refusal
+from uqkernels.tracing.functions import NO_DERIVATIVE, is_foreign
 from uqkernels.tracing.shapes import JOINS, Move
 from uqkernels.tracing.tables import spellings
 
@@ -49,15 +45,16 @@ def differentiate(func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
 
     values = []
     for out in continuous_results(result):
-        if not out.requires_grad:
+        if not out.requires_grad or (out.grad_fn and out.grad_fn.name().endswith("NotImplemented")):
             raise Refusal(NO_DERIVATIVE)
         leading = [_leading(func, args, kwargs, x.shape, out.shape) for x in leaves]
         is_slope = func in _POINTWISE and not out.is_complex() and all(x.shape == out.shape for x in leaves)
-        values.append(Recorded(out.detach(), bound.operands, _pull(out, leaves, leading, is_slope)))
+        pull = _pull(out, leaves, leading, is_slope, is_foreign(func))
+        values.append(Recorded(out.detach(), bound.operands, pull))
     return with_values(result, values)
 
 
-def _pull(out: Tensor, leaves: list[Tensor], leading: list[int], is_slope: bool) -> Pull:
+def _pull(out: Tensor, leaves: list[Tensor], leading: list[int], is_slope: bool, may_write: bool) -> Pull:
     def pull(g: Split) -> list[Split | None]:
         known = [i for i, n in enumerate(leading) if g.rows_per_block(n) is not None]
         if not known:
@@ -65,6 +62,8 @@ def _pull(out: Tensor, leaves: list[Tensor], leading: list[int], is_slope: bool)
 
         def once(grad: Tensor) -> Sequence[Tensor]:
             inputs = [leaves[i] for i in known]
+            # A backward from outside torch may write to the gradient that it is given.
+            grad = grad.clone() if may_write else grad
             return torch.autograd.grad(out, inputs, grad, retain_graph=True, materialize_grads=True)
 
         if len(g.grad) == 1:

@@ -15,6 +15,7 @@ from uqkernels.engines.adjoint.last_product import ProductWatch
 from uqkernels.engines.linearization import LinearizedTrace, differentiating
 from uqkernels.tracing.call import Call
 from uqkernels.tracing.composites import norm_then_affine
+from uqkernels.tracing.quantized import dequantized
 from uqkernels.tracing.shapes import Move
 from uqkernels.tracing.tables import CASTS
 from uqkernels.tracing.trace import Traced, cast_rule, mean_of
@@ -37,6 +38,17 @@ class AdjointTrace(LinearizedTrace):
 
     def without_rule(self, func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
         return autograd.differentiate(func, args, kwargs)
+
+    def quantized_linear(self, mean: Tensor, input: Recorded, weight: Tensor) -> Recorded:
+        shape, leading = input.mean.shape, mean.dim() - 1
+
+        def pull(g: Split) -> Split | None:
+            if g.rows_per_block(leading) is None:
+                return None
+            # Dequantized here, so that the record holds no copy of the model's weights.
+            return g.with_rows((g.grad @ dequantized(weight).to(g.grad)).view(-1, *shape), leading)
+
+        return record(mean, (input, pull))
 
 
 class Recording:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from uqkernels._core.precision import variance_dtype
+from uqkernels._core.precision import variance_dtype, without_autocast
 from uqkernels.engines.moments import activations, arithmetic, attention, images, lineage, products, routers
 from uqkernels.engines.moments.activations import Variant
 from uqkernels.engines.moments.factored import Waiting
@@ -22,6 +22,7 @@ from uqkernels.ops.product import Weight
 from uqkernels.ops.variances import RankOne, Variance
 from uqkernels.tracing.call import Call
 from uqkernels.tracing.errors import Refusal
+from uqkernels.tracing.quantized import dequantized
 from uqkernels.tracing.shapes import Move
 from uqkernels.tracing.trace import Trace, mean_of, piece
 from uqkernels.tracing.traced import Traced
@@ -84,6 +85,10 @@ class MomentsTrace(Trace):
             Gaussian(mean[i], var[i], lineage.moved(functools.partial(piece, move, i), *parents))
             for i in range(len(mean))
         )
+
+    def quantized_linear(self, mean: Tensor, input: Gaussian, weight: Tensor) -> Gaussian:
+        with without_autocast(mean.device):
+            return Gaussian(mean, F.linear(input.var, dequantized(weight).to(input.var).square()))
 
     def without_rule(self, func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
         raise Refusal(

@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import forward_ad
 
 from uqkernels._core import torch_internals
 from uqkernels.engines.linearization import (
     IDENTITIES,
-    NO_DERIVATIVE,
     Bound,
     LinearizedTrace,
     continuous_results,
@@ -18,12 +18,14 @@ from uqkernels.engines.linearization import (
     ordinary,
     with_values,
 )
-from uqkernels.engines.tangents import fused, lookups, products
-from uqkernels.engines.tangents.deferred import deferring
+from uqkernels.engines.tangents import fused, lookups, products, reverse
+from uqkernels.engines.tangents.deferred import deferring, product
 from uqkernels.engines.tangents.dual import Dual, count_of, tangent_or_zeros
 from uqkernels.engines.tangents.signed import Signed
 from uqkernels.tracing.call import Call
 from uqkernels.tracing.errors import Refusal
+from uqkernels.tracing.functions import NO_DERIVATIVE, Apply, is_foreign
+from uqkernels.tracing.quantized import dequantized
 from uqkernels.tracing.shapes import TRANSPOSES, Move
 from uqkernels.tracing.tables import CASTS, spellings
 from uqkernels.tracing.trace import cast_rule, mean_of
@@ -51,52 +53,55 @@ class TangentsTrace(LinearizedTrace):
     def move(self, move: Move, operands: Sequence[Any]) -> Any:
         return _moved(move, operands)
 
+    def quantized_linear(self, mean: Tensor, input: Dual, weight: Tensor) -> Dual:
+        def rule(x: Dual) -> Dual:
+            return Dual(mean, F.linear(x.tangent, dequantized(weight).to(x.tangent)))
+
+        return product(mean, input.mean.shape[-1], rule, input)
+
     def without_rule(self, func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
         bound = Bound(_distances if func is torch.cdist else func, args, kwargs)
         result = bound(*bound.leaves())
         if not (means := [x.detach() for x in continuous_results(result)]):
             return result
-
-        def checked(*tensors: Tensor) -> list[Tensor]:
-            outputs = continuous_results(bound(*tensors))
-            # Where there is no derivative, jvp would answer with zeros.
-            if any(forward_ad.unpack_dual(x).tangent is None for x in outputs):
-                raise Refusal(NO_DERIVATIVE)
-            return outputs
-
-        # Forward mode cannot attach a tangent to an expanded tensor.
-        primals = tuple(ordinary(x.mean).contiguous() for x in bound.operands)
         given = [ordinary(x.tangent) for x in bound.operands]
-        push = torch.vmap(lambda *tangents: torch.func.jvp(checked, primals, tangents)[1])
-        try:
-            with torch_internals.forward_mode_turn():
-                tangents = push(*given)
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError as error:
-            try:
-                tangents = _by_reverse_mode(bound, given)
-            except RuntimeError:
-                raise Refusal(f"torch cannot differentiate it in forward mode: {error}") from error
+        if isinstance(func, Apply) and func.has_jvp:
+            tangents = reverse.by_own_jvp(bound, given)
+        elif is_foreign(func):
+            tangents = reverse.by_foreign_backward(bound, given)
+        else:
+            tangents = _by_torch(bound, given)
         return with_values(result, list(map(Dual, means, tangents)))
+
+
+def _by_torch(bound: Bound, tangents: Sequence[Tensor]) -> list[Tensor]:
+    """By torch's forward mode, or where that is missing by its reverse mode."""
+
+    def checked(*tensors: Tensor) -> list[Tensor]:
+        outputs = continuous_results(bound(*tensors))
+        # Where there is no derivative, jvp would answer with zeros.
+        if any(forward_ad.unpack_dual(x).tangent is None for x in outputs):
+            raise Refusal(NO_DERIVATIVE)
+        return outputs
+
+    # Forward mode cannot attach a tangent to an expanded tensor.
+    primals = tuple(ordinary(x.mean).contiguous() for x in bound.operands)
+    push = torch.vmap(lambda *direction: torch.func.jvp(checked, primals, direction)[1])
+    try:
+        with torch_internals.forward_mode_turn():
+            return push(*tangents)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        try:
+            return reverse.by_double_backward(bound, tangents)
+        except RuntimeError:
+            raise Refusal(f"torch cannot differentiate it in forward mode: {error}") from error
 
 
 def _distances(x1: Tensor, x2: Tensor, p: float = 2, compute_mode: Any = None) -> Tensor:
     """`torch.cdist` has neither a forward mode nor a second derivative."""
     return torch.linalg.vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, dim=-1)
-
-
-@torch.enable_grad()
-def _by_reverse_mode(bound: Bound, tangents: Sequence[Tensor]) -> list[Tensor]:
-    """Jᵀu is linear in u, so its gradient along a tangent is J times that tangent."""
-    leaves = bound.leaves()
-    outputs = continuous_results(bound(*leaves))
-    cotangents = [torch.zeros_like(x, requires_grad=True) for x in outputs]
-    pulled = torch.autograd.grad(outputs, leaves, cotangents, create_graph=True)
-    each = (
-        torch.autograd.grad(pulled, cotangents, x, retain_graph=True) for x in zip(*tangents, strict=True)
-    )
-    return [torch.stack(x) for x in zip(*each, strict=True)]
 
 
 def push_forward(

@@ -7,14 +7,17 @@ from torch import Tensor, nn
 from uqkernels._core.precision import widened
 from uqkernels.nn.weights import is_packed, product_weights, warn_of_certain
 from uqkernels.tracing.call import check_model
+from uqkernels.tracing.quantized import may_vary
+from uqkernels.tracing.replica import refuse_offloaded
 
 
 def relative_variances(model: nn.Module, scale: float) -> dict[str, Tensor]:
     check_model(model, None)
+    refuse_offloaded(model)
     if not (math.isfinite(scale) and scale >= 0):
         raise ValueError(f"scale must be finite and not negative, got {scale}")
     weights = {id(x) for module in model.modules() for x in product_weights(module)}
-    chosen = {name: x for name, x in model.named_parameters() if id(x) in weights and x.is_floating_point()}
+    chosen = {name: x for name, x in model.named_parameters() if id(x) in weights and may_vary(x)}
     if not chosen:
         raise ValueError("model has no weight matrix or convolution among its floating-point parameters")
     left = weights - set(map(id, chosen.values()))
