@@ -20,7 +20,7 @@ LAYERS = [
     {"_core", "moments"},
     {"backends"},
     {"ops", "reference"},
-    {"tracing", "likelihoods", "covariances", "templates"},
+    {"tracing", "likelihoods", "covariances"},
     {"engines", "nn"},
     {"jacobians"},
     {"forms"},

@@ -41,6 +41,10 @@ class Covariance(ABC):
         """[R, K, K]: the covariance of each row's products with K directions, [R, K, C]."""
         raise NotImplementedError
 
+    def of_outputs(self, outputs: Tensor | None) -> "Covariance":
+        """That of the same `outputs`, [K], in every row. None stands for all."""
+        raise NotImplementedError
+
     def sampler(self, normals: Callable[[int], Tensor], is_live: Tensor) -> Sampler:
         """`normals` gives S standard draws of any size, and `is_live` is as for `where`."""
         draws = normals(self.table.shape[1])
@@ -76,6 +80,9 @@ class Independent(Covariance):
 
     def along(self, directions: Tensor) -> Tensor:
         return (directions * self.table[:, None]) @ directions.mT
+
+    def of_outputs(self, outputs: Tensor | None) -> Covariance:
+        return self if outputs is None else Independent(self.table[:, outputs])
 
     def select(self, rows: Tensor, chosen: Tensor) -> Covariance:
         return type(self)(self.table[rows[:, None], chosen])
@@ -127,6 +134,9 @@ class Factors(Covariance):
 
     def along(self, directions: Tensor) -> Tensor:
         return Independent(self.table).along(directions @ self.loadings)
+
+    def of_outputs(self, outputs: Tensor | None) -> Covariance:
+        return self if outputs is None else Factors(self.table, self.loadings[outputs])
 
     def where(self, is_live: Tensor) -> Covariance:
         # A column of the table belongs to no one output. Finite noise leaves a logit of −inf as it is.

@@ -13,6 +13,7 @@ from uqkernels.calibration.result import Calibration
 from uqkernels.engines.linearization import differentiating
 from uqkernels.estimators.auto import for_input_noise, for_output
 from uqkernels.estimators.base import Estimator, Request
+from uqkernels.estimators.margin.template import TemplateCovariance
 from uqkernels.forms.base import Form
 from uqkernels.likelihoods import LIKELIHOODS
 from uqkernels.ops.kept import Kept
@@ -21,7 +22,6 @@ from uqkernels.posteriors.sources.bayes import without_own_noise
 from uqkernels.prediction.estimate import Estimate
 from uqkernels.prediction.prediction import FactoredPrediction, Prediction
 from uqkernels.prediction.summary import SoftmaxSummary
-from uqkernels.templates import Templated
 from uqkernels.tracing.call import Call
 from uqkernels.tracing.readout import Reading, Readout
 
@@ -121,7 +121,7 @@ class Pipeline:
         noise = reading.noise_with_classes_last(found.noise_var)
         if noise is not None and noise.dim() == 1 and noise.shape != estimate.mean.shape[-1:]:
             noise = noise.mean()  # It was fitted along a sequence of another length.
-        return (FactoredPrediction if isinstance(estimate.factors, Templated) else Prediction)(
+        return (FactoredPrediction if isinstance(estimate.factors, TemplateCovariance) else Prediction)(
             **estimate.with_classes_at(class_dim)._asdict(),
             likelihood=None if reading.objection else self.likelihood,
             noise_var=noise,

@@ -57,8 +57,8 @@ class Predictor(nn.Module):
             posterior stores.
         seed: decides those draws, and a `Prediction`'s. Every call makes the same ones.
         top_k: for "adjoint", describe only this many of the largest outputs along `class_dim`.
-        directions: for "margin", the backward passes. The default is 2, and 1 after `calibrate`. With as
-            many as there are classes, it is "adjoint".
+        directions: for "margin", the backward passes. For five or more classes the default is 3, and 1
+            after `calibrate`. Fewer classes get enough for exact probabilities.
         precision: "full" is the arithmetic as written, and "fast" allows shortcuts of bounded error. The
             default is "full" for "adjoint" and "mc", and "fast" for the methods that are estimates anyway.
         class_dim: the output's dimension of classes. By default the last layer and the targets show it.

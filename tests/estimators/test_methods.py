@@ -23,7 +23,7 @@ from uqkernels.tracing.errors import UnsupportedOpError
 LINEARIZED = pytest.mark.parametrize("method", ["adjoint", "tangents"])
 SAMPLING = pytest.mark.parametrize("method", ["tangents", "mc"])
 CORRELATED = pytest.mark.parametrize("method", ["adjoint", "tangents", "mc"])
-EVERY_METHOD = pytest.mark.parametrize("method", ["moments", "adjoint", "tangents", "mc"])
+EVERY_METHOD = pytest.mark.parametrize("method", ["moments", "margin", "adjoint", "tangents", "mc"])
 
 
 def predict(case, posterior, method, **options):

@@ -18,7 +18,7 @@ from uqkernels.calibration.search import Search
 from uqkernels.engines.linearization import differentiating
 from uqkernels.engines.moments.scales import Scales
 from uqkernels.estimators.auto import most_general
-from uqkernels.estimators.margin import fitted_bulk
+from uqkernels.estimators.margin.measurement import fitted_lines
 from uqkernels.likelihoods import likelihood_named
 from uqkernels.pipeline import Derived, Pipeline
 from uqkernels.prediction.predictives import predictive
@@ -68,7 +68,7 @@ def calibrate(pipeline: Pipeline, model: nn.Module, data: Data, layer_steps: int
         float(logs[1].exp()) if likelihood.has_logits else 1.0,
         search.noise_var(logs),
         prior_precision=None if place is None else held_out.priors[place],
-        bulk=fitted_bulk(torch.stack(sums).sum(0)) if sums else None,
+        bulk=fitted_lines(torch.stack(sums).sum(0)) if sums else None,
         plain_nll=plain.mean_nll(alone) if likelihood.has_noise else plain_total / count,
     )
     pipeline = replace(pipeline, calibration=found)

@@ -31,7 +31,8 @@ class Calibration:
         quantiles: the held-out scores, which `Prediction.interval` and `prediction_set` read.
         plain_nll: that of the model alone. For "regression" it has the best constant noise.
         temperature_nll: for classes and labels, that of the model with the best temperature.
-        bulk: for "margin", the a and b with which the variance away from the margin follows that along it.
+        bulk: for "margin", two lines a + b·x, which give the logarithm of the variance away from the margin
+            and of a shift of all logits, where x is that of the variance along the margin.
     """
 
     scale: float = 1.0

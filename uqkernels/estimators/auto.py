@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from uqkernels.engines.adjoint.engine import Recording
 from uqkernels.estimators.adjoint import Adjoint
 from uqkernels.estimators.base import Estimator, Request
-from uqkernels.estimators.margin import Margin, is_one_decision
+from uqkernels.estimators.margin.method import Margin, is_one_decision
 from uqkernels.estimators.moments import MomentPropagation
 from uqkernels.estimators.monte_carlo import MonteCarlo, draws_noise, is_linear_in_inputs, ordinary_pass
 from uqkernels.estimators.tangents import Tangents

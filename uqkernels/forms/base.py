@@ -11,7 +11,7 @@ from uqkernels._core.locks import cached_property
 from uqkernels._core.precision import has_float64, without_autocast
 from uqkernels._core.trees import find, replace
 from uqkernels.covariances import Covariance
-from uqkernels.engines.adjoint.last_product import LastProduct
+from uqkernels.engines.adjoint.last_steps import LastProduct
 from uqkernels.engines.tangents.dual import SAMPLES_PER_PASS, LazyDual
 from uqkernels.forms.signs import Block, Signs
 from uqkernels.jacobians.jacobian import Head, Jacobian

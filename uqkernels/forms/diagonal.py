@@ -11,7 +11,7 @@ from uqkernels._core.precision import variance_dtype
 from uqkernels.covariances import Covariance, Independent
 from uqkernels.engines.adjoint.covariance import covariance
 from uqkernels.engines.adjoint.grams import InputGrams
-from uqkernels.engines.adjoint.last_product import LastProduct
+from uqkernels.engines.adjoint.last_steps import LastProduct
 from uqkernels.engines.tangents.dual import SAMPLES_PER_PASS, LazyDual
 from uqkernels.forms.base import Form
 from uqkernels.forms.signs import Block

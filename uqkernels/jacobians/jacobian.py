@@ -14,7 +14,7 @@ from uqkernels._core.precision import widened, without_autocast
 from uqkernels._core.torch_internals import is_fake
 from uqkernels.engines.adjoint.engine import Recording
 from uqkernels.engines.adjoint.gradients import Gradient, Outer, Stacked, total, whole
-from uqkernels.engines.adjoint.last_product import LastProduct
+from uqkernels.engines.adjoint.last_steps import LastSteps
 from uqkernels.engines.tangents.dual import Dual, LazyDual
 from uqkernels.engines.tangents.engine import push_forward
 from uqkernels.jacobians.last_layer import HeadTracker, LastLayerSearch, Product
@@ -73,9 +73,9 @@ class Jacobian(ABC):
         """The most elements that a cotangent's gradient has on its way back."""
         return self.mean.numel()
 
-    def last_product(self) -> LastProduct | None:
-        """The product through which all other parameters reach an output of one row per example."""
-        return None
+    def last_steps(self) -> LastSteps:
+        """How an output of one row per example follows from the product that all parameters pass through."""
+        return LastSteps()
 
     @abstractmethod
     def tangents(
@@ -164,8 +164,8 @@ class Network(Jacobian):
     def _recording(self) -> Recording:
         return self._given or Recording(self._call)
 
-    def last_product(self) -> LastProduct | None:
-        return self._recording.last_product
+    def last_steps(self) -> LastSteps:
+        return self._recording.last_steps()
 
     @property
     def mean(self) -> Tensor:  # type: ignore[override]

@@ -11,7 +11,7 @@ from uqkernels._core.trees import find
 from uqkernels.engines.adjoint import autograd, lstm, picks, products, views, zeros
 from uqkernels.engines.adjoint.gradients import Gradient, Split, total
 from uqkernels.engines.adjoint.graph import Node, Recorded, record, sweep
-from uqkernels.engines.adjoint.last_product import ProductWatch
+from uqkernels.engines.adjoint.last_steps import LastSteps, last_steps, note, noting
 from uqkernels.engines.linearization import LinearizedTrace, differentiating
 from uqkernels.tracing.call import Call
 from uqkernels.tracing.composites import norm_then_affine
@@ -23,6 +23,7 @@ from uqkernels.tracing.trace import Traced, cast_rule, mean_of
 RULES = products.RULES | zeros.RULES | lstm.RULES | picks.RULES
 # The sweep gives each gradient the dtype and device of its tensor.
 RULES |= {func: cast_rule(func, lambda x, mean: record(mean, (x, lambda g: g))) for func in CASTS}
+RULES = {func: noting(func, rule) for func, rule in RULES.items()}
 
 
 class AdjointTrace(LinearizedTrace):
@@ -34,10 +35,12 @@ class AdjointTrace(LinearizedTrace):
 
     def move(self, move: Move, operands: Sequence[Any]) -> Any:
         result = views.view(move, operands[0]) if len(operands) == 1 else NotImplemented
-        return autograd.differentiate(move, tuple(operands), {}) if result is NotImplemented else result
+        if result is NotImplemented:
+            result = autograd.differentiate(move, tuple(operands), {})
+        return note(result, move)
 
     def without_rule(self, func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
-        return autograd.differentiate(func, args, kwargs)
+        return note(autograd.differentiate(func, args, kwargs), func)
 
     def quantized_linear(self, mean: Tensor, input: Recorded, weight: Tensor) -> Recorded:
         shape, leading = input.mean.shape, mean.dim() - 1
@@ -58,16 +61,16 @@ class Recording:
         with differentiating():
             parameters = {id(x): Recorded(x) for x in call.parameters.values()}
             inputs = {key: Recorded(x.mean) for key, x in call.inputs.items()}
-            watch = ProductWatch()
-            result = AdjointTrace(call.model, parameters, RULES | watch.rules()).run(
-                call, inputs, repeats=repeats
-            )
+            result = AdjointTrace(call.model, parameters, RULES).run(call, inputs, repeats=repeats)
             self.mean: Tensor = mean_of(result).clone()
         self._names: dict[Node, Any] = {parameters[id(x)].node: name for name, x in call.parameters.items()}
         self._names |= {x.node: key for key, x in inputs.items()}
         self._root = result.node if isinstance(result, Recorded) and self.mean.numel() else None
-        with differentiating():
-            self.last_product = watch.found(self._root, self.mean, self._names)
+
+    def last_steps(self) -> LastSteps:
+        """Of an output with one row of classes per example. Ask before the last sweep frees the record."""
+        with differentiating(), without_autocast(self.mean.device):
+            return LastSteps() if self._root is None else last_steps(self._root, self._names)
 
     def widest(self) -> int:
         """The elements of the largest tensor that was recorded, apart from the leaves."""

@@ -28,6 +28,8 @@ _CLOCK = itertools.count(1)
 class Node:
     """How a tensor was made. It does not hold the tensor. A leaf is a parameter or an input."""
 
+    step: Any = None  # What `last_steps.py` has noted of the function that made it.
+
     def __init__(self, mean: Tensor, parents: Sequence["Node"] = (), pull: Pull | None = None) -> None:
         self.shape, self.dtype, self.device = mean.shape, mean.dtype, mean.device
         self.parents, self.pull = parents, pull
@@ -101,7 +103,7 @@ def sweep(pending: dict[Node, list[Gradient]], examples: int, *, release: bool) 
         for parent, gradient in zip(node.parents, _pulled(node, g), strict=True):
             send(parent, gradient)
         if release:
-            node.parents, node.pull = (), None
+            node.parents, node.pull, node.step = (), None, None
 
     while queue:
         node = heapq.heappop(queue)[1]

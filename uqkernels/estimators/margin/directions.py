@@ -1,0 +1,128 @@
+"""The directions in which "margin" takes its backward passes, in the order in which they matter.
+
+1. Ranked: the margin, and then the top class less the third likeliest, the fourth, and so on.
+2. Random: each sums to zero, so that a shift of all logits does not show in it.
+3. The shift: the mean of all logits. No probability depends on it, but the variance of each logit does.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from uqkernels.backends.reference.softmax import MASKED
+from uqkernels.ops.noise import normals
+
+# A class whose slope is below this share of the largest has no noise worth measuring.
+_LEAST_SLOPE = 1e-3
+# A direction is dependent on others if they leave less than this share of its squared length.
+_LEAST_REMAINDER = 1e-5
+
+
+class DirectionCounts(NamedTuple):
+    """How many directions there are of each kind. The first `count` of them get a backward pass.
+
+    Attributes:
+        is_varied: whether the random directions differ between examples, so that a fit averages over many.
+    """
+
+    ranked: int
+    random: int
+    count: int
+    is_varied: bool = False
+
+    def every(self) -> "DirectionCounts":
+        """With a pass for each direction, the shift too."""
+        return self._replace(count=self.ranked + self.random + 1)
+
+
+class Directions(NamedTuple):
+    """K directions for each example, [B, K, C].
+
+    Attributes:
+        cotangents: for the model's output.
+        vectors: the same for the logits before the slopes, so times the slopes.
+        images: the vectors times WWᵀ + ρI.
+    """
+
+    cotangents: Tensor
+    vectors: Tensor
+    images: Tensor
+
+
+def directions(
+    logits: Tensor, slopes: Tensor | None, weight: Tensor, ridge: Tensor, counts: DirectionCounts, seed: int
+) -> Directions:
+    """The ranked directions, the random ones and the shift. None depends on another example."""
+    ranked, random, classes = counts.ranked, counts.random, logits.shape[1]
+    is_live = logits > MASKED
+    if slopes is not None:
+        sizes = slopes.abs().where(is_live, 0)
+        is_live = sizes > _LEAST_SLOPE * sizes.amax(1, keepdim=True)
+    is_live = is_live[:, None]
+    shift = is_live.to(logits.dtype) / is_live.sum(2, keepdim=True).clamp_min(1)
+
+    contrasts = _ranked(logits, ranked)
+    vectors = [contrasts if slopes is None else contrasts * slopes[:, None], shift]
+    if random:
+        draws = normals(logits[0], seed, 0, 1, random) / math.sqrt(classes)
+        if counts.is_varied:
+            turns = logits.argmax(1, keepdim=True) + 3 * logits.argmin(1, keepdim=True)
+            draws = draws[:, (torch.arange(classes, device=logits.device) + turns) % classes].transpose(0, 1)
+        vectors.insert(1, (draws - (shift * draws).sum(2, keepdim=True)).where(is_live, 0))
+    joined = torch.cat(vectors, 1)
+    pairs = torch.stack([joined, (joined @ weight) @ weight.T + ridge * joined])
+    if random:
+        pairs = _away_from_margin(pairs, slice(ranked, ranked + random))
+
+    others = pairs[0, :, ranked:]
+    if slopes is not None:
+        others = (others / slopes[:, None]).where(is_live, 0)
+    return Directions(torch.cat([contrasts, others], 1), pairs[0], pairs[1])
+
+
+def whitening(gram: Tensor) -> Tensor:
+    """R with R·gram·Rᵀ = I, by Gram-Schmidt on [B, K, K]. A dependent direction gets a row of zeros."""
+    count = gram.shape[1]
+    if count == 1:
+        return gram.rsqrt().where(gram > 0, 0)
+    remaining = torch.eye(count, dtype=gram.dtype, device=gram.device).expand_as(gram)
+    rows = []
+    for k in range(count):
+        row = remaining[:, k : k + 1]
+        image = gram @ row.mT
+        norm = row @ image
+        scale = norm.rsqrt().where(norm > _LEAST_REMAINDER * gram[:, k : k + 1, k : k + 1], 0)
+        rows.append(row * scale)
+        remaining = remaining - (remaining @ (image * scale)) * rows[-1]
+    return torch.cat(rows, 1)
+
+
+def _ranked(logits: Tensor, count: int) -> Tensor:
+    """[B, count, C]. The margin is the top class, less the softmax of the others."""
+    top = logits.argmax(1, keepdim=True)
+    others = logits.scatter(1, top, -math.inf)
+    margin = (-others.softmax(1).nan_to_num(0)).scatter(1, top, 1)[:, None]
+    if count == 1:
+        return margin
+    # The margin leans on the second class, so the differences start at the third.
+    values, classes = (x[:, 1:, None] for x in others.topk(count))
+    numbers = torch.arange(logits.shape[1], device=logits.device)
+    differences = (numbers == top[:, None]).to(logits.dtype) - (numbers == classes).to(logits.dtype)
+    return torch.cat([margin, differences.where(values > MASKED, 0)], 1)
+
+
+def _away_from_margin(pairs: Tensor, random: slice) -> Tensor:
+    """Makes the random directions orthogonal to the margin, whose variance is often far above the others'.
+
+    `pairs` holds the vectors and their images. Only the margin's part that sums to zero is taken off.
+    """
+    margin, draws, shift = pairs[:, :, :1], pairs[:, :, random], pairs[:, :, -1:]
+    margin = margin - margin[0].sum(2, keepdim=True) * shift
+    norm = margin[0] @ margin[1].mT
+    rest = draws - (draws[0] @ margin[1].mT / norm).where(norm > 0, 0) * margin
+    is_left = torch.linalg.vecdot(rest[0], rest[1]) > _LEAST_REMAINDER * torch.linalg.vecdot(
+        draws[0], draws[1]
+    )
+    return torch.cat([pairs[:, :, : random.start], rest.where(is_left[..., None], 0), shift], 2)

@@ -1,0 +1,95 @@
+"""Which backward passes "margin" takes for a call.
+
+With the logits Wφ + b, the last layer's own share of the covariance has a closed form. The other parameters
+reach the logits only through W, so their share is taken to be a multiple of the template WWᵀ. Backward passes
+measure the directions that decide the probabilities, and that multiple.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from uqkernels.covariances import Covariance
+from uqkernels.estimators.adjoint import Adjoint
+from uqkernels.estimators.base import Family, Request
+from uqkernels.estimators.margin.directions import DirectionCounts
+from uqkernels.estimators.margin.measurement import measure
+from uqkernels.jacobians.jacobian import Head, Jacobian
+from uqkernels.prediction.estimate import Estimate, examples_and_outputs
+
+# Up to so many classes, every difference between two logits is measured, so the probabilities are exact.
+_FEW_CLASSES = 4
+# Without a last product the template says little. So the differences among the likeliest classes are
+# measured, and more random directions.
+_LIKELIEST, _RANDOM_WITHOUT_PRODUCT = 5, 2
+
+
+def is_one_decision(mean: Tensor) -> bool:
+    """Whether each example of an output with its classes last is one row of them."""
+    return mean.dim() > 1 and examples_and_outputs(mean)[1] == mean.shape[-1] > 1
+
+
+@dataclass(frozen=True)
+class Margin(Adjoint):
+    """Where a closed form or its passes cover every direction, it gives the adjoint's exact covariance."""
+
+    name = "margin"
+
+    def _estimate(self, request: Request, jacobian: Jacobian) -> Estimate:
+        if not self._needs_template(request, jacobian):
+            return super()._estimate(request, jacobian)
+        steps, classes = jacobian.last_steps(), jacobian.mean.shape[-1]
+        passes = self._passes(classes, steps.product is not None, request.bulk)
+        if passes.count >= classes:
+            return super()._estimate(request, jacobian)
+        return measure(request.form, jacobian, steps, passes, self.seed, ())[0].estimate(request.bulk)
+
+    def _by_prior(self, request: Request, jacobian: Jacobian, priors: Sequence[float]) -> Family:
+        mean = jacobian.mean
+        if not self._needs_template(request, jacobian) or (self.directions or 0) >= mean.shape[-1]:
+            return super()._by_prior(request, jacobian, priors)
+        steps = jacobian.last_steps()
+        has_product = steps.product is not None
+        passes = self._passes(mean.shape[-1], has_product, None).every()
+        # Random directions that later calls take too must be the same here.
+        passes = passes._replace(is_varied=(self.directions or 1) == 1)
+        each = measure(request.form, jacobian, steps, passes, self.seed, priors)
+
+        def estimate(place: int, calibrated: Request | None) -> Estimate:
+            measurement = each[place % len(each)]
+            if calibrated is None:
+                return measurement.estimate(None)
+            count = self._passes(mean.shape[-1], has_product, calibrated.bulk).count
+            return measurement.first(min(count, passes.count)).estimate(calibrated.bulk)
+
+        def covariances(rows: Tensor, chosen: Tensor) -> list[Covariance]:
+            return [x.covariance(None).select(rows, chosen) for x in each]
+
+        sums = torch.stack([x.sums() for x in each])
+        size = mean.numel() * (4 + 3 * passes.count)
+        return Family(mean, covariances if len(each) > 1 else None, estimate, size, sums)
+
+    def _passes(self, classes: int, has_product: bool, lines: Tensor | None) -> DirectionCounts:
+        """A calibration's `lines` replace the passes for the random direction and the shift."""
+        if self.directions is not None:
+            count = self.directions
+            ranked = count if count == classes - 1 else 1
+        elif lines is not None and len(lines) == 2:  # Format 2 stored one line, fitted for the margin alone.
+            count = ranked = 1
+        else:
+            ranked, random = (1, 1) if has_product else (_LIKELIEST - 1, _RANDOM_WITHOUT_PRODUCT)
+            ranked = classes - 1 if classes <= max(_FEW_CLASSES, ranked + 1) else ranked
+            count = ranked + random + 1 if lines is None else ranked
+        random = 0 if ranked == classes - 1 else max(count - ranked - 1, 1)
+        return DirectionCounts(ranked, random, count)
+
+    def _needs_template(self, request: Request, jacobian: Jacobian) -> bool:
+        mean, likelihood = jacobian.mean, request.applied
+        if not is_one_decision(mean) or (likelihood and not likelihood.couples_outputs):
+            raise ValueError(
+                f'method="margin" is for one decision among classes per example, but the output is '
+                f'{list(mean.shape)}, under the likelihood {likelihood and likelihood.name!r}. Use "auto".'
+            )
+        return mean.numel() > 0 and not isinstance(jacobian, Head)

@@ -1,0 +1,99 @@
+"""A covariance of class logits that was measured along a few directions, and follows a template elsewhere."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from uqkernels._core.memory import parts, require
+from uqkernels.covariances import Blocks, Covariance, Independent, Sampler, deviation
+
+
+@dataclass(frozen=True, eq=False)
+class TemplateCovariance(Covariance):
+    """Σ = D(Σ_head + AᵀMA + s(T − AᵀA))D, with the template T = WWᵀ + ρI + τ11ᵀ. Nothing has the size C².
+
+    The K `directions` U of each row are orthonormal under T, so the covariance along them is exactly M,
+    beside the last layer's own. In all other directions it is s times the template.
+
+    Attributes:
+        table: M, [R, K, K].
+        bulk: s, [R].
+        shift: τ, [R], for a shift of all logits that is larger than W explains.
+        directions, images: U and A = UT, [R, K, C].
+        weight, ridge: W, [C, features], and ρ.
+        head: the terms of Σ_head, the share of the last layer's own parameters.
+        slopes: the diagonal of D, [R, C], or None for the identity.
+    """
+
+    bulk: Tensor
+    shift: Tensor
+    directions: Tensor
+    images: Tensor
+    weight: Tensor
+    ridge: Tensor
+    head: tuple[Covariance, ...]
+    slopes: Tensor | None
+
+    def variances(self) -> Tensor:
+        template = torch.linalg.vector_norm(self.weight, dim=1).square() + self.ridge + self.shift[:, None]
+        rest = (template - self.images.square().sum(1)).clamp_min(0) * self.bulk[:, None]
+        measured = ((self.table @ self.images) * self.images).sum(1).clamp_min(0)
+        var = sum((x.variances() for x in self.head), measured + rest)
+        return var if self.slopes is None else var * self.slopes.square()
+
+    def select(self, rows: Tensor, chosen: Tensor) -> Covariance:
+        size, blocks = chosen.shape[1], []
+        eye = torch.eye(size, dtype=self.table.dtype, device=chosen.device)
+        for part in parts(max(len(rows), 1), size * (size + self.weight.shape[1])):
+            some, own = rows[part], chosen[part]
+            weight, images = self.weight[own], self.images[some].take_along_dim(own[:, None], 2)
+            rest = weight @ weight.mT + self.ridge * eye + self.shift[some, None, None] - images.mT @ images
+            cov = images.mT @ self.table[some] @ images + self.bulk[some, None, None] * rest
+            for term in (x.select(some, own) for x in self.head):
+                cov += term.table.diag_embed() if isinstance(term, Independent) else term.table
+            if self.slopes is not None:
+                slopes = self.slopes[some[:, None], own]
+                cov *= slopes[:, :, None] * slopes[:, None]
+            blocks.append(cov)
+        return Blocks(torch.cat(blocks))
+
+    def whole(self) -> Tensor:
+        """[R, C, C]."""
+        count, _, classes = self.images.shape
+        # The blocks and their concatenation exist together, and forming one block takes three more.
+        size = (2 * count + 3) * classes**2 * self.table.element_size()
+        require(size, self.table.device, f"the covariance of {count} x {classes} logits")
+        rows, chosen = (torch.arange(n, device=self.table.device) for n in (count, classes))
+        return self.select(rows, chosen.expand(count, -1)).table
+
+    def times(self, factor: Tensor | float) -> Covariance:
+        scaled = super().times(factor).table
+        bulk = self.bulk * (factor.flatten() if isinstance(factor, Tensor) else factor)
+        return replace(self, table=scaled, bulk=bulk, head=tuple(x.times(factor) for x in self.head))
+
+    def sampler(self, normals: Callable[[int], Tensor], is_live: Tensor) -> Sampler:
+        """All rows share the draws of WWᵀ + ρI, so that W multiplies them once."""
+        sizes = [*self.weight.shape[::-1], self.table.shape[1], *(x.table.shape[1] for x in self.head), 1]
+        of_features, of_ridge, of_table, *of_head, of_shift = normals(sum(sizes)).split(sizes)
+        shared = torch.addmm(self.ridge.sqrt() * of_ridge, self.weight.to(of_ridge), of_features)
+
+        def noise(
+            root: Tensor, bulk: Tensor, shift: Tensor, directions: Tensor, images: Tensor, *rest: Tensor
+        ) -> Tensor:
+            sd = deviation(bulk)[:, None, None]
+            offset = deviation(shift)[:, None, None] * of_shift
+            # Along the directions, the measured covariance replaces that of the template's draw.
+            drawn = directions @ shared + directions.sum(2, keepdim=True) * offset
+            weights = torch.cat([root @ of_table - sd * drawn, sd * offset], 1)
+            basis = torch.cat([images, torch.ones_like(images[:, :1])], 1)
+            total = (sd * shared).baddbmm_(basis.mT, weights)
+            for term, term_root, draws in zip(self.head, rest, of_head, strict=False):
+                total = total + term.noise(term_root, draws)
+            return total if self.slopes is None else total * rest[-1][..., None]
+
+        tables = [Blocks(self.table).root(), self.bulk, self.shift, self.directions, self.images]
+        tables += [x.root() for x in self.head]
+        tables += [] if self.slopes is None else [self.slopes]
+        return tuple(tables), noise
