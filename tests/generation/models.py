@@ -53,3 +53,43 @@ def with_encoder(family):
     }
     config = transformers.WhisperConfig(**sizes, **special, bos_token_id=2, begin_suppress_tokens=[1])
     return transformers.WhisperForConditionalGeneration(config).eval(), torch.randn(3, 5, 12), None
+
+
+_SIZES = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "initializer_range": 0.3}
+_SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "max_position_embeddings": 64}
+_SIZES |= {"vocab_size": 13, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None, "is_decoder": True}
+# Each is set only for a family that has it.
+_OWN_SIZES = {
+    **dict.fromkeys(["ffn_dim", "word_embed_proj_dim", "decoder_ffn_dim", "lru_width"], 16),
+    **dict.fromkeys(["head_dim", "moe_intermediate_size", "shared_expert_intermediate_size"], 8),
+    **dict.fromkeys(["kv_lora_rank", "q_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"], 8),
+    **dict.fromkeys(["block_multiple_of", "mamba_d_head"], 8),
+    **dict.fromkeys(["num_local_experts", "num_experts", "n_routed_experts", "rotary_dim"], 4),
+    **dict.fromkeys(["state_size", "chunk_size", "mamba_d_state", "mamba_n_heads", "mamba_chunk_size"], 4),
+    **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], 4),
+    **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads", "num_experts_per_tok"], 2),
+    **dict.fromkeys(["decoder_layers", "decoder_attention_heads"], 2),
+    **dict.fromkeys(["n_group", "topk_group", "mamba_n_groups"], 1),
+    "sliding_window": 3,
+}
+_LAYERS = {
+    "bamba": {"attn_layer_indices": [1]},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 3},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "mamba2": {"num_heads": 4, "n_groups": 1},
+    "qwen3_next": {"layer_types": ["linear_attention", "full_attention"]},
+    "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
+}
+
+
+def of_family(family, **options):
+    """A new causal model of two layers."""
+    defaults = vars(transformers.AutoConfig.for_model(family))
+    sizes = _SIZES | {name: n for name, n in _OWN_SIZES.items() if name in defaults}
+    config = transformers.AutoConfig.for_model(family, **sizes | _LAYERS.get(family, {}) | options)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    # The padding's embedding is zero, where a norm is too steep for finite differences.
+    model.get_input_embeddings().weight.data[0].normal_(0, 0.3)
+    return model

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import uqkernels as uq
 from tests.engines.zoo import Net, everywhere
-from tests.generation.models import IDS, MASK, language_model, with_encoder
+from tests.generation.models import IDS, MASK, language_model, of_family, with_encoder
 
 LABELS = IDS.masked_fill(torch.arange(4) < torch.tensor([[1], [3], [2]]), -100)
 
@@ -32,6 +32,24 @@ def test_each_answer_is_scored_as_it_would_be_alone(family, compress):
     for n, seen in enumerate(MASK.bool()):
         want = by_own_loss(model, posterior, input_ids=IDS[n, seen][None], labels=LABELS[n, seen][None])
         assert_close((got.mean[n], got.var[n]), want, rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("family", ["roberta", "bart", "opt", "mamba"])
+def test_a_model_keeps_its_own_positions_with_padding_anywhere(family):
+    """RoBERTa's start after its padding token, and BART takes none from outside."""
+    model, alone = of_family(family), IDS[:1]
+    # No row is too long for the model, but the batch is.
+    ids = nn.functional.pad(
+        torch.tensor([[5, 7, 3, 9, 0, 0], [0, 0, 5, 7, 3, 9], [0, 5, 7, 0, 3, 9]]), (0, 64)
+    )
+    posterior = uq.DiagonalPosterior.relative(model, 0.1)
+    got = uq.score(uq.Predictor(model, posterior), ids, ids != 0, labels=ids.where(ids != 0, -100))
+    total = model(alone).logits[0, :-1].log_softmax(1).gather(1, alone[0, 1:, None]).sum()
+    grads = torch.autograd.grad(
+        total, list(map(model.get_parameter, posterior.variances)), materialize_grads=True
+    )
+    var = sum((g.square() * v).sum() for g, v in zip(grads, posterior.variances.values(), strict=True))
+    assert_close(tuple(got), (total.detach().expand(3), var.expand(3)), rtol=1e-3, atol=0)
 
 
 @pytest.mark.parametrize("family", ["t5", "whisper"])

@@ -16,6 +16,8 @@ IGNORED = -100
 _SPANS = ("start_positions", "end_positions")
 _ALIASES = ("label", "label_ids")
 TARGET_KEYS = frozenset({"labels", "shift_labels", *_SPANS, *_ALIASES})
+# The adapters of peft whose virtual tokens are keys and values in the cache.
+PREFIXES = ("PREFIX_TUNING", "CARTRIDGE")
 
 
 def inputs_and_targets(model: nn.Module, batch: Mapping[str, Any], targets: Any = None) -> tuple[dict, Any]:
@@ -192,8 +194,8 @@ def active_adapter(model: nn.Module) -> Any:
 
 
 def virtual_tokens(model: nn.Module) -> int:
-    """How many positions peft puts before the tokens. A tuned prefix lies in the cache, and takes none."""
+    """How many positions peft puts before the tokens. Those of a prefix have no logits, and do not count."""
     adapter = active_adapter(model)
     if adapter is None or not adapter.is_prompt_learning or adapter.task_type != "CAUSAL_LM":
         return 0
-    return 0 if adapter.peft_type in ("PREFIX_TUNING", "CARTRIDGE") else adapter.num_virtual_tokens
+    return 0 if adapter.peft_type in PREFIXES else adapter.num_virtual_tokens

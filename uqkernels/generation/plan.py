@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from uqkernels._core.checks import check_count
-from uqkernels._core.labels import active_adapter, pretrained
+from uqkernels._core.labels import PREFIXES, active_adapter, pretrained
 from uqkernels.generation.steps import Step, TransformersStep, arguments_of
 from uqkernels.tracing.caches import is_cache, with_tensors
 from uqkernels.tracing.replica import copy_tree
@@ -136,8 +136,11 @@ def _from_transformers(
         _check_length(inner, mask, config.max_new_tokens)
     encoder_inputs = given if has_encoder else {}
 
+    # Peft's loop keeps a tuned prefix in the cache, so without one only its `forward` is right.
+    has_prefix = getattr(active_adapter(model), "peft_type", "") in PREFIXES
+    is_own = _has_own_generate(model) and (config.use_cache or not has_prefix)
     step: Step
-    if _has_own_generate(model):
+    if is_own:
         # The loop will fill the cache that is in `start`.
         start = with_tensors(start, Tensor.clone)
         step = TransformersStep(
@@ -157,7 +160,7 @@ def _from_transformers(
         return loop(input_ids, process, watched, config, synced_gpus=False, **arguments)
 
     _, pad = _special_tokens(config.eos_token_id, config.pad_token_id, prompt)
-    has_loop = beams > 1 or _has_own_generate(model)
+    has_loop = beams > 1 or is_own
     return Plan(
         _copy(model),
         prompt,

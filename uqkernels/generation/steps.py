@@ -110,8 +110,6 @@ class TransformersStep(Step):
             missing = new - 1
         if missing:
             arguments = extended(arguments, {}, missing)
-        if "logits_to_keep" in arguments:
-            arguments["logits_to_keep"] = count
 
         if past is None and has_encoder:
             # The encoder's output in `start` is certain, so this pass runs the encoder again.
@@ -121,6 +119,11 @@ class TransformersStep(Step):
             inputs = inner.prepare_inputs_for_generation(
                 sequences, next_sequence_length=new, is_first_iteration=past is None, **arguments
             )
+            if past is not None and not has_encoder and inputs["input_ids"].shape[1] < count:
+                # With a cache, peft's prompt learning passes only the last token on.
+                inputs["input_ids"] = sequences[:, past.length :]
+            if "logits_to_keep" in inputs:
+                inputs["logits_to_keep"] = count
             result = inner(**inputs, return_dict=True)
         return result, extended(arguments, result, 1)
 

@@ -95,4 +95,7 @@ def parts_of(x: Any) -> Iterable[tuple[Any, Any]]:
         return x.items()
     if isinstance(x, (tuple, list)):
         return enumerate(x)
-    return vars(x).items() if hasattr(x, "__dict__") and not callable(x) and not isinstance(x, Tensor) else ()
+    if not hasattr(x, "__dict__") or callable(x) or isinstance(x, Tensor):
+        return ()
+    slots = [(name, getattr(x, name, None)) for name in getattr(type(x), "__slots__", ())]
+    return [*vars(x).items(), *slots]
