@@ -112,6 +112,18 @@ def test_a_token_is_streamed_before_the_next_is_chosen():
     assert events == ["pass", "pass", "token"] * 3  # One pass chooses the token, and one measures it.
 
 
+def test_a_last_layer_streams_with_one_pass_for_each_token():
+    model, events = copy.deepcopy(language_model("llama")), []
+    batch = {"input_ids": IDS + 1, "labels": IDS + 1}
+    posterior = LinearizedPosterior.fit(model, [batch], likelihood="classification", prior_precision=100.0)
+    p = Predictor(model, posterior)
+    whole = generate(p, IDS, MASK, max_new_tokens=3)
+    model.lm_head.register_forward_hook(lambda *_: events.append("pass"))
+    streamed = generate(p, IDS, MASK, max_new_tokens=3, streamer=lambda _: events.append("token"))
+    assert events == ["pass", "token"] * 3
+    assert_close(vars(streamed), vars(whole))
+
+
 def test_a_plain_module_samples_as_transformers_does():
     model, options = language_model(), {"do_sample": True, "temperature": 2.0, "top_k": 7, "top_p": 0.8}
     plain = Net(lambda m, ids: m.inner[0](ids).logits).eval()
@@ -349,7 +361,9 @@ class TestCachesPassedByHand:
         posterior = DiagonalPosterior({"lm_head.weight": torch.rand(13, 8)})
         p = Predictor(model, posterior, method, num_samples=SAMPLES.get(method))
         steps = [p(IDS[:, t : t + 1], past_key_values=cache).var for t in (2, 3)]
-        assert_close(torch.cat(steps, 1), p(IDS).var[:, 2:])
+        # For the few outputs of one token, "auto" is exact.
+        whole = Predictor(model, posterior, "adjoint") if method == "auto" else p
+        assert_close(torch.cat(steps, 1), whole(IDS).var[:, 2:])
         assert cache.get_seq_length() == 4
         assert type(cache.layers[0].keys) is torch.Tensor
 

@@ -144,11 +144,14 @@ def _members(pipeline: Pipeline, model: nn.Module) -> list[nn.Module]:
     members = list(map(_unwrapped, model)) if type(model) is nn.ModuleList else [model]
     replicas = [replicate(x, lambda x: x, may_draw=not pipeline.estimator.keeps_mean) for x in members]
     for member, replica in zip(members, replicas, strict=True):
-        for module, copy in zip(member.modules(), replica.modules(), strict=True):
-            # A replica's fused activation would round in another way, and so could choose another token.
-            if override_for(type(module)) and "forward" not in vars(module):
-                vars(copy).pop("forward", None)
+        for name in _fused(member):
+            vars(replica.get_submodule(name)).pop("forward", None)
     return replicas
+
+
+def _fused(model: nn.Module) -> list[str]:
+    """The modules for which a replica has a fused function. That rounds in another way than their own."""
+    return [name for name, x in model.named_modules() if override_for(type(x)) and "forward" not in vars(x)]
 
 
 def _unwrapped(model: nn.Module) -> Any:
@@ -161,19 +164,22 @@ def _token_by_token(
     """Measures each token before the next one is chosen."""
     passes, steps = Passes(pipeline, plans), []
     predictions: list[Prediction] = []
+    # A last layer is measured by an ordinary pass, which a second one would only repeat.
+    is_ordinary = pipeline.posterior.form.subspace.is_head and not _fused(model)
+    mean_chooses = is_ordinary or not pipeline.estimator.keeps_mean
 
     def mean_logits(sequences: Tensor) -> Tensor:
         predictions.append(passes.predict(sequences, 1))
         return predictions[0].mean.flatten(0, -2)
 
     def measure(text: Text) -> None:
-        if pipeline.estimator.keeps_mean:
+        if not mean_chooses:
             predictions.append(passes.replay(text, is_exact=True))
         steps.append(_measures(predictions.pop(), text))
         if streamer is not None:
             streamer(Generation(text.sequences, *steps[-1]))
 
-    logits_after = own_logits(model, plans[0]) if pipeline.estimator.keeps_mean else mean_logits
+    logits_after = mean_logits if mean_chooses else own_logits(model, plans[0])
     return _joined(Writer(plans[0], seed, measure).write(logits_after), steps)
 
 
