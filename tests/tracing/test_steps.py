@@ -81,6 +81,8 @@ STEPS = {
     "argmax": lambda h: F.one_hot(h.argmax(1), 6).float(),
     "topk": lambda h: torch.zeros_like(h).scatter_(1, h.topk(2).indices, 1.0),
     "argmin": nearest,
+    "remainder|mod": lambda h: h - h % 0.1,
+    "copysign": lambda h: torch.ones(6).copysign(h),
     "round|dynamic": to_a_dynamic_grid,
 }
 
@@ -125,9 +127,10 @@ def test_rounding_is_refused_beside_a_smooth_path(method):
 
 
 @LINEARIZED
-def test_a_choice_made_in_python_is_refused_if_nothing_else_is_uncertain(method):
+@pytest.mark.parametrize("names", [["first.weight"], ["first.weight", "last.weight"]])
+def test_a_choice_made_in_python_is_refused(method, names):
     with pytest.raises(uq.UnsupportedOpError, match="argmax"):
-        variance(Around(lambda h: CODES[h[:, :5].argmax(1).tolist()]), method, ["first.weight"])
+        variance(Around(lambda h: CODES[h[:, :5].argmax(1).tolist()]), method, names)
 
 
 def interpolated(h):

@@ -218,6 +218,17 @@ def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def own_persistent_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    """Those of a module's own buffers that a state dict holds. Unlike `state_dict`, this runs no hooks."""
+    transient = module._non_persistent_buffers_set
+    return {name: x for name, x in module._buffers.items() if x is not None and name not in transient}
+
+
+def packed_weights(module: torch.nn.Module) -> Any:
+    """The opaque object in which one of torch's quantized modules holds its weights, or None."""
+    return vars(module).get("_packed_params")
+
+
 def own_children(module: torch.nn.Module) -> dict[str, Any]:
     """The live table of a module's children."""
     return module._modules

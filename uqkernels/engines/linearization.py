@@ -64,6 +64,10 @@ class Bound:
             return self._func(*args, **kwargs)
         except TypeError as error:
             raise Refusal(f"it takes no uncertain value there: {error}") from error
+        except RuntimeError as error:
+            if "is not differentiable with respect to" not in str(error):
+                raise
+            raise Refusal(f"it takes no uncertain value there: {error}") from error
 
     def leaves(self) -> list[Tensor]:
         """The operands' means. As they require gradients, torch will not read one as a plain number."""

@@ -67,8 +67,10 @@ def has_gradients(func: Callable, args: tuple, kwargs: dict[str, Any]) -> dict[i
         }
         args, kwargs = replace(Traced, lambda x: leaves[id(x)], (args, kwargs))
         try:
-            outputs = [x for x in find(Tensor, [func(*args, **kwargs)]) if x.requires_grad]
-            if not outputs:
+            outputs = [
+                x for x in find(Tensor, [func(*args, **kwargs)]) if x.is_floating_point() or x.is_complex()
+            ]
+            if not outputs or not all(x.requires_grad for x in outputs):
                 raise Refusal(NO_DERIVATIVE)
             cotangents = probes_like(outputs)
             once, scaled = (

@@ -24,6 +24,7 @@ from uqkernels._core.trees import find
 from uqkernels.tracing.errors import UnsupportedOpError, running_modules, unsupported
 from uqkernels.tracing.names import canonical_parameters
 from uqkernels.tracing.tables import LIKE_ANOTHER, spellings
+from uqkernels.tracing.tape import PRODUCTS
 from uqkernels.tracing.traced import Traced
 
 # By name, which also covers `torch.special` and `torch.ops.aten`. These return floats, with a slope of zero.
@@ -69,10 +70,13 @@ class Jump:
 
 
 Jumps = frozenset[Jump]
+_NONE = Jumps()
 
 
-def is_flat(func: Callable, kwargs: dict[str, Any]) -> bool:
+def is_flat(func: Callable, args: tuple, kwargs: dict[str, Any]) -> bool:
     """Whether this call is a step that returns floating-point numbers."""
+    if _name(func) == "copysign":
+        return not find(Traced, args[:1])
     return _name(func) in _FLAT or kwargs.get("rounding_mode") is not None
 
 
@@ -98,7 +102,7 @@ class Dependence:
         if type(x) is Traced:
             return x.memory.jumps
         entry = self.stepped.get(storage_id(x)) if self.stepped and isinstance(x, Tensor) else None
-        return entry[1] if entry else Jumps()
+        return entry[1] if entry else _NONE
 
     def set_jumps(self, x: Tensor, jumps: Jumps) -> None:
         if type(x) is Traced:
@@ -108,7 +112,8 @@ class Dependence:
 
     def begin(self, func: Callable, tensors: Sequence[Tensor]) -> None:
         """Starts a call. Each `Traced` that is made during it depends on all these operands."""
-        sources, jumps = 0, Jumps()
+        # A value that was read in Python may have decided which layers run after it.
+        sources, jumps = 0, self._read_in_python if func in PRODUCTS else _NONE
         for x in tensors[:1] if func in LIKE_ANOTHER else tensors:
             if type(x) is Traced:
                 sources |= x.memory.sources
@@ -136,7 +141,7 @@ class Dependence:
         for x in results:
             self.set_jumps(x, self.jumps_of(x) | self.jumps)
         if not results:
-            self._read_in_python |= self.jumps
+            self._read_in_python |= as_choices(self.jumps)
 
     def check(self, output: Tensor, models: Sequence[nn.Module], parameter_ids: Sequence[int]) -> None:
         """Raises if uncertainty was lost in a step. `parameter_ids` are in the order of the sources' bits."""
@@ -144,7 +149,7 @@ class Dependence:
         if type(output) is Traced:
             sources = output.memory.sources
         else:
-            # Python's control flow cannot be followed. It is to blame if nothing else reaches the output.
+            # A value that was read in Python may also have become the output.
             jumps |= self._read_in_python
         for jump in sorted(jumps, key=lambda jump: jump.number):
             if jump.is_rounding or jump.sources & ~sources:

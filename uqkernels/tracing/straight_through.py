@@ -24,6 +24,14 @@ _ADDITIONS = frozenset(spellings("add __add__ __radd__"))
 _SUBTRACTIONS = frozenset(spellings("sub subtract __sub__"))
 SUMS = _ADDITIONS | _SUBTRACTIONS
 SUBTRACTIONS_IN_PLACE = frozenset(spellings("sub_ __isub__"))
+REMAINDERS = frozenset(spellings("frac fmod remainder __mod__"))
+
+
+class Remainder(NamedTuple):
+    """A note on the result of one of the `REMAINDERS`. Subtracting it from `w` rounds `w`."""
+
+    w: Traced
+    func: Callable
 
 
 class Detached(NamedTuple):
@@ -74,8 +82,14 @@ def add_or_subtract(dependence: Dependence, func: Callable, a: Any, b: Any) -> T
 
 
 def _subtract(dependence: Dependence, a: Any, b: Any) -> Tensor:
+    if isinstance(note := _note(b), Remainder) and note.w is a:
+        dependence.step(note.func, {}, is_rounding=True)
+        rounded = a.read().mean - b.read().mean
+        dependence.set_jumps(rounded, dependence.jumps)
+        return rounded
+
     steps_in_a, steps_in_b = _steps_from(dependence, b, a), _steps_from(dependence, a, b)
-    detached = note.w if isinstance(note := _note(b), Detached) else None
+    detached = note.w if isinstance(note, Detached) else None
     if steps_in_a and detached is not None:
         return _accepted(dependence, torch.sub, a, b.read().mean, steps_in_a)
 

@@ -178,7 +178,7 @@ class Trace(TorchFunctionMode, ABC):
                 raise unsupported(func, str(refusal), self._models) from None
             tensors = find(Tensor, (args, kwargs))
         if has_parameter or is_uncertain or func in RANDOM:
-            if func in METADATA:
+            if func in _SHAPE_ONLY:
                 return self.dispatch(func, args, kwargs)
             self.dependence.begin(func, tensors)
             if has_sparse and func in SPARSE:
@@ -213,6 +213,8 @@ class Trace(TorchFunctionMode, ABC):
         else:
             if dependence.count != steps_before:
                 self._functions.innermost(self)
+        if func in straight_through.REMAINDERS and args:
+            result.note = straight_through.Remainder(args[0], func)
         if dependence.jumps:
             dependence.end(func, args, result)
         return result
@@ -282,7 +284,7 @@ class Trace(TorchFunctionMode, ABC):
         result = self._rules[func](*values, **keywords) if is_real and func in self._rules else NotImplemented
         if result is NotImplemented and rewrite:
             return rewrite(*args, **kwargs)
-        if result is NotImplemented and is_real and steps.is_flat(func, kwargs):
+        if result is NotImplemented and is_real and steps.is_flat(func, args, kwargs):
             self.dependence.step(func, kwargs)
             means, keywords = replace(Value, mean_of, (values, keywords))
             return func(*means, **keywords)
@@ -312,7 +314,7 @@ class Trace(TorchFunctionMode, ABC):
     def _quantized_linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if isinstance(weight, Traced) or is_quantized(input):
             raise Refusal("a quantized tensor has a rule only as the weight of F.linear.")
-        x, offset = replace(Traced, lambda x: x.read().mean, (input, bias))
+        x, offset = replace(Traced, lambda x: x.read().mean.detach(), (input, bias))
         out = F.linear(x, weight, offset)
         if isinstance(input, Traced):
             out = Traced(self, self.quantized_linear(out, input.read(), weight))

@@ -22,7 +22,7 @@ from uqkernels.ops.product import Weight
 from uqkernels.ops.variances import RankOne, Variance
 from uqkernels.tracing.call import Call
 from uqkernels.tracing.errors import Refusal
-from uqkernels.tracing.quantized import dequantized
+from uqkernels.tracing.quantized import dequantized, may_vary
 from uqkernels.tracing.shapes import Move
 from uqkernels.tracing.trace import Trace, mean_of, piece
 from uqkernels.tracing.traced import Traced
@@ -87,8 +87,13 @@ class MomentsTrace(Trace):
         )
 
     def quantized_linear(self, mean: Tensor, input: Gaussian, weight: Tensor) -> Gaussian:
+        matrix = dequantized(weight).to(input.var)
         with without_autocast(mean.device):
-            return Gaussian(mean, F.linear(input.var, dequantized(weight).to(input.var).square()))
+            if input.mean.requires_grad:
+                # The layer's own op may have no backward. This adds zero, with the slope of the matrix.
+                change = (input.mean - input.mean.detach()).to(matrix)
+                mean = mean + F.linear(change, matrix).to(mean)
+            return Gaussian(mean, F.linear(input.var, matrix.square()))
 
     def without_rule(self, func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
         raise Refusal(
@@ -107,7 +112,7 @@ def propagate(
 ) -> Moments:
     """`variances` are by the parameters' ids. With `Fitted` scales, the graph reaches those alone."""
     is_fitting = isinstance(scales, Fitted)
-    frozen = {id(x): x.detach() for x in call.all_parameters} if is_fitting else {}
+    frozen = {id(x): x.detach() for x in call.all_parameters if is_fitting and may_vary(x)}
     weights = {id(x): Weight(frozen.get(id(x), x), variances.get(id(x)), kept) for x in call.all_parameters}
     certain = {id(weight.mean): weight for weight in weights.values() if weight.var is None}
     uncertain = {key: Parameter(weight) for key, weight in weights.items() if weight.var is not None}
