@@ -100,6 +100,41 @@ def test_mc_dropout_has_the_variance_of_dropout_and_leaves_the_model(x):
         MCDropout(nn.Linear(6, 3))
 
 
+class Functional(nn.Module):
+    def __init__(self, drop):
+        super().__init__()
+        self.drop = drop
+        self.register_buffer("centre", torch.zeros(6))
+
+    def forward(self, x):
+        return self.drop(self, F.batch_norm(x, self.centre, torch.ones(6), training=self.training))
+
+
+@pytest.mark.parametrize(
+    "drop",
+    [
+        lambda self, x: F.dropout(x, 0.25, self.training) + 9 * self.training,
+        lambda self, x: torch.dropout(x, 0.25, self.training),
+        lambda self, x: F.dropout1d(x[..., None], 0.25, training=self.training)[..., 0],
+        lambda self, x: F.dropout(x, 0.25) if self.training else x,
+    ],
+)
+def test_mc_dropout_turns_on_dropout_that_is_a_function(drop, x):
+    model, x = nn.Sequential(Functional(drop)).eval(), x.abs() + 1
+    predictor = MCDropout(model, num_samples=100)
+    prediction = predictor(x)
+    assert float((prediction.var / x.square()).mean()) == pytest.approx(1 / 3, rel=0.02)
+    assert float((prediction.mean / x).mean()) == pytest.approx(1, abs=0.01)
+    assert uq.audit(predictor, [x]).sd_ratio == pytest.approx(1, abs=0.05)
+    assert not model[0].training
+    assert not model[0].centre.any()
+
+
+def test_mc_dropout_refuses_a_model_that_runs_no_dropout(x):
+    with pytest.raises(ValueError, match="no dropout"):
+        MCDropout(Functional(lambda self, x: F.dropout(x, 0.0, self.training)).eval())(x)
+
+
 def test_mc_dropout_reaches_the_dropout_inside_attention(x):
     layer = nn.MultiheadAttention(6, 2, dropout=0.5).eval()
     assert MCDropout(layer, output=lambda out: out[0], num_samples=3)(x, x, x).var.min() > 0
@@ -109,7 +144,7 @@ def test_an_ensemble_is_the_mixture_of_its_members(x):
     models = [mlp() for _ in range(3)]
     logits = torch.stack([model(x) for model in models]).detach()
     prediction = DeepEnsemble(models, likelihood="classification")(x)
-    assert_close((prediction.mean, prediction.var), (logits.mean(0), logits.var(0)))
+    assert_close((prediction.mean, prediction.var), (logits.mean(0), logits.var(0, correction=0)))
     assert_close(prediction.probs(), logits.softmax(-1).mean(0))
     with pytest.raises(ValueError, match="two or more"):
         DeepEnsemble(models[0])

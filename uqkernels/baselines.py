@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from torch import nn
 
 from uqkernels.engines.moments.activations import Variant
-from uqkernels.estimators.baselines import Dropout, Ensemble, Mean, Streamlined, Tempered, has_dropout
+from uqkernels.estimators.baselines import Dropout, Ensemble, Mean, Streamlined, Tempered
+from uqkernels.estimators.dropout import check_may_drop
 from uqkernels.likelihoods import likelihood_named
 from uqkernels.posteriors.diagonal import DiagonalPosterior
 from uqkernels.predictor import Predictor
@@ -105,8 +106,7 @@ class MCDropout(Predictor):
             num_samples=num_samples,
             seed=seed,
         )
-        if not any(map(has_dropout, model.modules())):
-            raise ValueError("model has no dropout with a rate above zero")
+        check_may_drop(model)
         self._settings = {name: self._settings[name] for name in ("likelihood", "num_samples", "seed")}
 
 

@@ -1,8 +1,8 @@
 """How much memory a piece of work may take."""
 
-import math
-import os
-import resource
+import mmap
+import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -30,10 +30,16 @@ def available_bytes(device: torch.device) -> float:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    page, addresses = os.sysconf("SC_PAGE_SIZE"), resource.getrlimit(resource.RLIMIT_AS)[0]
-    mapped, resident = (int(x) * page for x in (_text(_PROCESS / "statm") or "0 0").split()[:2])
-    room = min([os.sysconf("SC_PHYS_PAGES") * page, *_cgroup_limits()]) - resident
-    return max(min(room, math.inf if addresses == resource.RLIM_INFINITY else addresses - mapped), 0)
+    if sys.platform != "linux":
+        import psutil
+
+        return max(psutil.virtual_memory().total - psutil.Process().memory_info().rss, 0)
+    # psutil knows nothing of containers, so on Linux all limits are read from the kernel's files.
+    mapped, resident = (int(x) * mmap.PAGESIZE for x in (_text(_PROCESS / "statm") or "0 0").split()[:2])
+    machine = [int(x) * 1024 for x in re.findall(r"MemTotal:\s+(\d+)", _text(Path("/proc/meminfo")))]
+    addresses = re.findall(r"Max address space\s+(\d+)", _text(_PROCESS / "limits"))
+    rooms = [x - resident for x in (*machine, *_cgroup_limits())] + [int(x) - mapped for x in addresses]
+    return max(min(rooms, default=sys.maxsize), 0)
 
 
 def _cgroup_limits() -> Iterator[int]:

@@ -10,12 +10,12 @@ from uqkernels.covariances import Certain
 from uqkernels.engines.moments.activations import Variant
 from uqkernels.engines.moments.engine import MomentsTrace
 from uqkernels.estimators.base import Estimator, Request
+from uqkernels.estimators.dropout import WithDropout
 from uqkernels.estimators.moments import MomentPropagation
-from uqkernels.estimators.monte_carlo import DROPOUTS, MonteCarlo
+from uqkernels.estimators.monte_carlo import MonteCarlo
 from uqkernels.estimators.sample_moments import sample_moments
 from uqkernels.prediction.estimate import Estimate
 from uqkernels.tracing.call import Call
-from uqkernels.tracing.replica import replicate
 
 
 class Mean(Estimator):
@@ -40,11 +40,7 @@ class Streamlined(MomentPropagation):
 
 class Dropout(MonteCarlo):
     def sampled_model(self, model: nn.Module) -> nn.Module:
-        replica = replicate(model, lambda x: x, may_draw=True)
-        for module in replica.modules():
-            # Attention layers read their dropout's rate, and apply it if they themselves are training.
-            module.training |= any(map(has_dropout, (module, *module.children())))
-        return replica
+        return WithDropout(model)
 
 
 class Ensemble(Estimator):
@@ -54,17 +50,14 @@ class Ensemble(Estimator):
         members = request.call.model
         assert isinstance(members, nn.ModuleList)
         return sample_moments(
-            lambda: (_certain_pass(request.call.with_model(x)) for x in members), len(members), request
+            lambda: (_certain_pass(request.call.with_model(x)) for x in members),
+            len(members),
+            request,
+            correction=0,
         )
 
     def sampled_model(self, model: nn.Module) -> nn.Module:
         raise TypeError("an ensemble has no posterior for Monte Carlo to sample")
-
-
-def has_dropout(module: nn.Module) -> bool:
-    if isinstance(module, DROPOUTS):
-        return module.p > 0
-    return any("dropout" in name and isinstance(x, float) and x > 0 for name, x in vars(module).items())
 
 
 @torch.no_grad()

@@ -18,6 +18,7 @@ from uqkernels._core.trees import find, replace
 from uqkernels.engines.linearization import differentiating, ordinary
 from uqkernels.engines.tangents.dual import LazyDual
 from uqkernels.estimators.base import Estimator, Request
+from uqkernels.estimators.dropout import DROPOUTS
 from uqkernels.estimators.sample_moments import sample_moments
 from uqkernels.estimators.tangents import perturbations
 from uqkernels.nn.variational import Variational
@@ -37,7 +38,6 @@ _GENERATORS = ForkSafeLock()
 _PROBES, _MOST_BEND = 4, 0.5
 
 _TYPED: Any = (Tensor, torch.dtype)
-DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
 
 
 @dataclass(frozen=True)
