@@ -1,7 +1,7 @@
 // Products in 8 bits. Compiled once per dot instruction, with UQ_ISA set to its name.
 //
-// Two strips make a tile of kStrip x kStrip floats, which meets its epilogue in the first cache. A block of
-// each is 8 kB for 131,072 multiplications, so the operands need only stay in the second.
+// Two strips make a tile of kStrip x kStrip floats, which meets its epilogue in the first cache. Each byte of
+// them serves kStrip multiplications, so the operands need only stay in the second.
 #include "int8.h"
 
 #include "int8_packing.h"
@@ -12,31 +12,33 @@ namespace {
 // The left strips that one task keeps in the second cache, and the most right strips that it takes past them.
 constexpr int64_t kCachedBytes = 1 << 18, kStripsPerTask = 8;
 
-// Matrices of strips.
-struct Packed {
+// The strips of packed matrices.
+struct Strips {
   char* data;
-  int64_t strips, bytes;
+  int64_t count, bytes;
 
-  Packed(uintptr_t address, bool is_left, int64_t depth, int64_t width)
-      : data(reinterpret_cast<char*>(address)),
-        strips(ceil_div(width, kStrip)),
-        bytes(is_left ? strip_bytes<true>(depth) : strip_bytes<false>(depth)) {}
-  char* strip(int64_t matrix, int64_t column) const {
-    return data + (matrix * strips + column / kStrip) * bytes;
-  }
+  explicit Strips(PackedMatrices packed)
+      : data(reinterpret_cast<char*>(packed.address)),
+        count(ceil_div(packed.width, kStrip)),
+        bytes(packed.is_left ? strip_bytes<true>(packed.depth) : strip_bytes<false>(packed.depth)) {}
+  char* at(int64_t matrix, int64_t column) const { return data + (matrix * count + column / kStrip) * bytes; }
 };
 
 int64_t packed_bytes(bool is_left, int64_t depth, int64_t width) {
-  const Packed packed(0, is_left, depth, width);
-  return packed.strips * packed.bytes;
+  const Strips strips({0, is_left, 1, depth, width});
+  return strips.count * strips.bytes;
 }
 
-void absolute_sums(Array source, Array sizes, int64_t batch, int64_t depth, int64_t width,
-                   int64_t batch_stride, int64_t depth_stride, int64_t width_stride, int threads) {
+// Sums the absolute values across the width, or with kSquares the squares times their `weights`.
+template <bool kSquares>
+void sum_across(Matrices source, Array weights, int64_t examples, Array sizes, int threads) {
+  const int64_t depth = source.depth, width = source.width;
+  const int64_t depth_stride = source.depth_stride, width_stride = source.width_stride;
   const int64_t step = width_stride == 1 ? 32 : kChunk / 2, runs = ceil_div(depth, step);
-  for_each_range(batch * runs, 1, threads, [=](int64_t job, int64_t, int64_t) {
+  for_each_range(source.batch * runs, 1, threads, [=](int64_t job, int64_t, int64_t) {
     const int64_t first = job % runs * step, count = smaller(step, depth - first);
-    const Array from = offset(source, job / runs * batch_stride + first * depth_stride);
+    const Array from = offset(source.values, job / runs * source.batch_stride + first * depth_stride);
+    const Array own = floats(offset(weights, job / runs % examples * width).data);
     Floats totals[kChunk / 2 / kNativeWidth] = {};
     const auto scan = [&](Array a) UQ_BODY {
       for (int64_t k = 0; width_stride == 1 && k < count; ++k) {
@@ -44,14 +46,17 @@ void absolute_sums(Array source, Array sizes, int64_t batch, int64_t depth, int6
         for (int64_t c = 0; c < width; c += kWidth) {
           UQ_UNROLLED(int v = 0; v < kVectors; ++v) {
             const int64_t at = c + v * kNativeWidth;
-            if (at < width) total.v[v] += size_of(load_up_to(a, k * depth_stride + at, width - at));
+            if (at >= width) break;
+            const Floats x = load_up_to(a, k * depth_stride + at, width - at);
+            total.v[v] += kSquares ? x * load_up_to(own, at, width - at) * x : size_of(x);
           }
         }
         totals[k / kNativeWidth][k % kNativeWidth] = sum(total);
       }
       for (int64_t c = 0; width_stride != 1 && c < width; ++c) {
         for (int64_t k = 0; k < count; k += kNativeWidth) {
-          totals[k / kNativeWidth] += size_of(load_up_to(a, c * width_stride + k, count - k));
+          const Floats x = load_up_to(a, c * width_stride + k, count - k);
+          totals[k / kNativeWidth] += kSquares ? x * as_floats(own)[c] * x : size_of(x);
         }
       }
     };
@@ -60,68 +65,111 @@ void absolute_sums(Array source, Array sizes, int64_t batch, int64_t depth, int6
   });
 }
 
-void pack(bool is_left, bool dithers, Array source, Array factors, uintptr_t spans, uintptr_t address,
-          int64_t batch, int64_t depth, int64_t width, int64_t batch_stride, int64_t depth_stride,
-          int64_t width_stride, int64_t examples, int threads) {
-  const Packed packed(address, is_left, depth, width);
-  const int64_t blocks = ceil_div(depth, kBlock), each = blocks * packed.strips;
-  for_each_range(batch * each, 16, threads, [=](int64_t, int64_t begin, int64_t end) {
+void absolute_sums(Matrices source, Array sizes, int threads) {
+  sum_across<false>(source, {}, 1, sizes, threads);
+}
+
+template <bool kIsLeft>
+void pack_side(Matrices source, Balance balance, Strips strips, int threads) {
+  const int64_t blocks = ceil_div(source.depth, kBlock), each = blocks * strips.count;
+  const bool is_by_rows = source.width_stride == 1;
+  for_each_range(source.batch * each, 2048 / kBlock, threads, [=](int64_t, int64_t begin, int64_t end) {
     for (int64_t job = begin; job < end; ++job) {
       // Consecutive jobs read consecutive memory.
-      const int64_t b = job / each, n = job % each;
-      const int64_t k = (width_stride == 1 ? n / packed.strips : n % blocks) * kBlock;
-      const int64_t column = (width_stride == 1 ? n % packed.strips : n / blocks) * kStrip;
-      const auto [start, stop] = tokens_of(spans, b % examples, depth);
+      const int64_t b = job / each, n = job % each, example = b % balance.examples;
+      const int64_t k = (is_by_rows ? n / strips.count : n % blocks) * kBlock;
+      const int64_t column = (is_by_rows ? n % strips.count : n / blocks) * kStrip;
+      const auto [start, stop] = tokens_of(balance.spans, example, source.depth);
       if (start + k >= stop) continue;
-      (is_left
-           ? pack_block<true>
-           : pack_block<false>)(offset(source,
-                                       b * batch_stride + (start + k) * depth_stride + column * width_stride),
-                                static_cast<float*>(offset(factors, b % examples * depth + start + k).data),
-                                depth_stride, width_stride, smaller(kBlock, stop - start - k),
-                                smaller(kStrip, width - column), dithers,
-                                packed.strip(b, column) +
-                                    (is_left ? strip_bytes<true>(k) : strip_bytes<false>(k)));
+      const int64_t corner =
+          b * source.batch_stride + (start + k) * source.depth_stride + column * source.width_stride;
+      const float* factors = as_floats(balance.factors) + example * source.depth + start + k;
+      pack_block<kIsLeft>(offset(source.values, corner), factors, source.depth_stride, source.width_stride,
+                          smaller(kBlock, stop - start - k), smaller(kStrip, source.width - column),
+                          strips.at(b, column) + strip_bytes<kIsLeft>(k));
+    }
+  });
+  for_each_range(source.batch * strips.count, 64, threads, [=](int64_t, int64_t begin, int64_t end) {
+    for (int64_t job = begin; job < end; ++job) {
+      const int64_t b = job / strips.count;
+      const auto [start, stop] = tokens_of(balance.spans, b % balance.examples, source.depth);
+      summarize_strip<kIsLeft>(strips.at(b, job % strips.count * kStrip), stop - start);
     }
   });
 }
 
-void multiply(uintptr_t left_address, uintptr_t right_address, Array out, bool adds, Array flips,
-              Array shares, Array loadings, int64_t run, int64_t lefts, int64_t rights, int64_t depth,
-              int64_t rows, int64_t columns, int threads) {
-  const Packed left(left_address, true, depth, rows), right(right_address, false, depth, columns);
+void pack(Matrices source, Balance balance, PackedMatrices packed, int threads) {
+  (packed.is_left ? pack_side<true> : pack_side<false>)(source, balance, Strips(packed), threads);
+}
+
+// Where a tile lies in a result of [batch, rows, columns], and how much of it is in use.
+struct Place {
+  int64_t row, column, height, width;
+  int64_t corner, columns;  // its first element as a flat index, and the result's stride
+};
+
+// Takes a tile through its epilogue and into `out`. With an addend, the tile keeps the sum.
+UQ_INLINE void store_tile(float* tile, Place place, Epilogue epilogue, Array out) {
+  const bool is_plain = all_float32(out, epilogue.addend);
+  for (int64_t r = 0, draw = place.row / epilogue.run; r < place.height; ++r) {
+    const int64_t row = place.row + r, start = place.corner + r * place.columns;
+    if (row == (draw + 1) * epilogue.run) ++draw;
+    for_each_vector(is_plain, 0, place.width, [&](auto at) UQ_BODY {
+      Lanes x = load(tile + r * kStrip + at.index);
+      if (epilogue.flips.data) {
+        x = x * at.load(floats(as_floats(epilogue.flips) + draw * place.columns + place.column));
+      }
+      for (int j = 0; epilogue.shares.data && j < kInt8Rank; ++j) {
+        const float* loading = as_floats(epilogue.loadings) + (draw * kInt8Rank + j) * place.columns;
+        x = x + as_floats(epilogue.shares)[row * kInt8Rank + j] * at.load(floats(loading + place.column));
+      }
+      if (epilogue.addend.data) {
+        x = x + at.load(offset(epilogue.addend, start));
+        store(tile + r * kStrip + at.index, x);
+      }
+      at.store(offset(out, start), x);
+    });
+  }
+}
+
+int64_t multiply(PackedMatrices packed_left, PackedMatrices packed_right, Epilogue epilogue, RowCheck check,
+                 Array out, int threads) {
+  const Strips left(packed_left), right(packed_right);
+  const int64_t depth = packed_left.depth, rows = packed_left.width, columns = packed_right.width;
+  const int64_t batch = packed_left.batch > packed_right.batch ? packed_left.batch : packed_right.batch;
   const int64_t height = kStrip * ceil_div(kCachedBytes, left.bytes);
-  const int64_t length = kStrip * smaller(kStripsPerTask, ceil_div(right.strips, 4 * threads));
+  const int64_t length = kStrip * smaller(kStripsPerTask, ceil_div(right.count, 4 * threads));
   const int64_t down = ceil_div(rows, height), across = ceil_div(columns, length);
-  const int64_t jobs = (lefts > rights ? lefts : rights) * down * across;
-  for_each_range(jobs, 1, threads, [=](int64_t job, int64_t, int64_t) {
-    const int64_t b = job / (down * across), top = job / across % down * height,
-                  first = job % across * length;
+  for_each_range(batch * down * across, 1, threads, [=](int64_t job, int64_t, int64_t) {
+    const int64_t b = job / (down * across), part = job % across;
+    const int64_t top = job / across % down * height, first = part * length;
     alignas(64) float tile[kStrip * kStrip];
     for (int64_t row = top; row < smaller(top + height, rows); row += kStrip) {
+      const char* left_strip = left.at(b % packed_left.batch, row);
+      const int64_t count = smaller(kStrip, rows - row);
+      Votes votes = {};
       for (int64_t column = first; column < smaller(first + length, columns); column += kStrip) {
-        const int64_t count = smaller(kStrip, rows - row), width = smaller(kStrip, columns - column);
-        const Array corner = offset(out, (b * rows + row) * columns + column);
+        const char* right_strip = right.at(b % packed_right.batch, column);
+        const int64_t corner = (b * rows + row) * columns + column;
         for (int64_t r = 0; r < count; ++r) {
-          for (int c = 0; c < kStrip; c += 16) __builtin_prefetch(offset(corner, r * columns + c).data, 1, 2);
+          for (int c = 0; c < kStrip; c += 16) {
+            __builtin_prefetch(offset(out, corner + r * columns + c).data, 1, 2);
+          }
         }
-        multiply_strips(left.strip(b % lefts, row), right.strip(b % rights, column), depth, count, tile);
-        for (int64_t r = 0, draw = row / run; r < count; ++r) {
-          const Array to = offset(corner, r * columns);
-          if (row + r == (draw + 1) * run) ++draw;
-          for_each_vector(all_float32(out), 0, width, [&](auto at) UQ_BODY {
-            Lanes x = load(tile + r * kStrip + at.index);
-            if (flips.data) x = x * at.load(floats(as_floats(flips) + draw * columns + column));
-            for (int j = 0; shares.data && j < kInt8Rank; ++j) {
-              const float* loading = as_floats(loadings) + (draw * kInt8Rank + j) * columns + column;
-              x = x + as_floats(shares)[(row + r) * kInt8Rank + j] * at.load(floats(loading));
-            }
-            at.store(to, adds ? x + at.load(to) : x);
-          });
-        }
+        multiply_strips(left_strip, right_strip, depth, count, tile);
+        if (!check.is_variance) test_signed(tile, count, head_of(left_strip), head_of(right_strip), votes);
+        const Place place = {row, column, count, smaller(kStrip, columns - column), corner, columns};
+        store_tile(tile, place, epilogue, out);
+        if (check.is_variance) test_variances(tile, count, left_strip, right_strip, depth, votes);
+      }
+      int32_t* totals = reinterpret_cast<int32_t*>(check.votes) + ((part * batch + b) * rows + row) * 2;
+      for (int64_t r = 0; r < count; ++r) {
+        totals[2 * r] = total_of(votes.within[r]);
+        totals[2 * r + 1] = total_of(votes.between[r]);
       }
     }
   });
+  return find_coarse_rows(check, across, batch * rows);
 }
 
 // totals[k, l] += sum of S G_k G_l over one tile, lane by lane, for l <= k.
@@ -143,17 +191,51 @@ UQ_INLINE void reduce_tiles(const float* tiles, int64_t outputs, Array weight_va
   }
 }
 
-void covariance(uintptr_t grads, uintptr_t inputs, Array weight_var, Array sums, uintptr_t spans,
-                int64_t outputs, int64_t batch, int64_t tokens, int64_t rows, int64_t columns, int threads) {
-  const Packed left(grads, true, tokens, rows), right(inputs, false, tokens, columns);
+// S times the rounding variance of one output's G, lane by lane: its sum, and a bound on its largest term.
+struct WeightedNoise {
+  Floats sum, top;
+};
+
+// Adds a tile's share. `lefts` has the heads of the outputs' strips.
+UQ_INLINE void weigh_noise(const StripHead* const* lefts, const StripHead& right, int64_t outputs,
+                           Array weight_var, int64_t stride, int64_t height, int64_t width,
+                           WeightedNoise* noise) {
+  Floats by_norms[kStrip] = {}, by_steps[kStrip] = {};
+  UQ_UNROLLED(int v = 0; v < kAcross; ++v) {
+    if (v * kNativeWidth >= width) break;
+    const Floats norms = read<Floats>(right.norms, 0, v), steps = read<Floats>(right.steps, 0, v);
+    for (int64_t r = 0; r < height; ++r) {
+      const Floats s = load_up_to(weight_var, r * stride + v * kNativeWidth, width - v * kNativeWidth);
+      by_norms[r] += s * (norms * norms);
+      by_steps[r] += s * (steps * steps);
+    }
+  }
+  for (int64_t k = 0; k < outputs; ++k) {
+    WeightedNoise own = noise[k];
+    for (int64_t r = 0; r < height; ++r) {
+      const float step = lefts[k]->steps[r], norm = lefts[k]->norms[r];
+      const Floats terms = step * step * by_norms[r] + norm * norm * by_steps[r];
+      own = {own.sum + terms, larger(terms, own.top)};
+    }
+    noise[k] = own;
+  }
+}
+
+void covariance(PackedMatrices grads, PackedMatrices inputs, Array weight_var, uintptr_t spans,
+                CovarianceSums results, int threads) {
+  const Strips left(grads), right(inputs);
+  const int64_t batch = inputs.batch, outputs = grads.batch / batch;
+  const int64_t rows = grads.width, columns = inputs.width;
   const int64_t across = ceil_div(columns, kInt8Piece), pieces = across * ceil_div(rows, kInt8Piece);
   // The example varies fastest, so that a piece of S stays in cache for the whole batch.
   for_each_range(pieces * batch, 1, threads, [=](int64_t job, int64_t, int64_t) {
     const int64_t piece = job / batch, b = job % batch;
     const int64_t top = piece / across * kInt8Piece, first = piece % across * kInt8Piece;
-    const auto [start, stop] = tokens_of(spans, b, tokens);
+    const auto [start, stop] = tokens_of(spans, b, inputs.depth);
     alignas(64) float tiles[kInt8Outputs * kStrip * kStrip];
     Floats totals[kInt8Outputs * kInt8Outputs];
+    WeightedNoise noise[kInt8Outputs] = {};
+    const StripHead* heads[kInt8Outputs];
     for (int64_t n = 0; n < outputs * outputs; ++n) totals[n] = Floats{};
     for (int64_t row = top; start < stop && row < smaller(top + kInt8Piece, rows); row += kStrip) {
       for (int64_t column = first; column < smaller(first + kInt8Piece, columns); column += kStrip) {
@@ -162,28 +244,34 @@ void covariance(uintptr_t grads, uintptr_t inputs, Array weight_var, Array sums,
         for (int64_t r = 0; r < height; ++r) {
           for (int c = 0; c < kStrip; c += 16) __builtin_prefetch(offset(s, r * columns + c).data, 0, 2);
         }
+        const char* right_strip = right.at(b, column);
         for (int64_t k = 0; k < outputs; ++k) {
-          multiply_strips(left.strip(k * batch + b, row), right.strip(b, column), stop - start, height,
-                          tiles + k * kStrip * kStrip);
+          const char* left_strip = left.at(k * batch + b, row);
+          multiply_strips(left_strip, right_strip, stop - start, height, tiles + k * kStrip * kStrip);
+          heads[k] = &head_of(left_strip);
         }
-        all_float32(s) && width == kStrip
-            ? reduce_tiles(tiles, outputs, {s.data, DType::kFloat32}, columns, height, kStrip, totals)
-            : reduce_tiles(tiles, outputs, s, columns, height, width, totals);
+        const auto reduce = [&](Array var, int64_t used) UQ_BODY {
+          reduce_tiles(tiles, outputs, var, columns, height, used, totals);
+          weigh_noise(heads, head_of(right_strip), outputs, var, columns, height, used, noise);
+        };
+        all_float32(s) && width == kStrip ? reduce({s.data, DType::kFloat32}, kStrip) : reduce(s, width);
       }
     }
-    float* own = static_cast<float*>(sums.data) + (b * pieces + piece) * outputs * outputs;
+    float* own_sums = as_floats(results.sums) + (b * pieces + piece) * outputs * outputs;
+    float* own_noise = as_floats(results.noise) + (b * pieces + piece) * outputs * 2;
     for (int64_t k = 0; k < outputs; ++k) {
       for (int64_t l = 0; l <= k; ++l) {
-        Lanes total = 0.0f;
-        total.v[0] = totals[k * outputs + l];
-        own[k * outputs + l] = own[l * outputs + k] = sum(total);
+        own_sums[k * outputs + l] = own_sums[l * outputs + k] = sum(among_zeros(totals[k * outputs + l]));
       }
+      own_noise[2 * k] = kNoiseVariance * sum(among_zeros(noise[k].sum));
+      own_noise[2 * k + 1] = kNoiseVariance * largest(among_zeros(noise[k].top));
     }
   });
 }
 
 }  // namespace
 
-extern const Int8Kernels kernels = {8 * kStep, packed_bytes, absolute_sums, pack, multiply, covariance};
+extern const Int8Kernels kernels = {8 * kStep, packed_bytes, absolute_sums, sum_across<true>,
+                                    pack,      multiply,     covariance};
 
 }  // namespace uq::UQ_ISA

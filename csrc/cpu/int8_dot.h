@@ -4,17 +4,19 @@
 // ever summed as integers.
 #pragma once
 
+#include "int8.h"
 #include "loops.h"
 
 namespace uq::UQ_ISA {
 
-constexpr int kStrip = 32, kBlock = 128;
+// The vectors of floats in one row of a strip.
+constexpr int kAcross = kStrip / kNativeWidth;
 
 // A step takes kStep of the depth. A register holds that for kColumns columns of the right operand, which is
 // stored plus kOffset. kRows x kRegisters sums stay in registers.
 #if defined(UQ_VNNI)
 // vpdpbusd: a block's sum is at most 128 * 127 * 255, in 32 bits.
-constexpr int kStep = 4, kColumns = 16, kOffset = 128, kRows = 8, kRegisters = 2;
+constexpr int kBlock = 128, kStep = 4, kColumns = 16, kOffset = 128, kRows = 8, kRegisters = 2;
 constexpr float kLargestLeft = 127, kLargestRight = 127, kLargestNorm = 0;
 using Sums = __m512i;
 
@@ -29,11 +31,12 @@ UQ_INLINE Sums dot(Sums sums, int32_t left, Sums right) {
 }
 #elif defined(UQ_ISA_avx512) || defined(UQ_ISA_avx2)
 // vpmaddubsw and vpaddw, in 16 bits. A pair is at most 2 * 63 * 255, and so does not saturate. Rounding moves
-// each element by less than 1, and a block's Euclidean norm from 169 to less than 181, so by Cauchy-Schwarz
-// its true sum is below 2^15. That the sum wraps around on the way does no harm.
-constexpr int kStep = 2, kColumns = 2 * kNativeWidth, kOffset = 128;
+// each element by at most 1/2, and a block's Euclidean norm from 178 to less than 181, so by Cauchy-Schwarz
+// its true sum is below 2^15. That the sum wraps around on the way does no harm. The blocks are
+// short, as a longer one would share that norm among more elements, and leave each with fewer bits.
+constexpr int kBlock = 32, kStep = 2, kColumns = 2 * kNativeWidth, kOffset = 128;
 constexpr int kRegisters = kStrip / kColumns, kRows = 8 / kRegisters;
-constexpr float kLargestLeft = 63, kLargestRight = 127, kLargestNorm = 169;
+constexpr float kLargestLeft = 63, kLargestRight = 127, kLargestNorm = 178;
 using Sums = Ints;
 
 UQ_INLINE Sums dot(Sums sums, int32_t left, Sums right) {
@@ -50,7 +53,7 @@ UQ_INLINE Sums dot(Sums sums, int32_t left, Sums right) {
 }
 #elif defined(UQ_ISA_neon)
 // sdot: a block's sum is at most 128 * 127 * 127, in 32 bits.
-constexpr int kStep = 4, kColumns = 4, kOffset = 0, kRows = 4, kRegisters = 4;
+constexpr int kBlock = 128, kStep = 4, kColumns = 4, kOffset = 0, kRows = 4, kRegisters = 4;
 constexpr float kLargestLeft = 127, kLargestRight = 127, kLargestNorm = 0;
 using Sums = int32x4_t;
 
@@ -72,10 +75,15 @@ UQ_INLINE Floats part_of(Sums sums, int part) {
   return __builtin_convertvector(wide, Floats);
 }
 
-// A block of a strip of kStrip columns. Its steps follow it in memory.
+// A strip begins with the step and the norm of each of its columns, as int8_noise.h defines them.
+struct StripHead {
+  float steps[kStrip], norms[kStrip];
+};
+
+// Then come its blocks, each with its bytes behind it. `squares` sums those of a column, in steps.
 template <bool kIsLeft>
 struct Block {
-  float scales[kStrip];
+  float scales[kStrip], squares[kStrip];
 
   static constexpr int kStepBytes = kStrip * kStep;
 };
@@ -83,7 +91,7 @@ struct Block {
 // Each step has one word for a column, ready to be broadcast. `starts` takes kOffset out of the sums.
 template <>
 struct Block<true> {
-  float scales[kStrip];
+  float scales[kStrip], squares[kStrip];
   int32_t starts[kStrip];
 
   static constexpr int kStepBytes = kStrip * 4;
@@ -92,9 +100,11 @@ struct Block<true> {
 // Of a strip, or of its part before `depth`.
 template <bool kIsLeft>
 constexpr int64_t strip_bytes(int64_t depth) {
-  return ceil_div(depth, kBlock) * sizeof(Block<kIsLeft>) +
+  return sizeof(StripHead) + ceil_div(depth, kBlock) * sizeof(Block<kIsLeft>) +
          padded_depth(depth) / kStep * Block<kIsLeft>::kStepBytes;
 }
+
+constexpr int64_t kPrefetchBytes = strip_bytes<false>(128) - sizeof(StripHead);
 
 // tile[kRows, kStrip] (+)= one block's product, for the left's columns from `row` on.
 template <bool kIsFirst>
@@ -109,8 +119,8 @@ UQ_INLINE void multiply_block(const Block<true>* left, const Block<false>* right
     const char* b = reinterpret_cast<const char*>(right + 1);
     // With a second loop for a remainder, GCC 12 copies the sums from register to register.
     _Pragma("GCC unroll 1") for (int64_t run = 0; run < runs; ++run) {
-      // Every group of rows asks for a share of the next block, which may be as far away as memory.
-      __builtin_prefetch(b + strip_bytes<false>(kBlock) + row / kRows % 4 * right->kStepBytes);
+      // Every group of rows asks for a share of what comes later, which may be as far away as memory.
+      __builtin_prefetch(b + kPrefetchBytes + row / kRows % 4 * right->kStepBytes);
       UQ_UNROLLED(int step = 0; step < kRun / kStep; ++step) {
         Sums columns[kRegisters];
         UQ_UNROLLED(int v = 0; v < kRegisters; ++v) columns[v] = read<Sums>(b, 0, first + v);

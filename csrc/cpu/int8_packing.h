@@ -4,13 +4,11 @@
 // After that every column is a lane, so its scale and its words need no step across lanes.
 #pragma once
 
-#include "int8_dot.h"
+#include "int8_noise.h"
+#include "int8_rotation.h"
 #include "panels.h"
 
 namespace uq::UQ_ISA {
-
-constexpr int kAcross = kStrip / kNativeWidth;
-using Gathered = Floats[kBlock][kAcross];
 
 // From [depth, width] with those strides, padded with zeros to whole runs and a whole strip.
 UQ_INLINE void gather(Array from, int64_t depth_stride, int64_t width_stride, int64_t depth, int64_t width,
@@ -41,11 +39,11 @@ UQ_INLINE void gather(Array from, int64_t depth_stride, int64_t width_stride, in
   }
 }
 
-UQ_INLINE Floats size_of(Floats x) { return Floats(Ints(x) & 0x7fffffff); }
-
-// Writes the scales, and gives what takes each column to its integers. One that is not finite has scale NaN.
+// Writes the block's scales and squares, and gives what takes each column to its integers. A column that is
+// not finite has the scale NaN.
 template <bool kIsLeft>
-UQ_INLINE void find_scales(const Gathered& x, int64_t depth, float* scales, Floats (&inverses)[kAcross]) {
+UQ_INLINE void find_scales(const Gathered& x, int64_t depth, Block<kIsLeft>* block,
+                           Floats (&inverses)[kAcross]) {
   // As integers, sizes keep their order, and a NaN is the largest. The least keeps every scale normal.
   Ints tops[kAcross];
   UQ_UNROLLED(int v = 0; v < kAcross; ++v) tops[v] = Ints(0x1p-116f + Floats{});
@@ -55,52 +53,43 @@ UQ_INLINE void find_scales(const Gathered& x, int64_t depth, float* scales, Floa
       tops[v] = size > tops[v] ? size : tops[v];
     }
   }
-  UQ_UNROLLED(int v = 0; v < kAcross; ++v)
-  inverses[v] = (kIsLeft ? kLargestLeft : kLargestRight) / Floats(tops[v]);
-  if constexpr (kLargestNorm > 0) {
-    Floats squares[kAcross] = {};
-    for (int64_t k = 0; k < depth; ++k) {
-      UQ_UNROLLED(int v = 0; v < kAcross; ++v)
-      squares[v] += (x[k][v] * inverses[v]) * (x[k][v] * inverses[v]);
-    }
-    UQ_UNROLLED(int v = 0; v < kAcross; ++v) {
-      Lanes excess = 1.0f;
-      excess.v[0] = squares[v] * (1 / (kLargestNorm * kLargestNorm));
-      excess = sqrt(max(excess, 1.0f));
-      inverses[v] /= excess.v[0];
+  UQ_UNROLLED(int v = 0; v < kAcross; ++v) {
+    inverses[v] = (kIsLeft ? kLargestLeft : kLargestRight) / Floats(tops[v]);
+  }
+  // Four sums side by side, so that the additions overlap. The depth is a multiple of four.
+  Floats sums[4][kAcross] = {};
+  for (int64_t k = 0; k < depth; k += 4) {
+    UQ_UNROLLED(int n = 0; n < 4 * kAcross; ++n) {
+      const Floats steps = x[k + n / kAcross][n % kAcross] * inverses[n % kAcross];
+      sums[n / kAcross][n % kAcross] += steps * steps;
     }
   }
-  UQ_UNROLLED(int v = 0; v < kAcross; ++v) write(scales, 0, v, 1.0f / inverses[v] + Floats(tops[v]) * 0.0f);
+  UQ_UNROLLED(int v = 0; v < kAcross; ++v) {
+    Floats squares = (sums[0][v] + sums[1][v]) + (sums[2][v] + sums[3][v]);
+    if constexpr (kLargestNorm > 0) {
+      const Floats excess = larger(squares * (1 / (kLargestNorm * kLargestNorm)), 1.0f + Floats{});
+      inverses[v] /= square_root(excess);
+      squares /= excess;
+    }
+    write(block->scales, 0, v, 1.0f / inverses[v] + Floats(tops[v]) * 0.0f);
+    write(block->squares, 0, v, squares);
+  }
 }
 
-struct Offsets {
-  float at[kBlock];
-};
-
+// `depth` is whole runs.
 template <bool kIsLeft>
-constexpr Offsets kOffsets = [] {
-  Offsets offsets{};
-  for (int k = 0; k < kBlock; ++k) offsets.at[k] = (k * (kIsLeft ? 79 : 53) % kBlock + 0.5f) / kBlock - 0.5f;
-  return offsets;
-}();
-
-// Most of a variance's terms can be below half a step, and rounding to the nearest would drop them all. With
-// `dithers`, each k is first moved by its own offset. The offsets fill (-1/2, 1/2) evenly, in another order
-// on each side, so that the errors cancel in a sum. `depth` is whole steps.
-template <bool kIsLeft>
-UQ_INLINE void round_block(const Gathered& x, int64_t depth, bool dithers, Block<kIsLeft>* block) {
+UQ_INLINE void round_block(const Gathered& x, int64_t depth, Block<kIsLeft>* block) {
   // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
   constexpr float kRound = 12582912.0f + (kIsLeft ? 0 : kOffset);
   Floats inverses[kAcross];
-  find_scales<kIsLeft>(x, depth, block->scales, inverses);
+  find_scales(x, depth, block, inverses);
   Words totals[kAcross] = {};
   char* to = reinterpret_cast<char*>(block + 1);
   for (int64_t k = 0; k < depth; k += kStep, to += block->kStepBytes) {
     Words words[kAcross] = {};
     UQ_UNROLLED(int v = 0; v < kAcross; ++v) {
       UQ_UNROLLED(int i = 0; i < kStep; ++i) {
-        const Words bits =
-            Words(x[k + i][v] * inverses[v] + (dithers ? kOffsets<kIsLeft>.at[k + i] : 0) + kRound);
+        const Words bits = Words(x[k + i][v] * inverses[v] + kRound);
         totals[v] += bits;
         words[v] |= (bits & 0xff) << 8 * i;
       }
@@ -122,18 +111,15 @@ UQ_INLINE void round_block(const Gathered& x, int64_t depth, bool dithers, Block
 
 template <bool kIsLeft>
 __attribute__((noinline)) void pack_block(Array from, const float* factors, int64_t depth_stride,
-                                          int64_t width_stride, int64_t depth, int64_t width, bool dithers,
-                                          char* to) {
+                                          int64_t width_stride, int64_t depth, int64_t width, char* to) {
   Gathered x;
   if (all_float32(from) && width == kStrip && depth == kBlock) {
     gather({from.data, DType::kFloat32}, depth_stride, width_stride, kBlock, kStrip, x);
   } else {
     gather(from, depth_stride, width_stride, depth, width, x);
   }
-  for (int64_t k = 0; k < depth; ++k) {
-    UQ_UNROLLED(int v = 0; v < kAcross; ++v) x[k][v] *= factors[k];
-  }
-  round_block(x, padded_depth(depth), dithers, reinterpret_cast<Block<kIsLeft>*>(to));
+  rotate<kIsLeft>(x, factors, depth);
+  round_block(x, padded_depth(depth), reinterpret_cast<Block<kIsLeft>*>(to));
 }
 
 }  // namespace uq::UQ_ISA

@@ -20,14 +20,19 @@ int main() {
   for (auto* x : {&a, &b}) {
     for (float& each : *x) each = std::normal_distribution<float>()(generator);
   }
-  std::vector<char> left(kernels.packed_bytes(true, kDepth, kRows));
-  std::vector<char> right(kernels.packed_bytes(false, kDepth, kColumns));
-  kernels.pack(true, false, array(a), array(ones), 0, address(left), 1, kDepth, kRows, 0, 1, kDepth, 1, 1);
-  kernels.pack(false, false, array(b), array(ones), 0, address(right), 1, kDepth, kColumns, 0, kColumns, 1, 1,
-               1);
-  kernels.multiply(address(left), address(right), array(out), false, {}, {}, {}, 1, 1, 1, kDepth, kRows, kColumns, 1);
-  kernels.covariance(address(left), address(right), array(ones), array(sums), 0, 1, 1, kDepth, kRows,
-                     kColumns, 1);
+  std::vector<char> left_bytes(kernels.packed_bytes(true, kDepth, kRows));
+  std::vector<char> right_bytes(kernels.packed_bytes(false, kDepth, kColumns));
+  const uq::PackedMatrices left = {address(left_bytes), true, 1, kDepth, kRows};
+  const uq::PackedMatrices right = {address(right_bytes), false, 1, kDepth, kColumns};
+  kernels.pack({array(a), 1, kDepth, kRows, 0, 1, kDepth}, {array(ones), 1, 0}, left, 1);
+  kernels.pack({array(b), 1, kDepth, kColumns, 0, kColumns, 1}, {array(ones), 1, 0}, right, 1);
+
+  std::vector<char> votes(kColumns * kRows * 2 * sizeof(int32_t)), is_coarse(kRows);
+  const uq::RowCheck check = {false, true, address(votes), address(is_coarse)};
+  // No row of a product of Gaussian matrices is too coarse.
+  if (kernels.multiply(left, right, {{}, {}, {}, {}, 1}, check, array(out), 1)) return 1;
+  std::vector<float> noise(2);
+  kernels.covariance(left, right, array(ones), 0, {array(sums), array(noise)}, 1);
   double errors = 0, squares = 0;
   for (int64_t n = 0; n < kRows * kColumns; ++n) {
     double truth = 0;

@@ -8,7 +8,8 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 
 import uqkernels as uq
-from uqkernels.backends import bfloat16, cpu, int8
+from uqkernels.backends import bfloat16, int8
+from uqkernels.backends.interface import Epilogue
 
 pytestmark = pytest.mark.skipif(not int8.kernels(), reason="This CPU has no fast products of bytes.")
 CLASSES = {"likelihood": "classification"}
@@ -96,7 +97,7 @@ def test_the_bound(rounded, build, method, bound, kernels):
 
 def test_pointwise_gradients_reach_the_kernel_without_a_transpose(monkeypatch):
     strides, kernel = [], int8.covariance
-    monkeypatch.setattr(int8, "covariance", lambda g, *a: strides.append(g.stride(2)) or kernel(g, *a))
+    monkeypatch.setattr(int8, "covariance", lambda a: strides.append(a.grads.stride(2)) or kernel(a))
     model, x = shortcuts()
     uq.Predictor(model, uq.DiagonalPosterior.relative(model, 0.05), **CLASSES)(x)
     assert strides[-2:] == [1, 1]  # Along the pixels, for both wide layers.
@@ -123,17 +124,18 @@ def test_a_changed_weight_is_seen():
     assert not torch.equal(predictor(x).var, before)
 
 
-def test_a_packed_weight_takes_a_byte_and_is_packed_once(monkeypatch):
+def test_a_packed_weight_takes_about_a_byte_and_is_packed_once(monkeypatch):
     (model, x), sizes, packed = encoder(), [], int8.packed
 
     def counted(matrix, *options):
-        sizes.append((weight := packed(matrix, *options)).data.nbytes / matrix.numel())
+        sizes.append((weight := packed(matrix, *options)).bytes.data.nbytes / matrix.numel())
         return weight
 
     monkeypatch.setattr(int8, "packed", counted)
     predictor = uq.Predictor(model, uq.DiagonalPosterior.relative(model, 0.05), **CLASSES)
     predictor(x)
-    assert 1 < min(sizes) <= max(sizes) < 1.05
+    # Each block has two floats beside its 128 bytes, or beside 32 for sums in 16 bits.
+    assert 1 < min(sizes) <= max(sizes) < (1.1 if int8.kernels().sum_bits == 32 else 1.3)
     sizes.clear()
     predictor(x)
     assert not sizes
@@ -155,7 +157,6 @@ def test_a_gpu_s_bfloat16_operands(method, compress, monkeypatch):
     monkeypatch.setattr(
         bfloat16, "_multiply", lambda a, b: calls.append((a.dtype, b.dtype)) or a.float() @ b.float()
     )
-    monkeypatch.setattr(bfloat16, "kernels", lambda name: cpu)
     got = uq.Predictor(model, posterior, method, **options, **CLASSES)(x[:1])
     assert set(calls) == (set() if compress and method == "moments" else {(torch.bfloat16,) * 2})
     assert ((got.var / truth.var).sqrt() - 1).abs().max() < 0.01
@@ -163,5 +164,5 @@ def test_a_gpu_s_bfloat16_operands(method, compress, monkeypatch):
 
 def test_torch_gives_float32_sums_of_bfloat16_operands_on_a_gpu():
     with FakeTensorMode():
-        x = torch.empty(2, 8, 8, device="cuda")
-        assert bfloat16.gram(x, torch.empty(8, device="cuda")).dtype == torch.float32
+        x = torch.empty(8, 8, device="cuda")
+        assert bfloat16.product(x, bfloat16.packed(x, False), None, Epilogue(), True).dtype == torch.float32

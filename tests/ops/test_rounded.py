@@ -4,8 +4,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from uqkernels.backends import cpu
+from uqkernels.backends import cpu, int8
 from uqkernels.backends.int8 import INSTRUCTION_SETS
+from uqkernels.backends.interface import Epilogue
 from uqkernels.ops import rounded
 from uqkernels.ops.kept import Kept
 
@@ -17,7 +18,15 @@ def rounding(request, monkeypatch):
     for name in [x for x in vars(rounded) if x.startswith(("_FEWEST", "_LEAST"))]:
         monkeypatch.setattr(rounded, name, 0)
     with rounded.allowed(Kept()):
-        yield 0.028 if INSTRUCTION_SETS[request.param].sum_bits == 16 else 0.01
+        yield 0.015 if INSTRUCTION_SETS[request.param].sum_bits == 16 else 0.01
+
+
+@pytest.fixture
+def no_fallback(monkeypatch):
+    """So that a broken kernel cannot hide behind its fallback."""
+    multiply, coarse_pieces = int8._multiply, int8._coarse_pieces
+    monkeypatch.setattr(int8, "_multiply", lambda *a: [multiply(*a), None][1])
+    monkeypatch.setattr(int8, "_coarse_pieces", lambda *a: coarse_pieces(*a) & False)
 
 
 def error(got, truth):
@@ -35,7 +44,7 @@ LAYOUTS = {
 @pytest.mark.parametrize(
     "shape", [(1, 1, 70), (70, 3, 1), (37, 203, 45), (64, 256, 288), (9, 129, 33)], ids=str
 )
-def test_any_shape_and_layout(rounding, shape):
+def test_any_shape_and_layout(rounding, no_fallback, shape):
     x, matrix = torch.randn(shape[:2]), torch.randn(shape[1:])
     got = rounded.times(x, matrix)
     assert error(got, x.double() @ matrix.double()) < 1.1 * rounding
@@ -46,32 +55,31 @@ def test_any_shape_and_layout(rounding, shape):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_half_precision(rounding, dtype):
+def test_half_precision(rounding, no_fallback, dtype):
     x, matrix = torch.randn(2, 21, 150).to(dtype), torch.randn(70, 150).to(dtype).T
     assert torch.equal(rounded.times(x, matrix), rounded.times(x.float(), matrix.float()).to(dtype))
 
 
-def test_a_product_is_added(rounding):
+def test_a_product_is_added(rounding, no_fallback):
     x, matrix, out = torch.randn(3, 7, 150), torch.randn(150, 70), 5 * torch.randn(3, 7, 70)
     truth = out.double() + x.double() @ matrix.double()
-    assert error(rounded.times(x, matrix, out=out), truth) < 1.1 * rounding
+    assert error(rounded.times(x, matrix, addend=out), truth) < 1.1 * rounding
 
 
-def test_a_variance_keeps_its_many_small_terms(rounding):
-    """Beside one outlying channel in each block, they are all below half a step, and a tenth of the sum."""
+@pytest.mark.parametrize("outlier", [500, 5000])
+def test_an_outlier_adds_only_its_share_of_noise(rounding, no_fallback, outlier):
+    """Rounded as they are, the other values would all be dropped, and their errors would add up."""
     x, matrix = torch.rand(64, 1024), torch.rand(1024, 64) + 1
-    x[:, 5::137] = 500
-    truth = x @ matrix
-    assert (rounded.times(x, matrix) / truth).mean() < 0.9
-    assert (rounded.times(x, matrix, is_variance=True) / truth - 1).abs().max() < 0.06
-    assert (rounded.times(x, matrix, is_variance=True) / truth).mean() == pytest.approx(1, abs=0.01)
+    x[:, 5::137] = outlier * torch.randn(64, 8)
+    noise = rounding * x.norm() * matrix.norm() / 1024**0.5
+    assert (rounded.times(x, matrix) - x @ matrix).norm() < 1.5 * noise
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
 @pytest.mark.parametrize(
     ("window", "geometry"), [((1, 1), ()), ((3, 3), (1, 1)), ((2, 3), ((2, 1), (0, 2), (1, 2)))], ids=str
 )
-def test_a_convolution(rounding, layout, window, geometry):
+def test_a_convolution(rounding, no_fallback, layout, window, geometry):
     images, weight = torch.randn(3, 40, 7, 5).contiguous(memory_format=layout), torch.randn(50, 40, *window)
     truth = torch.conv2d(images.double(), weight.double(), None, *geometry)
     assert error(rounded.convolution(images, weight, *geometry), truth) < 1.1 * rounding
@@ -81,38 +89,32 @@ def test_a_convolution(rounding, layout, window, geometry):
     )
 
 
-def test_a_gram_matrix(rounding):
-    x, weights = torch.randn(2, 45, 150), torch.rand(150)
-    assert error(rounded.gram(x, weights, None), (x * weights).double() @ x.double().mT) < rounding
-
-
-def test_noise_in_the_epilogue(rounding):
-    x, matrix, out = torch.randn(3, 13, 150), torch.randn(150, 70), torch.randn(3, 13, 70)
+@pytest.mark.parametrize("offset", [0, 1000], ids=["in bytes", "redone"])
+def test_noise_in_the_epilogue(rounding, offset):
+    x, matrix, addend = torch.randn(3, 13, 150), torch.randn(150, 70), torch.randn(3, 13, 70)
+    x[1:, 4:] += offset
     shares, loadings, flips = 4 * torch.randn(3, 13, 8), torch.randn(3, 8, 70), torch.randn(3, 70).sign()
-    plain = rounded.times(x, matrix)
-    assert_close(rounded.times(x, matrix, low_rank=(shares, loadings)), plain + shares @ loadings)
-    backend, want = rounded.backend_for(x), out + plain * flips[:, None]
-    backend.product(x, backend.packed(matrix, False), out, adds=True, flips=flips)
-    assert_close(out, want)
+    epilogue, plain = Epilogue(addend, flips, shares, loadings), rounded.times(x, matrix)
+    got = int8.product(x, int8.packed(matrix, False), lambda: matrix, epilogue, compares_rows=True)
+    assert_close(got, plain * flips[:, None] + shares @ loadings + addend, rtol=1e-5, atol=1e-4)
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 7, 8, 9, 16, 31, 64, 127, 128, 300])
-def test_the_worst_operands_do_not_overflow(rounding, count):
-    """Parallel vectors reach Cauchy-Schwarz's bound, and those with few elements the largest bytes."""
+def test_the_worst_operands_do_not_overflow(rounding, no_fallback, count):
+    """Parallel vectors reach Cauchy-Schwarz's bound, and those with one element the largest bytes."""
     signs = torch.stack([torch.ones(300), -torch.ones(300), torch.randn(300).sign()])
     x = signs * (torch.arange(300) < count)
-    for is_variance in False, True:
-        assert_close(rounded.times(x, x.T, is_variance=is_variance), x @ x.T, rtol=0, atol=0.07 * count)
+    assert_close(rounded.times(x, x.T), x @ x.T, rtol=0, atol=0.02 * count)
 
 
-def test_rounding_adds_no_bias(rounding):
+def test_rounding_adds_no_bias(rounding, no_fallback):
     x, matrix = torch.randn(256, 256), torch.randn(256, 256)
     got, truth = rounded.times(x, matrix), x @ matrix
     assert float((got * truth).sum() / truth.square().sum()) == pytest.approx(1, abs=1e-3)
 
 
 @pytest.mark.parametrize("size", [1e-12, 1, 1e12])
-def test_rows_columns_and_channels_of_any_size(rounding, size):
+def test_rows_columns_and_channels_of_any_size(rounding, no_fallback, size):
     x, matrix = torch.randn(40, 200), torch.randn(200, 50)
     rows, channels, columns = (10 ** (8 * torch.rand(n, 1) - 4) for n in (40, 200, 50))
     got = rounded.times(size * rows * x * channels.T, size * matrix / channels * columns.T)
@@ -147,7 +149,7 @@ def true_covariance(grads, inputs, var):
 
 @pytest.mark.parametrize("shape", [(1, 2, 128, 64, 64), (3, 2, 150, 270, 41), (16, 1, 5, 33, 300)], ids=str)
 @pytest.mark.parametrize("layout", ["rows", "columns"])
-def test_the_covariance(rounding, shape, layout):
+def test_the_covariance(rounding, no_fallback, shape, layout):
     count, batch, tokens, rows, columns = shape
     grads, inputs = torch.randn(count, batch, tokens, rows), torch.randn(batch, tokens, columns)
     var, sizes = torch.rand(rows, columns), 10 ** (8 * torch.rand(batch, tokens, 1) - 4)
@@ -155,7 +157,7 @@ def test_the_covariance(rounding, shape, layout):
     assert error(got, true_covariance(grads, inputs, var)) < rounding / 3
 
 
-def test_the_covariance_reads_only_the_spans(rounding):
+def test_the_covariance_reads_only_the_spans(rounding, no_fallback):
     grads, inputs, var = torch.randn(2, 3, 140, 40), torch.randn(3, 140, 50), torch.rand(40, 50)
     spans, places = torch.tensor([[3, 136], [9, 9], [100, 140]]), torch.arange(140)[:, None]
     is_live = (spans[:, :1, None] <= places) & (places < spans[:, 1:, None])
@@ -163,6 +165,152 @@ def test_the_covariance_reads_only_the_spans(rounding):
     assert error(got, true_covariance(grads * is_live, inputs, var)) < rounding / 3
     grads[0, 0, 5, 0] = torch.nan
     assert rounded.covariance(grads, inputs, var, spans)[:, 0, 0].isnan().tolist() == [True, False, False]
+
+
+def heavy(*shape):
+    """Log-normal sizes, over six orders of magnitude."""
+    return (2.5 * torch.randn(shape)).exp()
+
+
+def with_outliers(x, dim):
+    x.movedim(dim, 0)[5::97] *= 1000
+    return x
+
+
+def orthogonal_to(x, matrix):
+    """Rows of which the matrix leaves a hundredth."""
+    return x - 0.99 * (x @ matrix) @ torch.linalg.pinv(matrix)
+
+
+def gaussian_and(make_rows):
+    matrix = torch.randn(300, 128)
+    return make_rows(torch.randn(70, 300), matrix), matrix
+
+
+SIGNED = {
+    "an offset in all rows": lambda: gaussian_and(lambda x, _: x + 300 * torch.randn(300)),
+    "an offset in each run of rows": lambda: gaussian_and(
+        lambda x, _: x + 300 * torch.randn(10, 300).repeat_interleave(7, 0)
+    ),
+    "an offset in the weight": lambda: (torch.randn(70, 300), torch.randn(300, 128) + 100),
+    "outlying channels": lambda: gaussian_and(lambda x, _: with_outliers(x, 1) * heavy(70, 1)),
+    "outlying tokens": lambda: gaussian_and(lambda x, _: with_outliers(x, 0)),
+    "heavy tails": lambda: (torch.randn(70, 300) * heavy(70, 300), torch.randn(300, 128) * heavy(300, 128)),
+    "an outlier that few columns read": lambda: (
+        with_outliers(torch.randn(70, 300), 1),
+        torch.randn(300, 128).index_put_((torch.arange(5, 300, 97),), 128 * torch.eye(128)[:4]),
+    ),
+    "terms that cancel": lambda: gaussian_and(orthogonal_to),
+}
+
+
+@pytest.mark.parametrize("kind", SIGNED)
+def test_the_stated_error_of_a_signed_product(rounding, kind):
+    """In each row it is 5% of a typical element, also once the row's mean is gone, and 15% between rows."""
+    x, matrix = SIGNED[kind]()
+    truth = x.double() @ matrix.double()
+    units = (matrix / matrix.abs().sum(1, keepdim=True)).norm(dim=0)
+    errors, truth = (rounded.times(x, matrix) - truth) / units, truth / units
+
+    def typical(y):
+        return y.abs().median(1).values
+
+    # A median of 128 elements varies by a tenth.
+    assert (typical(errors) < 1.3 * 0.05 * typical(truth - truth.median(1, keepdim=True).values)).all()
+    assert (typical(errors.diff(dim=0)) < 1.3 * 0.15 * typical(truth.diff(dim=0))).all()
+
+
+@pytest.mark.parametrize("kind", ["an offset in all rows", "an offset in the weight", "terms that cancel"])
+def test_a_convolution_falls_back(rounding, kind):
+    x, matrix = SIGNED[kind]()
+    images = torch.stack([torch.randn(300, 70), x.T]).view(2, 300, 7, 10)
+    got = rounded.convolution(images, matrix.T[..., None, None])[1].flatten(1).T
+    truth = x.double() @ matrix.double()
+    for dim in 0, 1:
+        assert error(got - got.mean(dim, keepdim=True), truth - truth.mean(dim, keepdim=True)) < 0.15
+
+
+VARIANCES = {
+    "heavy rows": lambda: (heavy(70, 300), torch.randn(300, 128).square()),
+    "heavy weights": lambda: (torch.rand(70, 300), heavy(300, 128)),
+    "both heavy": lambda: (heavy(70, 300), heavy(300, 128)),
+    "outlying channels": lambda: (with_outliers(torch.rand(70, 300), 1), torch.randn(300, 128).square()),
+    "sparse": lambda: (torch.rand(70, 300).pow(99), torch.rand(300, 128) * (torch.rand(300, 128) < 0.05)),
+    "constants and an outlier": lambda: (
+        torch.ones(70, 300).index_fill_(1, torch.tensor([9]), 5000),
+        torch.ones(300, 128).index_put_((torch.tensor([9]),), torch.rand(128).pow(4)),
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", VARIANCES)
+@pytest.mark.parametrize("size", [1e-12, 1e12])
+def test_every_variance_is_within_a_fifth(rounding, kind, size):
+    x, matrix = (size * each for each in VARIANCES[kind]())
+    truth = x.double() @ matrix.double()
+    assert_close(rounded.times(x, matrix, is_variance=True).double(), truth, rtol=0.19, atol=1e-37)
+
+
+def centred(grads):
+    return grads - grads.mean(2, keepdim=True)
+
+
+def one_weight(var):
+    var[280, 7] = 1e12
+    return var
+
+
+COVARIANCES = {
+    "an offset": lambda g, x, var: (centred(g), x + 300, var),
+    "an offset in one channel": lambda g, x, var: (centred(g), x + 3000 * torch.eye(40)[3], var),
+    "tokens that cancel in pairs": lambda g, x, var: (
+        torch.cat([g, -g], 2),
+        torch.cat([x, x + 0.01 * torch.randn_like(x)], 1),
+        var,
+    ),
+    "outlying tokens": lambda g, x, var: (with_outliers(g, 2), with_outliers(x, 1).flip(1), var),
+    "outlying channels": lambda g, x, var: (with_outliers(g, 3), with_outliers(x, 2), var),
+    "heavy tails": lambda g, x, var: (g * heavy(*g.shape), x * heavy(*x.shape), var),
+    "heavy variances": lambda g, x, var: (g, x, heavy(*var.shape) ** 3),
+    "one uncertain weight": lambda g, x, var: (g, x, one_weight(var)),
+}
+
+
+@pytest.mark.parametrize("kind", COVARIANCES)
+def test_the_stated_error_of_a_covariance(rounding, kind):
+    operands = COVARIANCES[kind](torch.randn(2, 6, 70, 300), torch.randn(6, 70, 40), torch.rand(300, 40))
+    ratios = rounded.covariance(*operands, None) / true_covariance(*operands)
+    assert (ratios.diagonal(dim1=1, dim2=2).sqrt() - 1).abs().max() < 0.03
+
+
+def test_a_covariance_is_redone_within_its_spans(rounding):
+    grads, inputs, var = torch.randn(2, 2, 70, 300), 300 + torch.randn(2, 70, 40), torch.rand(300, 40)
+    grads[:, 1, 9:50] = centred(grads[:, 1:, 9:50])[:, 0]
+    got = rounded.covariance(grads, inputs, var, torch.tensor([[0, 70], [9, 50]]))
+    assert error(got[1:], true_covariance(grads[:, 1:, 9:50], inputs[1:, 9:50], var)) < 1e-3
+
+
+@pytest.mark.parametrize("outlier", [1, 30])
+def test_ordinary_operands_stay_in_8_bits(rounding, outlier, monkeypatch):
+    def refuse(*_):
+        raise AssertionError("it fell back")
+
+    monkeypatch.setattr(int8, "_finished", refuse)
+    monkeypatch.setattr(int8, "_unrounded_piece", refuse)
+    x, matrix = torch.nn.functional.gelu(torch.randn(4, 64, 256)), torch.randn(256, 256)
+    assert rounded.times(x.square(), matrix.square(), is_variance=True) is not None
+    x[..., 3] *= outlier
+    x[1, 40:] = 0
+    assert error(rounded.times(x, matrix), x.double() @ matrix.double()) > rounding / 4
+    assert rounded.covariance(torch.randn(2, 4, 64, 256), x, matrix.square(), None) is not None
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_weighted_sums_of_squares(rounding, layout):
+    x, weights = torch.randn(6, 45, 77), torch.rand(3, 77)
+    assert_close(
+        int8.square_sums(LAYOUTS[layout](x), weights), (x.square() * weights.repeat(2, 1)[:, None]).sum(2)
+    )
 
 
 def test_it_is_taken_only_where_it_is_allowed_and_faster():

@@ -1,15 +1,18 @@
 """A GPU's rounded products: bfloat16 operands on the tensor cores, with sums in float32.
 
-bfloat16 has the range of float32, so nothing is scaled. The functions are those of `int8.py`.
+A check would make the host wait for the GPU, so the errors are small by construction. A sum of variances
+cannot cancel, and is as exact as its terms. A signed operand is split in two bfloat16 parts, which together
+keep 16 bits. The functions are those of `int8.py`.
 """
 
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from uqkernels.backends.interface import Covariance
-from uqkernels.backends.selection import active_backend, kernels
+from uqkernels.backends.interface import Epilogue
+from uqkernels.backends.selection import active_backend
 
 
 def serves(x: Tensor) -> bool:
@@ -25,48 +28,37 @@ def format_name() -> str:
     return "bfloat16"
 
 
-def packed(matrix: Tensor, is_variance: bool) -> Tensor:
-    return matrix.bfloat16()
+def packed(matrix: Tensor, is_variance: bool) -> list[Tensor]:
+    return [matrix.bfloat16()] if is_variance else _split(matrix)
 
 
 def product(
-    x: Tensor,
-    weight: Tensor,
-    out: Tensor,
-    *,
-    adds: bool = False,
-    flips: Tensor | None = None,
-    low_rank: tuple[Tensor, Tensor] | None = None,
-) -> None:
-    result = _multiply(x.reshape(1, -1, len(weight)).bfloat16(), weight[None]).view(out.shape)
-    if flips is not None:
-        result *= flips[:, None]
-    if low_rank is not None:
-        result.baddbmm_(*low_rank)
-    (out.add_ if adds else out.copy_)(result)
+    x: Tensor, weight: list[Tensor], unrounded: Callable[[], Tensor], epilogue: Epilogue, compares_rows: bool
+) -> Tensor:
+    rows = x.reshape(-1, x.shape[-1])
+    if len(weight) == 1:
+        result = _multiply(rows.bfloat16(), weight[0])
+    else:
+        high, low = _split(rows)
+        # The product of the two low parts is below what the split has dropped.
+        result = _multiply(high, weight[0])
+        result += _multiply(low, weight[0])
+        result += _multiply(high, weight[1])
+    result = result.view(*x.shape[:-1], -1)
+    if epilogue.flips is not None:
+        result *= epilogue.flips[:, None]
+    if epilogue.shares is not None and epilogue.loadings is not None:
+        result.baddbmm_(epilogue.shares, epilogue.loadings)
+    return result if epilogue.addend is None else result.add_(epilogue.addend).to(epilogue.addend.dtype)
 
 
-def covariance(grads: Tensor, inputs: Tensor, weight_var: Tensor, spans: Tensor | None) -> Tensor:
-    """Triton's kernel multiplies two half operands as they are."""
-    out = weight_var.new_empty(grads.shape[1], len(grads), len(grads))
-    operands = (x.to(torch.bfloat16, memory_format=torch.contiguous_format) for x in (grads, inputs))
-    a = Covariance(
-        next(operands),
-        next(operands),
-        weight_var.contiguous(),
-        spans if spans is None else spans.contiguous(),
-    )
-    kernels("triton").covariance_forward(a, out)
-    return out
-
-
-def gram(x: Tensor, scales: Tensor) -> Tensor:
-    scaled = (x * scales).bfloat16()
-    return _multiply(scaled, scaled.mT)
+def _split(x: Tensor) -> list[Tensor]:
+    high = x.bfloat16()
+    return [high, (x - high).bfloat16()]
 
 
 def _multiply(a: Tensor, b: Tensor) -> Tensor:
-    return torch.bmm(a, b, out_dtype=torch.float32)
+    return torch.mm(a, b, out_dtype=torch.float32)
 
 
 @functools.cache

@@ -153,6 +153,19 @@ class DenseLayer(NamedTuple):
     slope: Tensor | None
 
 
+class Epilogue(NamedTuple):
+    """What follows a rounded product of [S, rows, width]: product·flips + shares·loadings + addend.
+
+    `flips` is [S, width], `shares` [S, rows, 8] and `loadings` [S, 8, width]. The result has the dtype of the
+    addend, if there is one.
+    """
+
+    addend: Tensor | None = None
+    flips: Tensor | None = None
+    shares: Tensor | None = None
+    loadings: Tensor | None = None
+
+
 class Covariance(NamedTuple):
     grads: Tensor
     inputs: Tensor

@@ -41,7 +41,7 @@ def gradient_squares(grads: Tensor, inputs: Tensor, spans: Tensor | None = None)
 def weighted_gram(x: Tensor, weights: Tensor, spans: Tensor | None = None) -> Tensor:
     """x·diag(weights)·xᵀ of [B, T, I] and [I], from its lower half: [B, T, T], in float32 or wider."""
     tensors = _checked(spans, x=(x, "BTI"), weights=(weights, "I"))
-    return _GRAM(*tensors, spans)[0] if (found := rounded.gram(x, weights, spans)) is None else found
+    return _GRAM(*tensors, spans)[0]
 
 
 def _checked(spans: Tensor | None, **arguments: tuple[Tensor, str]) -> list[Tensor]:

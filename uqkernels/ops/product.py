@@ -109,7 +109,7 @@ class Weight(NamedTuple):
         for x, stored, rows in terms:
             if rows is None:
                 own = rounded.Derived("variances", self.var, functools.partial(torch.t, stored))
-                return rounded.times(x, matrix, derived=own, is_variance=True, out=total)
+                return rounded.times(x, matrix, derived=own, is_variance=True, addend=total)
             if total is not None:
                 with without_autocast(total.device):
                     total.addcmul_((x @ stored)[..., None], rows)

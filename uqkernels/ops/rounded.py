@@ -1,6 +1,7 @@
 """Products of rounded operands: bytes on a CPU, and bfloat16 on a GPU's tensor cores.
 
-Each gives None unless an estimator has allowed it, and it is faster than torch's own product.
+Each gives None unless an estimator has allowed it, and it is faster than torch's own product. Each keeps
+the error that docs/precision.md states, whatever its operands are.
 """
 
 import math
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from uqkernels._core import torch_internals
 from uqkernels.backends import bfloat16
+from uqkernels.backends.interface import Covariance, Epilogue
 from uqkernels.backends.selection import active_backend, kernels
 from uqkernels.ops.fused import is_observed, is_trusted, needs_grad
 from uqkernels.ops.kept import Kept
@@ -22,8 +24,7 @@ from uqkernels.ops.kept import Kept
 # kept; the multiplications for each element that a row reads or writes; and all multiplications.
 _FEWEST_ROWS, _FEWEST_ROWS_IF_KEPT, _LEAST_REUSE, _LEAST_WORK = 256, 16, 56, 1 << 23
 _FEWEST_TOKENS = 16  # Or pixels, in one example.
-# Likewise the tokens of a Gram matrix, and the outputs of a convolution whose windows must be copied out.
-_FEWEST_GRAM_TOKENS, _FEWEST_CHANNELS = 512, 256
+_FEWEST_CHANNELS = 256  # The outputs of a convolution whose windows must be copied out.
 # Torch reorders a convolution's operands too, so rounding pays sooner there: the rows, and the reuse.
 _FEWEST_PIXELS, _LEAST_REUSE_OF_PIXELS = 128, 48
 
@@ -39,6 +40,7 @@ class Derived(NamedTuple):
 class _Permission(threading.local):
     kept: Kept | None = None
     of_weights = True
+    products = 0
 
 
 _permission = _Permission()
@@ -50,15 +52,12 @@ def allowed(kept: Kept | None, of_weights: bool = True) -> Iterator[None]:
 
     Without `of_weights`, `times` declines, and only noise is rounded.
     """
-    previous, _permission.kept, _permission.of_weights = (
-        (_permission.kept, _permission.of_weights),
-        kept,
-        of_weights,
-    )
+    previous = _permission.kept, _permission.of_weights, _permission.products
+    _permission.kept, _permission.of_weights, _permission.products = kept, of_weights, 0
     try:
         yield
     finally:
-        _permission.kept, _permission.of_weights = previous
+        _permission.kept, _permission.of_weights, _permission.products = previous
 
 
 def times(
@@ -67,10 +66,10 @@ def times(
     *,
     derived: Derived | None = None,
     is_variance: bool = False,
-    out: Tensor | None = None,
+    addend: Tensor | None = None,
     low_rank: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor | None:
-    """x·matrix, from [..., K] and [K, N], added to a dense `out`.
+    """x·matrix, from [..., K] and [K, N], plus the `addend`.
 
     Args:
         derived: stands in for `matrix`, whose shape it has.
@@ -89,9 +88,9 @@ def times(
     weight = _permission.kept.get(matrix, (name, backend.format_name()), source, pack)
     if weight is None and not _is_large(x, matrix, _FEWEST_ROWS):
         return None
-    result = x.new_empty(*x.shape[:-1], matrix.shape[1]) if out is None else out
-    backend.product(x, pack() if weight is None else weight, result, adds=out is not None, low_rank=low_rank)
-    return result
+    _permission.products += backend is not bfloat16
+    epilogue = Epilogue(addend, None, *(low_rank or (None, None)))
+    return backend.product(x, pack() if weight is None else weight, make, epilogue, compares_rows=True)
 
 
 def convolution(
@@ -140,32 +139,37 @@ def convolution(
         return None if rows is None else rows.movedim(-1, 1)
     out = images.new_empty(len(images), len(weight), *pixels)
     patches = images if is_pointwise else _patches(images, spans, strides, pads, steps)
+    _permission.products += 1
     backend.mix_channels(patches, matrix, out.flatten(2))
     return out
 
 
 def covariance(grads: Tensor, inputs: Tensor, weight_var: Tensor, spans: Tensor | None) -> Tensor | None:
-    """As `gradient_covariance`."""
+    """As `gradient_covariance`. Only a CPU has it: a GPU's own kernel runs on the tensor cores."""
     backend = backend_for(grads, weight_var, inputs)
-    if (
-        not backend
-        or not _is_large(grads, weight_var, _FEWEST_ROWS_IF_KEPT)
-        or grads.shape[2] < _FEWEST_TOKENS
-    ):
+    if not backend or backend is bfloat16:
         return None
-    return backend.covariance(grads, inputs, weight_var, spans)
+    if not _is_large(grads, weight_var, _FEWEST_ROWS_IF_KEPT) or grads.shape[2] < _FEWEST_TOKENS:
+        return None
+    return backend.covariance(Covariance(grads, inputs, weight_var, spans))
 
 
-def gram(x: Tensor, weights: Tensor, spans: Tensor | None) -> Tensor | None:
-    """As `weighted_gram`, for weights that are not negative."""
-    backend = backend_for(x, weights)
-    if (
-        not backend
-        or spans is not None
-        or x.shape[1] < (_FEWEST_TOKENS if backend is bfloat16 else _FEWEST_GRAM_TOKENS)
-    ):
-        return None
-    return backend.gram(x, weights.sqrt())
+def is_allowed() -> bool:
+    return _permission.kept is not None
+
+
+def products_in_bytes() -> int:
+    """How many products and convolutions have been taken in 8 bits since `restart_count`."""
+    return _permission.products
+
+
+def restart_count() -> None:
+    _permission.products = 0
+
+
+def compares_rows() -> bool:
+    """Whether a row's rounding may depend on its neighbours. In `generate` a cache changes those."""
+    return _permission.of_weights
 
 
 def backend_for(*tensors: Tensor) -> Any:

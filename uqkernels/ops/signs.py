@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from uqkernels.backends.interface import Epilogue
 from uqkernels.ops import rounded
 from uqkernels.ops.noise import gaussian_noise, noise_of_rows, normals
 from uqkernels.ops.product import Weight
@@ -73,7 +74,7 @@ class LowRank(SignNoise):
 
 
 class FixedSigns:
-    """√S ∘ E. Where products are rounded, it is kept only in the form that they read."""
+    """√S ∘ E. Where products are rounded, it is kept in float32 only once a row has been redone."""
 
     def __init__(self, var: Tensor, stream: int) -> None:
         self.var, self._stream, self._kept = var, stream, dict[Any, Any]()
@@ -134,14 +135,10 @@ class Flipped(SignNoise):
         (u, v), out = self.bases, None if x_dot is None else weight.times(x_dot)
         flipped = _times(x.to(self.right), v) * self.right[:, None]
         if u is None and (backend := rounded.backend_for(flipped)):
-            adds, out = (
-                out is not None,
-                flipped.new_empty(*flipped.shape[:2], self.left.shape[1]) if out is None else out,
+            packed, epilogue = self.fixed.packed(backend, self.is_transposed), Epilogue(out, self.left)
+            return backend.product(
+                flipped, packed, lambda: self._matrix().T, epilogue, rounded.compares_rows()
             )
-            backend.product(
-                flipped, self.fixed.packed(backend, self.is_transposed), out, adds=adds, flips=self.left
-            )
-            return out
         noise = _times((flipped @ self._matrix().T) * self.left[:, None], u, back=True)
         return noise if out is None else out.add_(noise)
 

@@ -4,19 +4,42 @@ G is one example's gradient, summed over all uses of the tensor before anything 
 it for a whole batch, unless it fits the workspace, or the tensor was broadcast over that batch.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from uqkernels._core.memory import parts
+from uqkernels.engines.adjoint.amplification import Amplification
 from uqkernels.engines.adjoint.gradients import Gradient, Lookup, Outer, Patches, Split, factored, stacked
 from uqkernels.engines.adjoint.grams import InputGrams, by_grams, multiplications
 from uqkernels.engines.adjoint.transposing import transposed
 from uqkernels.ops import rounded
 from uqkernels.ops.adjoint import gradient_covariance
 from uqkernels.ops.variances import RankOne, Variance, as_matrix, expanded, rows_of
+
+
+def summed_covariance(jacobian: Any, cotangents: Tensor, variances: Mapping[Any, Variance]) -> Tensor:
+    """[B, K, K], over all tensors of a `Jacobian`. If rounding could show in it, it is redone without."""
+    (count, size), grams = cotangents.shape[:2], InputGrams()
+    total, amplification = cotangents.new_zeros(size, count, count), None
+    rounded.restart_count()
+    # A sweep that may be redone must not free the record.
+    is_last = jacobian.is_last_sweep
+    jacobian.is_last_sweep = is_last and not (rounded.is_allowed() and cotangents.is_cpu)
+    for name, gradients, first, examples in jacobian.gradients(cotangents):
+        cov, own = covariance(gradients, variances[name], examples, grams), slice(first, first + examples)
+        total[own] += cov.to(total)
+        if rounded.products_in_bytes() and cov.is_cpu:
+            amplification = amplification or Amplification(cotangents)
+            amplification.add(gradients, variances[name], cov, own)
+    jacobian.is_last_sweep = is_last
+    if amplification and amplification.is_too_large(total):
+        with rounded.allowed(None):
+            return summed_covariance(jacobian, cotangents, variances)
+    return total
 
 
 def covariance(

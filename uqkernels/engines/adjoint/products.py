@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from uqkernels._core.precision import widened
+from uqkernels.engines.adjoint.amplification import mark_exact
 from uqkernels.engines.adjoint.gradients import Gradient, Lookup, Outer, Patches, Split, strided
 from uqkernels.engines.adjoint.graph import Recorded, record, saved
 from uqkernels.engines.adjoint.zeros import live_rows, trimmed
@@ -16,6 +17,11 @@ from uqkernels.ops import rounded
 from uqkernels.ops.product import Weight
 from uqkernels.tracing.tables import by_spelling
 from uqkernels.tracing.trace import mean_of
+
+# Rounding errors average out over an example's tokens, unless a few hold most of its gradient, as the last
+# one does in a language model. Then they add up with the depth. So after this many rounded products, a token
+# that holds such a share of the squared gradient is not rounded.
+_SHALLOW_PRODUCTS, _HEAVY_SHARE = 36, 1 / 8
 
 
 def linear(input: Any, weight: Any, bias: Any = None) -> Recorded:
@@ -49,18 +55,34 @@ def _times_matrix(mean: Tensor, input: Any, weight: Any, bias: Any, transposed: 
         is_sparse = is_live is not None or (g.is_sparse and rows == g.examples)
 
         pulled: list[Gradient | None] = []
+        earlier = rounded.products_in_bytes()
         if wanted[0]:
-            grad = Weight(matrix(), is_transposed=not transposed).times(grads, is_live).view(count, *shape)
-            pulled.append(replace(g.with_rows(grad, leading), is_sparse=is_sparse))
+            back = Weight(matrix(), is_transposed=not transposed)
+            grad = back.times(grads, is_live)
+            if rounded.products_in_bytes() > earlier >= _SHALLOW_PRODUCTS:
+                _redo_heavy_tokens(g, block, back, grad)
+            pulled.append(replace(g.with_rows(grad.view(count, *shape), leading), is_sparse=is_sparse))
         if wanted[1]:
             tokens = g.by_example(inputs().reshape(rows, shape[-1]), 0, block)
             outer = Outer(g.by_example(grads, 1, block), tokens, transposed)
             pulled.append(outer if is_live is None else trimmed(outer, g.by_example(is_live, 0, block)))
         if wanted[2]:
             pulled.append(g.summed_to(bias_shape))
+        if earlier == 0 and rounded.is_allowed():
+            mark_exact(pulled[1:] if wanted[0] else pulled)
         return pulled
 
     return Recorded(mean, [x for x in (input, weight, bias) if isinstance(x, Recorded)], pull)
+
+
+def _redo_heavy_tokens(g: Split, block: int, weight: Weight, out: Tensor) -> None:
+    """In `out`, the rounded product of `g`, [K, rows, width]. The rows' example changes every `block`."""
+    grads = g.grad.reshape(*out.shape[:2], -1)
+    sizes = torch.linalg.vector_norm(grads, dim=2).view(len(grads), -1, g.examples, block)
+    least = _HEAVY_SHARE**0.5 * torch.linalg.vector_norm(sizes, dim=(1, 3), keepdim=True)
+    heavy = (sizes > least).flatten(1).nonzero(as_tuple=True)
+    with rounded.allowed(None):
+        out[heavy] = weight.times(grads[heavy])
 
 
 def _convolution(func: Callable, dims: int) -> Callable:
