@@ -77,7 +77,7 @@ def all_of(prediction, y):
     )
     is_real = prediction.likelihood in ("regression", "heteroscedastic")
     sets = prediction.interval(0.8)[1] if is_real else prediction.prediction_set(0.8)
-    assert prediction.abstain(0.9, 0.5).device == sets.device == y.device
+    assert prediction.abstain(0.9, 0.5, 1.0 if is_real else None).device == sets.device == y.device
     return found
 
 
@@ -113,7 +113,7 @@ def test_fit_calibrate_save_and_predict(float64, likelihood, subset, solver, tmp
     same_on_both(work, model)
 
 
-@pytest.mark.parametrize("method", ["auto", "adjoint", "tangents", "moments", "mc"])
+@pytest.mark.parametrize("method", ["auto", "margin", "adjoint", "tangents", "moments", "mc"])
 def test_every_method_with_a_diagonal_posterior(float64, method):
     model, x, y = task("classification")
 

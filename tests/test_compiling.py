@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import types
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.testing import assert_close
 
 from tests.engines.zoo import IDS, Net, everywhere
 from uqkernels.moments import Moments
+from uqkernels.posteriors.linearized import LinearizedPosterior
 from uqkernels.prediction.prediction import Prediction
 from uqkernels.predictor import Predictor
 
@@ -187,3 +189,47 @@ def test_a_copy_compiles(copied):
     predictor, inputs = case("mlp", calibrated=False)
     predictor, x = copied(predictor), inputs(3)
     assert_same(compiled(predictor)(**x), predictor(**x))
+
+
+GAIN = 1.0
+
+
+class Switched(nn.Module):
+    offset = 0.0
+
+    def __init__(self):
+        super().__init__()
+        self.body, self.adapter, self.head = nn.Linear(4, 6), nn.Linear(4, 6), nn.Linear(6, 3)
+        self.norm, self.use_adapter, self.scaling = nn.LayerNorm(6), True, {"default": 1.0}
+        self.config = types.SimpleNamespace(options=types.SimpleNamespace(power=1))
+
+    def forward(self, x):
+        h = self.body(x) + (self.scaling["default"] * self.adapter(x) if self.use_adapter else 0)
+        return self.head(self.norm(h) * GAIN * self.config.options.power + self.offset)
+
+
+CHANGES = {
+    "a switch": lambda m, patch: patch.setattr(m, "use_adapter", False),
+    "an eps": lambda m, patch: patch.setattr(m.norm, "eps", 1.0),
+    "an entry": lambda m, patch: patch.setitem(m.scaling, "default", 3.0),
+    "a configuration": lambda m, patch: patch.setattr(m.config.options, "power", 2),
+    "a submodule": lambda m, patch: patch.setattr(m, "norm", nn.Tanh()),
+    "a hook": lambda m, patch: m.norm.register_forward_hook(lambda *args: -args[2]),
+    "a class attribute": lambda m, patch: patch.setattr(Switched, "offset", 1.0),
+    "a global": lambda m, patch: patch.setitem(Switched.forward.__globals__, "GAIN", 2.0),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_compiled_predictor_follows_all_that_the_model_reads(change, monkeypatch):
+    model, x = Switched().eval(), torch.randn(16, 4)
+    posterior = LinearizedPosterior.fit(model, [(x, torch.arange(16) % 3)], likelihood="classification")
+    predictor = Predictor(model, posterior)
+    fast = compiled(predictor)
+    before = fast(x).mean
+    with torch.compiler.set_stance("fail_on_recompile"):
+        predictor(x)
+        fast(x)
+    CHANGES[change](model, monkeypatch)
+    assert not torch.allclose(before, model(x))
+    assert_same(fast(x), predictor(x))

@@ -6,6 +6,7 @@ fake tensors and records each torch function that the rules make: the graph hold
 
 import contextlib
 import threading
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Protocol
@@ -27,6 +28,7 @@ from uqkernels.tracing.call import Call
 from uqkernels.tracing.errors import UnsupportedOpError
 from uqkernels.tracing.readout import Reading
 from uqkernels.tracing.replica import copy_tree
+from uqkernels.tracing.state import ModelState
 
 
 class Served(Protocol):
@@ -59,8 +61,9 @@ def predict(
         return _uncompiled(eagerly, args, kwargs)
     _place_form(key)
     # Dynamo compiles again when something that it has read changes.
-    calibration = None if pipeline.calibration is None else id(pipeline.calibration)
-    watched = calibration, [module.training for module in predictor.model.modules()]
+    watched = None if pipeline.calibration is None else id(pipeline.calibration)
+    if torch.compiler.is_dynamo_compiling():
+        _watch_model(key)
     inputs = [x for x in torch_internals.leaves((args, kwargs), Moments) if isinstance(x, Moments)]
     firsts = [[y is x for y in inputs].index(True) for x in inputs]
     mean, var, *tables = _estimate(key, watched, _tensors(predictor), args, kwargs, firsts)
@@ -79,6 +82,21 @@ def _uncompiled(func: Callable[..., Prediction], *args: Any) -> Prediction:
 def _is_exporting() -> bool:
     """Asked outside the compiler, which in torch 2.11 always answers yes."""
     return torch.compiler.is_exporting()
+
+
+@torch_internals.constant_when_compiled
+def _watch_model(key: int) -> None:
+    """Dynamo does not see the model run, so it does not know what the forward pass reads."""
+
+    def make_check() -> Callable[[], bool]:
+        predictor = SERVED[key]
+        state = ModelState(predictor.model, predictor.pipeline.readout.output)
+        # The Predictor owns the state, as the compiler's cache must not keep a model alive.
+        predictor.pipeline.derived.states.append(state)
+        reference = weakref.ref(state)
+        return lambda: (alive := reference()) is not None and alive.is_current()
+
+    torch_internals.compile_again_unless(make_check)
 
 
 @torch_internals.constant_when_compiled

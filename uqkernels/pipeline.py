@@ -36,6 +36,7 @@ class Derived:
 
     placed: tuple[list[Any], Form] | None = None
     kept: Kept = field(default_factory=Kept)
+    states: list[Any] = field(default_factory=list)  # Those of the model for which a graph was compiled.
 
     def __reduce__(self) -> tuple:
         """A copy has other parameters, maybe on other devices, so it starts afresh."""

@@ -151,6 +151,18 @@ def constant_when_compiled(function: F) -> F:
     return function
 
 
+def compile_again_unless(make_check: Callable[[], Callable[[], bool]]) -> None:
+    """Guards the graph that the compiler is reading. The check is made after that, and asked at each call."""
+    from torch._dynamo.guards import install_guard
+    from torch._dynamo.source import GlobalStateSource
+
+    def add(builder: Any, _: Any) -> None:
+        code = ["the_model_is_unchanged()"]
+        builder.add_python_lambda_leaf_guard_to_root(code, code, {"the_model_is_unchanged": make_check()})
+
+    install_guard(GlobalStateSource().make_guard(add))
+
+
 @contextmanager
 def known_as_compiling() -> Iterator[None]:
     """Makes `torch.compiler.is_compiling` true. Torch 2.11 leaves it false while it records a call."""
