@@ -9,8 +9,7 @@ from torch import Tensor
 
 from uqkernels._core.precision import variance_dtype
 from uqkernels.covariances import Covariance, Independent
-from uqkernels.engines.adjoint.covariance import covariance
-from uqkernels.engines.adjoint.grams import InputGrams
+from uqkernels.engines.adjoint.covariance import summed_covariance
 from uqkernels.engines.adjoint.last_steps import LastProduct
 from uqkernels.engines.tangents.dual import SAMPLES_PER_PASS, LazyDual
 from uqkernels.forms.base import Form
@@ -47,11 +46,7 @@ class Diagonal(Form):
 
     def covariance(self, jacobian: Jacobian, cotangents: Tensor) -> Tensor:
         variances: dict[Any, Variance] = {key: x.var for key, x in jacobian.inputs.items()} | self.variances
-        (count, size), grams = cotangents.shape[:2], InputGrams()
-        cov = cotangents.new_zeros(size, count, count)
-        for name, gradients, first, examples in jacobian.gradients(cotangents):
-            cov[first : first + examples] += covariance(gradients, variances[name], examples, grams).to(cov)
-        return cov
+        return summed_covariance(jacobian, cotangents, variances)
 
     def of_product(self, product: LastProduct) -> list[Covariance]:
         tables = []
