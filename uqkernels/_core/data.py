@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler, IterableDataset
 from tqdm.auto import tqdm
 
+from uqkernels._core.arguments import contents, takes_whole, tensors_of, with_contents
 from uqkernels._core.labels import TARGET_KEYS, NextTokens, inputs_and_targets, keywords_of, without_targets
 from uqkernels._core.precision import has_float64
-from uqkernels._core.torch_internals import leaves, map_leaves
 from uqkernels.moments import Moments
 
 _T = TypeVar("_T")
@@ -26,6 +26,9 @@ _LOADER_SETTINGS = (
 
 # So many batches wait for one whose ids show whether their labels are shifted.
 _MOST_WAITING = 16
+# A sparse tensor of up to so many elements is hashed as its dense form is, so both give the same fit.
+_MOST_DENSIFIED = 1 << 24
+_UNSIGNED = (torch.uint8, torch.uint16, torch.uint32, torch.uint64)
 
 # True: every rank has the same loader, or one with a DistributedSampler. "sharded": each has its own part.
 Distributed = bool | Literal["sharded"]
@@ -38,32 +41,38 @@ class Batch(NamedTuple):
 
     def copied(self, device: torch.device | None) -> "Batch":
         """A loader may overwrite its tensors, and a model its inputs. What was one object stays one."""
-        copies: dict[int, Any] = {}
 
         def copy(x: Any) -> Any:
-            if id(x) not in copies and isinstance(x, Moments):
-                copies[id(x)] = Moments(*map(copy, x))
-            elif id(x) not in copies and isinstance(x, Tensor):
+            if isinstance(x, Moments):
+                return Moments(*map(copy, x))
+            if not isinstance(x, Tensor):
+                return x
+            if id(x) not in copies:
                 is_narrowed = device and x.dtype == torch.float64 and not has_float64(device)
-                copies[id(x)] = (x.float() if is_narrowed else x).to(
-                    device, copy=not isinstance(x, nn.Parameter)
-                )
-            return copies.get(id(x), x)
+                narrowed = x.float() if is_narrowed else x
+                copies[id(x)] = narrowed.to(device, copy=not isinstance(x, nn.Parameter))
+            return copies[id(x)]
 
-        return Batch(*map_leaves(copy, tuple(self), Moments))
+        copies: dict[int, Any] = {}
+        for x in contents(tuple(self)):
+            if isinstance(x, (Tensor, Moments)):
+                copies[id(x)] = copy(x)
+        return Batch(*with_contents(tuple(self), copies))
 
     def keys(self, examples: int, seed: int) -> list[int]:
         """A hash of each example's own values, which does not depend on its batch, its turn or its rank."""
         keys = [seed % 2**32] * examples
-        for x in leaves(tuple(self), Tensor):
-            if isinstance(x, Tensor):
-                is_by_example = x.shape[:1] == (len(keys),)
-                dtype = torch.float32 if x.is_floating_point() else x.dtype
-                flat = torch.empty(x.shape, dtype=dtype, device="cpu").copy_(x).flatten().view(torch.uint8)
-                rows: Any = flat.view(len(keys) if is_by_example else 1, -1).numpy()
-                # A tensor that is laid out otherwise cannot tell the examples apart, so their places do.
-                own = rows if is_by_example else [b"%d %d" % (zlib.crc32(rows), b) for b in range(len(keys))]
-                keys = list(map(zlib.crc32, own, keys))
+        for x in _values(self):
+            is_by_example = x.shape[:1] == (len(keys),)
+            rows: Any = _bytes(x.float() if x.is_floating_point() else x).reshape(
+                len(keys) if is_by_example else 1, -1
+            )
+            if (
+                not is_by_example
+            ):  # A tensor that is laid out otherwise cannot tell the examples apart, so their places do.
+                whole = zlib.crc32(rows)
+                rows = [b"%d %d" % (whole, place) for place in range(len(keys))]
+            keys = list(map(zlib.crc32, rows, keys))
         return keys
 
 
@@ -71,9 +80,10 @@ class Data:
     """This rank's share of a loader, on the model's device.
 
     Args:
-        loader: yields `(inputs, targets)` pairs, mappings with a `labels` key, or bare inputs. `inputs` is
-            a tensor, a sequence of positional arguments, or a mapping of keyword arguments. A mapping's
-            labels mean what the model's own loss takes them to mean.
+        loader: yields `(inputs, targets)` pairs, mappings with a `labels` key, objects with `y` or `labels`,
+            or bare inputs. A sequence or a mapping of inputs is spread over the model's arguments, unless
+            the model can only take it whole. A mapping's labels mean what the model's own loss takes them
+            to mean.
         labelled: whether targets are needed. They are then tensors, and otherwise None. A fit also needs
             every example, so a DataLoader's `drop_last` is then set aside.
         repeats: whether it will be read more than once, for which an iterator's batches must be kept.
@@ -182,13 +192,18 @@ class Data:
             if len(item) not in (1, 2):
                 raise ValueError(f"loader must yield (inputs, targets) pairs, got {len(item)} items")
             inputs, targets = (*item, None)[:2]
-        args, kwargs = tuple(inputs) if _is_sequence(inputs) else (inputs,), dict[str, Any]()
+        args, kwargs = _positional(self._model, inputs), dict[str, Any]()
         if isinstance(inputs, Mapping):
-            args, (kwargs, targets) = (), inputs_and_targets(self._model, inputs, targets)
+            kwargs, targets = inputs_and_targets(self._model, _with_signed_labels(inputs), targets)
+            if not takes_whole(self._model, (), kwargs):
+                args = ()
+        elif targets is None:
+            targets = getattr(inputs, "y", None) if not hasattr(inputs, "labels") else inputs.labels
+        names, kwargs = list(kwargs), {} if args else kwargs
         if not self._labelled:
             return Batch(args, kwargs, None)
         if targets is None:
-            got = f"a mapping of {', '.join(map(repr, kwargs))}" if kwargs else "inputs alone"
+            got = f"a mapping of {', '.join(map(repr, names))}" if names else "inputs alone"
             raise ValueError(
                 f"loader must yield (inputs, targets) pairs, or mappings with a 'labels' key, got {got}"
             )
@@ -210,9 +225,8 @@ def arguments_of(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple
         return args, kwargs
     given, named = inputs_and_targets(model, inputs, targets)[0], keywords_of(model)
     # A model that takes the whole mapping as its one argument has no names for the entries.
-    if named.keys().isdisjoint(given) or any(
-        x.default is x.empty and x.name not in given for x in named.values()
-    ):
+    lacks_one = any(x.default is x.empty and x.name not in given for x in named.values())
+    if named.keys().isdisjoint(given) or lacks_one or takes_whole(model, (), given):
         return args, kwargs
     return (), _moved(given, model)
 
@@ -221,7 +235,19 @@ def inputs_of_pair(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tup
     """The positional arguments, if those of the call could be one `(inputs, targets)` pair."""
     if len(args) != 1 or kwargs or not _is_pair(args[0]):
         return None
-    return _moved(tuple(args[0][0]) if _is_sequence(args[0][0]) else (args[0][0],), model)
+    return _moved(_positional(model, args[0][0]), model)
+
+
+def _positional(model: nn.Module, inputs: Any) -> tuple:
+    return tuple(inputs) if _is_sequence(inputs) and not takes_whole(model, inputs, {}) else (inputs,)
+
+
+def _with_signed_labels(batch: Mapping[str, Any]) -> dict[str, Any]:
+    """Labels are shifted and compared with -100, which an unsigned dtype cannot hold."""
+    unsigned = [
+        name for name in TARGET_KEYS.intersection(batch) if getattr(batch[name], "dtype", None) in _UNSIGNED
+    ]
+    return dict(batch) | {name: batch[name].long() for name in unsigned}
 
 
 def _is_pair(x: Any) -> bool:
@@ -230,7 +256,7 @@ def _is_pair(x: Any) -> bool:
 
 def _moved(tree: Any, model: nn.Module) -> Any:
     device = _device_of(model)
-    return map_leaves(lambda x: x.to(device) if isinstance(x, Tensor) else x, tree, Moments)
+    return with_contents(tree, {id(x): x.to(device) for x in tensors_of(tree)})
 
 
 def _device_of(model: nn.Module) -> torch.device | None:
@@ -277,9 +303,31 @@ def _seeded(source: Iterable[_T], seed: int) -> Iterator[_T]:
 
 
 def _checksum(batch: Batch, previous: int) -> int:
-    for x in leaves(tuple(batch), Tensor):
-        if isinstance(x, Tensor):
-            previous = zlib.crc32(
-                x.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data, previous
-            )
+    for x in _values(batch):
+        previous = zlib.crc32(_bytes(x), previous)
     return previous
+
+
+def _values(batch: Batch) -> Iterator[Tensor]:
+    """Dense tensors that hold all the numbers of a batch."""
+    for held in contents(tuple(batch)):
+        for x in held if isinstance(held, Moments) else [held]:
+            if not isinstance(x, Tensor):
+                continue
+            if x.layout is torch.strided:
+                yield x
+            elif x.numel() <= _MOST_DENSIFIED:
+                yield x.to_dense()
+            else:
+                entries = x.to_sparse_coo().coalesce()
+                yield from (entries.indices(), entries.values())
+
+
+def _bytes(x: Tensor) -> Any:
+    return (
+        torch.empty(x.shape, dtype=x.dtype, device="cpu")
+        .copy_(x.detach())
+        .flatten()
+        .view(torch.uint8)
+        .numpy()
+    )

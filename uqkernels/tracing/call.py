@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from uqkernels._core import torch_internals
+from uqkernels._core.arguments import contents, with_contents
 from uqkernels._core.locks import cached_property
 from uqkernels._core.precision import variance_dtype
 from uqkernels.likelihoods import with_classes_last
@@ -15,7 +16,9 @@ from uqkernels.moments import Moments
 from uqkernels.ops.operands import check_moments
 from uqkernels.tracing.caches import Caches, GivenCaches, is_cache
 from uqkernels.tracing.names import find_parameters
+from uqkernels.tracing.quantized import may_vary, refuse_quantized
 from uqkernels.tracing.readout import Output, Reading, Readout
+from uqkernels.tracing.replica import refuse_offloaded
 
 
 class Call:
@@ -46,12 +49,19 @@ class Call:
         self.model, self._targets = model, targets
         self._readings = [Reading()]  # A list, so that `with_model` shares it.
         self._arguments = (args,) if isinstance(args, Tensor) else tuple(args), dict(kwargs or {})
-        self._leaves = torch_internals.leaves(self._arguments, Moments)
+        leaves = torch_internals.leaves(self._arguments, Moments)
+        self._given_caches = [x for x in leaves if is_cache(x)]
+        self._is_flat = all(
+            isinstance(x, (Tensor, Moments)) for x in (*self._arguments[0], *self._arguments[1].values())
+        )
+        self._leaves = leaves if self._is_flat else contents([x for x in leaves if not is_cache(x)])
         # A model may end in another way for a flag, in training mode, or for inputs of another rank.
         switches = [x.dim() if isinstance(x, Tensor) else x is True for x in self._leaves]
         self._key: tuple = model.training, *self._arguments[1], *switches
 
         self.all_parameters = torch_internals.parameters_of(model)
+        if any(x.is_meta for x in self.all_parameters):
+            refuse_offloaded(model)
         self.parameters = dict(parameters or {})
         self.inputs: dict[int, Moments] = {}
         self._means: dict[int, Tensor] = {}
@@ -62,7 +72,6 @@ class Call:
                 if var is not None:
                     var = var.to(variance_dtype(mean))
                     self.inputs[id(x)] = Moments(mean, var.masked_fill(var < 0, torch.nan))
-        self._given_caches = [x for x in self._leaves if is_cache(x)]
         self.caches = (
             GivenCaches(self._given_caches, bool(self.parameters)) if self._given_caches else Caches()
         )
@@ -102,8 +111,10 @@ class Call:
             own = *torch_internals.modules_of(self.model), *self.all_parameters
             shared = {id(x): x for x in (*own, *generators, *self._given_caches)}
             args, kwargs = copy.deepcopy(self._arguments, given | copies | shared)
-        elif given:
-            args, kwargs = torch_internals.map_leaves(lambda x: given.get(id(x), x), self._arguments, Moments)
+        elif (
+            given or not self._is_flat
+        ):  # A model may store its activations in a dict or an object that it gets.
+            args, kwargs = with_contents(self._arguments, given | {id(x): x for x in self._given_caches})
         output, self._readings[0] = self.readout.read(
             lambda: self.caches.run(replica, args, kwargs), (args, kwargs), self._key, self._targets
         )
@@ -134,6 +145,8 @@ def named_parameters(model: nn.Module, names: Any, argument: str) -> dict[str, T
     parameters = find_parameters(model, names)
     seen: dict[int, str] = {}
     for name in names:
+        if name not in parameters or not may_vary(parameters[name]):
+            refuse_quantized(model, name)
         if name not in parameters:
             raise ValueError(f"{argument} names {name!r}, which is not a parameter of the model")
         if not parameters[name].is_floating_point():

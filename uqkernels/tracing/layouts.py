@@ -22,6 +22,13 @@ def feature_dims(last: Step) -> tuple[int, ...]:
     return tuple(dim for dim in dims if -dim < len(last.shape))
 
 
+def squeezes_channels(last: Step) -> bool:
+    """Whether a tensor whose features are not last is squeezed on its way to `last`, as [N, C, H, W] is."""
+    while last.parents and last.name != "squeeze":
+        last = last.parents[0]
+    return bool(last.parents) and feature_dims(last.parents[0]) not in ((), (-1,))
+
+
 def _of_layer(step: Step) -> tuple[int, ...]:
     if step.func is None:
         return ()

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from uqkernels._core.arguments import tensors_of
 from uqkernels._core.torch_internals import without_modes
-from uqkernels._core.trees import find
 from uqkernels.likelihoods import LIKELIHOODS
 from uqkernels.tracing import signatures
 from uqkernels.tracing.endings import Ending, find_ending, spelling, was_found_by_format_2
-from uqkernels.tracing.layouts import feature_dims
+from uqkernels.tracing.layouts import feature_dims, squeezes_channels
 from uqkernels.tracing.tape import Link, Tape
 from uqkernels.tracing.traced import Traced
 
@@ -90,6 +90,7 @@ class _Finding(NamedTuple):
     is_certain: bool = False
     has_ending: bool = False
     objection: str | None = None
+    squeezes: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,17 +168,20 @@ class Readout:
         result, found = None, self._findings.get(key) if self.likelihood else _Finding()
         found = _Finding((-1,), True) if self.is_known else found
         if found is not None and not found.has_ending:
-            output = _selected(self.output, run())
+            output = self._with_examples(_selected(self.output, run()), inputs, targets, found.squeezes)
         else:
-            with Tape(find(Tensor, inputs), LIKELIHOODS[str(self.likelihood)].has_logits) as tape:
+            with Tape(tensors_of(inputs), LIKELIHOODS[str(self.likelihood)].has_logits) as tape:
                 output = _selected(self.output, result := run())
+                with without_modes():
+                    squeezes = squeezes_channels(tape.step_of(output))
+                output = self._with_examples(output, inputs, targets, squeezes)
             chain = tape.chain(output)
             # If a plain tensor took uncertain values in place, only the trace knows what it holds.
             current = output if isinstance(output, Traced) else output.detach()
             with without_modes():
                 ending = self._ending(chain, current, key)
                 if found is None:
-                    found = self._find(chain, ending, result)
+                    found = self._find(chain, ending, result)._replace(squeezes=squeezes)
                     if all(chain[-1].step.shape):  # An empty output shows nothing.
                         self._findings[key] = found
             if ending and found.has_ending:
@@ -188,6 +192,21 @@ class Readout:
         if self.fit is None and self.output and result is not None and "signature" not in self.learned:
             self._sign(result, reading.class_dim)
         return output if reading.class_dim == -1 else output.movedim(reading.class_dim, -1), reading
+
+    def _with_examples(self, output: Tensor, inputs: tuple, targets: Tensor | None, squeezes: bool) -> Tensor:
+        """Gives a batch of one its first dimension back, if the model has squeezed that away.
+
+        Targets show it. Without them it is given back only where the classes would otherwise be misread.
+        """
+        if targets is not None:
+            is_lost = targets.shape[:1].numel() == 1
+        elif squeezes or (
+            output.dim() == 1 and self.likelihood and LIKELIHOODS[self.likelihood].is_along_classes
+        ):
+            is_lost = next((x.shape[0] == 1 for x in tensors_of(inputs) if x.dim()), False)
+        else:
+            is_lost = False
+        return output[None] if is_lost and output.shape[:1] != (1,) else output
 
     def _ending(self, chain: Sequence[Link], output: Tensor, key: Hashable) -> Ending | None:
         family = LIKELIHOODS[str(self.likelihood)]

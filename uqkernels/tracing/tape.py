@@ -148,6 +148,9 @@ class Tape(TorchFunctionMode):
         self._discrete = Notes[bool]()
         self._note_inputs(inputs)
 
+    def step_of(self, x: Tensor) -> Step:
+        return (self._note(x) or self._start(x)).step
+
     def chain(self, output: Tensor) -> tuple[Link, ...]:
         """That of `output`, with itself at the end. This ends the tape."""
         note = self._note(output) or self._start(output)

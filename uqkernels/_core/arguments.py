@@ -1,0 +1,92 @@
+"""A model's arguments in any form: tensors, containers of them, or objects that hold them."""
+
+import copy
+import inspect
+from collections.abc import Iterable, Mapping
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from uqkernels._core.torch_internals import leaves, map_leaves
+from uqkernels.moments import Moments
+
+# These are never opened, and are copied only by those who ask for it.
+_WHOLE = (Tensor, Moments, nn.Module, torch.Generator)
+_OPAQUE = (str, int, float, type(None), type, ModuleType)
+
+
+def contents(tree: Any) -> list[Any]:
+    """The `leaves` of `tree`, and then the tensors and `Moments` in its objects, such as a graph batch."""
+    found = leaves(tree, Moments)
+    return found + [x for leaf in found for x in _held_by(leaf)]
+
+
+def tensors_of(tree: Any) -> list[Tensor]:
+    return [x for x in contents(tree) if isinstance(x, Tensor)]
+
+
+def with_contents(tree: Any, substitutes: Mapping[int, Any]) -> Any:
+    """`tree` in new containers and objects, with `substitutes` for its `contents`, by their ids."""
+    copies = dict(substitutes)
+
+    def substitute(leaf: Any) -> Any:
+        if id(leaf) not in copies and (held := _held_by(leaf)):
+            for x in held:
+                copies.setdefault(id(x), x)
+            return copy.deepcopy(leaf, copies)
+        return copies.get(id(leaf), leaf)
+
+    return map_leaves(substitute, tree, Moments)
+
+
+def takes_whole(model: nn.Module, args: Iterable[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether `forward` cannot take these as separate arguments, but can take one that holds them."""
+    signature = _signature(model)
+    if signature is None or _binds(signature, *args, **kwargs) or not _binds(signature, None):
+        return False
+    return next(iter(signature.parameters.values())).annotation is not Tensor
+
+
+def _held_by(leaf: Any) -> list[Any]:
+    if isinstance(leaf, (*_WHOLE, *_OPAQUE)):
+        return []
+    seen: dict[int, Any] = {}
+    waiting = [leaf]
+    while waiting:
+        if id(x := waiting.pop()) not in seen and not isinstance(x, _OPAQUE):
+            seen[id(x)] = x
+            waiting += () if isinstance(x, _WHOLE) else _parts(x)
+    held = [x for x in seen.values() if isinstance(x, _WHOLE)]
+    return held if any(isinstance(x, (Tensor, Moments)) for x in held) else []
+
+
+def _parts(x: Any) -> list[Any]:
+    if isinstance(x, (tuple, list)):
+        return list(x)
+    slots = [getattr(x, name, None) for cls in type(x).__mro__ for name in vars(cls).get("__slots__", ())]
+    items = x.values() if isinstance(x, dict) else ()
+    return [*items, *getattr(x, "__dict__", {}).values(), *slots]
+
+
+def _signature(model: nn.Module) -> inspect.Signature | None:
+    """That of `forward`, or of the model inside a wrapper that passes on whatever it gets."""
+    try:
+        signature = inspect.signature(model.forward)
+    except (TypeError, ValueError):
+        return None
+    kinds, children = [x.kind for x in signature.parameters.values()], list(model.children())
+    passes_on = (
+        kinds == [inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD] and len(children) == 1
+    )
+    is_ensemble = isinstance(model, nn.ModuleList) and type(model).forward is nn.Module.forward and children
+    return _signature(children[0]) if passes_on or is_ensemble else signature
+
+
+def _binds(signature: inspect.Signature, /, *args: Any, **kwargs: Any) -> bool:
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
