@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -39,6 +39,12 @@ def with_contents(tree: Any, substitutes: Mapping[int, Any]) -> Any:
         return copies.get(id(leaf), leaf)
 
     return map_leaves(substitute, tree, Moments)
+
+
+def map_tensors(func: Callable[[Tensor], Any], tree: Any) -> Any:
+    """`tree` with `func` applied once to each of its `tensors_of`."""
+    distinct = {id(x): x for x in tensors_of(tree)}
+    return with_contents(tree, {key: func(x) for key, x in distinct.items()})
 
 
 def takes_whole(model: nn.Module, args: Iterable[Any], kwargs: Mapping[str, Any]) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler, IterableDataset
 from tqdm.auto import tqdm
 
-from uqkernels._core.arguments import contents, takes_whole, tensors_of, with_contents
+from uqkernels._core.arguments import contents, map_tensors, takes_whole, with_contents
 from uqkernels._core.labels import TARGET_KEYS, NextTokens, inputs_and_targets, keywords_of, without_targets
 from uqkernels._core.precision import has_float64
 from uqkernels.moments import Moments
@@ -256,7 +256,7 @@ def _is_pair(x: Any) -> bool:
 
 def _moved(tree: Any, model: nn.Module) -> Any:
     device = _device_of(model)
-    return with_contents(tree, {id(x): x.to(device) for x in tensors_of(tree)})
+    return map_tensors(lambda x: x.to(device), tree)
 
 
 def _device_of(model: nn.Module) -> torch.device | None:
