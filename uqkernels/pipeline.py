@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from uqkernels._core.precision import without_autocast
 from uqkernels.calibration.result import Calibration
+from uqkernels.calibration.watch import Watch
 from uqkernels.engines.linearization import differentiating
 from uqkernels.estimators.auto import for_input_noise, for_output
 from uqkernels.estimators.base import Estimator, Request
@@ -32,11 +33,12 @@ SERVED: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 @dataclass
 class Derived:
-    """What calls keep: the form with the prior, devices and dtypes that it is for, and packed weights."""
+    """What calls keep: the form for one prior, device and dtype, packed weights, and the last check."""
 
     placed: tuple[list[Any], Form] | None = None
     kept: Kept = field(default_factory=Kept)
     states: list[Any] = field(default_factory=list)  # Those of the model for which a graph was compiled.
+    watch: Watch = field(default_factory=Watch)
 
     def __reduce__(self) -> tuple:
         """A copy has other parameters, maybe on other devices, so it starts afresh."""
@@ -133,6 +135,11 @@ class Pipeline:
             class_dim=class_dim,
             objection=reading.objection,
         )
+
+    def is_stale(self, model: nn.Module) -> bool | Tensor | None:
+        """Whether `model` is another than the calibrated one. Without a calibration it is None."""
+        fingerprint = self.calibration and self.calibration.fingerprint
+        return None if fingerprint is None else self.derived.watch.is_stale(model, fingerprint)
 
     def _form(self, prior_precision: float | None) -> Form:
         form = self.posterior.form

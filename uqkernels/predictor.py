@@ -12,13 +12,14 @@ from uqkernels._core.checks import check_count
 from uqkernels._core.data import Data, Distributed, arguments_of, inputs_of_pair
 from uqkernels.calibration.fit import calibrate
 from uqkernels.calibration.result import Calibration, as_tensors, from_tensors
+from uqkernels.calibration.watch import model_fingerprint
 from uqkernels.estimators.auto import estimator_for
 from uqkernels.estimators.base import Estimator
 from uqkernels.forms.diagonal import Diagonal
 from uqkernels.likelihoods import likelihood_named
 from uqkernels.pipeline import SERVED, Derived, Pipeline
 from uqkernels.posteriors.base import Posterior, packed, unpacked
-from uqkernels.posteriors.fingerprint import check_fitted_weights, difference, fingerprint
+from uqkernels.posteriors.fingerprint import check_fitted_weights, difference, weights_fingerprint
 from uqkernels.prediction.prediction import Prediction
 from uqkernels.tracing.call import check_model
 from uqkernels.tracing.readout import NoOutputError, Readout
@@ -115,6 +116,7 @@ class Predictor(nn.Module):
         self.pipeline = Pipeline(posterior, estimator, Readout(output, likelihood, class_dim, origin.readout))
         self.register_state_dict_post_hook(_add_calibration)
         self.register_load_state_dict_pre_hook(_take_calibration)
+        self.register_load_state_dict_post_hook(_finish_loading)
 
     @property
     def posterior(self) -> Posterior | None:
@@ -188,7 +190,7 @@ class Predictor(nn.Module):
             "precision": self.pipeline.estimator.precision,
             "has_output": self.pipeline.readout.output is not None,
             "class_dim": self.pipeline.readout.class_dim,
-            "model": fingerprint(self.model),
+            "model": weights_fingerprint(self.model),
             "posterior": None if posterior is None else packed(posterior, include_data),
             "calibration": _calibration_state(self) or None,
         }
@@ -207,15 +209,19 @@ class Predictor(nn.Module):
 
         Args:
             output: as when it was saved. A function cannot be stored.
-            check_weights: with False, the model's tensors need only have the same names and shapes.
+            check_weights: with False, the model need only have the uncertain parameters. If it is not the one
+                that was calibrated, all that has a guarantee raises until `calibrate`.
         """
         state = storage.read(path, cls.__name__)
         if state["has_output"] and output is None:
             raise ValueError(f"{path} was saved with an output function: pass the same one as output=")
         model = nn.ModuleList(model) if isinstance(model, (list, tuple)) else model
         check_model(model, output)
-        if reason := difference(state["model"], model, check_weights=check_weights):
-            raise ValueError(f"{path} was saved for a different model: {reason}")
+        if check_weights and (reason := difference(state["model"], model)):
+            raise ValueError(
+                f"{path} was saved for a different model: {reason}. Pass check_weights=False if that is "
+                "intended"
+            )
         settings = state["settings"]
         if state["posterior"] is not None:
             # The model was checked as it was saved, and may have trained on since the fit.
@@ -224,11 +230,12 @@ class Predictor(nn.Module):
         # Format 1 has no precision, and took no shortcut.
         predictor._requested = replace(predictor._requested, precision=state.get("precision", "full"))
         predictor._load(state["method"], state["calibration"])
+        _finish_loading(predictor, weights=None if check_weights else state["model"])
         return predictor
 
     def refresh(self) -> None:
         """Free what is kept between calls. Changes to the weights are noticed without it."""
-        self.pipeline = replace(self.pipeline, derived=Derived())
+        self.pipeline = replace(self.pipeline, derived=Derived(watch=self.pipeline.derived.watch))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -244,6 +251,8 @@ class Predictor(nn.Module):
         request = pipeline.request(self.model, *arguments_of(self.model, args, kwargs))
         pipeline, request = pipeline.for_call(request)
         prediction = pipeline.prediction(pipeline.estimate(request), request.call.reading)
+        # Nothing else holds the prediction yet, and a copy would form its covariance.
+        vars(prediction)["is_stale"] = pipeline.is_stale(self.model)
         if pipeline.estimator.name != self._latest:  # Setting an attribute of a module is slow.
             self._latest = pipeline.estimator.name
         return prediction
@@ -292,3 +301,21 @@ def _take_calibration(predictor: Predictor, state: dict[str, Any], prefix: str, 
     elif predictor.calibration is not None:
         # Otherwise the present calibration would pass for that of the loaded weights.
         missing.append(start + predictor.pipeline.estimator.name)
+
+
+def _finish_loading(predictor: Predictor, *_: Any, weights: dict[str, Any] | None = None) -> None:
+    """Compares the model with a calibration that was just loaded, so that no call has to.
+
+    Args:
+        weights: the fingerprint of the weights that were stored with it, unless those are the model's own.
+    """
+    pipeline, model = predictor.pipeline, predictor.model
+    if (found := pipeline.calibration) is not None and found.fingerprint is None:
+        # Formats 1 and 2 do not say which model was calibrated, so it is taken to be the stored one.
+        found = replace(found, fingerprint=model_fingerprint(model, weights))
+        if pipeline.estimator.name == "ensemble" and not likelihood_named(pipeline.likelihood).has_logits:
+            # Their scores were measured with the members' unbiased variance.
+            members = len(list(model.children()))
+            found = replace(found, scale=found.scale * members / (members - 1))
+        predictor.pipeline = replace(pipeline, calibration=found)
+    predictor.pipeline.is_stale(model)

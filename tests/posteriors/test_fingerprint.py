@@ -9,8 +9,22 @@ from torch import nn
 import uqkernels as uq
 from tests.curvature.truth import fit, mlp, problem
 from tests.estimators.test_cost import peak_bytes
+from uqkernels.posteriors.fingerprint import check_fitted_weights
 
 REGRESSION = {"likelihood": "regression"}
+# What a fit of format 2 recorded of a large weight.
+RELEASED = {
+    "shape": [300, 400],
+    "is_half": False,
+    "values": [
+        *(0.70764608, 0.0, -0.03131746, 0.07487173, -0.05885989),
+        *(0.54235458, -0.41968238, -0.99409449, 0.76005495),
+    ],
+    "projections": [
+        *(0.27318407, 0.1658518, 0.0475883, 0.22804251),
+        *(-0.41055254, 0.3138113, 0.27315265, 0.05238497),
+    ],
+}
 
 
 def train(model):
@@ -83,10 +97,90 @@ def test_training_on_keeps_working_and_is_saved(fitted, tmp_path):
     assert uq.Predictor.load(tmp_path / "file", mlp(dtype=torch.float32), check_weights=False)(x).var.any()
 
 
-def test_a_large_model_is_checked_from_a_part_of_every_row():
-    model, x = nn.Sequential(nn.Linear(4000, 1000), nn.Linear(1000, 1)).eval(), torch.randn(4, 4000)
+def test_every_element_of_a_large_weight_is_checked_in_little_memory():
+    model, x = nn.Sequential(nn.Linear(4000, 2000), nn.Linear(2000, 1)).eval(), torch.randn(4, 4000)
     posterior = fit(model, [(x, torch.randn(4, 1))], **REGRESSION)
     assert peak_bytes(lambda: uq.Predictor(model, posterior)) < model[0].weight.nbytes / 8
-    model[0].weight.data[[500, 501]] = model[0].weight.data[[501, 500]]
+    model[0].weight.data[1234, 3456] += 0.01
     with pytest.raises(ValueError, match="other weights"):
         uq.Predictor(model, posterior)
+
+
+def test_buffers_are_checked_unless_they_are_transient():
+    model, x = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 1)).eval(), torch.randn(30, 3)
+    model.register_buffer("order", torch.arange(4))
+    model.register_buffer("mask", torch.tensor([0, -1e9]))
+    model.register_buffer("graph", torch.eye(3).to_sparse())
+    model.register_buffer("cache", torch.zeros(2), persistent=False)
+    posterior = fit(model, [(x, x[:, :1])], **REGRESSION)
+    model.cache += 1
+    assert uq.Predictor(copy.deepcopy(model).half(), posterior).posterior is posterior
+    for name in "order", "graph", "1.running_var":
+        other = copy.deepcopy(model)
+        other.get_buffer(name).mul_(2)
+        with pytest.raises(ValueError, match=f"'{name}' has other values"):
+            uq.Predictor(other, posterior)
+
+
+def test_a_fit_of_format_2_is_checked_from_the_start_of_every_row():
+    weight = (torch.arange(300 * 400, dtype=torch.float64) ** 2).sin().float().view(300, 400)
+    model, fitted = nn.Linear(400, 300, bias=False), {"weight": RELEASED}
+    model.weight.data = weight
+    check_fitted_weights(fitted, model)
+    weight[150, 0] += 0.1
+    with pytest.raises(ValueError, match="other weights"):
+        check_fitted_weights(fitted, model)
+
+
+def test_offloaded_weights_are_passed_over(fitted, tmp_path):
+    model, posterior, _ = fitted
+    uq.Predictor(model, posterior).save(tmp_path / "whole")
+    model[0].to("meta")
+    uq.Predictor.load(tmp_path / "whole", model).save(tmp_path / "offloaded")
+    assert uq.Predictor.load(tmp_path / "offloaded", model).posterior.likelihood == posterior.likelihood
+
+
+def quantize(model, kind):
+    """Quantizes the first layer in place."""
+    if kind == "torch":
+        torch.ao.quantization.quantize_dynamic(model, {"0"}, torch.qint8, inplace=True)
+    elif kind == "torchao":
+        torchao = pytest.importorskip("torchao.quantization")
+        torchao.quantize_(model[0], torchao.Int8WeightOnlyConfig())
+    else:
+        layers = pytest.importorskip("bitsandbytes").nn
+        layer = (
+            layers.Linear4bit(64, 64)
+            if kind == "4 bits"
+            else layers.Linear8bitLt(64, 64, has_fp16_weights=False)
+        )
+        layer.load_state_dict(model[0].state_dict())
+        model[0] = layer.to("cpu").eval()
+    return model
+
+
+@pytest.mark.filterwarnings("ignore")  # Each package has its own deprecations.
+@pytest.mark.parametrize("kind", ["torch", "torchao", "4 bits", "8 bits"])
+def test_a_quantized_backbone_is_another_model_with_its_own_fingerprint(kind, tmp_path):
+    model, other = (nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 2)).eval() for _ in range(2))
+    other[2], x, path = model[2], torch.randn(80, 64), tmp_path / "file"
+    data = [(x, x[:, 0] > 0)]
+    posterior = fit(model, data, likelihood="classification")
+    uq.Predictor(model, posterior).calibrate(data).save(path, include_data=True)
+    quantized, twin = (quantize(copy.deepcopy(model), kind) for _ in range(2))
+    with pytest.raises(ValueError, match="check_weights=False"):
+        uq.Predictor.load(path, quantized)
+    with pytest.raises(ValueError, match="check_weights=False"):
+        uq.Predictor(quantized, posterior)
+    predictor = uq.Predictor.load(path, quantized, check_weights=False)
+    with pytest.raises(ValueError, match="calibrate"):
+        predictor(x).prediction_set()
+
+    predictor.calibrate(data).save(path, include_data=True)
+    assert uq.Predictor.load(path, twin)(x).prediction_set().equal(predictor(x).prediction_set())
+    with pytest.raises(ValueError, match="different model"):
+        uq.Predictor.load(path, quantize(other, kind))
+    if kind == "torch":
+        quantized.load_state_dict(other.state_dict())
+        with pytest.raises(ValueError, match="calibrate"):
+            predictor(x).prediction_set()

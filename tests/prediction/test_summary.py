@@ -135,3 +135,21 @@ def test_saturated_mutual_information_says_so(recwarn):
     assert not recwarn
     with pytest.warns(UserWarning, match="near 2.77 nats, the most that 16 draws can show"):
         uq.Prediction(mean, mean + 1e4, samples=100 * draws, likelihood="classification").mutual_information()
+
+
+@pytest.mark.parametrize("method", ["margin", "adjoint", "moments", "tangents", "mc"])
+def test_the_remedy_for_saturated_mutual_information_works(method):
+    """Each draw is sure of another of the 2,100 classes, so the truth is near log 2100 = 7.6 nats."""
+    model, x = torch.nn.Linear(1, 2100).eval(), torch.ones(1, 1)
+    posterior = uq.DiagonalPosterior({"bias": torch.full((2100,), 1e4)})
+
+    def information(method, **options):
+        return uq.Predictor(model, posterior, method, likelihood="classification", **options)(
+            x
+        ).mutual_information()
+
+    is_sampled = method in ("tangents", "mc")
+    with pytest.warns(UserWarning, match="Raise num_samples" if is_sampled else 'pass method="tangents"'):
+        assert information(method) < 4.2
+    with pytest.warns(UserWarning, match="that 512 draws can show"):
+        assert information(method if is_sampled else "tangents", num_samples=512) > 5.5

@@ -15,6 +15,7 @@ from uqkernels.calibration.held_out import HeldOut
 from uqkernels.calibration.layers import fit_layers
 from uqkernels.calibration.result import Calibration
 from uqkernels.calibration.search import Search
+from uqkernels.calibration.watch import model_fingerprint
 from uqkernels.engines.linearization import differentiating
 from uqkernels.engines.moments.scales import Scales
 from uqkernels.estimators.auto import most_general
@@ -86,10 +87,10 @@ def calibrate(pipeline: Pipeline, model: nn.Module, data: Data, layer_steps: int
         optimism, gain = search.optimism(), plain.mean_nll(0 * alone) - plain.mean_nll(alone)
     nll, risks, quantiles = bounds(shown, optimism, likelihood, data, columns)
     tempered = found.plain_nll - gain if likelihood.has_logits else math.nan
-    return replace(
-        pipeline,
-        calibration=replace(found, risks=risks, nll=nll, quantiles=quantiles, temperature_nll=tempered),
-    )
+    fingerprint = model_fingerprint(model)
+    pipeline.derived.watch.accept(model, fingerprint)
+    found = replace(found, risks=risks, nll=nll, quantiles=quantiles, temperature_nll=tempered)
+    return replace(pipeline, calibration=replace(found, fingerprint=fingerprint))
 
 
 def _first_pass(pipeline: Pipeline, model: nn.Module, data: Data, scales: Scales | None) -> HeldOut:

@@ -1,5 +1,6 @@
 """What calibration finds, and the form in which files and state dicts hold it."""
 
+import json
 import math
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field, fields
@@ -33,6 +34,7 @@ class Calibration:
         temperature_nll: for classes and labels, that of the model with the best temperature.
         bulk: for "margin", two lines a + b·x, which give the logarithm of the variance away from the margin
             and of a shift of all logits, where x is that of the variance along the margin.
+        fingerprint: of the calibrated model, for which alone the guarantees hold. Its form is private.
     """
 
     scale: float = 1.0
@@ -47,6 +49,7 @@ class Calibration:
     plain_nll: float = math.nan
     temperature_nll: float = math.nan
     bulk: Tensor | None = None
+    fingerprint: Mapping[str, Any] | None = None
 
     def __repr__(self) -> str:
         found = {
@@ -73,6 +76,9 @@ class Calibration:
 def as_tensors(calibration: Calibration) -> dict[str, Tensor]:
     flat: dict[str, Any] = {x: getattr(calibration, x) for x in (*_NUMBERS, *_TENSORS)}
     flat |= {f"layer_scales.{site}": x for site, x in calibration.layer_scales.items()}
+    if calibration.fingerprint is not None:
+        text = bytearray(json.dumps(calibration.fingerprint), "ascii")
+        flat["fingerprint"] = torch.frombuffer(text, dtype=torch.uint8).clone()
     for name in _TABLES:
         if (table := getattr(calibration, name)) is not None:
             flat |= {f"{name}.{x.name}": getattr(table, x.name) for x in fields(table)}
@@ -91,4 +97,6 @@ def from_tensors(flat: Mapping[str, Tensor]) -> Calibration:
     found |= {name: kind(**table) for name, kind in _TABLES.items() if (table := under(f"{name}."))}
     layer_scales = {site: float(x) for site, x in under("layer_scales.").items()}
     found |= {name: under(name).get("") for name in _TENSORS}
+    if "fingerprint" in flat:
+        found["fingerprint"] = json.loads(flat["fingerprint"].cpu().byte().numpy().tobytes())
     return Calibration(**found, layer_scales=layer_scales)

@@ -1,97 +1,204 @@
-"""Enough of a model's tensors to tell whether it is the model that was fitted or saved for."""
+"""Enough of a model to tell whether it is the one that was fitted, calibrated or saved for.
 
-from collections.abc import Mapping
+A fingerprint is JSON. It reads every element, and still matches after a move or a cast.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from uqkernels._core import torch_internals
 from uqkernels._core.precision import HALF_DTYPES, float64_device
-from uqkernels.tracing.names import canonical_modules, canonical_parameters, find_parameters
+from uqkernels.tracing.names import canonical_modules, find_parameters
+
+Fingerprint = Mapping[str, Any]
 
 _PROBES = 8
-# Of a larger parameter, a posterior's fingerprint reads about so many elements, from the start of every row.
-_READ, _FEWEST_COLUMNS = 1 << 16, 16
+# The elements that are widened to float64 at a time, on a CPU. A GPU needs far more work in a launch.
+_PIECE = 1 << 17
+# Of a larger parameter, a fit of format 2 read about so many elements, from the start of every row.
+_OLD_READ, _OLD_FEWEST_COLUMNS = 1 << 16, 16
 # Either side may have been cast to bfloat16 or float16, whose smallest step is 6e-8.
 _HALF_RTOL, _HALF_ATOL, _FULL_RTOL = 2.0**-7, 1e-7, 1e-6
 
 
-def fingerprint(model: nn.Module) -> dict[str, dict[str, Any]]:
-    """For each floating-point tensor: its shape, its root mean square, some elements and projections."""
-    stored = {id(x) for x in model.state_dict(keep_vars=True).values()}
+def weights_fingerprint(model: nn.Module) -> dict[str, Any]:
+    """For each parameter and persistent buffer: its shape, its size, some elements and projections."""
+    return {name: _summary(x) for name, x in named_tensors(model)}
+
+
+def layers_fingerprint(model: nn.Module) -> dict[str, Any]:
+    """For each module without children: its class and, for torch's own, settings such as `eps`."""
     return {
-        name: {"shape": list(x.shape), "is_half": x.element_size() < 4, **_summary(x.detach())}
-        for path, module in canonical_modules(model)
-        for name, x in (*module.named_parameters(path, False), *module.named_buffers(path, False))
-        if id(x) in stored and x.is_floating_point()
+        path: {"class": type(module).__name__, **_settings(module)}
+        for path, module in canonical_modules(model, remove_duplicate=False)
+        if not torch_internals.own_children(module)
     }
 
 
-def difference(saved: Mapping[str, Any], model: nn.Module, *, check_weights: bool) -> str | None:
-    """The first way in which `model` is not the one whose fingerprint was saved."""
-    found = fingerprint(model)
-    for name in {**saved, **found}:
-        if name not in found or name not in saved:
-            return f"{name!r} is {'missing from' if name in saved else 'only in'} this one"
-        if reason := _change(name, saved[name], found[name], check_weights):
-            return reason
-    return None
-
-
-def weights_fingerprint(model: nn.Module) -> dict[str, dict[str, Any]]:
-    """That of the parameters alone, at a cost that hardly grows with their width."""
-    return {name: _sampled(x) for name, x in canonical_parameters(model).items() if _is_readable(x)}
-
-
-def check_fitted_weights(fitted: Mapping[str, Any], model: nn.Module) -> None:
-    """Parameters that only one side has are passed over, as a model may be wrapped or cut after its fit."""
-    for name, x in find_parameters(model, fitted).items():
-        if _is_readable(x) and (reason := _change(name, fitted[name], _sampled(x), True)):
-            raise ValueError(f"the posterior was fitted at other weights than this model's: {reason}")
-
-
-def _is_readable(x: Tensor) -> bool:
-    return (
-        x.is_floating_point() and not x.is_meta and x.layout == torch.strided and not nn.parameter.is_lazy(x)
+def has_layers(saved: Fingerprint, model: nn.Module) -> bool:
+    """Another version of torch may list other settings, so only those that both sides have are compared."""
+    found = layers_fingerprint(model)
+    return found.keys() == saved.keys() and all(
+        found[path].get(name, x) == x for path, settings in saved.items() for name, x in settings.items()
     )
 
 
-def _sampled(x: Tensor) -> dict[str, Any]:
-    part = x.detach()
-    if part.dim() > 1 and part.numel() > _READ:
-        part = part.flatten(1)[:, : max(_READ // len(part), _FEWEST_COLUMNS)]
-    part = part.cpu()
-    # Weights that have been through half precision keep its rounding.
-    is_half = any(torch.equal(part.to(half).to(part), part) for half in HALF_DTYPES)
-    return {"shape": list(x.shape), "is_half": is_half, **_summary(part)}
+def difference(saved: Fingerprint, model: nn.Module) -> str | None:
+    """The first way in which the model's tensors are not those whose fingerprint was saved."""
+    found = dict(named_tensors(model))
+    for name in saved:
+        if name not in found:
+            return f"{name!r} is missing from this one"
+    extra = [name for name in found if name not in saved]
+    if any(map(_is_old, saved.values())):  # Formats 1 and 2 listed the state dict's floating-point tensors.
+        extra = [name for name in extra if found[name].is_floating_point()]
+        stored = set(map(id, model.state_dict(keep_vars=True).values())) if extra else set()
+        extra = [name for name in extra if id(found[name]) in stored]
+    if extra:
+        return f"{extra[0]!r} is only in this one"
+    return shared_difference(saved, found)
 
 
-def _change(name: str, a: Mapping[str, Any], b: Mapping[str, Any], check_weights: bool) -> str | None:
-    if a["shape"] != b["shape"]:
-        return f"{name!r} had shape {tuple(a['shape'])}, and here has {tuple(b['shape'])}"
-    rtol, atol = (_HALF_RTOL, _HALF_ATOL) if a["is_half"] or b["is_half"] else (_FULL_RTOL, 0.0)
-    before, now = (torch.tensor(x["values"], dtype=torch.float64, device="cpu") for x in (a, b))
+def shared_difference(saved: Fingerprint, tensors: Mapping[str, Tensor]) -> str | None:
+    """The first difference among the tensors that both sides have."""
+    changes = (
+        _change(name, before, _summary(tensors[name])) for name, before in saved.items() if name in tensors
+    )
+    return next(filter(None, changes), None)
+
+
+def check_fitted_weights(fitted: Fingerprint, model: nn.Module) -> None:
+    """Tensors that only one side has are passed over, as a model may be wrapped or cut after its fit."""
+    found = find_parameters(model, fitted) | dict(named_tensors(model)) if fitted else {}
+    for name in (name for name in fitted if name in found):
+        x = found[name]
+        now = _summary(_start_of_rows(x) if _is_old(fitted[name]) else x) | {"shape": list(x.shape)}
+        if reason := _change(name, fitted[name], now):
+            raise ValueError(
+                f"the posterior was fitted at other weights than this model's: {reason}. Pass "
+                "check_weights=False if that is intended"
+            )
+
+
+def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """The dense tensors in which a module holds its own parameters and persistent buffers."""
+    own = torch_internals.own_parameters(module)
+    if torch_internals.own_buffers(module):
+        own = own | torch_internals.own_persistent_buffers(module)
+    for name, x in own.items():
+        if x is not None:
+            yield from _dense_parts(name, x)
+
+
+def _dense_parts(name: str, x: Tensor) -> Iterator[tuple[str, Tensor]]:
+    if type(x) not in (Tensor, nn.Parameter) and hasattr(
+        x, "__tensor_flatten__"
+    ):  # As torchao's weights are.
+        for n, part in enumerate(x.__tensor_flatten__()[0]):
+            yield from _dense_parts(f"{name}.{part}" if n else name, getattr(x, part))
+    elif x.layout != torch.strided:
+        yield name, (x.coalesce() if x.is_sparse else x).values()
+    elif not nn.parameter.is_lazy(x) and (x.is_floating_point() or x.dim()):  # A lone integer is a counter.
+        yield name, x
+
+
+def named_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """All that a fingerprint reads, as ordinary tensors."""
+    for path, module in canonical_modules(model):
+        own = dict(own_tensors(module))
+        for name in "weight", "bias":  # Torch's quantized layers unpack these on request.
+            is_packed = type(module).__module__.startswith("torch.ao") and callable(
+                getattr(module, name, None)
+            )
+            if is_packed and (unpacked := getattr(module, name)()) is not None:
+                own[name] = unpacked
+        for name, x in own.items():
+            yield f"{path}.{name}" if path else name, _readable(x)
+
+
+def _readable(x: Tensor) -> Tensor:
+    if getattr(x, "quant_state", None) is not None:
+        # bitsandbytes reorders its 4-bit codes in place for some CPUs, so only their counts can be compared.
+        pairs = x.data.flatten().view(torch.uint8).bincount(minlength=256).view(16, 16)
+        return pairs.sum(0) + pairs.sum(1)
+    if x.is_quantized:
+        return x.dequantize()
+    return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+
+
+def _settings(module: nn.Module) -> dict[str, str]:
+    names = getattr(module, "__constants__", ()) if type(module).__module__.startswith("torch.nn") else ()
+    values = {name: getattr(module, name, None) for name in names}
+    return {name: str(x) for name, x in values.items() if isinstance(x, (float, str))}
+
+
+def _is_old(summary: Fingerprint) -> bool:
+    return "precision" not in summary
+
+
+def _start_of_rows(x: Tensor) -> Tensor:
+    if x.dim() < 2 or x.numel() <= _OLD_READ:
+        return x
+    return x.detach().flatten(1)[:, : max(_OLD_READ // len(x), _OLD_FEWEST_COLUMNS)]
+
+
+def _change(name: str, before: Fingerprint, now: Fingerprint) -> str | None:
+    if before["shape"] != now["shape"]:
+        return f"{name!r} had shape {tuple(before['shape'])}, and here has {tuple(now['shape'])}"
+    if not before["values"] or not now["values"]:  # An offloaded weight is a meta tensor, which has none.
+        return None
+    precision = before.get("precision", "half" if before.get("is_half") else "full")
+    size = before["values"][0]
+    if precision == now["precision"]:
+        rtol = _FULL_RTOL
+    elif math.isinf(size) or math.isinf(now["values"][0]):  # The cast has made a mask's -1e9 infinite.
+        return None
+    else:
+        rtol = _HALF_RTOL
+    atol = 0.0 if precision == now["precision"] == "full" else _HALF_ATOL
     # Rounding errors add up in a projection as the elements do, however small their sum happens to be.
-    projections = zip(a.get("projections", ()), b["projections"], strict=False)
-    is_moved = any(abs(x - y) > atol + rtol * (a["values"][0] + abs(x)) for x, y in projections)
-    if check_weights and (is_moved or not torch.allclose(before, now, rtol, atol, equal_nan=True)):
-        return f"{name!r} has other values. Pass check_weights=False if that is intended"
+    projections = zip(before.get("projections", ()), now["projections"], strict=False)
+    is_moved = any(abs(x - y) > atol + rtol * (size + abs(x)) for x, y in projections)
+    old, new = (torch.tensor(x["values"], dtype=torch.float64, device="cpu") for x in (before, now))
+    if is_moved or not torch.allclose(old, new, rtol, atol, equal_nan=True):
+        return f"{name!r} has other values"
     return None
 
 
-def _summary(x: Tensor) -> dict[str, list[float]]:
-    """Projections see every element and its place, as when two classes of a head have been swapped."""
-    if not x.numel():
-        return {"values": [], "projections": []}
-    x = x.to(float64_device(x.device))
-    probes = torch.arange(_PROBES, device=x.device)
-    matrix, root = x.double().reshape(len(x) if x.dim() else 1, -1), x.numel() ** 0.5
-    left, right = (
-        (torch.arange(n, dtype=matrix.dtype, device=x.device).square() * (probes[:, None] + 1)).cos()
-        for n in matrix.shape
-    )
-    elements = x.take(probes * (x.numel() - 1) // (_PROBES - 1))
+@torch.no_grad()
+def _summary(x: Tensor) -> dict[str, Any]:
+    """Projections see every element and its place, as when two classes of a head have been swapped.
+
+    The precision is the narrowest that holds all values, since weights keep the rounding of a cast.
+    """
+    if not x.numel() or x.is_meta:
+        return {"shape": list(x.shape), "precision": "full", "values": [], "projections": []}
+    matrix, device = x.reshape(len(x) if x.dim() else 1, -1), float64_device(x.device)
+    rows, columns = matrix.shape
+    right = _waves(0, columns, device)
+    squares, projections = right.new_zeros(()), right.new_zeros(_PROBES)
+    halves = list(reversed(HALF_DTYPES)) if x.is_floating_point() else []
+    step = max((_PIECE if x.is_cpu else 64 * _PIECE) // max(columns, _PROBES), 1)
+    for first in range(0, rows, step):
+        piece = matrix[first : first + step].to(device).double()
+        squares += torch.linalg.vector_norm(piece).square()
+        projections += torch.linalg.vecdot(_waves(first, len(piece), device) @ piece, right)
+        halves = [half for half in halves if x.dtype == half or piece.to(half).double().equal(piece)]
+    places = (divmod(n * (x.numel() - 1) // (_PROBES - 1), columns) for n in range(_PROBES))
+    elements = torch.stack([matrix[place].to(device).double() for place in places])
     return {
-        "values": [float(torch.linalg.vector_norm(matrix)) / root, *elements.tolist()],
-        "projections": (torch.linalg.vecdot(left @ matrix, right) / root).tolist(),
+        "shape": list(x.shape),
+        "precision": str(halves[0]) if halves else "full",
+        "values": [math.sqrt(float(squares) / x.numel()), *elements.tolist()],
+        "projections": (projections / math.sqrt(x.numel())).tolist(),
     }
+
+
+def _waves(first: int, count: int, device: torch.device) -> Tensor:
+    """[_PROBES, count]: fixed numbers that look random, for the places from `first` on."""
+    places = torch.arange(first, first + count, dtype=torch.float64, device=device)
+    return (places.square() * torch.arange(1, _PROBES + 1, device=device)[:, None]).cos()

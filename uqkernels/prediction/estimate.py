@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from uqkernels._core.no_gradient import refusing_gradient
 from uqkernels._core.precision import widened
 from uqkernels.covariances import Blocks, Covariance, Independent
 
@@ -73,8 +74,12 @@ class Estimate(NamedTuple):
 
     def refusing_gradients(self, inputs: list[Tensor], method: str) -> "Estimate":
         """Linked to the `inputs`, so that a backward pass raises where it would have left this out."""
+        message = (
+            f'this prediction by method="{method}" has no gradient in its input. "moments" has one, and so '
+            'has "adjoint" on all outputs of a last layer. To treat it as a constant, detach the input.'
+        )
         return Estimate._make(
-            _NoGradient.apply(x, method, *inputs) if isinstance(x, Tensor) and x.is_floating_point() else x
+            refusing_gradient(x, inputs, message) if isinstance(x, Tensor) and x.is_floating_point() else x
             for x in self
         )
 
@@ -86,20 +91,6 @@ class Estimate(NamedTuple):
             var=factors.table.to(self.var).reshape(self.var.shape) if is_var else self.var * factor,
             cov=None if self.cov is None else Blocks(self.cov).times(factor).table,
             factors=factors,
-        )
-
-
-class _NoGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, method: str, *inputs: Tensor) -> Tensor:
-        ctx.method = method
-        return x.detach()
-
-    @staticmethod
-    def backward(ctx: Any, *_: Tensor) -> None:
-        raise RuntimeError(
-            f'this prediction by method="{ctx.method}" has no gradient in its input. "moments" has one, and '
-            'so has "adjoint" on all outputs of a last layer. To treat it as a constant, detach the input.'
         )
 
 

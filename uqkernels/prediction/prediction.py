@@ -11,7 +11,7 @@ from uqkernels._core.precision import without_autocast
 from uqkernels.likelihoods import Multilabel, as_tensor, likelihood_named, with_classes_last
 from uqkernels.prediction.conformal import Quantiles
 from uqkernels.prediction.estimate import Estimate
-from uqkernels.prediction.predictives import Predictive, Swept, predictive
+from uqkernels.prediction.predictives import Gaussian, Predictive, Swept, predictive
 from uqkernels.prediction.risks import NEEDS_TOLERANCE, RiskCurve, with_counts
 
 # Each living Prediction's sweep over its draws, which all its methods share until a field is written to.
@@ -47,6 +47,8 @@ class Prediction:
             has an element for each output keep the model's layout.
         temperature: divides the logits, with their noise, before the softmax or sigmoid.
         objection: why the Predictor's likelihood does not apply to this output, so that there is none.
+        is_stale: whether the model had changed since `calibrate` when this was predicted. All that has a
+            guarantee then raises. On a GPU or in a compiled graph it is a tensor.
     """
 
     mean: Tensor
@@ -64,6 +66,7 @@ class Prediction:
     class_dim: int | None = None
     temperature: float | None = None
     objection: str | None = None
+    is_stale: bool | Tensor | None = None
 
     def probs(self) -> Tensor:
         """The expected softmax or sigmoid, in the output's shape."""
@@ -101,10 +104,10 @@ class Prediction:
         Gaussian. Logits have no noise, so for classes and labels it is that of the logits either way.
         """
         _check_level(level)
-        if noise and (quantiles := self.quantiles):
-            ends = self._predictive("interval").conformal_interval(lambda: quantiles.at(level))
-            if ends is not None:
-                return self._laid_out(ends[0]), self._laid_out(ends[1])
+        if noise and self.quantiles and isinstance(real := self._predictive("interval"), Gaussian):
+            self._require_same_model("interval")
+            low, high = real.conformal_interval(self.quantiles.at(level))
+            return self._laid_out(low), self._laid_out(high)
         # The interval of the output itself is the same for every likelihood.
         own = replace(self, likelihood=Multilabel.name) if self.likelihood is None and not noise else self
         mixture, shape = own._predictive("interval", is_tempered=False).mixture(noise)
@@ -119,6 +122,7 @@ class Prediction:
             raise ValueError(
                 "prediction_set needs scores from held-out data: call predictor.calibrate(loader)"
             )
+        self._require_same_model("prediction_set")
         return self._laid_out(predictive.conformal_set(self.quantiles.at(level)))
 
     def log_likelihood(self, targets: Any) -> Tensor:
@@ -147,11 +151,19 @@ class Prediction:
         is_real = not likelihood_named(self.likelihood).has_logits
         if risks is None:
             raise ValueError("abstain needs a threshold from held-out data: call predictor.calibrate(loader)")
+        self._require_same_model("abstain")
         if is_real and tolerance is None:
             raise ValueError(NEEDS_TOLERANCE)
         if risks.counts is None and not is_real and own.shape[1:].numel() == 1:
             risks = with_counts(risks)
         return ~(own >= risks.threshold(risk, confidence, tolerance))
+
+    def _require_same_model(self, method: str) -> None:
+        if self.is_stale:
+            raise ValueError(
+                f"{method} has no guarantee, because the model's weights, buffers or layers are not those "
+                "that were calibrated. Call predictor.calibrate(loader) again, or restore the model"
+            )
 
     def _predictive(self, method: str, is_tempered: bool = True) -> Predictive:
         if self.likelihood is None and self.objection:

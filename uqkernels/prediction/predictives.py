@@ -26,9 +26,12 @@ _FEW_CLASSES = 32
 _LEAST_SUMMED = -70.0
 # Sets and intervals are wider by this share, so that rounding cannot exclude a tie at their edge.
 _ROUNDING = 1e-5
-_SATURATED = (
-    "some mutual information is near {1:.2f} nats, the most that {0} draws can show, so read it as a lower "
-    "bound. Calibrate the predictor if its variances are too large, or raise num_samples."
+_MORE_SAMPLES = "Raise num_samples, in the fit too if the posterior stores its draws, or enlarge an ensemble."
+_OTHER_METHOD = 'This method takes a fixed number. For more, pass method="tangents" and a larger num_samples.'
+
+UNKNOWN_NOISE = (
+    "the observation noise is unknown, as none was fitted or the model overfits its training data. Call "
+    "predictor.calibrate(loader) on held-out data. epistemic() and interval(noise=False) work without it"
 )
 
 
@@ -91,10 +94,6 @@ class Predictive(ABC):
         """The classes or labels whose nonconformity is at most `score`, up to rounding."""
         return ~(self.statistic("probs") < math.exp(-score * (1 + _ROUNDING)) * (1 - _ROUNDING))
 
-    def conformal_interval(self, score: Callable[[], float]) -> tuple[Tensor, Tensor] | None:
-        """Likewise for real targets."""
-        return None
-
     @abstractmethod
     def decision(self) -> Tensor: ...
 
@@ -117,8 +116,17 @@ class Categorical(Predictive):
         if count < self.output.mean.shape[-1] and not is_observed((found,)):
             most = math.log(count)
             if (found > max(most - 1, most / 2)).any():
-                warnings.warn(_SATURATED.format(count, most), stacklevel=3)
+                remedy = _MORE_SAMPLES if self._is_sampled() else _OTHER_METHOD
+                warnings.warn(
+                    f"some mutual information is near {most:.2f} nats, the most that {count} draws can "
+                    f"show, so read it as a lower bound. {remedy}",
+                    stacklevel=3,
+                )
         return found
+
+    def _is_sampled(self) -> bool:
+        """Whether the draws are the method's own, and not made here from a covariance."""
+        return self.samples is not None or isinstance(self.output.factors, SoftmaxSummary)
 
     def _draw_count(self) -> int:
         return (
@@ -291,8 +299,9 @@ class Gaussian(Predictive):
     def conformal_set(self, score: float) -> Tensor:
         raise ValueError("prediction_set is for classes and labels. For real targets, use interval")
 
-    def conformal_interval(self, score: Callable[[], float]) -> tuple[Tensor, Tensor]:
-        mean, width = self.decision(), score() * (self.epistemic() + self.aleatoric()).sqrt()
+    def conformal_interval(self, score: float) -> tuple[Tensor, Tensor]:
+        """The targets whose nonconformity is at most `score`, up to rounding."""
+        mean, width = self.decision(), score * (self.epistemic() + self.aleatoric()).sqrt()
         width = width * (1 + _ROUNDING) + 4 * torch.finfo(mean.dtype).eps * mean.abs()
         return mean - width, mean + width
 
@@ -304,10 +313,7 @@ class Gaussian(Predictive):
 
     def _noise(self) -> Tensor | None:
         if self.noise_var is None and self.likelihood.has_noise:
-            raise ValueError(
-                "the observation noise is unknown until predictor.calibrate(loader) fits it. "
-                "epistemic() and interval(noise=False) work without it"
-            )
+            raise ValueError(UNKNOWN_NOISE)
         return self.noise_var
 
 
