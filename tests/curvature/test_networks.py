@@ -20,7 +20,7 @@ from tests.curvature.truth import (
     mlp,
     problem,
 )
-from uqkernels.curvature import harm
+from uqkernels.curvature import prior_guard
 from uqkernels.curvature.solvers import kronecker
 from uqkernels.jacobians import terms
 
@@ -111,7 +111,7 @@ def partial_traces(curvature, shape):
 
 @pytest.mark.parametrize("likelihood", ["regression", "classification", "multilabel", "heteroscedastic"])
 def test_linear_layers_get_the_product_of_their_partial_traces(likelihood, monkeypatch):
-    monkeypatch.setattr(harm, "_NATS", math.inf)
+    monkeypatch.setattr(prior_guard, "_NATS", math.inf)
     model, x, y = problem(likelihood, 20, 4)
     options = {"likelihood": likelihood, "solver": "kronecker"}
     posterior = fit(model, batches(x, y), subset="all", **options)
@@ -178,7 +178,7 @@ def test_very_many_outputs_are_probed_without_bias():
     derivatives = torch.einsum("kh,nh,ni->nkhi", model[2].weight, slopes, x).flatten(2).detach()
     curvature = partial_traces(torch.einsum("nkp,nk,nkq->pq", derivatives, hessians, derivatives), (3, 3))
     assert_near(dense(posterior).inverse(), curvature + 0.7 * torch.eye(9), 0.15)
-    assert uq.Predictor(model, posterior).method == "tangents"
+    assert len(uq.Predictor(model, posterior)(x).samples) == posterior.num_samples
 
 
 @pytest.mark.parametrize("solver", ["direct", "kronecker"])

@@ -10,7 +10,7 @@ Q at the model's own weights, and the exact form at the linear model's best. At 
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -71,47 +71,44 @@ class Refit(NamedTuple):
 
 
 class Hyperparameters(NamedTuple):
-    """λ, the factor s on the noise with which H was formed, and the free energy there."""
+    """λ, the factor s on the noise with which H was formed, and the free energy there.
+
+    If they were chosen from a `spectrum`, that serves to choose again under another prior.
+    """
 
     precision: float
     scale: float
     energy: FreeEnergy | None = None
+    spectrum: tuple[Measure, Refit | None] | None = None
 
     @property
     def ridge(self) -> float:
         return self.precision * self.scale
 
+    @property
+    def determined(self) -> float:
+        """γ, or 0 if the eigenvalues are not known."""
+        if self.spectrum is None:
+            return 0.0
+        eigenvalues, _ = self.spectrum
+        return float(eigenvalues.determined(eigenvalues.nodes.new_tensor([self.ridge])))
+
 
 class Evidence(NamedTuple):
-    """Chooses λ unless a `precision` is given, and s if it `fits_noise`, at the least free energy.
-
-    Attributes:
-        floor: gives the least ridge that may be chosen, from the eigenvalues, the ridge at the least free
-            energy, and whether they are only an approximation's.
-    """
+    """Chooses λ unless a `precision` is given, and s if it `fits_noise`, at the least free energy."""
 
     operator: GaussNewton
     precision: float | None
     fits_noise: bool
     is_exact: bool
-    floor: Callable[[Measure, float, bool], float] | None = None
 
     @property
     def given(self) -> Hyperparameters | None:
         """The user's own λ and noise, if nothing is left to choose."""
         return None if self.precision is None or self.fits_noise else Hyperparameters(self.precision, 1.0)
 
-    def choose(
-        self, eigenvalues: Measure, refit: Refit | None = None, *, is_rough: bool = False
-    ) -> Hyperparameters:
-        chosen = self.given or self._search(eigenvalues, refit)
-        if self.precision is None and self.floor:
-            least = self.floor(eigenvalues, chosen.ridge, is_rough)
-            # The noise falls as λ rises, so that τ may fall short again.
-            for _ in range(16):
-                if chosen.ridge < 0.99 * least:
-                    raised = self._replace(precision=least / chosen.scale)
-                    chosen = raised.given or raised._search(eigenvalues, refit)
+    def choose(self, eigenvalues: Measure, refit: Refit | None = None) -> Hyperparameters:
+        chosen = (self.given or self._search(eigenvalues, refit))._replace(spectrum=(eigenvalues, refit))
         ridge = torch.tensor([chosen.ridge], dtype=torch.float64, device="cpu")
         return self.at(chosen, float(eigenvalues.log_determinant(ridge)), refit and refit.least(ridge))
 

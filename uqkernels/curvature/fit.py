@@ -1,5 +1,6 @@
 """From a model and its data to the Gauss-Newton operator, and by a solver on to a form."""
 
+import functools
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -11,19 +12,21 @@ from torch import Tensor, nn
 from uqkernels._core.data import Data
 from uqkernels._core.precision import without_autocast
 from uqkernels.curvature.evidence import Evidence
-from uqkernels.curvature.floors import Floors
+from uqkernels.curvature.exposure import Exposure
 from uqkernels.curvature.free_energy import FreeEnergy
 from uqkernels.curvature.gauss_newton import GaussNewton
-from uqkernels.curvature.harm import harmless_precision
 from uqkernels.curvature.linear_model import LinearModel
 from uqkernels.curvature.noise import Errors, noise_variances
 from uqkernels.curvature.options import ITERATIVE, ConvergenceWarning, Options
+from uqkernels.curvature.overfit import estimated_optimism, is_overfitted
 from uqkernels.curvature.passes import Passes
 from uqkernels.curvature.plan import planned
-from uqkernels.curvature.probe import Probe
+from uqkernels.curvature.prior_guard import guarded_solution
+from uqkernels.curvature.sample import Sample
 from uqkernels.curvature.sizes import Extent, Sizes
 from uqkernels.curvature.solvers.base import Settings, Solution, Solver
 from uqkernels.curvature.solvers.diagonal import DiagonalSolver
+from uqkernels.curvature.solvers.kronecker import ExactFactors, Factors
 from uqkernels.engines.linearization import differentiating
 from uqkernels.jacobians.jacobian import find_last_layer
 from uqkernels.jacobians.subsets import chosen_parameters
@@ -37,11 +40,13 @@ _COLUMNS_PER_SWEEP = 4
 
 
 class Fit(NamedTuple):
-    """A solution, with the `facts` of how the output was read, and a regression's noise."""
+    """A solution, with the `facts` of how the output was read, and the rest as in a `Posterior`."""
 
     solution: Solution
     facts: Facts
     noise_var: Tensor | None
+    is_overfitted: bool
+    holds_examples: bool
 
 
 def fit_diagonal(model: nn.Module, loader: Iterable[Any], options: Options) -> Fit:
@@ -56,50 +61,61 @@ def fit_diagonal(model: nn.Module, loader: Iterable[Any], options: Options) -> F
 def fit(model: nn.Module, loader: Iterable[Any], options: Options) -> tuple[Fit, str, int]:
     """With the solver's name, and the number of outputs per example."""
     with _planned(model, loader, options) as (solver, evidence, sizes):
-        return _fitted(solver, evidence, options), solver.name, sizes.outputs
+        found = _fitted(solver, evidence, options)
+    if not _has_met_gaps(solver):
+        return found, solver.name, sizes.outputs
+    if not isinstance(loader, Iterator):
+        return fit(model, loader, replace(options, has_gaps=True))
+    if options.solver == "direct" or options.free_energy == "exact":
+        raise ValueError(
+            "targets are missing only after the first batch, so an exact fit must read the data again. "
+            "Pass list(loader)."
+        )
+    return found, Factors.name, sizes.outputs
 
 
 def least_free_energy(model: nn.Module, loader: Iterable[Any], options: Options) -> FreeEnergy:
-    """The free energy of a fit, without its draws."""
+    """The free energy of a fit, without its draws. The loader can be read more than once."""
     with _planned(model, loader, replace(options, compares=True)) as (solver, evidence, _):
         energy = solver.choose(evidence).energy
         _warn(solver)
+    if _has_met_gaps(solver):
+        return least_free_energy(model, loader, replace(options, has_gaps=True))
     assert energy is not None
     return energy
 
 
+def _has_met_gaps(solver: Solver) -> bool:
+    """Whether it took a regression head's curvature for a Kronecker product, though targets are missing."""
+    return isinstance(solver, ExactFactors) and solver.operator.batches.missing > 0
+
+
 def _fitted(solver: Solver, evidence: Evidence, options: Options) -> Fit:
-    operator, passes, noise = solver.operator, solver.operator.batches, options.noise_var
-    if passes.probe:
-        evidence = evidence._replace(floor=Floors(operator, passes.probe, solver.rounding))
-    solution = _solved(solver, evidence)
+    operator, passes = solver.operator, solver.operator.batches
+    sample, exposure = Sample(passes.model, passes.data, options.seed), Exposure(passes.model, passes.data)
+    # A noise that the user gave stands. One that is fitted here, or that the model predicts, is checked.
+    checks_noise = not operator.likelihood.has_logits and options.noise_var is None
+    guards_prior = options.prior_precision is None
+    passes.observers += [exposure.add, sample.add] if guards_prior or checks_noise else [exposure.add]
+    # The solver's first pass fills the sample, so this is called only after it.
+    optimism = functools.cache(lambda: estimated_optimism(sample, passes.loss.decisions))
+    solution = (
+        guarded_solution(solver, evidence, sample, optimism) if guards_prior else solver.solve(evidence)
+    )
     passes.loss  # noqa: B018 (it raises if it is not finite)
     _warn(solver)
+    noise = options.noise_var
     if passes.errors:
         found = passes.errors.ratios(operator.gathered)
         noise = noise_variances(solution.hyperparameters.scale, passes.model.ratios, found)
-    return Fit(solution, passes.model.readout.agreed(operator.gathered).facts(), noise)
-
-
-def _solved(solver: Solver, evidence: Evidence) -> Solution:
-    """Under the prior that was given, or else the evidence's, raised until it does no harm."""
-    operator, latest = solver.operator, dict[tuple[Solver, float | None], Solution]()
-
-    def solution(solver: Solver, precision: float | None) -> Solution:
-        """Only the last one is kept, as a form can be large."""
-        if (solver, precision) not in latest:
-            latest.clear()
-            solver.shortfalls.clear()
-            found = solver.solve(evidence._replace(precision=precision))
-            latest[solver, precision] = latest[solver, found.hyperparameters.precision] = found
-        return latest[solver, precision]
-
-    precision, tried = evidence.precision, solver.stand_in()
-    # A regression model has no NLL of its own without a noise. Its floors look after it.
-    if (probe := operator.batches.probe) and not operator.likelihood.has_noise:
-        start = solution(tried, None).hyperparameters.precision
-        precision = harmless_precision(start, lambda x: solution(tried, x).form, probe)
-    return solution(solver, precision)
+    leverage = solution.hyperparameters.determined / operator.real_outputs
+    return Fit(
+        solution,
+        passes.model.readout.agreed(operator.gathered).facts(),
+        noise,
+        is_overfitted=checks_noise and is_overfitted(optimism(), leverage, evidence.fits_noise),
+        holds_examples=exposure.holds_examples(is_diagonal=isinstance(solver, DiagonalSolver)),
+    )
 
 
 def _warn(solver: Solver) -> None:
@@ -119,8 +135,7 @@ def _passes(model: nn.Module, data: Data, options: Options) -> Iterator[Passes]:
         readout = Readout(options.output, likelihood.name, options.class_dim)
         linear = LinearModel(model, readout, likelihood, options.noise_var, data.device)
         with without_autocast(linear.device):
-            probe = None if options.prior_precision else Probe(linear, data, options.seed)
-            yield Passes(linear, data, probe, Errors() if options.fits_noise else None)
+            yield Passes(linear, data, Errors() if options.fits_noise else None)
 
 
 @contextmanager
@@ -152,6 +167,8 @@ def _planned(model: nn.Module, loader: Any, options: Options) -> Iterator[tuple[
         del first, call, head
         item, evidence = operator.dtype.itemsize, _evidence(operator, options)
         sizes = agreed(passes.first and Sizes.of(passes.first, subspace, extent or Extent(), item))
+        if agreed(passes.first and bool(passes.first.targets.isnan().any())):
+            options = replace(options, has_gaps=True)
         yield planned(operator, evidence, sizes, options), evidence, sizes
 
 

@@ -36,6 +36,11 @@ class GaussNewton:
         chunks = (chunk for x in self.parameters.values() for chunk in x.flatten().split(1 << 20))
         return sum(float(in_float64(chunk).square().sum()) for chunk in chunks)
 
+    @property
+    def real_outputs(self) -> int:
+        """N: the outputs that have a real target. A model that predicts its noise has two for each."""
+        return self.batches.loss.decisions * (1 if self.likelihood.has_noise else 2)
+
     def add_product(self, batch: LinearBatch, vectors: Tensor, out: Tensor) -> None:
         """Adds this batch's JᵀΛJ times each vector to `out`."""
         jacobian, root = batch.jacobian, batch.root
@@ -54,7 +59,8 @@ class GaussNewton:
         weights = self.zeros(1)
         for name, x in self.subspace.by_parameter(weights).items():
             x.copy_(self.parameters[name])
-        return batch.root.transpose(batch.targets - batch.jacobian.mean + batch.jacobian.push(weights)[1])
+        fit = batch.jacobian.push(weights)[1]
+        return batch.root.transpose(batch.errors().to(fit) + fit)
 
     @cached_property
     def refit(self) -> tuple[float, Tensor]:

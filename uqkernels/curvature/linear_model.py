@@ -25,6 +25,10 @@ class LinearBatch(NamedTuple):
     source: Batch
     place: int
 
+    def errors(self) -> Tensor:
+        """A regression's targets less its output, in float64. A missing target has none."""
+        return (self.targets.double() - self.jacobian.mean).where(~self.targets.isnan(), 0)
+
     def columns(self, per_sweep: int) -> Iterator[Tensor]:
         """Those of Λ^½, so many at a time."""
         return (self.root.columns(first, first + per_sweep) for first in range(0, self.root.rank, per_sweep))
@@ -64,7 +68,7 @@ class LinearModel:
     def __init__(
         self, model: nn.Module, readout: Readout, likelihood: Likelihood, noise: Tensor | None, device: Any
     ) -> None:
-        self._model, self.readout, self.likelihood = model, readout, likelihood
+        self.module, self.readout, self.likelihood = model, readout, likelihood
         self._own_device: torch.device = device or torch.device("cpu")
         self.device = float64_device(self._own_device)
         self._noise = self._given_noise = None if noise is None else noise.to(self.device)
@@ -74,11 +78,11 @@ class LinearModel:
         )
 
     def vary(self, subspace: Subspace) -> None:
-        self.subspace, self.parameters = subspace, subspace.parameters(self._model)
+        self.subspace, self.parameters = subspace, subspace.parameters(self.module)
 
     def call(self, batch: Batch) -> Call:
         batch = batch if self.device == self._own_device else batch.copied(self._own_device)
-        return _Repeatable(self._model, batch, self.readout, self._autocast)
+        return _Repeatable(self.module, batch, self.readout, self._autocast)
 
     def at(self, batch: Batch, place: int, call: Call | None = None, head: Head | None = None) -> LinearBatch:
         """`head` is the batch's Jacobian, if a pass of its `call` has found that already."""

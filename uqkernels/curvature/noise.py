@@ -9,15 +9,16 @@ from uqkernels.curvature.linear_model import LinearBatch
 
 
 class Errors:
-    """Sums of squared errors along the last dimension, by its length."""
+    """The sums of squared errors along the last dimension, and their counts, by its length."""
 
     def __init__(self) -> None:
         self._sums: dict[int, Tensor] = {}
 
     def add(self, batch: LinearBatch) -> None:
-        errors = batch.targets.double() - batch.jacobian.mean
-        sums = errors.square().reshape(-1, errors.shape[-1] if errors.dim() > 1 else 1).sum(0)
-        self._sums[len(sums)] = self._sums.get(len(sums), 0) + sums
+        errors = batch.errors()
+        width = errors.shape[-1] if errors.dim() > 1 else 1
+        sums = torch.stack([errors.square(), ~batch.targets.isnan()]).reshape(2, -1, width).sum(1)
+        self._sums[width] = self._sums.get(width, 0) + sums
 
     @property
     def is_shared(self) -> bool:
@@ -25,11 +26,14 @@ class Errors:
         return 1 in self._sums or len(self._sums) > 1
 
     def ratios(self, gathered: Callable) -> Tensor | None:
-        """Each output's error over their mean, on all ranks together. None if they share one noise."""
+        """Each output's mean squared error over their mean, on all ranks. None if they share one noise."""
         sums = [x for each in gathered([x.cpu() for x in self._sums.values()]) for x in each]
-        if len({len(x) for x in sums}) != 1 or len(total := torch.stack(sums).sum(0)) == 1:
+        if len({x.shape for x in sums}) != 1 or sums[0].shape[1] == 1:
             return None
-        return total / total.mean() if 0 < total.mean() < torch.inf else None
+        squares, counts = torch.stack(sums).sum(0)
+        mean = (squares / counts)[counts > 0].mean()
+        # An output without any target gets the mean.
+        return (squares / counts / mean).where(counts > 0, 1) if 0 < mean < torch.inf else None
 
 
 def positive(ratios: Tensor) -> Tensor:

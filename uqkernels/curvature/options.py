@@ -41,6 +41,7 @@ class Options:
     distributed: Distributed = True
     class_dim: int | None = None
     compares: bool = False  # Two free energies, of which the factors would overstate the whole network's.
+    has_gaps: bool = False  # Some real targets are missing, so the outputs do not share one curvature.
 
     def __post_init__(self) -> None:
         for name, allowed in ("solver", ("auto", *SOLVERS)), ("free_energy", ("laplace", "exact")):

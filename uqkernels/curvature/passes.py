@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ from uqkernels._core.memory import parts
 from uqkernels._core.torch_internals import leaves
 from uqkernels.curvature.linear_model import LinearBatch, LinearModel
 from uqkernels.curvature.noise import Errors, positive
-from uqkernels.curvature.probe import Probe, as_rows
+from uqkernels.curvature.sample import as_rows
 from uqkernels.jacobians.jacobian import Head
 
 # The outputs' weights in H come from the first batches, as far as they hold this many elements.
@@ -23,11 +23,11 @@ _LOOK_AHEAD = 1 << 24
 
 
 class TrainingLoss(NamedTuple):
-    """The NLL at s = 1. For regression, also the squared errors in it, and their number."""
+    """The NLL at s = 1, and the number of decisions in it. For regression, also its squared errors."""
 
     nll: float
     squares: float
-    targets: int
+    decisions: int
 
 
 class Passes:
@@ -37,14 +37,18 @@ class Passes:
         begun: the rest of a pass whose first batch was looked at. The next pass goes on with it.
         first: that batch, until a pass has used it.
         count: how many batches all ranks have together, once a pass has ended.
+        examples: how many examples those have.
+        missing: how many of their decisions have no target.
         keeps: whether the next pass is kept for all later ones.
-        probe: is filled on the first pass.
-        errors: are summed on it, if the noise is to be chosen.
+        observers: are shown each batch of the first pass.
+        errors: are summed on that pass, if the noise is to be chosen.
     """
 
-    def __init__(self, model: LinearModel, data: Data, probe: Probe | None, errors: Errors | None) -> None:
-        self.probe, self.errors = probe, errors
+    def __init__(self, model: LinearModel, data: Data, errors: Errors | None) -> None:
+        self.errors = errors
+        self.observers: list[Callable[[LinearBatch], None]] = [errors.add] if errors else []
         self.model, self.data, self.count, self.keeps = model, data, 0.0, False
+        self.examples = self.missing = 0.0
         self.begun: Iterator[Batch] | None = None
         self.first: LinearBatch | None = None
         self._kept: list[LinearBatch] | None = None
@@ -58,23 +62,25 @@ class Passes:
         if self._kept is not None:
             yield from self._kept
             return
-        kept, sums = [], torch.zeros(5, dtype=torch.float64, device=self.model.device)
+        kept, sums = [], torch.zeros(7, dtype=torch.float64, device=self.model.device)
         batches = self._linearized(description)
         for batch in self._weighted(batches) if self.errors and not self._sums else batches:
-            is_counted = self.model.likelihood.counted(batch.targets)
-            marks = (batch.targets.double().cos() + 2).where(is_counted, 0).sum()
-            sums[:3] += torch.stack([torch.ones_like(marks), is_counted.sum(), marks]).to(sums)
+            targets = self.model.likelihood.hard(batch.targets)
+            is_counted = self.model.likelihood.counted(targets)
+            marks = (targets.double().cos() + 2).where(is_counted, 0).sum()
+            one = torch.ones_like(marks)
+            counts = [one, is_counted.sum(), marks, one * len(targets), (~is_counted).sum()]
+            sums[:5] += torch.stack(counts).to(sums)
             if not self._sums:
-                sums[3:] += self._score(batch).to(sums)
-                if self.probe:
-                    self.probe.add(batch)
-                if self.errors:
-                    self.errors.add(batch)
+                sums[5:] += self._score(batch).to(sums)
+                for observer in self.observers:
+                    observer(batch)
             if self.keeps:
                 kept.append(batch._replace(source=Batch((), {}, None)))
             yield batch
         self._kept = kept if self.keeps else None
-        self.count, decisions, checksum, *_ = totals = self.data.total(sums).tolist()
+        totals = self.data.total(sums).tolist()
+        self.count, decisions, checksum, self.examples, self.missing, *_ = totals
         self._sums = self._sums or totals
         if not math.isclose(checksum, self._sums[2], rel_tol=1e-12):
             raise ValueError(
@@ -82,16 +88,19 @@ class Passes:
                 "shuffle, but not resample. Pass list(loader) to fix one pass."
             )
         if not decisions:
-            raise ValueError("loader has no target, so nothing to fit: it is empty, or every label is -100")
+            raise ValueError(
+                "loader has no target, so nothing to fit: it is empty, or every label is -100 or NaN"
+            )
 
     @cached_property
     def loss(self) -> TrainingLoss:
-        for _ in () if self._sums else self():
-            pass
-        _, decisions, _, nll, squares = self._sums
+        if not self._sums:
+            for _ in self():
+                pass
+        _, decisions, *_, nll, squares = self._sums
         if not math.isfinite(nll):
             raise ValueError("the model's output, or its loss, is not finite on some of the data")
-        return TrainingLoss(nll, squares, int(decisions) * self.model.likelihood.has_noise)
+        return TrainingLoss(nll, squares, int(decisions))
 
     def _linearized(self, description: str | None) -> Iterator[LinearBatch]:
         rest, self.begun = self.begun, None
@@ -133,7 +142,7 @@ class Passes:
         output, likelihood = batch.jacobian.mean, self.model.likelihood
         if likelihood.has_noise:
             nll = likelihood.nll(output.double(), batch.targets, self.model.noise(output)).sum()
-            errors = batch.root.apply(batch.targets - output.double())
+            errors = batch.root.apply(batch.errors())
         else:
             rows, targets = as_rows(output, batch.targets)
             nll = torch.stack(
@@ -147,7 +156,13 @@ class Passes:
 
 def _same(a: Batch, b: Batch) -> bool:
     first, second = (leaves(tuple(x), Tensor) for x in (a, b))
-    return len(first) == len(second) and all(
-        torch.equal(x, y) if isinstance(x, Tensor) and isinstance(y, Tensor) else x is y
-        for x, y in zip(first, second, strict=True)
-    )
+    return len(first) == len(second) and all(map(_equal, first, second))
+
+
+def _equal(x: object, y: object) -> bool:
+    """Missing targets count as equal. Sparse tensors never do, which only costs a pass over one batch."""
+    if not (isinstance(x, Tensor) and isinstance(y, Tensor)):
+        return x is y
+    if x.shape != y.shape or x.dtype != y.dtype or not x.layout == y.layout == torch.strided:
+        return False
+    return bool(((x == y) | (x.isnan() & y.isnan())).all())

@@ -60,7 +60,7 @@ def _direct(operator: GaussNewton, sizes: Sizes, options: Options) -> tuple[type
     subspace, noise = sizes.subspace, options.noise_var
     if subspace.is_head and operator.likelihood.has_noise and (noise is None or noise.dim() <= 1):
         ((outputs, width),) = subspace.blocks.values()
-        if outputs > 1 and width <= sizes.rows:
+        if outputs > 1 and width <= sizes.rows and not options.has_gaps:
             return ExactFactors, width
     few, order = (InSpan, sizes.all_outputs) if subspace.is_head else (InDataSpace, sizes.rows)
     return (InParameterSpace, subspace.size) if subspace.size <= order else (few, order)

@@ -80,6 +80,15 @@ class Form(ABC):
         """The variance of each parameter by name, if all elements are independent."""
         return None
 
+    def unseen_inputs(self, precision: float) -> int:
+        """The most input directions of one layer, or rows of one table, that have the prior's variance."""
+        most = 0
+        for block in (self.independent_blocks() or {}).values():
+            if isinstance(block.var, Tensor) and block.var.dim() == 2:
+                is_unseen = block.var * precision > 1 - 1e-5
+                most = max(most, int(is_unseen.all(0).sum()), int(is_unseen.all(1).sum()))
+        return most
+
     def unlimited(self) -> "Form":
         """A form with this covariance that can make any number of draws, from any seed."""
         return self

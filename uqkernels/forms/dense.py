@@ -67,6 +67,12 @@ class Dense(Form):
             return None
         return replace(self, root=self._eigen[1] * self._variances(precision).sqrt(), precision=precision)
 
+    def unseen_inputs(self, precision: float) -> int:
+        if self.span is not None:
+            return self.span.shape[0] - self.span.shape[1]
+        variances = self.subspace.split(self.root.square().sum(1)[None]).values()
+        return max(int((x[0] * precision > 1 - 1e-5).all(0).sum()) for x in variances)
+
     def _of_head(self, head: Head, chosen: Tensor | None, priors: Sequence[float] | None) -> Tensor:
         """For each prior, the covariance of the `chosen`, or the variance of all."""
         classes, features = head.shape[0], head.features.to(self.root.dtype)

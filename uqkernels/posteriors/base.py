@@ -10,6 +10,8 @@ from uqkernels.forms.base import Form
 from uqkernels.tracing.readout import Facts
 
 _P = TypeVar("_P", bound="Posterior")
+# A layer with so many input directions that no example reached has seen sparse inputs, or few.
+_UNSEEN_INPUTS = 16
 
 
 @dataclass(frozen=True)
@@ -21,12 +23,14 @@ class Origin:
         outputs: the number of outputs per example.
         num_samples: the number of draws that a Predictor takes by default.
         weights: the fingerprint of the model's parameters at the time.
+        holds_examples: whether its inputs were so sparse or so few that the curvature gives them back.
     """
 
     readout: Facts = field(default_factory=Facts)
     outputs: int | None = None
     num_samples: int = 32
     weights: dict[str, Any] = field(default_factory=dict, repr=False)
+    holds_examples: bool = False
 
 
 class Posterior:
@@ -35,13 +39,21 @@ class Posterior:
     Attributes:
         likelihood: the name of the likelihood with which it was fitted, or None.
         noise_var: for regression, the variance of the observation noise, or None.
+        is_overfitted: whether the fit found that the model's errors on its real training targets may
+            understate those on new ones. All that rests on the noise then raises, until `calibrate`.
     """
 
     likelihood: str | None = None
     noise_var: Tensor | None = None
+    is_overfitted: bool = False
 
     def __init__(self, form: Form) -> None:
         self.form, self.origin = form, Origin()
+
+    @property
+    def holds_examples(self) -> bool:
+        """Whether training examples could be read from its file, so that `save` needs `include_data`."""
+        return self.form.holds_examples or self.origin.holds_examples
 
     def save(self, path: storage.PathLike, *, include_data: bool = False) -> None:
         """Writes a safetensors file. If that is interrupted, a file already at `path` stays whole.
@@ -66,10 +78,16 @@ class Posterior:
 
 
 def packed(posterior: Posterior, include_data: bool) -> dict[str, Any]:
+    if posterior.origin.holds_examples and not include_data:
+        raise ValueError(
+            "anyone with this posterior's file could read training examples from it, as it covers a layer "
+            "that reads sparse inputs, rare ids, or no more examples than features. Fit a subset without "
+            "that layer, such as the last layer of a deeper network, or pass include_data=True."
+        )
     if posterior.form.holds_examples and not include_data:
         raise ValueError(
             "this posterior was solved in data space, so anyone with its file could read the training "
-            'examples. Fit with solver="kronecker", "cg" or "sgd", which keep none, or pass '
+            'examples. Fit with solver="kronecker", "cg" or "sgd", which keep only sums over them, or pass '
             "include_data=True."
         )
     fitted = {"likelihood": posterior.likelihood, "noise_var": posterior.noise_var}
@@ -78,6 +96,8 @@ def packed(posterior: Posterior, include_data: bool) -> dict[str, Any]:
         "kind": _kind(type(posterior)),
         "contents": contents,
         **fitted,
+        "is_overfitted": posterior.is_overfitted,
+        "holds_examples": posterior.origin.holds_examples,
         "readout": posterior.origin.readout._asdict(),
         "weights": posterior.origin.weights,
     }
@@ -89,8 +109,18 @@ def unpacked(state: dict[str, Any], cls: Any = None) -> Any:
     posterior.likelihood, posterior.noise_var = state["likelihood"], state["noise_var"]
     released = {"had_output": state.get("had_output"), "is_literal": posterior.likelihood is not None}
     facts = Facts(**state.get("readout", released))
-    posterior.origin = replace(posterior.origin, readout=facts, weights=state.get("weights", {}))
+    posterior.is_overfitted = state.get("is_overfitted", False)
+    holds_examples = state["holds_examples"] if "holds_examples" in state else _has_unseen_inputs(posterior)
+    posterior.origin = replace(
+        posterior.origin, readout=facts, weights=state.get("weights", {}), holds_examples=holds_examples
+    )
     return posterior
+
+
+def _has_unseen_inputs(posterior: Any) -> bool:
+    """For a file that does not say whether it holds examples: sparse or few ones leave this trace."""
+    precision = posterior.prior_precision
+    return precision is not None and posterior.form.unseen_inputs(precision) >= _UNSEEN_INPUTS
 
 
 def _kind(cls: type) -> str:

@@ -95,11 +95,15 @@ class DiagonalPosterior(Posterior):
             distributed=distributed,
             class_dim=class_dim,
         )
-        (chosen, form, *_), facts, noise = fit_diagonal(model, loader, options)
+        found = fit_diagonal(model, loader, options)
+        form, noise = cast(Diagonal, found.solution.form), found.noise_var
         posterior = cls({})
-        posterior.form, posterior.prior_precision = cast(Diagonal, form), chosen.precision
-        posterior.likelihood, posterior.origin = likelihood, Origin(facts, weights=weights_fingerprint(model))
+        posterior.form, posterior.prior_precision = form, found.solution.hyperparameters.precision
+        posterior.likelihood, posterior.is_overfitted = likelihood, found.is_overfitted
         posterior.noise_var = None if noise is None else noise.to(form.tensors()[0])
+        posterior.origin = Origin(
+            found.facts, weights=weights_fingerprint(model), holds_examples=found.holds_examples
+        )
         return posterior
 
     @classmethod

@@ -116,12 +116,16 @@ class LinearizedPosterior(Posterior):
             *(likelihood, output, subset, num_samples, prior_precision, noise_var, solver, last_layer),
             *(free_energy, tolerance, max_iterations, probes, memory_limit, seed, distributed, class_dim),
         )
-        ((chosen, form, residual, iterations), facts, noise), solver, outputs = fit(model, loader, options)
+        found, solver, outputs = fit(model, loader, options)
+        chosen, form, residual, iterations = found.solution
         posterior = cls(
             form, chosen.precision, chosen.energy, solver, residual, iterations, options.num_samples
         )
-        posterior.likelihood, posterior.noise_var = likelihood, noise
-        posterior.origin = Origin(facts, outputs, options.num_samples, weights_fingerprint(model))
+        posterior.likelihood, posterior.noise_var = likelihood, found.noise_var
+        posterior.is_overfitted = found.is_overfitted
+        posterior.origin = Origin(
+            found.facts, outputs, options.num_samples, weights_fingerprint(model), found.holds_examples
+        )
         return posterior
 
     @staticmethod

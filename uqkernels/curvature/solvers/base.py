@@ -51,8 +51,8 @@ class Solver(ABC):
     @abstractmethod
     def solve(self, evidence: Evidence) -> Solution: ...
 
-    def choose(self, evidence: Evidence) -> Hyperparameters:
-        return self.solve(evidence).hyperparameters
+    @abstractmethod
+    def choose(self, evidence: Evidence) -> Hyperparameters: ...
 
     def stand_in(self) -> "Solver":
         """The solver whose forms show, on the training data, what this one's do elsewhere."""

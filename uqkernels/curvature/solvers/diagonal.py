@@ -4,7 +4,7 @@ from torch import Tensor
 
 from uqkernels._core.locks import cached_property
 from uqkernels._core.precision import variance_dtype
-from uqkernels.curvature.evidence import Evidence, Measure
+from uqkernels.curvature.evidence import Evidence, Hyperparameters, Measure
 from uqkernels.curvature.sizes import Sizes
 from uqkernels.curvature.solvers.base import Solution, Solver
 from uqkernels.engines.adjoint.squares import add_squares
@@ -20,8 +20,11 @@ class DiagonalSolver(Solver):
     def memory(self, sizes: Sizes, evidence: Evidence) -> float:
         return 2 * sizes.subspace.size * sizes.item + sizes.recorded()
 
+    def choose(self, evidence: Evidence) -> Hyperparameters:
+        return evidence.choose(self._eigenvalues)
+
     def solve(self, evidence: Evidence) -> Solution:
-        chosen = evidence.choose(self._eigenvalues, is_rough=True)
+        chosen = self.choose(evidence)
         variances = {
             k: (x / chosen.scale).add_(chosen.precision).reciprocal_() for k, x in self._diagonal.items()
         }

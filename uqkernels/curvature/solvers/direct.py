@@ -32,6 +32,7 @@ class Direct(Solver):
 
     name = "direct"
     _matrix: Tensor | None = None
+    _spectrum: tuple[Measure, Refit | None] | None = None
 
     @abstractmethod
     def _formed(self, is_exact: bool) -> Tensor:
@@ -43,14 +44,16 @@ class Direct(Solver):
     @abstractmethod
     def _form(self, lower: Tensor, chosen: Hyperparameters) -> Form: ...
 
+    def choose(self, evidence: Evidence) -> Hyperparameters:
+        if self._spectrum is None:
+            self._spectrum = self._decomposed(self._curvature(evidence), evidence.is_exact)
+        return evidence.choose(*self._spectrum)
+
     def solve(self, evidence: Evidence) -> Solution:
-        if self._matrix is None:
-            self._matrix = finite(self._formed(evidence.is_exact))
-            self._diagonal = self._matrix.diagonal().clone()
-        matrix, chosen = self._matrix, evidence.given
-        if evidence.is_exact or chosen is None:
-            chosen = evidence.choose(*self._spectrum(matrix, evidence.is_exact))
-        matrix.diagonal().copy_(self._diagonal + chosen.ridge)
+        needs_spectrum = evidence.is_exact or self._spectrum is not None
+        chosen = (None if needs_spectrum else evidence.given) or self.choose(evidence)
+        matrix = self._curvature(evidence)
+        matrix.diagonal().add_(chosen.ridge)
         lower, failed = torch.linalg.cholesky_ex(matrix)
         if failed:
             raise ValueError(
@@ -64,7 +67,15 @@ class Direct(Solver):
         missed = matrix @ torch.linalg.solve_triangular(lower.T, half, upper=True) - probe
         return Solution(chosen, self._form(lower, chosen), float(missed.norm() / probe.norm()))
 
-    def _spectrum(self, matrix: Tensor, is_exact: bool) -> tuple[Measure, Refit | None]:
+    def _curvature(self, evidence: Evidence) -> Tensor:
+        """The matrix, without the τ that a solve has added to it in place."""
+        if self._matrix is None:
+            self._matrix = finite(self._formed(evidence.is_exact))
+            self._diagonal = self._matrix.diagonal().clone()
+        self._matrix.diagonal().copy_(self._diagonal)
+        return self._matrix
+
+    def _decomposed(self, matrix: Tensor, is_exact: bool) -> tuple[Measure, Refit | None]:
         if not is_exact:
             return Measure.counting(torch.linalg.eigvalsh(matrix)), None
         values, basis = torch.linalg.eigh(matrix)

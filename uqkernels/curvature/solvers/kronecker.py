@@ -79,7 +79,7 @@ class Factors(Solver):
 
     def choose(self, evidence: Evidence) -> Hyperparameters:
         if not (evidence.is_exact and self.operator.subspace.is_head):
-            return evidence.choose(self._eigenvalues, is_rough=not self.operator.subspace.is_head)
+            return evidence.choose(self._eigenvalues)
         (squares, pulled), ((u, v, a, b),) = self.operator.refit, self._blocks.values()
         spectrum = Measure.counting(torch.outer(a, b))
         weights = rotated(pulled.view(1, len(a), len(b)), u, v).double().square().flatten().cpu()

@@ -126,7 +126,10 @@ def _pushed(operator: GaussNewton, batch: LinearBatch, vectors: Tensor) -> Tenso
     pushed, is_counted = batch.jacobian.push(vectors)[1], operator.likelihood.counted(batch.targets)
     if is_counted.all():
         return pushed
-    return pushed * (is_counted if is_counted.shape == pushed.shape[1:] else is_counted[..., None])
+    if operator.likelihood.couples_outputs:
+        return pushed * is_counted[..., None]
+    # A model that predicts its noise has two outputs for each target.
+    return pushed * is_counted.tile(pushed.shape[-1] // is_counted.shape[-1])
 
 
 def _squares(operator: GaussNewton, vectors: Tensor) -> float:

@@ -1,0 +1,117 @@
+"""Whether a fit's curvature would give back its training examples.
+
+A layer that reads the inputs x has Σ w xxᵀ in its curvature, for some weight w on each example. The column of
+a word that one example has is that example. A diagonal and a set of draws keep less, but still tell which
+rare words came together. The model has no such sum for its later layers, whose inputs are only features.
+"""
+
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from uqkernels._core.data import Data
+from uqkernels._core.locks import cached_property
+from uqkernels._core.torch_internals import leaves
+from uqkernels.curvature.linear_model import LinearBatch, LinearModel
+from uqkernels.jacobians.jacobian import Head
+
+# A sum over at most so many examples can be taken apart.
+_RARE = 3
+
+
+class _Columns:
+    """For each column of a matrix that arrives in parts, the number of rows in which it stands out."""
+
+    def __init__(self, rows: Tensor) -> None:
+        self.rows, self.nonzero = len(rows), rows.count_nonzero(0).cpu()
+        # Standardizing moves the zeros of a sparse column, but they remain its least value.
+        least = rows.amin(0)
+        self.least, self.at_least = least.cpu(), (rows == least).sum(0).cpu()
+
+    def merge(self, other: "_Columns") -> None:
+        least = torch.minimum(self.least, other.least)
+        self.at_least = self.at_least * (self.least == least) + other.at_least * (other.least == least)
+        self.rows, self.nonzero, self.least = self.rows + other.rows, self.nonzero + other.nonzero, least
+
+    def expose(self, is_diagonal: bool) -> bool:
+        counts = torch.minimum(self.nonzero, self.rows - self.at_least)
+        has_rare_column = self.rows <= _RARE or ((counts > 0) & (counts <= _RARE)).any()
+        # Σ w xxᵀ can determine the examples if it has as many numbers as they do.
+        return bool(has_rare_column or (not is_diagonal and counts.sum() <= counts.count_nonzero() ** 2))
+
+
+class Exposure:
+    """Counts, on the first pass, what the uncertain layers read directly."""
+
+    def __init__(self, model: LinearModel, data: Data) -> None:
+        self._model, self._data = model, data
+        self._columns: dict[tuple[int, int], _Columns] = {}
+        self._ids = Counter[tuple[int, int]]()
+
+    def add(self, batch: LinearBatch) -> None:
+        if isinstance(head := batch.jacobian, Head):
+            if len(self._matrices) == 1:  # A linear model: its features are its inputs, however prepared.
+                self._add_rows(0, head.features.flatten(0, 1))
+            return
+        for place, x in enumerate(leaves((batch.source.args, batch.source.kwargs), Tensor)):
+            if not isinstance(x, Tensor) or not x.numel() or not x.dim():
+                continue
+            if self._reads_ids and not x.is_floating_point():
+                ids, counts = x.to_dense().unique(return_counts=True)
+                self._ids.update({(place, i): n for i, n in zip(ids.tolist(), counts.tolist(), strict=True)})
+            if (x.is_floating_point() or not self._tables) and (width := self._width_read(x)):
+                self._add_rows(place, x.to_dense().reshape(-1, width))
+
+    def holds_examples(self, is_diagonal: bool) -> bool:
+        """All ranks must call this."""
+        columns, ids = dict[tuple[int, int], _Columns](), Counter[tuple[int, int]]()
+        for own_columns, own_ids in self._data.gathered((self._columns, self._ids)):
+            ids.update(own_ids)
+            for key, x in own_columns.items():
+                _merge(columns, key, x)
+        return any(n <= _RARE for n in ids.values()) or any(x.expose(is_diagonal) for x in columns.values())
+
+    def _add_rows(self, place: int, rows: Tensor) -> None:
+        _merge(self._columns, (place, rows.shape[1]), _Columns(rows.detach().float()))
+
+    def _width_read(self, x: Tensor) -> int | None:
+        """The width of the rows in which an uncertain linear layer reads this input, if one may."""
+        for width in x.shape[1:].numel(), x.shape[-1] if x.dim() > 1 else 1:
+            if width in self._widths:
+                return width
+        # A first layer of another width reads something that is made of the inputs, such as several joined.
+        return x.shape[-1] if self._is_first_uncertain and x.dim() > 1 else None
+
+    @cached_property
+    def _matrices(self) -> list[Tensor]:
+        return [x for x in self._model.module.parameters() if x.dim() > 1]
+
+    @cached_property
+    def _widths(self) -> set[int]:
+        return {x.shape[1] for x in self._model.parameters.values() if x.dim() == 2}
+
+    @cached_property
+    def _is_first_uncertain(self) -> bool:
+        return any(x.dim() == 2 and self._is_uncertain(x) for x in self._matrices[:1])
+
+    @cached_property
+    def _tables(self) -> list[Tensor]:
+        modules = self._model.module.modules()
+        return [x.weight for x in modules if isinstance(x, (nn.Embedding, nn.EmbeddingBag))]
+
+    @cached_property
+    def _reads_ids(self) -> bool:
+        """Whether a table is uncertain, or a first linear layer, which may read ids as one-hot rows."""
+        return self._is_first_uncertain or any(map(self._is_uncertain, self._tables))
+
+    def _is_uncertain(self, parameter: Tensor) -> bool:
+        return any(parameter is x for x in self._model.parameters.values())
+
+
+def _merge(columns: dict[Any, _Columns], key: tuple[int, int], new: _Columns) -> None:
+    if key in columns:
+        columns[key].merge(new)
+    else:
+        columns[key] = new
