@@ -1,6 +1,7 @@
 """The fit against the dense Gauss-Newton diagonal: whole Jacobians, and autograd's Hessian of each loss."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from tests.engines.zoo import CASES, IDS, Net, assert_near, build, in_float32, jacobians
 from tests.estimators.test_cost import peak_bytes, size, stack
 from tests.processes import on_two_ranks
+from uqkernels.curvature import prior_guard
 from uqkernels.curvature.evidence import Measure
 from uqkernels.posteriors.diagonal import DiagonalPosterior
 from uqkernels.tracing.errors import UnsupportedOpError
@@ -128,7 +130,8 @@ def test_sampled_columns_do_not_depend_on_batches_or_their_order():
     ],
 )
 @pytest.mark.parametrize("examples", [20, 40])
-def test_what_is_not_given_maximizes_the_marginal_likelihood(likelihood, given, examples):
+def test_what_is_not_given_maximizes_the_marginal_likelihood(likelihood, given, examples, monkeypatch):
+    monkeypatch.setattr(prior_guard, "_NATS", math.inf)
     model, x, targets = problem(likelihood, examples, 1 if likelihood == "regression" else 6, tokens=())
     h, weights = flat(gauss_newton(model, x, targets, likelihood)), flat(model.state_dict())
     y = model(x).detach()
@@ -255,7 +258,7 @@ def test_two_ranks_give_the_result_of_one_process(tmp_path):
         ({"subset": "0.weight"}, ValueError, "list of names"),
         ({"subset": ["2"]}, ValueError, "no floating-point parameter"),
         ({"subset": ["1.bias"]}, ValueError, "all zero. Pass prior_precision"),
-        ({"output": torch.ones_like}, ValueError, "does not depend"),
+        ({"output": lambda y: torch.full_like(y, 3)}, ValueError, "does not depend"),
         ({"output": torch.sum}, ValueError, "first dimension"),
         ({"loader": []}, ValueError, "no batches"),
         ({"loader": [(torch.ones(1, 3).double(), [-100])]}, ValueError, "no target"),

@@ -112,6 +112,7 @@ def partial_traces(curvature, shape):
 @pytest.mark.parametrize("likelihood", ["regression", "classification", "multilabel", "heteroscedastic"])
 def test_linear_layers_get_the_product_of_their_partial_traces(likelihood, monkeypatch):
     monkeypatch.setattr(prior_guard, "_NATS", math.inf)
+    monkeypatch.setattr(prior_guard, "_WIDENING", math.inf)
     model, x, y = problem(likelihood, 20, 4)
     options = {"likelihood": likelihood, "solver": "kronecker"}
     posterior = fit(model, batches(x, y), subset="all", **options)

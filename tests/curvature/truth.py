@@ -64,11 +64,14 @@ def loss_and_hessian(likelihood, output, y, noise=1.0):
         return F.binary_cross_entropy_with_logits(output, y, reduction="sum"), (p * (1 - p)).diag()
     if likelihood == "heteroscedastic":
         mean, log_var = output.chunk(2, -1)
-        nll = -torch.distributions.Normal(mean, (log_var / 2).exp()).log_prob(y).sum()
-        return nll, torch.cat([(-log_var).exp(), torch.full_like(mean, 0.5)], -1).flatten().diag()
-    noise = torch.as_tensor(noise, dtype=torch.float64).expand(output.shape)
-    nll = -torch.distributions.Normal(output, noise.sqrt()).log_prob(y.view(output.shape)).sum()
-    return nll, noise.reciprocal().flatten().diag()
+        var = log_var.exp()
+    else:
+        mean, var = output, torch.as_tensor(noise, dtype=torch.float64).expand(output.shape)
+    y = y.view(mean.shape)
+    has_target = ~y.isnan()
+    nll = -torch.distributions.Normal(mean, var.sqrt()).log_prob(y.nan_to_num())[has_target].sum()
+    halves = [has_target / var, has_target / 2] if likelihood == "heteroscedastic" else [has_target / var]
+    return nll, torch.cat(halves, -1).flatten().diag()
 
 
 class Truth:
@@ -98,10 +101,10 @@ class Truth:
         """Straight from the density of the targets."""
         mean = self.output.flatten() - self.rows @ self.weights
         noise = torch.as_tensor(noise, dtype=torch.float64).expand(self.output.shape).flatten()
-        marginal = torch.distributions.MultivariateNormal(
-            mean, self.rows @ self.rows.T / prior + noise.diag()
-        )
-        return -float(marginal.log_prob(self.y.double().flatten()))
+        kept = ~self.y.flatten().isnan()
+        cov = (self.rows @ self.rows.T / prior + noise.diag())[kept][:, kept]
+        marginal = torch.distributions.MultivariateNormal(mean[kept], cov)
+        return -float(marginal.log_prob(self.y.double().flatten()[kept]))
 
 
 def flat(posterior, count=None, seed=0):

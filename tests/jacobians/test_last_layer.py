@@ -249,7 +249,7 @@ def test_other_heads_take_the_fast_path(name, size, tmp_path):
     make, shape = HEADS[name]
     model, x = make().double().eval(), torch.randn(size, *shape).double()
     y = torch.randn_like(model(x))
-    fit(model, batches(x, y), **GIVEN).save(tmp_path / "file")
+    fit(model, batches(x, y), **GIVEN).save(tmp_path / "file", include_data=size == 1)
     posterior = uq.LinearizedPosterior.load(tmp_path / "file")
     assert posterior.form.subspace.is_head
     truth = Truth(model, posterior.names, x, y, "regression").covariance(x, 0.7, 0.2)

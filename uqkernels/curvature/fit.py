@@ -34,6 +34,7 @@ from uqkernels.jacobians.subspace import Subspace
 from uqkernels.likelihoods import likelihood_named
 from uqkernels.tracing.call import check_model
 from uqkernels.tracing.readout import Facts, Readout
+from uqkernels.tracing.replica import refuse_offloaded
 
 # For the diagonal, at least so many columns of Λ^½ share a sweep.
 _COLUMNS_PER_SWEEP = 4
@@ -130,6 +131,7 @@ def _warn(solver: Solver) -> None:
 @contextmanager
 def _passes(model: nn.Module, data: Data, options: Options) -> Iterator[Passes]:
     check_model(model, options.output)
+    refuse_offloaded(model)
     with differentiating():
         likelihood = likelihood_named(options.likelihood)
         readout = Readout(options.output, likelihood.name, options.class_dim)

@@ -34,7 +34,8 @@ _TOP_CLASS = 0.1
 _WIDENING = 1.35
 # This stands for the optimism of a model that is too large to measure it.
 _USUAL_OPTIMISM = 2.0
-# Fewer examples than this say little of the errors on new ones, so γ/N is always allowed to be so large.
+# Fewer examples than this say little of the errors on new ones, so γ/N may be so large in any case. That is not
+# for a model that predicts its noise, whose uncertain log-variance widens its intervals exponentially.
 _FEW_EXAMPLES, _LEVERAGE_OF_FEW = 64, 0.75
 # A row's variance, had it been left out of the curvature, is 1/(1 − leverage) times as large.
 _MOST_LEVERAGE = 0.9
@@ -131,7 +132,7 @@ def _harm_to_real_targets(determined: float, operator: GaussNewton, optimism: fl
     """
     optimism = optimism or _USUAL_OPTIMISM
     allowed = min(1 - (_WIDENING * optimism) ** -0.5, _MOST_LEVERAGE)
-    if operator.batches.examples < _FEW_EXAMPLES:
+    if operator.likelihood.has_noise and operator.batches.examples < _FEW_EXAMPLES:
         allowed = max(allowed, _LEVERAGE_OF_FEW)
     return determined / operator.real_outputs / allowed
 
