@@ -25,6 +25,7 @@ DIRECT = [("last_layer", 30), ("last_layer", 4), ("all", 40), ("all", 5)]
 
 def with_gaps(likelihood, size, first=0):
     model, x, y = problem(likelihood, size, 4)
+    y = y.contiguous()
     y[first:].view(-1)[1::3] = torch.nan
     return model, x, y
 

@@ -34,8 +34,8 @@ _TOP_CLASS = 0.1
 _WIDENING = 1.35
 # This stands for the optimism of a model that is too large to measure it.
 _USUAL_OPTIMISM = 2.0
-# Fewer examples than this say little of the errors on new ones, so γ/N may be so large in any case. That is not
-# for a model that predicts its noise, whose uncertain log-variance widens its intervals exponentially.
+# Fewer examples than this say little of the errors on new ones, so γ/N may always be so large. The
+# exception is a model that predicts its noise, as an uncertain log-variance widens intervals exponentially.
 _FEW_EXAMPLES, _LEVERAGE_OF_FEW = 64, 0.75
 # A row's variance, had it been left out of the curvature, is 1/(1 − leverage) times as large.
 _MOST_LEVERAGE = 0.9
