@@ -207,6 +207,7 @@ LABELS = {
     "ndtr": torch.special.ndtr,
     "cdf": torch.distributions.Normal(0.0, 50.0, validate_args=False).cdf,
     "hardsigmoid": F.hardsigmoid,
+    "piecewise": lambda x: torch.where(x > 0, 1 - (-x).exp() / 2, x.exp() / 2),
     "guessing": lambda x: 0.25 + 0.75 * x.sigmoid(),
     "cloglog": lambda x: 1 - (-x.exp()).exp(),
 }

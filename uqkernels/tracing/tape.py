@@ -162,13 +162,20 @@ class Tape(TorchFunctionMode):
         if func in _QUERIES:
             return func(*args, **kwargs)
         tensors = find(Tensor, (args, kwargs))
+        name = getattr(func, "__name__", "")
         notes = {id(x): note for x in tensors if (note := self._note(x))}
+        masks = [
+            x for x in tensors if x.dtype is torch.bool and id(x) in notes and not notes[id(x)].step.error
+        ]
+        if (
+            func in _KEEP_VALUES or name == "__setitem__"
+        ):  # A mask that selects decides a shape, so it is fixed.
+            notes = {key: note for key, note in notes.items() if key not in map(id, masks)}
         if not notes and func not in _LAYERS:
             result = func(*args, **kwargs)
             if any(map(self._discrete.get, tensors)):  # Such as `table[ids]` or `mask.float()`.
                 self._note_inputs(find(Tensor, [result]))
             return result
-        name = getattr(func, "__name__", "")
         is_write = bool(args) and isinstance(args[0], Tensor) and _writes(name, kwargs)
         if is_write and id(args[0]) not in notes and args[0].is_floating_point():
             notes[id(args[0])] = self._start(args[0], args[0].clone())
@@ -180,7 +187,7 @@ class Tape(TorchFunctionMode):
             others = [x for x in others if x.dim() or isinstance(x, (Traced, nn.Parameter))]
         taped = [(notes[id(x)], x) for x in tensors if id(x) in notes]
         roots = {note.chain[0].step if note.chain else note.step for note, _ in taped}
-        is_chained = self._keeps_chains and len(roots) == 1 and not others and func not in _LAYERS
+        is_chained = self._keeps_chains and len(roots) == 1 and not (others or masks or func in _LAYERS)
         error = next((note.step.error for note, _ in taped if note.step.error), None)
         if error and not is_chained:
             raise error
@@ -204,8 +211,9 @@ class Tape(TorchFunctionMode):
 
         for item, x in enumerate(results):
             is_new = target or id(x) not in notes
-            # Masks and indices are followed only so that a refusal is not lost.
-            if not is_new or not (taped or is_layer) or not (error or x.is_floating_point()):
+            # Masks are followed for piecewise functions, and indices only so that a refusal is not lost.
+            is_followed = error or x.is_floating_point() or x.dtype is torch.bool
+            if not (is_new and is_followed and (taped or is_layer)):
                 continue
             step = self._step(x)
             step.func, step.item, step.error = func, item, error
