@@ -238,6 +238,14 @@ def test_the_fits_of_probabilities_without_logits(name, logits):
         assert_same(*(uq.Predictor(m, each(m, [(x, y)], likelihood=likelihood))(x) for m in (ended, bare)))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_probability_of_zero_has_no_variance(dtype):
+    model = Ended(nn.Linear(3, 8), lambda x: F.normalize((x - x.mean(1, True)).relu(), p=1)).to(dtype)
+    x, posterior = torch.randn(20, 3).to(dtype), uq.DiagonalPosterior.relative(model, 1e-5)
+    prediction = uq.Predictor(model, posterior, likelihood="classification")(x)
+    assert_close(prediction.probs(), model(x).float(), rtol=0, atol=2e-3, check_dtype=False)
+
+
 def test_masks_and_labels_among_the_inputs_keep_their_values():
     class Matching(nn.Linear):
         def forward(self, x, support, labels):

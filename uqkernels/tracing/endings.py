@@ -71,7 +71,7 @@ class Ending(NamedTuple):
             return output
         if self.start is None:
             try:
-                return self._inverted(widened(output))
+                return self._inverted(output)
             except UnsupportedOpError as refusal:
                 raise UnsupportedOpError(_NO_RULE) from refusal
         logits = chain[self.start].value
@@ -82,12 +82,15 @@ class Ending(NamedTuple):
 
     def _inverted(self, output: Tensor) -> Tensor:
         """The logarithm of a distribution, or the log-odds of labels. Both stay finite at 0 and at 1."""
-        limits = torch.finfo(output.dtype)
+        own, output = torch.finfo(output.dtype), widened(output)
+        wide = torch.finfo(output.dtype)
+        # The slope of the logarithm, 1 / p, must fit the model's dtype, and its square the wide one.
+        least = max(own.tiny, wide.tiny**0.5)
         if self.dim is not None:
-            return (output + limits.tiny**0.5).log()
+            return output.clamp_min(least).log()
         if not self.is_log:
-            return output.logit(limits.eps)
-        log_yes = output.clamp(math.log(limits.tiny), -(limits.tiny**0.5))
+            return output.logit(max(least, wide.eps))
+        log_yes = output.clamp(math.log(wide.tiny), -least)
         return log_yes - (-log_yes.expm1()).log()
 
 
