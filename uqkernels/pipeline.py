@@ -134,6 +134,7 @@ class Pipeline:
             temperature=self.temperature,
             class_dim=class_dim,
             objection=reading.objection,
+            is_overfitted=self.posterior.is_overfitted and self.calibration is None,
         )
 
     def is_stale(self, model: nn.Module) -> bool | Tensor | None:

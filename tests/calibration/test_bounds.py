@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -280,3 +281,14 @@ def test_a_noise_for_each_output_does_not_spoil_the_bound():
         curve = dataclasses.replace(curve, chance_factor=found.calibration.risks.chance_factor)
         passed += curve.threshold(0.1, tolerance=tolerance) < torch.inf
     assert passed <= 60
+
+
+@pytest.mark.parametrize("method", ["tangents", "mc", "moments"])
+def test_flattened_tokens_of_an_object_with_sampled_or_layered_methods(method, monkeypatch):
+    monkeypatch.setattr("uqkernels.estimators.sample_moments._KEPT", 0)  # The draws are summed as they come.
+    model = nn.Sequential(sharp(8), nn.Tanh(), sharp(40), nn.Flatten(0, 1)).eval()
+    model.register_forward_pre_hook(lambda _, args: args[0].x)
+    predictor = uq.Predictor(model, relative(model, 0.1), method, **CLASSES)
+    batch = SimpleNamespace(x=torch.randn(30, 5, 8)), torch.randint(40, (150,))
+    count = float(predictor.calibrate([batch], max_steps=1).calibration.risks.counts[-1])
+    assert count == (pytest.approx(15, abs=9) if method == "moments" else 30)

@@ -74,3 +74,24 @@ def test_metrics_leave_gaps_out():
     ):
         expected = score(*(x[has_target] for x in args), y[has_target])
         assert score(*args, y.where(has_target, torch.nan)) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("method", ["adjoint", "mc"])
+def test_the_own_noise_of_an_overfitted_model_is_refused_until_calibrate(method):
+    model, x, y = nn.Linear(3, 2).eval(), torch.randn(40, 3), torch.randn(40)
+    posterior = relative(model, 0.1)
+    posterior.is_overfitted = True
+    predictor = uq.Predictor(model, posterior, method, likelihood="heteroscedastic")
+    before, after = predictor(x), predictor.calibrate([(x, y)])(x)
+    assert_close(before.confidence(), -before.epistemic())
+    assert before.interval(noise=False)[0].isfinite().all()
+    for name, *args in (
+        ["interval"],
+        ["aleatoric"],
+        ["entropy"],
+        ["mutual_information"],
+        ["log_likelihood", y],
+    ):
+        with pytest.raises(ValueError, match=r"overfits.*calibrate"):
+            getattr(before, name)(*args)
+        assert getattr(after, name)(*args)[0].isfinite().all()

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from uqkernels._core.arguments import map_tensors, tensors_of
 from uqkernels._core.data import Batch
 from uqkernels._core.torch_internals import leaves, map_leaves
+from uqkernels.moments import Moments
 
 # Rounding may move an output that is computed in another batch by this share of the outputs' spread.
 _TOLERANCE = 0.1
@@ -23,9 +25,10 @@ def examples_of_rows(batch: Batch, rows: int, run: Callable[[Batch], Tensor]) ->
     Args:
         run: gives the model's ordinary output for a batch.
     """
-    given = leaves(batch[:2], PackedSequence)
-    inputs = [x for x in leaves(batch[:2], Tensor) if isinstance(x, Tensor) and x.dim()]
-    for packed in (x for x in given if isinstance(x, PackedSequence)):
+    args, kwargs = map_leaves(lambda x: x.mean if isinstance(x, Moments) else x, batch[:2], Moments)
+    batch = Batch(args, kwargs, None)
+    inputs = [x for x in tensors_of(batch[:2]) if x.dim()]
+    for packed in (x for x in leaves(batch[:2], PackedSequence) if isinstance(x, PackedSequence)):
         if rows != len(packed.data):
             return _up_to(rows)
         return torch.cat([_up_to(size) for size in packed.batch_sizes.tolist()])
@@ -37,10 +40,10 @@ def examples_of_rows(batch: Batch, rows: int, run: Callable[[Batch], Tensor]) ->
     if (found := _from_single_examples(batch, inputs, run)) is not None and len(found) == rows:
         return found.unique(return_inverse=True)[1]
 
-    # The model pools its first input, as over graphs, or the examples lie elsewhere: in its second dimension,
-    # in another input, or in a list.
-    is_pooled = rows <= max(len(inputs[0]), len(inputs))
-    if is_pooled or rows in inputs[0].shape[1:2] or any(x.dim() > 1 and len(x) == rows for x in inputs):
+    # The model pools an input, as over the nodes of graphs. Or the examples are a list's, a later input's, or
+    # along the first input's second dimension.
+    most_examples = max(len(inputs), len(inputs[0]), *(len(x) for x in inputs if x.dim() > 1))
+    if rows <= most_examples or rows in inputs[0].shape[1:2]:
         return _up_to(rows)
     return 0 * _up_to(rows)  # Any two rows may share an example, so the batch counts as one.
 
@@ -62,10 +65,8 @@ def _from_single_examples(
         return None
 
     def alone(n: int) -> Batch:
-        def part(x: object) -> object:
-            return x[n : n + 1] if isinstance(x, Tensor) and x.shape[:1] == (count,) else x
-
-        return Batch(*map_leaves(part, batch[:2], Tensor), None)
+        args, kwargs = map_tensors(lambda x: x[n : n + 1] if x.shape[:1] == (count,) else x, batch[:2])
+        return Batch(args, kwargs, None)
 
     with contextlib.suppress(Exception):  # A model that fails on a slice has its examples elsewhere.
         whole = _row_sums(run(batch))

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from uqkernels._core.arguments import tensors_of
 from uqkernels._core.data import Batch, Data
 from uqkernels._core.precision import in_float64
-from uqkernels._core.torch_internals import leaves
 from uqkernels.calibration.decisions import Sample, Selection, Targets
 from uqkernels.calibration.examples import examples_of_rows
 from uqkernels.calibration.search import PRIOR_FACTORS
@@ -124,7 +124,7 @@ class HeldOut:
                     self.plain.add(*own.decisions(None))
         is_seen = torch.zeros_like(targets.values, dtype=torch.bool)
         kept = Kept(family, targets, self._half(batch, targets) if isinstance(scales, Fitted) else is_seen)
-        inputs = sum(x.numel() for x in leaves(batch[:2], Tensor) if isinstance(x, Tensor))
+        inputs = sum(x.numel() for x in tensors_of(batch[:2]))
         if is_summarized or (self._size + family.size > _KEPT and inputs < family.size):
             self._kept.append(kept._replace(source=batch))
         else:

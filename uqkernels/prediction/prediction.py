@@ -49,6 +49,7 @@ class Prediction:
         objection: why the Predictor's likelihood does not apply to this output, so that there is none.
         is_stale: whether the model had changed since `calibrate` when this was predicted. All that has a
             guarantee then raises. On a GPU or in a compiled graph it is a tensor.
+        is_overfitted: whether the model overfits its real targets, so that its noise is unknown.
     """
 
     mean: Tensor
@@ -67,6 +68,7 @@ class Prediction:
     temperature: float | None = None
     objection: str | None = None
     is_stale: bool | Tensor | None = None
+    is_overfitted: bool | None = None
 
     def probs(self) -> Tensor:
         """The expected softmax or sigmoid, in the output's shape."""
@@ -178,6 +180,8 @@ class Prediction:
         output = output.with_classes_at(-1, self.class_dim) if self.class_dim else output
         temperature = self.temperature if is_tempered else None
         found = predictive(self.likelihood, output, self.noise_var, self.seed, temperature)
+        if self.is_overfitted and isinstance(found, Gaussian):
+            return replace(found, is_overfitted=True)
         if not isinstance(found, Swept) or not is_tempered:
             return found
         tensors = [x for x in output[:5] if x is not None]

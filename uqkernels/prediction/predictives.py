@@ -29,11 +29,6 @@ _ROUNDING = 1e-5
 _MORE_SAMPLES = "Raise num_samples, in the fit too if the posterior stores its draws, or enlarge an ensemble."
 _OTHER_METHOD = 'This method takes a fixed number. For more, pass method="tangents" and a larger num_samples.'
 
-UNKNOWN_NOISE = (
-    "the observation noise is unknown, as none was fitted or the model overfits its training data. Call "
-    "predictor.calibrate(loader) on held-out data. epistemic() and interval(noise=False) work without it"
-)
-
 
 class Scores(NamedTuple):
     """All that calibration reads of each decision. `nonconformity` is NaN where no set need hold a target."""
@@ -257,15 +252,18 @@ class Bernoulli(Predictive):
         return result.view(self.output.mean.shape + result.shape[1:])
 
 
+@dataclass(frozen=True)
 class Gaussian(Predictive):
+    is_overfitted: bool = False
     likelihood = Regression()
 
     def mixture(self, noise: bool) -> tuple[mixtures.Mixture, torch.Size]:
         mean = self.decision()
         if not noise:
             return mixtures.equal_parts(mean[None], self.epistemic()[None]), mean.shape
+        self._require_noise()
         if self.samples is not None:
-            return mixtures.equal_parts(*self.likelihood.split(self.samples, self._noise())), mean.shape
+            return mixtures.equal_parts(*self.likelihood.split(self.samples, self.noise_var)), mean.shape
         return self._gaussian_mixture(), mean.shape
 
     def entropy(self) -> Tensor:
@@ -278,11 +276,11 @@ class Gaussian(Predictive):
         return self.likelihood.split(self.output.var)[0]
 
     def aleatoric(self) -> Tensor:
-        return self.likelihood.split(self.output.mean, self._noise())[1]
+        self._require_noise()
+        return self.likelihood.split(self.output.mean, self.noise_var)[1]
 
     def confidence(self) -> Tensor:
-        is_known = self.noise_var is not None or not self.likelihood.has_noise
-        return -(self.epistemic() + self.aleatoric()) if is_known else -self.epistemic()
+        return -(self.epistemic() + self.aleatoric()) if self._knows_noise() else -self.epistemic()
 
     def decision(self) -> Tensor:
         return self.likelihood.split(self.output.mean)[0]
@@ -311,16 +309,23 @@ class Gaussian(Predictive):
     def _gaussian_mixture(self) -> mixtures.Mixture:
         return mixtures.equal_parts(self.decision()[None], (self.epistemic() + self.aleatoric())[None])
 
-    def _noise(self) -> Tensor | None:
-        if self.noise_var is None and self.likelihood.has_noise:
-            raise ValueError(UNKNOWN_NOISE)
-        return self.noise_var
+    def _knows_noise(self) -> bool:
+        return not self.is_overfitted and (self.noise_var is not None or not self.likelihood.has_noise)
+
+    def _require_noise(self) -> None:
+        if not self._knows_noise():
+            raise ValueError(
+                "the observation noise is unknown, as none was fitted or the model overfits its training "
+                "data. Call predictor.calibrate(loader) on held-out data. epistemic() and "
+                "interval(noise=False) work without it"
+            )
 
 
 class HeteroscedasticGaussian(Gaussian):
     likelihood: Heteroscedastic = Heteroscedastic()
 
     def aleatoric(self) -> Tensor:
+        self._require_noise()
         if self.samples is not None:
             return self.likelihood.split(self.samples)[1].mean(0)
         return self.likelihood.split(self.output.mean + self.output.var / 2)[1]
