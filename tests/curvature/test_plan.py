@@ -44,3 +44,13 @@ def test_what_needs_the_true_free_energy_never_gets_the_factors(monkeypatch):
     options = {"likelihood": "classification", "prior_precision": 1.0}
     exact = fit(model, batches(x, y), subset="all", solver="direct", **options).free_energy.value
     assert uq.LinearizedPosterior.compare(model, batches(x, y), **options).all.value == pytest.approx(exact)
+
+
+def test_a_default_fit_that_does_not_converge_raises_and_one_that_was_cut_short_warns(monkeypatch):
+    monkeypatch.setattr(plan, "_automatic", lambda *_: ["cg"])
+    model, x, y = problem("classification", 6, 3)
+    options = {"likelihood": "classification", "prior_precision": 1.0, "probes": 0, "num_samples": 1}
+    with pytest.raises(RuntimeError, match="Raise max_iterations"):
+        fit(model, [(x, y)], tolerance=1e-30, **options)
+    with pytest.warns(uq.ConvergenceWarning):
+        fit(model, [(x, y)], tolerance=1e-30, max_iterations=2, **options)

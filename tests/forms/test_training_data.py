@@ -1,6 +1,7 @@
 """A saved file gives back no training example, unless the user asks for that."""
 
 import functools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -137,3 +138,26 @@ def test_a_file_that_does_not_say_is_judged_by_its_curvature(kind, tmp_path):
         del state["holds_examples"]
         storage.write(path, name, state)
         assert type(posterior).load(path).holds_examples == is_refused
+
+
+class WideAndDeep(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.deep, self.head = nn.Linear(WORDS, 4), nn.Linear(4 + WORDS, 2)
+
+    def forward(self, x):
+        return self.head(torch.cat([self.deep(x).tanh(), x], 1))
+
+
+class Unpacking(nn.Sequential):
+    def forward(self, batch):
+        return super().forward(batch.words)
+
+
+def test_inputs_beside_features_in_an_object_or_in_a_sparse_tensor():
+    x, y = bags(), torch.arange(20) % 2
+    assert fit(WideAndDeep().eval(), [(x, y)], **OPTIONS).holds_examples
+    assert FITS["diagonal"](
+        Unpacking(*network()).eval(), [(SimpleNamespace(words=x), y)], **OPTIONS
+    ).holds_examples
+    assert FITS["kronecker"](network(), [(x.to_sparse(), y)], **OPTIONS).holds_examples

@@ -2,7 +2,7 @@
 
 A layer that reads the inputs x has Σ w xxᵀ in its curvature, for some weight w on each example. The column of
 a word that one example has is that example. A diagonal and a set of draws keep less, but still tell which
-rare words came together. The model has no such sum for its later layers, whose inputs are only features.
+rare words came together. Later layers read features, which are not counted here.
 """
 
 from collections import Counter
@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from uqkernels._core.arguments import tensors_of
 from uqkernels._core.data import Data
 from uqkernels._core.locks import cached_property
-from uqkernels._core.torch_internals import leaves
+from uqkernels._core.memory import parts
 from uqkernels.curvature.linear_model import LinearBatch, LinearModel
 from uqkernels.jacobians.jacobian import Head
 
@@ -51,18 +52,22 @@ class Exposure:
         self._ids = Counter[tuple[int, int]]()
 
     def add(self, batch: LinearBatch) -> None:
-        if isinstance(head := batch.jacobian, Head):
-            if len(self._matrices) == 1:  # A linear model: its features are its inputs, however prepared.
-                self._add_rows(0, head.features.flatten(0, 1))
+        head = batch.jacobian if isinstance(batch.jacobian, Head) else None
+        if (
+            head and len(self._matrices) == 1
+        ):  # A linear model: its features are its inputs, however prepared.
+            self._add_rows(0, head.features.flatten(0, 1))
             return
-        for place, x in enumerate(leaves((batch.source.args, batch.source.kwargs), Tensor)):
-            if not isinstance(x, Tensor) or not x.numel() or not x.dim():
-                continue
-            if self._reads_ids and not x.is_floating_point():
+        for place, x in enumerate(x for x in tensors_of(batch.source[:2]) if x.dim() and x.numel()):
+            are_ids = not x.is_floating_point() and (self._tables or x.shape[-1] not in self._widths)
+            if head:
+                if _is_among(x, head.features):
+                    self._add_rows(place, x)
+            elif are_ids and self._reads_ids:
                 ids, counts = x.to_dense().unique(return_counts=True)
                 self._ids.update({(place, i): n for i, n in zip(ids.tolist(), counts.tolist(), strict=True)})
-            if (x.is_floating_point() or not self._tables) and (width := self._width_read(x)):
-                self._add_rows(place, x.to_dense().reshape(-1, width))
+            elif not are_ids and (width := self._width_read(x)):
+                self._add_rows(place, x.reshape(-1, width) if x.layout == torch.strided else x)
 
     def holds_examples(self, is_diagonal: bool) -> bool:
         """All ranks must call this."""
@@ -74,15 +79,25 @@ class Exposure:
         return any(n <= _RARE for n in ids.values()) or any(x.expose(is_diagonal) for x in columns.values())
 
     def _add_rows(self, place: int, rows: Tensor) -> None:
-        _merge(self._columns, (place, rows.shape[1]), _Columns(rows.detach().float()))
+        for part in parts(len(rows), rows.shape[-1]):
+            if rows.layout == torch.strided:
+                some = rows[part]
+            else:
+                some = rows.to_sparse_coo().index_select(0, torch.arange(len(rows), device=rows.device)[part])
+            _merge(
+                self._columns,
+                (place, rows.shape[-1]),
+                _Columns(some.detach().to_dense().flatten(0, -2).float()),
+            )
 
     def _width_read(self, x: Tensor) -> int | None:
         """The width of the rows in which an uncertain linear layer reads this input, if one may."""
         for width in x.shape[1:].numel(), x.shape[-1] if x.dim() > 1 else 1:
             if width in self._widths:
                 return width
-        # A first layer of another width reads something that is made of the inputs, such as several joined.
-        return x.shape[-1] if self._is_first_uncertain and x.dim() > 1 else None
+        # A first layer may read several inputs that are joined, or have its weight transposed.
+        is_part = self._is_first_uncertain and x.dim() > 1 and x.shape[-1] <= max(self._matrices[0].shape)
+        return x.shape[-1] if is_part else None
 
     @cached_property
     def _matrices(self) -> list[Tensor]:
@@ -108,6 +123,22 @@ class Exposure:
 
     def _is_uncertain(self, parameter: Tensor) -> bool:
         return any(parameter is x for x in self._model.parameters.values())
+
+
+def _is_among(x: Tensor, features: Tensor) -> bool:
+    """Whether a head's features, [B, 1, D], hold these inputs as they are, as in a wide and deep model."""
+    if (
+        x.layout != torch.strided
+        or x.dim() != 2
+        or features.shape[:2] != (len(x), 1)
+        or x.shape[1] > features.shape[2]
+    ):
+        return False
+    features, x = features[:, 0], x.to(features)
+    # The column with the largest values shows the few offsets that are worth comparing.
+    column = int(x.abs().sum(0).argmax())
+    offsets = (features == x[:, column, None]).all(0).nonzero()[:, 0] - column
+    return any(features[:, n : n + x.shape[1]].equal(x) for n in offsets.tolist())
 
 
 def _merge(columns: dict[Any, _Columns], key: tuple[int, int], new: _Columns) -> None:

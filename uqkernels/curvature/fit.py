@@ -25,6 +25,7 @@ from uqkernels.curvature.prior_guard import guarded_solution
 from uqkernels.curvature.sample import Sample
 from uqkernels.curvature.sizes import Extent, Sizes
 from uqkernels.curvature.solvers.base import Settings, Solution, Solver
+from uqkernels.curvature.solvers.conjugate_gradients import TOLERANCE
 from uqkernels.curvature.solvers.diagonal import DiagonalSolver
 from uqkernels.curvature.solvers.kronecker import ExactFactors, Factors
 from uqkernels.engines.linearization import differentiating
@@ -104,6 +105,12 @@ def _fitted(solver: Solver, evidence: Evidence, options: Options) -> Fit:
         guarded_solution(solver, evidence, sample, optimism) if guards_prior else solver.solve(evidence)
     )
     passes.loss  # noqa: B018 (it raises if it is not finite)
+    is_default = options.solver == "auto" and options.max_iterations == Options.max_iterations
+    if is_default and solution.iterations and (solution.residual or 0) > (options.tolerance or TOLERANCE):
+        raise RuntimeError(
+            f'solver="auto" took "{solver.name}", and {solver.shortfalls[-1]}. Raise max_iterations, or '
+            "memory_limit for another solver. If the loader augments its data at random, pass list(loader)."
+        )
     _warn(solver)
     noise = options.noise_var
     if passes.errors:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from uqkernels._core.arguments import tensors_of
 from uqkernels._core.data import Batch, Data
 from uqkernels._core.locks import cached_property
 from uqkernels._core.memory import parts
@@ -129,7 +130,7 @@ class Passes:
                 held[-1] = last[-2:]
             held.append(batch)
             own = batch.source, getattr(batch.jacobian, "features", None)
-            room -= sum(x.numel() for x in leaves(own, Tensor) if isinstance(x, Tensor))
+            room -= sum(x.numel() for x in tensors_of(own))
             if errors.is_shared or room < 0:
                 break
         if (ratios := errors.ratios(self.data.gathered)) is not None:

@@ -4,14 +4,14 @@ So it does not depend on the batches, their order or the ranks, and it holds a r
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from uqkernels._core.arguments import map_tensors, tensors_of, with_contents
 from uqkernels._core.data import Batch, Data
 from uqkernels._core.locks import cached_property
-from uqkernels._core.torch_internals import leaves, map_leaves
 from uqkernels.curvature.linear_model import LinearBatch, LinearModel
 from uqkernels.jacobians.jacobian import Head
 
@@ -60,7 +60,7 @@ class Sample:
             self._room = self._batch_size = wanted_rows(mean.shape[1])
             self._keep(_Item(Batch((features, mean), {}, targets)), keys.flatten(), is_counted.flatten())
         elif is_counted.any():
-            tensors = [x for x in leaves(batch.source, Tensor) if isinstance(x, Tensor) and x.dim()]
+            tensors = [x for x in tensors_of(batch.source) if x.dim()]
             wanted = wanted_rows(mean.shape[1]) * size // len(mean) if likelihood.has_logits else _EXAMPLES
             affordable = _INPUTS * size // max(sum(x.numel() for x in tensors), 1)
             self._room = max(self._room, min(wanted, affordable), _FEWEST_EXAMPLES)
@@ -92,7 +92,7 @@ class Sample:
     def batches(self) -> list[_Item]:
         """The sample, in batches about as large as the loader's."""
         own = self._items, self._bound, self._spare, self._seen, self._batch_size, self._room
-        everyone = self.data.gathered(_mapped(Tensor.cpu, own) if self.data.ranks > 1 else own)
+        everyone = self.data.gathered(map_tensors(Tensor.cpu, own) if self.data.ranks > 1 else own)
         kept, bounds, spares, seen, batch_sizes, rooms = zip(*everyone, strict=True)
         items, count = {key: item for each in kept for key, item in each.items()}, max(rooms)
         if self.model.likelihood.has_logits and any(item.ends is not None for item in items.values()):
@@ -102,7 +102,7 @@ class Sample:
         self.share = min(*bounds, *keys[count:], _HASHES) / _HASHES
         batches = _stacked([items[key] for key in keys[:count]], max(batch_sizes))
         _, spare, size = min(spares, key=lambda x: x[0])
-        batches, spare = _mapped(lambda x: x.to(self.model.device), (batches, spare))
+        batches, spare = map_tensors(lambda x: x.to(self.model.device), (batches, spare))
         if batches and self._is_as_before(*batches[0]):
             return batches
         self.share = size / sum(seen)
@@ -111,8 +111,7 @@ class Sample:
     def inputs(self) -> list[Tensor]:
         """Those of the largest batch that have several rows."""
         batch = max((item.batch for item in self.batches), key=lambda x: len(x.targets))
-        tensors = (x for x in leaves((batch.args, batch.kwargs), Tensor) if isinstance(x, Tensor))
-        return [x for x in tensors if x.layout == torch.strided and x.dim() and len(x) > 1]
+        return [x for x in tensors_of(batch[:2]) if x.layout == torch.strided and x.dim() and len(x) > 1]
 
     def _is_as_before(self, batch: Batch, ends: Tensor | None) -> bool:
         """Whether the inputs really had their examples in the first dimension."""
@@ -137,12 +136,8 @@ def as_rows(mean: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     return mean.flatten(0, -2), targets.flatten(0, mean.dim() - 2)
 
 
-def _mapped(func: Any, tree: Any) -> Any:
-    return map_leaves(lambda x: func(x) if isinstance(x, Tensor) else x, tree, Tensor)
-
-
 def _cut(whole: _Item, place: int) -> _Item:
-    return _mapped(lambda x: x[place : place + 1].clone() if x.dim() else x, whole)
+    return map_tensors(lambda x: x[place : place + 1].clone() if x.dim() else x, whole)
 
 
 def _ends(output: Tensor) -> Tensor:
@@ -153,12 +148,11 @@ def _stacked(items: list[_Item], size: int) -> list[_Item]:
     """Those of like shapes, joined up to `size` at a time."""
     groups: dict[str, list[_Item]] = {}
     for item in items:
-        shapes = [(x.shape, x.dtype) for x in leaves(item, Tensor) if isinstance(x, Tensor)]
+        shapes = [(x.shape, x.dtype) for x in tensors_of(item)]
         groups.setdefault(repr(shapes), []).append(item)
     return [_joined(each[n : n + size]) for each in groups.values() for n in range(0, len(each), size)]
 
 
 def _joined(items: list[_Item]) -> _Item:
-    columns = zip(*(leaves(x, Tensor) for x in items), strict=True)
-    joined = (torch.cat(x) if isinstance(x[0], Tensor) and x[0].dim() else x[0] for x in columns)
-    return map_leaves(lambda _: next(joined), items[0], Tensor)
+    columns = zip(*map(tensors_of, items), strict=True)
+    return with_contents(items[0], {id(x[0]): torch.cat(x) for x in columns if x[0].dim()})

@@ -5,12 +5,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from torch import Tensor
 from torch.utils.data import DataLoader
 
+from uqkernels._core.arguments import tensors_of
 from uqkernels._core.data import Batch, Data
 from uqkernels._core.precision import widened
-from uqkernels._core.torch_internals import leaves
 from uqkernels.curvature.linear_model import LinearBatch
 from uqkernels.engines.adjoint.gradients import Gradient, Lookup, Outer, Patches
 from uqkernels.engines.tangents.dual import SAMPLES_PER_PASS
@@ -118,5 +117,5 @@ def _layer(gradients: Sequence[Gradient], examples: int, rows: int, columns: int
 
 
 def _elements(batch: Batch) -> tuple[int, int]:
-    inputs = sum(x.numel() for x in leaves((batch.args, batch.kwargs), Tensor) if isinstance(x, Tensor))
+    inputs = sum(x.numel() for x in tensors_of(batch[:2]))
     return batch.targets.numel(), inputs or batch.targets.numel()
