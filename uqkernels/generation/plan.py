@@ -123,7 +123,7 @@ def _from_transformers(
     """From what `generate` hands to its decoding loop, with a row for each beam."""
     inner, beams, do_sample = pretrained(model), config.num_beams, config.do_sample
     prompt = input_ids[::beams]
-    start = {name: x[::beams] if isinstance(x, Tensor) else x for name, x in arguments.items()}
+    start = {name: _first_beams(x, beams) for name, x in arguments.items()}
     start.pop("encoder_outputs", None)
     if config.cache_implementation is not None:
         # A static or an offloaded cache holds the same values as the plain one that the model then makes.
@@ -203,6 +203,13 @@ def _from_settings(model: nn.Module, prompt: Tensor, mask: Tensor | None, **sett
 
     step = Step(mask, arguments_of(model), {}, use_cache, is_recurrent=False)
     return Plan(model, prompt, step, do_sample, process, has_ended, pad)
+
+
+def _first_beams(x: Any, beams: int) -> Any:
+    """One row for each prompt. Positions along several axes, as Qwen2-VL has them, are [axes, B, T]."""
+    if not isinstance(x, Tensor):
+        return x
+    return x[:, ::beams] if x.dim() == 3 and not x.is_floating_point() else x[::beams]
 
 
 def _copy(model: nn.Module) -> nn.Module:
