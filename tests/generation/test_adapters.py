@@ -8,7 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import uqkernels as uq
-from tests.generation.models import IDS, MASK, of_family, with_encoder
+from tests.generation.models import IDS, MASK, of_family, transformers, with_encoder
 from tests.generation.truth import NOISE, along_one_direction, assert_writes_as_the_model, slope
 from uqkernels._core.data import Data
 
@@ -21,7 +21,8 @@ OF_WEIGHTS = {
     **dict.fromkeys(["LORA", "BEFT", "BOFT", "DEFT", "DELORA", "GLORA"], LAYERS),
     **dict.fromkeys(["HIRA", "HRA", "LOHA", "LOKR", "PEANUT", "OSF"], LAYERS),
     **dict.fromkeys(["SUPERTUNING", "TINYLORA", "UNILORA"], LAYERS),
-    **dict.fromkeys(["ADAMSS", "GRALORA", "MISS", "PSOFT", "PVERA", "RANDLORA", "VERA"], LAYERS | {"r": 4}),
+    **dict.fromkeys(["ADAMSS", "GRALORA", "MISS", "PACA"], LAYERS | {"r": 4}),
+    **dict.fromkeys(["PSOFT", "PVERA", "RANDLORA", "VERA"], LAYERS | {"r": 4}),
     **dict.fromkeys(["FOURIERFT", "WAVEFT"], LAYERS | {"n_frequency": 8}),
     "LORA-dora": LAYERS | {"use_dora": True},
     "LORA-head": LAYERS | {"modules_to_save": ["lm_head"]},
@@ -49,7 +50,6 @@ OTHERS = {
     "POLY": LAYERS | {"n_tasks": 2},
     "MULTITASK_PROMPT_TUNING": VIRTUAL | {"num_tasks": 2},
     "SHIRA": LAYERS | {"r": 4},
-    "PACA": LAYERS | {"r": 4},
     "FROD": LAYERS,
     "CPT": {"cpt_token_ids": [2, 3, 4], "cpt_mask": [1, 1, 1], "cpt_tokens_type_mask": [1, 1, 4]},
 }
@@ -110,7 +110,7 @@ def test_adapters_for_several_tasks(kind):
     assert_writes_as_the_model(adapted(kind), task_ids=torch.tensor([0, 1, 0]))
 
 
-@pytest.mark.parametrize("kind", ["SHIRA", "PACA", "FROD"])
+@pytest.mark.parametrize("kind", ["SHIRA", "FROD"])
 def test_adapters_that_only_sampling_can_run(kind):
     model = adapted(kind)
     assert_writes_as_the_model(model, methods=["mc"])
@@ -146,7 +146,35 @@ def test_virtual_tokens_without_a_cache(kind):
 def test_with_an_encoder(kind):
     model, ids, mask = with_encoder("t5")
     options = {"target_modules": ["v"]} if kind == "LORA" else {}
-    assert_writes_as_the_model(adapted(kind, copy.deepcopy(model), "SEQ_2_SEQ_LM", **options), ids, mask)
+    model = adapted(kind, copy.deepcopy(model), "SEQ_2_SEQ_LM", **options)
+    assert_writes_as_the_model(model, ids, mask)
+    total = uq.score(uq.Predictor(model, along_one_direction(model)[0]), ids, mask, labels=IDS + 1).mean
+    loss = model(input_ids=ids, attention_mask=mask, labels=IDS + 1).loss
+    assert_close(total.sum(), -IDS.numel() * loss.detach())
+
+
+def test_lora_on_a_backbone_in_four_bits(tmp_path, passes):
+    """Against a float32 copy of the rounded weights, as the 4-bit kernel may compute in bfloat16."""
+    bitsandbytes = pytest.importorskip("bitsandbytes")
+    twin = of_family("llama", hidden_size=64, intermediate_size=64, head_dim=32, initializer_range=0.1)
+    twin.save_pretrained(tmp_path)
+    config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=config)
+    for name, x in model.named_parameters():
+        if not x.is_floating_point():
+            twin.get_parameter(name).data = bitsandbytes.functional.dequantize_4bit(x.data, x.quant_state)
+    model, twin = adapted("LORA", model), adapted("LORA", twin)
+    peft.set_peft_model_state_dict(twin, peft.get_peft_model_state_dict(model, save_embedding_layers=False))
+    adapter = {name: 1e-4 * torch.ones_like(x) for name, x in model.named_parameters() if x.requires_grad}
+    quantized, rounded = (uq.Predictor(x, uq.DiagonalPosterior(adapter)) for x in (model, twin))
+
+    got = uq.generate(quantized, IDS, MASK, max_new_tokens=4)
+    assert_close(got.sequences, model.generate(input_ids=IDS, attention_mask=MASK, max_new_tokens=4))
+    assert passes == [2, 2]
+    forced = {"prefix_allowed_tokens_fn": lambda row, seen: [int(got.sequences[row, len(seen)])]}
+    want = uq.generate(rounded, IDS, MASK, max_new_tokens=4, **forced)
+    assert_close(got.logit_var, want.logit_var, rtol=0.1, atol=0)
+    assert_close(*(uq.score(x, IDS, MASK, labels=IDS) for x in (quantized, rounded)), rtol=0.1, atol=0)
 
 
 def test_a_new_activated_adapter_is_uncertain_at_every_token():

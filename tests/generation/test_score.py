@@ -96,6 +96,17 @@ def test_a_plain_module_s_labels_are_shifted_too():
     assert_close(got.mean[0], model.table.weight.detach().log_softmax(1)[IDS[0, :-1], IDS[0, 1:]].sum())
 
 
+def test_a_plain_module_that_needs_positions_gets_them():
+    class Positioned(nn.Embedding):
+        def forward(self, ids, attention_mask, position_ids):
+            return super().forward(ids + position_ids)
+
+    model = Positioned(16, 13).eval()
+    got = uq.score(uq.Predictor(model, everywhere(model)), IDS, MASK, labels=IDS)
+    logs = model.weight.detach().log_softmax(1)
+    assert_close(got.mean[2], logs[6, 6] + logs[6 + 1, 1])
+
+
 def test_refusals_name_their_cause():
     model = language_model()
     with pytest.raises(ValueError, match="posterior"):

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from uqkernels._core.data import Batch
-from uqkernels._core.labels import IGNORED, NextTokens, inputs_and_targets, pretrained
+from uqkernels._core.labels import IGNORED, NextTokens, inputs_and_targets, keywords_of, pretrained
 from uqkernels._core.precision import widened, without_autocast
 from uqkernels.engines.linearization import differentiating
 from uqkernels.estimators.base import Request
@@ -31,7 +31,7 @@ def score(
     method only the precision.
 
     Args:
-        input_ids, attention_mask: [B, T], padded on either side. For a model with an encoder, its input.
+        input_ids, attention_mask: [B, T], padded anywhere. For a model with an encoder, its input.
         labels: as the model's own loss takes them. For a causal model they are the ids, with −100 for the
             prompt and the padding, and for a model with an encoder the answer's ids.
     """
@@ -68,22 +68,33 @@ def _batch(model: nn.Module, inputs: Tensor, mask: Tensor | None, labels: Tensor
     next_tokens = NextTokens(model)
     next_tokens.observe(kwargs | {"input_ids": inputs}, labels)
     if mask is None:
-        return Batch((inputs,), kwargs, next_tokens.targets(labels))
+        targets = next_tokens.targets(labels)
+    else:
+        inputs, kwargs["attention_mask"], targets = _padded_on_the_right(inputs, mask, labels, next_tokens)
+    # A model that can count its positions does so itself.
+    positions = keywords_of(model).get("position_ids")
+    if positions is not None and positions.default is positions.empty:
+        kwargs["position_ids"] = torch.arange(inputs.shape[1], device=inputs.device).expand_as(inputs)
+    return Batch((inputs,), kwargs, targets)
 
-    # With all padding at the end, a causal model gives each token the position that it would have alone.
-    is_padding = mask == 0
+
+def _padded_on_the_right(
+    ids: Tensor, mask: Tensor, labels: Tensor, next_tokens: NextTokens
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The ids, their mask and their targets. A causal model then reads each row as it would read it alone."""
+    if mask.shape != ids.shape:
+        raise ValueError(f"attention_mask must have shape {tuple(ids.shape)}, got {tuple(mask.shape)}")
     is_before_a_token = mask.flip(1).cumsum(1).flip(1) > 0
-    labels = labels.masked_fill(is_padding & is_before_a_token, IGNORED)
-    order = (is_padding & is_before_a_token).argsort(stable=True)
-    inputs, mask, labels = (x.gather(1, order) for x in (inputs, mask, labels))
+    is_moved = (mask == 0) & is_before_a_token
+    order = is_moved.argsort(stable=True)
+    ids, mask, labels = (x.gather(1, order) for x in (ids, mask, labels.masked_fill(is_moved, IGNORED)))
     targets = next_tokens.targets(labels)
-    # Nothing is predicted from padding.
+    # Nothing is predicted from padding. The virtual tokens of a soft prompt come first, and have no mask.
     virtual = targets.shape[1] - mask.shape[1]
     targets = targets.masked_fill(F.pad(mask == 0, (virtual, 0)), IGNORED)
     # The model may have no positions for columns that hold only padding.
     longest = max(int(mask.count_nonzero(1).max()), 1)
-    kwargs["attention_mask"] = mask[:, :longest]
-    return Batch((inputs[:, :longest],), kwargs, targets[:, : virtual + longest])
+    return ids[:, :longest], mask[:, :longest], targets[:, : virtual + longest]
 
 
 def _log_probability(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
