@@ -192,7 +192,7 @@ def _measured(pipeline: Pipeline, plan: Plan, text: Text) -> Generation:
             # Given several tokens, some models ignore their recurrent state.
             count = 1 if done and plan.step.is_recurrent and plan.step.use_cache else size
             part = text.steps(done, done + count)
-            steps.append(_measures(passes.replay(part, is_exact=size == 1), part))
+            steps.append(_measures(passes.replay(part, is_exact=count == 1), part))
             done += count
         return _joined(text, steps)
 
