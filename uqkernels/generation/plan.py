@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from uqkernels._core.checks import check_count
 from uqkernels._core.labels import PREFIXES, active_adapter, pretrained
 from uqkernels.generation.steps import Step, TransformersStep, arguments_of
+from uqkernels.generation.transformers_internals import decoding_loop, is_stateful
 from uqkernels.tracing.caches import is_cache, with_tensors
 from uqkernels.tracing.replica import copy_tree
 
@@ -94,8 +95,8 @@ def with_plan(
         prepared = input_ids, logits_processor, stopping_criteria, generation_config, arguments
         raise _Finished(work(_from_transformers(model, given, *prepared)))
 
+    owner: Any = model if _has_own_generate(model) else inner
     try:
-        owner = model if _has_own_generate(model) else inner
         owner.generate(**given, **settings, stop_strings=None, custom_generate=loop)
     except _Finished as finished:
         return finished.args[0]
@@ -156,7 +157,7 @@ def _from_transformers(
         # `process` makes the draws, from a generator of its own.
         config.do_sample = False
         config.return_dict_in_generate = config.disable_compile = True
-        loop = inner._beam_search if beams > 1 else inner._sample
+        loop = decoding_loop(inner, beams)
         return loop(input_ids, process, watched, config, synced_gpus=False, **arguments)
 
     _, pad = _special_tokens(config.eos_token_id, config.pad_token_id, prompt)
@@ -218,7 +219,7 @@ def _copy(model: nn.Module) -> nn.Module:
 
 def _is_recurrent(model: Any) -> bool:
     kinds = getattr(model.config.get_text_config(decoder=True), "layer_types", None) or ()
-    return getattr(model, "_is_stateful", False) or not _ATTENTION_LAYERS.issuperset(kinds)
+    return is_stateful(model) or not _ATTENTION_LAYERS.issuperset(kinds)
 
 
 def _needs_whole_sequence(model: nn.Module) -> bool:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from uqkernels._core.labels import pretrained
+from uqkernels.generation.transformers_internals import extended
 from uqkernels.tracing.caches import with_tensors
 
 # What transformers calls the argument and the result's field. Older releases have only the second name.
@@ -96,11 +97,6 @@ class TransformersStep(Step):
     def run(self, model: nn.Module, sequences: Tensor, count: int, past: Past | None) -> tuple[Any, dict]:
         inner = pretrained(model)
         has_encoder = inner.config.is_encoder_decoder
-
-        def extended(arguments: dict[str, Any], result: Any, tokens: int) -> dict[str, Any]:
-            """With the result's cache, and with masks and positions for so many more tokens."""
-            return inner._update_model_kwargs_for_generation(result, arguments, has_encoder, tokens)
-
         if past is None:
             arguments = with_tensors(self.start, Tensor.clone)
             new, missing = None, sequences.shape[1] - self.mask.shape[1]
@@ -109,7 +105,7 @@ class TransformersStep(Step):
             new = sequences.shape[1] - past.length
             missing = new - 1
         if missing:
-            arguments = extended(arguments, {}, missing)
+            arguments = extended(inner, arguments, {}, missing)
 
         if past is None and has_encoder:
             # The encoder's output in `start` is certain, so this pass runs the encoder again.
@@ -125,7 +121,7 @@ class TransformersStep(Step):
             if "logits_to_keep" in inputs:
                 inputs["logits_to_keep"] = count
             result = inner(**inputs, return_dict=True)
-        return result, extended(arguments, result, 1)
+        return result, extended(inner, arguments, result, 1)
 
 
 def arguments_of(model: nn.Module) -> frozenset[str]:
