@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.engines.zoo import Net, everywhere
-from tests.generation.models import IDS, MASK, language_model, transformers, with_encoder
+from tests.generation.models import IDS, MASK, language_model, of_family, transformers, with_encoder
 from uqkernels import baselines, generate
 from uqkernels.posteriors.diagonal import DiagonalPosterior
 from uqkernels.posteriors.linearized import LinearizedPosterior
@@ -42,6 +42,11 @@ def test_cached_and_uncached_generation_agree(family, attention, method):
     model.get_input_embeddings().weight.data[0] += torch.linspace(-0.5, 0.5, 8)
     p = predictor(method, model)
     assert_all_ways_agree(p, IDS, MASK)
+
+
+def test_moments_pass_through_a_recurrent_state():
+    model = of_family("lfm2")
+    assert_all_ways_agree(Predictor(model, DiagonalPosterior.relative(model, 0.02), "moments"), IDS, MASK)
 
 
 def assert_all_ways_agree(p, *inputs):

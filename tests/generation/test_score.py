@@ -107,6 +107,12 @@ def test_a_plain_module_that_needs_positions_gets_them():
     assert_close(got.mean[2], logs[6, 6] + logs[6 + 1, 1])
 
 
+def test_unsigned_labels_count_like_any_others():
+    model, ids = language_model(vocabulary=200), torch.tensor([[3, 156, 7]])
+    got = uq.score(uq.Predictor(model, everywhere(model)), ids, labels=ids.to(torch.uint8))
+    assert_close(got.mean[0], -2 * model(ids, labels=ids).loss.detach())
+
+
 def test_refusals_name_their_cause():
     model = language_model()
     with pytest.raises(ValueError, match="posterior"):

@@ -54,6 +54,7 @@ def _batch(model: nn.Module, inputs: Tensor, mask: Tensor | None, labels: Tensor
     """With the targets of each position."""
     if not isinstance(labels, Tensor) or labels.dim() != 2 or labels.is_floating_point():
         raise TypeError("labels must be a tensor of token ids, [B, T]")
+    labels = labels.long()  # In uint8, 156 would equal -100.
     inner, accepted = pretrained(model), arguments_of(model)
     kwargs: dict[str, Any] = {} if mask is None else {"attention_mask": mask}
     kwargs |= {"use_cache": False} if "use_cache" in accepted else {}
