@@ -172,10 +172,34 @@ int64_t multiply(PackedMatrices packed_left, PackedMatrices packed_right, Epilog
   return find_coarse_rows(check, across, batch * rows);
 }
 
-// totals[k, l] += sum of S G_k G_l over one tile, lane by lane, for l <= k.
-UQ_INLINE void reduce_tiles(const float* tiles, int64_t outputs, Array weight_var, int64_t stride,
-                            int64_t height, int64_t width, Floats* totals) {
-  for (int64_t k = 0; k < outputs; ++k) {
+// The sum of S G^2 over one tile, lane by lane. While it has S at hand, it adds to the noise's `weights`.
+UQ_INLINE Floats reduce_first_tile(const float* tile, const StripHead& inputs, Array weight_var, int64_t stride,
+                                   int64_t height, int64_t width, RowWeights& weights) {
+  Floats norms[kAcross], steps[kAcross], sums[kAcross] = {};
+  UQ_UNROLLED(int v = 0; v < kAcross; ++v) {
+    norms[v] = read<Floats>(inputs.norms, 0, v) * read<Floats>(inputs.norms, 0, v);
+    steps[v] = read<Floats>(inputs.steps, 0, v) * read<Floats>(inputs.steps, 0, v);
+  }
+  for (int64_t r = 0; r < height; ++r) {
+    Floats of_norms = weights.of_norms[r], of_steps = weights.of_steps[r];
+    UQ_UNROLLED(int v = 0; v < kAcross; ++v) {
+      if (v * kNativeWidth >= width) break;
+      const Floats s = load_up_to(weight_var, r * stride + v * kNativeWidth, width - v * kNativeWidth);
+      sums[v] += s * read<Floats>(tile, r * kStrip, v) * read<Floats>(tile, r * kStrip, v);
+      of_norms += s * norms[v];
+      of_steps += s * steps[v];
+    }
+    weights.of_norms[r] = of_norms;
+    weights.of_steps[r] = of_steps;
+  }
+  UQ_UNROLLED(int v = 1; v < kAcross; ++v) sums[0] += sums[v];
+  return sums[0];
+}
+
+// totals[k, l] += sum of S G_k G_l over one tile, lane by lane, for l <= k and k > 0.
+UQ_INLINE void reduce_other_tiles(const float* tiles, int64_t outputs, Array weight_var, int64_t stride,
+                                  int64_t height, int64_t width, Floats* totals) {
+  for (int64_t k = 1; k < outputs; ++k) {
     for (int64_t l = 0; l <= k; ++l) {
       const float *left = tiles + k * kStrip * kStrip, *right = tiles + l * kStrip * kStrip;
       Floats sums[kAcross] = {};
@@ -188,36 +212,6 @@ UQ_INLINE void reduce_tiles(const float* tiles, int64_t outputs, Array weight_va
       }
       UQ_UNROLLED(int v = 0; v < kAcross; ++v) totals[k * outputs + l] += sums[v];
     }
-  }
-}
-
-// S times the rounding variance of one output's G, lane by lane: its sum, and a bound on its largest term.
-struct WeightedNoise {
-  Floats sum, top;
-};
-
-// Adds a tile's share. `lefts` has the heads of the outputs' strips.
-UQ_INLINE void weigh_noise(const StripHead* const* lefts, const StripHead& right, int64_t outputs,
-                           Array weight_var, int64_t stride, int64_t height, int64_t width,
-                           WeightedNoise* noise) {
-  Floats by_norms[kStrip] = {}, by_steps[kStrip] = {};
-  UQ_UNROLLED(int v = 0; v < kAcross; ++v) {
-    if (v * kNativeWidth >= width) break;
-    const Floats norms = read<Floats>(right.norms, 0, v), steps = read<Floats>(right.steps, 0, v);
-    for (int64_t r = 0; r < height; ++r) {
-      const Floats s = load_up_to(weight_var, r * stride + v * kNativeWidth, width - v * kNativeWidth);
-      by_norms[r] += s * (norms * norms);
-      by_steps[r] += s * (steps * steps);
-    }
-  }
-  for (int64_t k = 0; k < outputs; ++k) {
-    WeightedNoise own = noise[k];
-    for (int64_t r = 0; r < height; ++r) {
-      const float step = lefts[k]->steps[r], norm = lefts[k]->norms[r];
-      const Floats terms = step * step * by_norms[r] + norm * norm * by_steps[r];
-      own = {own.sum + terms, larger(terms, own.top)};
-    }
-    noise[k] = own;
   }
 }
 
@@ -235,26 +229,29 @@ void covariance(PackedMatrices grads, PackedMatrices inputs, Array weight_var, u
     alignas(64) float tiles[kInt8Outputs * kStrip * kStrip];
     Floats totals[kInt8Outputs * kInt8Outputs];
     WeightedNoise noise[kInt8Outputs] = {};
-    const StripHead* heads[kInt8Outputs];
     for (int64_t n = 0; n < outputs * outputs; ++n) totals[n] = Floats{};
     for (int64_t row = top; start < stop && row < smaller(top + kInt8Piece, rows); row += kStrip) {
+      const int64_t height = smaller(kStrip, rows - row);
+      RowWeights weights = {};
       for (int64_t column = first; column < smaller(first + kInt8Piece, columns); column += kStrip) {
-        const int64_t height = smaller(kStrip, rows - row), width = smaller(kStrip, columns - column);
+        const int64_t width = smaller(kStrip, columns - column);
         const Array s = offset(weight_var, row * columns + column);
         for (int64_t r = 0; r < height; ++r) {
           for (int c = 0; c < kStrip; c += 16) __builtin_prefetch(offset(s, r * columns + c).data, 0, 2);
         }
-        const char* right_strip = right.at(b, column);
         for (int64_t k = 0; k < outputs; ++k) {
-          const char* left_strip = left.at(k * batch + b, row);
-          multiply_strips(left_strip, right_strip, stop - start, height, tiles + k * kStrip * kStrip);
-          heads[k] = &head_of(left_strip);
+          multiply_strips(left.at(k * batch + b, row), right.at(b, column), stop - start, height,
+                          tiles + k * kStrip * kStrip);
         }
         const auto reduce = [&](Array var, int64_t used) UQ_BODY {
-          reduce_tiles(tiles, outputs, var, columns, height, used, totals);
-          weigh_noise(heads, head_of(right_strip), outputs, var, columns, height, used, noise);
+          const StripHead& head = head_of(right.at(b, column));
+          totals[0] += reduce_first_tile(tiles, head, var, columns, height, used, weights);
+          reduce_other_tiles(tiles, outputs, var, columns, height, used, totals);
         };
         all_float32(s) && width == kStrip ? reduce({s.data, DType::kFloat32}, kStrip) : reduce(s, width);
+      }
+      for (int64_t k = 0; k < outputs; ++k) {
+        noise[k].add_strip(head_of(left.at(k * batch + b, row)), weights, height);
       }
     }
     float* own_sums = as_floats(results.sums) + (b * pieces + piece) * outputs * outputs;

@@ -161,4 +161,24 @@ inline int64_t find_coarse_rows(RowCheck check, int64_t parts, int64_t rows) {
   return count;
 }
 
+// The covariance's noise. For each row of a strip, this sums S times the squares of the inputs' norms
+// and steps, lane by lane.
+struct RowWeights {
+  Floats of_norms[kStrip], of_steps[kStrip];
+};
+
+// S times the rounding variance of one output's G, lane by lane: its sum, and a bound on its largest term.
+struct WeightedNoise {
+  Floats sum, top;
+
+  UQ_INLINE void add_strip(const StripHead& grads, const RowWeights& weights, int64_t height) {
+    for (int64_t r = 0; r < height; ++r) {
+      const float step = grads.steps[r], norm = grads.norms[r];
+      const Floats terms = step * step * weights.of_norms[r] + norm * norm * weights.of_steps[r];
+      sum += terms;
+      top = larger(terms, top);
+    }
+  }
+};
+
 }  // namespace uq::UQ_ISA

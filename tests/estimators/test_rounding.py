@@ -8,8 +8,9 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 
 import uqkernels as uq
-from uqkernels.backends import bfloat16, int8
+from uqkernels.backends import bfloat16, cpu, int8
 from uqkernels.backends.interface import Epilogue
+from uqkernels.engines.adjoint.amplification import Amplification
 
 pytestmark = pytest.mark.skipif(not int8.kernels(), reason="This CPU has no fast products of bytes.")
 CLASSES = {"likelihood": "classification"}
@@ -95,6 +96,105 @@ def test_the_bound(rounded, build, method, bound, kernels):
     assert method == "moments" or torch.equal(fast.mean, full.mean)
 
 
+class Step(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def over_time(x):
+    return nn.functional.instance_norm(x.mT).tanh()[..., -8:].mean(2)
+
+
+def readings(width, *between):
+    """A large offset, which a norm over time removes."""
+    model = nn.Sequential(nn.Linear(width, 256), *between, Step(over_time), nn.Linear(256, 2)).eval()
+    return model, 1013 + 3 * torch.randn(4, 128, width), uq.DiagonalPosterior.relative(model, 0.02).variances
+
+
+def readings_in_a_convolution():
+    layers = nn.Conv1d(4, 256, 1), nn.Conv1d(256, 256, 1), Step(lambda x: over_time(x.mT)), nn.Linear(256, 2)
+    model = nn.Sequential(*layers).eval()
+    return model, 1013 + 3 * torch.randn(4, 4, 128), uq.DiagonalPosterior.relative(model, 0.02).variances
+
+
+def mlp(outputs=3):
+    layers = nn.Linear(256, 256), nn.GELU(), nn.Linear(256, 256), nn.GELU(), nn.Linear(256, outputs)
+    return nn.Sequential(*layers).eval()
+
+
+def few_uncertain(name):
+    """Nothing averages the errors of the gradient that reaches them."""
+    model = nn.Sequential(*mlp(), Step(lambda x: x.mean(1))).eval()
+    return (
+        model,
+        torch.randn(32, 8, 256),
+        {name: (8 * torch.randn_like(model.get_parameter(name)) - 40).exp()},
+    )
+
+
+def heavy_tails():
+    model, x = mlp(256), torch.randn(128, 256)
+    for weight in model.parameters():
+        weight.data *= (1.5 * torch.randn_like(weight)).exp()
+    return model, x * (2 * torch.randn_like(x)).exp(), uq.DiagonalPosterior.relative(model, 0.02).variances
+
+
+HARD = {
+    "an offset": (lambda: readings(128), "adjoint"),
+    "an offset before a rounded product": (lambda: readings(4, nn.Linear(256, 256)), "adjoint"),
+    "an offset in a convolution": (readings_in_a_convolution, "adjoint"),
+    "an offset in tangents": (lambda: readings(300, nn.Linear(256, 256)), "tangents"),
+    "a few uncertain weights": (lambda: few_uncertain("0.weight"), "adjoint"),
+    "a few uncertain biases": (lambda: few_uncertain("0.bias"), "adjoint"),
+    "heavy tails": (heavy_tails, "moments"),
+}
+
+
+@pytest.mark.parametrize("kind", HARD)
+@pytest.mark.parametrize("compress", [False, True])
+@torch.no_grad()
+def test_the_bound_on_hard_inputs(rounded, kind, compress, monkeypatch):
+    build, method = HARD[kind]
+    model, x, variances = build()
+    posterior = uq.DiagonalPosterior(variances)
+    posterior = posterior.compress() if compress else posterior
+    options = {"precision": "fast", "num_samples": 8 if method == "tangents" else None}
+    truth = uq.Predictor(copy.deepcopy(model).double(), posterior, method, **options)(x.double()).var
+    for name in int8.INSTRUCTION_SETS:
+        monkeypatch.setattr(cpu, "instruction_set", name)
+        ratios = (uq.Predictor(model, posterior, method, **options)(x).var / truth).sqrt()
+        assert (ratios - 1).abs().max() < (0.03 if method == "adjoint" else 0.1), name
+    assert rounded or compress
+
+
+def wide_head():
+    """Its top classes hold most of the variance, and its own product is rounded."""
+    return nn.Sequential(mlp(512), Step(lambda x: x.mean(1))).eval(), torch.randn(8, 16, 256)
+
+
+@pytest.mark.parametrize("build", [encoder, convolutions, wide_head])
+def test_an_ordinary_call_is_not_redone(build, monkeypatch):
+    verdicts, is_too_large = [], Amplification.is_too_large
+    monkeypatch.setattr(Amplification, "is_too_large", lambda *a: verdicts.append(is_too_large(*a)))
+    model, x = build()
+    uq.Predictor(model, uq.DiagonalPosterior.relative(model, 0.05), **CLASSES)(x)
+    assert verdicts == [False]
+
+
+def test_a_token_that_holds_most_of_the_gradient_is_not_rounded(rounded):
+    """The others hold a hundredth of its norm, so their errors of 2% move the variance by 4e-4 at most."""
+    last = Step(lambda x: x[:, -1] + 1e-3 * x.sum(1))
+    model, x = nn.Sequential(mlp(256), last, nn.Linear(256, 2)).eval(), torch.randn(4, 32, 256)
+    posterior = uq.DiagonalPosterior({"0.0.bias": torch.ones(256)})
+    full, fast = (uq.Predictor(model, posterior, "adjoint", precision=p)(x).var for p in ("full", "fast"))
+    assert rounded == {"product"}
+    assert (fast / full - 1).abs().max() < 4e-4
+
+
 def test_pointwise_gradients_reach_the_kernel_without_a_transpose(monkeypatch):
     strides, kernel = [], int8.covariance
     monkeypatch.setattr(int8, "covariance", lambda a: strides.append(a.grads.stride(2)) or kernel(a))
@@ -160,6 +260,18 @@ def test_a_gpu_s_bfloat16_operands(method, compress, monkeypatch):
     got = uq.Predictor(model, posterior, method, **options, **CLASSES)(x[:1])
     assert set(calls) == (set() if compress and method == "moments" else {(torch.bfloat16,) * 2})
     assert ((got.var / truth.var).sqrt() - 1).abs().max() < 0.01
+
+
+@pytest.mark.parametrize("kind", ["an offset before a rounded product", "a few uncertain biases"])
+def test_a_gpu_s_products_need_no_check(kind, monkeypatch):
+    (model, x, variances), calls = HARD[kind][0](), []
+    posterior = uq.DiagonalPosterior(variances)
+    truth = uq.Predictor(copy.deepcopy(model).double(), posterior, "adjoint")(x.double()).var
+    monkeypatch.setattr(bfloat16, "serves", lambda x: True)
+    monkeypatch.setattr(bfloat16, "_multiply", lambda a, b: calls.append(a) or a.float() @ b.float())
+    got = uq.Predictor(model, posterior, "adjoint", precision="fast")(x).var
+    assert calls
+    assert ((got / truth).sqrt() - 1).abs().max() < 0.01
 
 
 def test_torch_gives_float32_sums_of_bfloat16_operands_on_a_gpu():

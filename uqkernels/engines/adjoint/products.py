@@ -1,6 +1,7 @@
 """Rules for sums and products. A weight gets the factors of its gradient, and never the gradient itself."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -18,10 +19,9 @@ from uqkernels.ops.product import Weight
 from uqkernels.tracing.tables import by_spelling
 from uqkernels.tracing.trace import mean_of
 
-# Rounding errors average out over an example's tokens, unless a few hold most of its gradient, as the last
-# one does in a language model. Then they add up with the depth. So after this many rounded products, a token
-# that holds such a share of the squared gradient is not rounded.
-_SHALLOW_PRODUCTS, _HEAVY_SHARE = 36, 1 / 8
+# Rounding errors average out over an example's tokens, unless one holds most of its gradient, as the last one
+# does in a language model. So a token with this share of the squared gradient is not rounded.
+_HEAVY_SHARE = 1 / 2
 
 
 def linear(input: Any, weight: Any, bias: Any = None) -> Recorded:
@@ -58,8 +58,10 @@ def _times_matrix(mean: Tensor, input: Any, weight: Any, bias: Any, transposed: 
         earlier = rounded.products_in_bytes()
         if wanted[0]:
             back = Weight(matrix(), is_transposed=not transposed)
-            grad = back.times(grads, is_live)
-            if rounded.products_in_bytes() > earlier >= _SHALLOW_PRODUCTS:
+            # A lone token holds all of its example's gradient.
+            with rounded.allowed(None) if rows == g.examples else nullcontext():
+                grad = back.times(grads, is_live)
+            if rounded.products_in_bytes() > earlier:
                 _redo_heavy_tokens(g, block, back, grad)
             pulled.append(replace(g.with_rows(grad.view(count, *shape), leading), is_sparse=is_sparse))
         if wanted[1]:
@@ -81,8 +83,9 @@ def _redo_heavy_tokens(g: Split, block: int, weight: Weight, out: Tensor) -> Non
     sizes = torch.linalg.vector_norm(grads, dim=2).view(len(grads), -1, g.examples, block)
     least = _HEAVY_SHARE**0.5 * torch.linalg.vector_norm(sizes, dim=(1, 3), keepdim=True)
     heavy = (sizes > least).flatten(1).nonzero(as_tuple=True)
-    with rounded.allowed(None):
-        out[heavy] = weight.times(grads[heavy])
+    if len(heavy[0]):
+        with rounded.allowed(None):
+            out[heavy] = weight.times(grads[heavy])
 
 
 def _convolution(func: Callable, dims: int) -> Callable:
