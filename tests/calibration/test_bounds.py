@@ -292,3 +292,9 @@ def test_flattened_tokens_of_an_object_with_sampled_or_layered_methods(method, m
     batch = SimpleNamespace(x=torch.randn(30, 5, 8)), torch.randint(40, (150,))
     count = float(predictor.calibrate([batch], max_steps=1).calibration.risks.counts[-1])
     assert count == (pytest.approx(15, abs=9) if method == "moments" else 30)
+
+
+def test_a_mask_that_happens_to_select_as_many_tokens_as_there_are_examples():
+    x, mask = torch.randn(20, 5, 8), torch.arange(20)[:, None].expand(20, 5) < 4
+    predictor = MeanNetwork(Tokens(SELECTIONS["masked"]).eval(), **CLASSES)
+    assert predictor.calibrate([((x, mask), torch.zeros(20))]).calibration.risks.counts[-1] == 4

@@ -162,3 +162,16 @@ def test_an_old_calibration_belongs_to_the_weights_that_were_stored_with_it():
         assert holds(predictor, STORED_X)
         predictor.model[0].bias.data += 0.1
         assert not holds(predictor, STORED_X)
+
+
+@pytest.mark.filterwarnings("ignore")  # peft imports whichever quantization packages it finds.
+def test_an_adapter_that_is_switched_off_is_another_model():
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(
+        network(), peft.LoraConfig(target_modules=["0"], init_lora_weights=False)
+    ).eval()
+    posterior = uq.DiagonalPosterior({"base_model.model.4.bias": torch.ones(2)})
+    predictor = uq.Predictor(model, posterior, likelihood="classification").calibrate([(X, X[:, 0] > 0)])
+    with model.disable_adapter():
+        assert not holds(predictor)
+    assert holds(predictor)

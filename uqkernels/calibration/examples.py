@@ -35,7 +35,7 @@ def examples_of_rows(batch: Batch, rows: int, run: Callable[[Batch], Tensor]) ->
     for offsets in inputs:
         if _are_offsets(offsets, rows):
             return torch.repeat_interleave(offsets.diff().cpu().long()).unique(return_inverse=True)[1]
-    if not inputs or rows in (0, 1, len(inputs[0])):
+    if not inputs or rows < 2 or (rows == len(inputs[0]) and not any(_selects(x, rows) for x in inputs)):
         return _up_to(rows)
     if (found := _from_single_examples(batch, inputs, run)) is not None and len(found) == rows:
         return found.unique(return_inverse=True)[1]
@@ -53,6 +53,13 @@ def _are_offsets(x: Tensor, rows: int) -> bool:
     if x.dim() != 1 or not 2 <= len(x) < rows or x.dtype not in (torch.int32, torch.int64):
         return False
     return bool(x[0] == 0 and x[-1] == rows and (x.diff() >= 0).all())
+
+
+def _selects(x: Tensor, rows: int) -> bool:
+    """Whether it may be a mask that selects so many tokens, and not one from each example."""
+    if x.dim() != 2 or x.dtype != torch.bool or x.layout != torch.strided:
+        return False
+    return bool(x.sum() == rows and (x.sum(1) != 1).any())
 
 
 def _from_single_examples(

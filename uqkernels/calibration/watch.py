@@ -15,6 +15,7 @@ from uqkernels._core import torch_internals
 from uqkernels._core.precision import without_autocast
 from uqkernels.posteriors.fingerprint import (
     Fingerprint,
+    adapters_of,
     difference,
     has_layers,
     layers_fingerprint,
@@ -88,7 +89,7 @@ def _stamp(model: nn.Module) -> tuple[list[Any], list[Tensor]]:
     """The signs that need no element to be read, and the tensors that have elements."""
     modules = torch_internals.modules_of(model)
     tensors = [x for module in modules for _, x in own_tensors(module) if not x.is_meta]
-    stamp: list[Any] = [(module, id(torch_internals.packed_weights(module))) for module in modules]
+    stamp: list[Any] = [(x, id(torch_internals.packed_weights(x)), adapters_of(x)) for x in modules]
     for x in tensors:
         writes = 0 if x.is_inference() else torch_internals.writes_to(x)
         stamp.append((torch_internals.storage_id(x), x.dtype, x.shape, writes))

@@ -31,12 +31,20 @@ def weights_fingerprint(model: nn.Module) -> dict[str, Any]:
 
 
 def layers_fingerprint(model: nn.Module) -> dict[str, Any]:
-    """For each module without children: its class and, for torch's own, settings such as `eps`."""
+    """For each adapted layer and each module without children: its class, and settings such as `eps`."""
     return {
         path: {"class": type(module).__name__, **_settings(module)}
         for path, module in canonical_modules(model, remove_duplicate=False)
-        if not torch_internals.own_children(module)
+        if adapters_of(module) or not torch_internals.own_children(module)
     }
+
+
+def adapters_of(module: nn.Module) -> str | None:
+    """For a layer that peft has adapted: which adapters are on, and their scales."""
+    if not isinstance(getattr(type(module), "disable_adapters", None), property):
+        return None
+    layer: Any = module
+    return str([] if layer.disable_adapters else [layer.active_adapters, vars(layer).get("scaling")])
 
 
 def has_layers(saved: Fingerprint, model: nn.Module) -> bool:
@@ -132,7 +140,7 @@ def _readable(x: Tensor) -> Tensor:
 
 def _settings(module: nn.Module) -> dict[str, str]:
     names = getattr(module, "__constants__", ()) if type(module).__module__.startswith("torch.nn") else ()
-    values = {name: getattr(module, name, None) for name in names}
+    values = {name: getattr(module, name, None) for name in names} | {"adapters": adapters_of(module)}
     return {name: str(x) for name, x in values.items() if isinstance(x, (float, str))}
 
 
