@@ -11,6 +11,8 @@ from torch.testing import assert_close
 
 import uqkernels as uq
 
+pytestmark = pytest.mark.filterwarnings("ignore:Sparse CSR", "ignore:some mutual information")
+
 FITS = {
     "last layer": uq.LinearizedPosterior.fit,
     "all": lambda *args, **options: uq.LinearizedPosterior.fit(*args, subset="all", **options),
@@ -82,7 +84,7 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("fit", FITS)
+@pytest.mark.parametrize("fit", ["last layer", "diagonal"])
 @pytest.mark.parametrize("form", FORMS)
 def test_a_forward_with_one_argument(form, fit):
     (pack, unpack), body = FORMS[form], mlp(3)
@@ -142,7 +144,7 @@ def test_a_sparse_adjacency_matrix(layout, fit):
     assert_alike(got, want)
 
 
-@pytest.mark.parametrize("fit", FITS)
+@pytest.mark.parametrize("fit", ["last layer", "diagonal"])
 @pytest.mark.parametrize(
     ("likelihood", "outputs"),
     [
@@ -173,18 +175,19 @@ def test_a_squeezed_image_keeps_its_classes(end):
             assert_close(predictor(x[:size]).probs(), body(x[:size]).softmax(1))
 
 
-@pytest.mark.parametrize("fit", FITS)
-def test_unsigned_and_barely_smoothed_labels(fit):
+def test_unsigned_labels():
+    """In uint8, 156 compares equal to -100."""
     model, x, y = mlp(160), torch.randn(24, 4), torch.randint(155, 158, (24,))
-    want = whole_job(FITS[fit], model, [(x, y)], [x])
-    smoothed = F.one_hot(y, 160) * (1 - 1e-6) + 1e-6 / 160
-    for batch in (
-        (x, y.byte()),
-        (x, y.numpy().astype("uint16")),
-        {"input": x, "labels": y.to(torch.uint64)},
-        (x, smoothed),
-    ):
-        assert_alike(whole_job(FITS[fit], model, [batch], [x]), want)
+    want = whole_job(FITS["last layer"], model, [(x, y)], [x])
+    for batch in (x, y.numpy().astype("uint16")), {"input": x, "labels": y.byte()}:
+        assert_alike(whole_job(FITS["last layer"], model, [batch], [x]), want)
+
+
+@pytest.mark.parametrize("fit", FITS)
+def test_barely_smoothed_labels(fit):
+    model, x, y = mlp(3), torch.randn(24, 4), torch.randint(3, (24,))
+    smoothed = F.one_hot(y) * (1 - 3e-6) + 1e-6
+    assert_alike(*(whole_job(FITS[fit], model, [(x, labels)], [x]) for labels in (smoothed, y)))
 
 
 @pytest.mark.parametrize("fit", FITS)

@@ -63,15 +63,12 @@ class Batch(NamedTuple):
         """A hash of each example's own values, which does not depend on its batch, its turn or its rank."""
         keys = [seed % 2**32] * examples
         for x in _values(self):
-            is_by_example = x.shape[:1] == (len(keys),)
-            rows: Any = _bytes(x.float() if x.is_floating_point() else x).reshape(
-                len(keys) if is_by_example else 1, -1
-            )
-            if (
-                not is_by_example
-            ):  # A tensor that is laid out otherwise cannot tell the examples apart, so their places do.
-                whole = zlib.crc32(rows)
-                rows = [b"%d %d" % (whole, place) for place in range(len(keys))]
+            flat = _bytes(x.float() if x.is_floating_point() else x)
+            if x.shape[:1] == (examples,):
+                rows: Any = flat.reshape(examples, -1)
+            else:  # Such a tensor cannot tell the examples apart, so their places do.
+                whole = zlib.crc32(flat)
+                rows = [b"%d %d" % (whole, place) for place in range(examples)]
             keys = list(map(zlib.crc32, rows, keys))
         return keys
 
@@ -192,18 +189,21 @@ class Data:
             if len(item) not in (1, 2):
                 raise ValueError(f"loader must yield (inputs, targets) pairs, got {len(item)} items")
             inputs, targets = (*item, None)[:2]
-        args, kwargs = _positional(self._model, inputs), dict[str, Any]()
         if isinstance(inputs, Mapping):
-            kwargs, targets = inputs_and_targets(self._model, _with_signed_labels(inputs), targets)
-            if not takes_whole(self._model, (), kwargs):
-                args = ()
-        elif targets is None:
-            targets = getattr(inputs, "y", None) if not hasattr(inputs, "labels") else inputs.labels
-        names, kwargs = list(kwargs), {} if args else kwargs
+            named, targets = inputs_and_targets(self._model, _with_signed_labels(inputs), targets)
+            args, kwargs = ((inputs,), {}) if takes_whole(self._model, (), named) else ((), named)
+        else:
+            args, kwargs = _positional(self._model, inputs), {}
+            if targets is None:
+                targets = getattr(inputs, "labels", getattr(inputs, "y", None))
         if not self._labelled:
             return Batch(args, kwargs, None)
         if targets is None:
-            got = f"a mapping of {', '.join(map(repr, names))}" if names else "inputs alone"
+            got = (
+                f"a mapping of {', '.join(map(repr, inputs))}"
+                if isinstance(inputs, Mapping)
+                else "inputs alone"
+            )
             raise ValueError(
                 f"loader must yield (inputs, targets) pairs, or mappings with a 'labels' key, got {got}"
             )

@@ -59,6 +59,7 @@ class Step:
         item: which of the tensors that `func` returns it is.
         error: an engine's refusal of this step or of one before it.
         value: the tensor itself, if it is given and not computed: an input, or a constant that is written to.
+        is_mask: whether it is a boolean tensor that was computed, such as `x > 0`.
     """
 
     shape: tuple[int, ...]
@@ -69,6 +70,7 @@ class Step:
     item: int = 0
     error: UnsupportedOpError | None = None
     value: Tensor | None = None
+    is_mask: bool = False
 
     @property
     def is_move(self) -> bool:
@@ -164,13 +166,9 @@ class Tape(TorchFunctionMode):
         tensors = find(Tensor, (args, kwargs))
         name = getattr(func, "__name__", "")
         notes = {id(x): note for x in tensors if (note := self._note(x))}
-        masks = [
-            x for x in tensors if x.dtype is torch.bool and id(x) in notes and not notes[id(x)].step.error
-        ]
-        if (
-            func in _KEEP_VALUES or name == "__setitem__"
-        ):  # A mask that selects decides a shape, so it is fixed.
-            notes = {key: note for key, note in notes.items() if key not in map(id, masks)}
+        if func in _KEEP_VALUES or name == "__setitem__":
+            # A mask that selects elements decides a shape, so it stays as it was.
+            notes = {key: note for key, note in notes.items() if not note.step.is_mask}
         if not notes and func not in _LAYERS:
             result = func(*args, **kwargs)
             if any(map(self._discrete.get, tensors)):  # Such as `table[ids]` or `mask.float()`.
@@ -187,7 +185,8 @@ class Tape(TorchFunctionMode):
             others = [x for x in others if x.dim() or isinstance(x, (Traced, nn.Parameter))]
         taped = [(notes[id(x)], x) for x in tensors if id(x) in notes]
         roots = {note.chain[0].step if note.chain else note.step for note, _ in taped}
-        is_chained = self._keeps_chains and len(roots) == 1 and not (others or masks or func in _LAYERS)
+        is_fixed = not others and func not in _LAYERS and not any(note.step.is_mask for note, _ in taped)
+        is_chained = self._keeps_chains and len(roots) == 1 and is_fixed
         error = next((note.step.error for note, _ in taped if note.step.error), None)
         if error and not is_chained:
             raise error
@@ -212,11 +211,13 @@ class Tape(TorchFunctionMode):
         for item, x in enumerate(results):
             is_new = target or id(x) not in notes
             # Masks are followed for piecewise functions, and indices only so that a refusal is not lost.
-            is_followed = error or x.is_floating_point() or x.dtype is torch.bool
+            dtype = x.dtype
+            is_followed = error or dtype.is_floating_point or dtype is torch.bool
             if not (is_new and is_followed and (taped or is_layer)):
                 continue
             step = self._step(x)
             step.func, step.item, step.error = func, item, error
+            step.is_mask = dtype is torch.bool and not error
             step.arguments = replace(Tensor, lambda x: _step_or(notes, x), (args, kwargs))
             if is_layer:
                 self._note_layer(step)
