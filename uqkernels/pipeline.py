@@ -139,8 +139,9 @@ class Pipeline:
 
     def is_stale(self, model: nn.Module) -> bool | Tensor | None:
         """Whether `model` is another than the calibrated one. Without a calibration it is None."""
-        fingerprint = self.calibration and self.calibration.fingerprint
-        return None if fingerprint is None else self.derived.watch.is_stale(model, fingerprint)
+        if self.calibration is None or self.calibration.fingerprint is None:
+            return None
+        return self.derived.watch.is_stale(model, self.calibration.fingerprint)
 
     def _form(self, prior_precision: float | None) -> Form:
         form = self.posterior.form
