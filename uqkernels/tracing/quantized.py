@@ -67,7 +67,8 @@ def forward(self: nn.Module, x: Tensor) -> Tensor:
 
 def is_quantized(x: Any) -> bool:
     """Whether it is a quantized weight. One can report a floating-point dtype, as torchao's do."""
-    return _is_quantized_type(type(x))
+    cls: type = type(x)
+    return _is_quantized_type(cls)
 
 
 def may_vary(parameter: Tensor) -> bool:
@@ -77,7 +78,7 @@ def may_vary(parameter: Tensor) -> bool:
 
 def is_quantized_layer(module: nn.Module) -> bool:
     own = torch_internals.own_parameters(module).values()
-    return _dequantizer(type(module)) is not None or any(map(is_quantized, own))
+    return _dequantizer(module) is not None or any(map(is_quantized, own))
 
 
 def refuse_quantized(model: nn.Module, name: str) -> None:
@@ -95,7 +96,7 @@ def dequantized(weight: Any) -> Tensor:
     """The matrix, [out, in], by which `F.linear` with this quantized weight multiplies."""
     with torch.no_grad(), without_autocast(weight.device):
         if isinstance(weight, QuantizedWeight):
-            return _dequantizer(type(weight.layer))(weight.layer)
+            return _dequantizer(weight.layer)(weight.layer)
         if _TORCHAO_TENSOR in _names(type(weight)) and type(weight).dequantize is not Tensor.dequantize:
             # SmoothQuant and AWQ scale the input first.
             scale = getattr(weight, "act_pre_scale", None)
@@ -149,6 +150,5 @@ def _is_quantized_type(cls: type) -> bool:
     return cls.__name__ == "NF4Tensor" or not _WEIGHTS.isdisjoint(_names(cls))
 
 
-@functools.lru_cache(1024)
-def _dequantizer(cls: type) -> Any:
-    return next((LAYERS[name] for name in _names(cls) if name in LAYERS), None)
+def _dequantizer(layer: nn.Module) -> Any:
+    return next((LAYERS[name] for name in _names(type(layer)) if name in LAYERS), None)

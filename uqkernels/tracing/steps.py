@@ -161,7 +161,7 @@ def _refusal(jump: Jump, lost: int, models: Sequence[nn.Module], ids: Sequence[i
     bits = [bit for bit in range(lost.bit_length()) if lost >> bit & 1]
     blamed = [names.get(ids[bit], "a parameter") if bit < len(ids) else "an input" for bit in bits]
     listed = ", ".join(blamed[:3]) + (f" and {len(blamed) - 3} more" if len(blamed) > 3 else "")
-    module = jump.module and jump.module()
+    module = None if jump.module is None else jump.module()
     reason = _ROUNDED if jump.is_rounding else _ONLY_THROUGH.format(listed)
     return unsupported(jump.func, reason, models, [] if module is None else [module])
 

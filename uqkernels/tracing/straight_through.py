@@ -105,7 +105,7 @@ def _subtract(dependence: Dependence, a: Any, b: Any) -> Tensor:
         out.note = Residual(a, -1, held)
     else:
         out = _call(dependence, torch.sub, a, b)
-        if detached is a:
+        if detached is not None and detached is a:
             out.note = Surrogate(a, _call(dependence, torch.sub, a, b.read().mean))
     return out
 
