@@ -51,7 +51,9 @@ def measured(model, x, y, subset):
     # A fit's linear model is f + J(θ − θ₀). These targets make it Jθ, whose kernel the theory describes.
     output, (along,) = uq.batched_jvp(model, {name: w.detach()[None] for name, w in weights.items()}, x)
     options = {"subset": subset, "prior_precision": 1, "noise_var": NOISE, "free_energy": "exact"}
-    fit = uq.LinearizedPosterior.fit(model, [(x, y + output - along)], likelihood="regression", **options)
+    fit = uq.LinearizedPosterior.fit(
+        model, [(x, (y + output - along).detach())], likelihood="regression", **options
+    )
     return fit.free_energy.value / len(x)
 
 
