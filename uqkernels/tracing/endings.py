@@ -216,7 +216,9 @@ def _follow_mixtures(last: Step) -> None:
         if not operands or not weights or any(map(_is_learned, weights)):
             continue
         for operand in operands:
-            _follow_mixtures(operand)
+            # Fake weights cannot show that they are learned, so the search would go on through every layer.
+            if operand.func in PRODUCTS or not _fake_constants(step):
+                _follow_mixtures(operand)
         if all(_bounds(probes.extremes(x)) for x in operands):
             step.parents = operands
             if _is_mixture(step):
