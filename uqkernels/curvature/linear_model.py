@@ -33,10 +33,12 @@ class LinearBatch(NamedTuple):
         """Those of Λ^½, so many at a time."""
         return (self.root.columns(first, first + per_sweep) for first in range(0, self.root.rank, per_sweep))
 
-    def random_columns(self, per_sweep: int, count: int, seed: int) -> Iterator[Tensor]:
+    def random_columns(
+        self, likelihood: Likelihood, per_sweep: int, count: int, seed: int
+    ) -> Iterator[Tensor]:
         """Combinations of them by random ±1, which give Λ with less noise than labels or Gaussians do."""
         output = widened(self.jacobian.mean)
-        keys = self.source._replace(targets=self.targets).keys(len(output), seed)
+        keys = self.source._replace(targets=likelihood.hard(self.targets)).keys(len(output), seed)
         generators = [torch.Generator(output.device).manual_seed(key) for key in keys]
         for first in range(0, count, per_sweep):
             bits = output.new_empty(min(per_sweep, count - first), *output.shape)

@@ -36,8 +36,9 @@ def predictors(name, train, validation, steps):
     for label, subset in ("last layer", "last_layer"), ("whole network", "all"):
         loader = models.batches(*train, 1024)
         posterior = uq.LinearizedPosterior.fit(model, loader, subset=subset, solver="direct", **OPTIONS)
-        energy = {"free energy": posterior.free_energy.value}
-        yield f"{label}, no validation", uq.Predictor(model, posterior), energy
+        more = {"free energy": posterior.free_energy.value, "refused": float(posterior.is_overfitted)}
+        posterior.is_overfitted = False  # To score the intervals that are refused, too.
+        yield f"{label}, no validation", uq.Predictor(model, posterior), more
         yield label, uq.Predictor(model, posterior).calibrate(held_out), {}
     members = [model, *(network(decay) for _ in range(MEMBERS - 1))]
     yield f"ensemble of {MEMBERS}", DeepEnsemble(members, **OPTIONS).calibrate(held_out), {}
@@ -79,7 +80,7 @@ def main(argv=None):
     )
     parser.add_argument("--sets", nargs="+", choices=list(WIDTHS), default=list(WIDTHS))
     args = parser.parse_args(argv)
-    keys = ("RMSE", "NLL", "RMSE, std.", "NLL, std.", "95% coverage", "free energy")
+    keys = ("RMSE", "NLL", "RMSE, std.", "NLL, std.", "95% coverage", "refused", "free energy")
     for name in args.sets:
         results = run(name, *read_uci(args.data / f"uci_{name}.npz", args.seeds), args.steps)
         print(report.table([name.title(), *keys], rows_of(results, keys)), end="\n\n", flush=True)

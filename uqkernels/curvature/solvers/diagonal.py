@@ -42,9 +42,8 @@ class DiagonalSolver(Solver):
             left = min(batch.root.rank, most)
             per_sweep = max(fewest, _SMALL_SWEEP // max(batch.jacobian.widest, 1))
             is_exact = left == batch.root.rank
-            for columns in (
-                batch.columns(per_sweep) if is_exact else batch.random_columns(per_sweep, most, seed)
-            ):
+            random = batch.random_columns(self.operator.likelihood, per_sweep, most, seed)
+            for columns in batch.columns(per_sweep) if is_exact else random:
                 left -= len(columns)
                 batch.jacobian.is_last_sweep = not left
                 for name, gradients, _, examples in batch.jacobian.gradients(columns):

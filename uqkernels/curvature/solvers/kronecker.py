@@ -115,7 +115,7 @@ class Factors(Solver):
             if isinstance(batch.jacobian, Head):
                 _add_head(*sums[batch.jacobian.name], batch.jacobian, operator.likelihood, batch)
                 continue
-            random = batch.random_columns(per_sweep, RANDOM_COLUMNS, seed)
+            random = batch.random_columns(operator.likelihood, per_sweep, RANDOM_COLUMNS, seed)
             for columns in batch.columns(per_sweep) if batch.root.rank <= MOST_COLUMNS else random:
                 for name, gradients, _, examples in batch.jacobian.gradients(columns):
                     _add(*sums[name], gradients, examples)
