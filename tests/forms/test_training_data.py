@@ -161,3 +161,19 @@ def test_inputs_beside_features_in_an_object_or_in_a_sparse_tensor():
         Unpacking(*network()).eval(), [(SimpleNamespace(words=x), y)], **OPTIONS
     ).holds_examples
     assert FITS["kronecker"](network(), [(x.to_sparse(), y)], **OPTIONS).holds_examples
+
+
+def test_an_exact_last_layer_of_three_classes_on_few_examples_gives_back_their_features(tmp_path):
+    model, x = (
+        nn.Sequential(nn.Linear(8, 30), nn.Tanh(), nn.Linear(30, 3)).double().eval(),
+        torch.randn(10, 8).double(),
+    )
+    posterior = fit(model, labelled(x), **OPTIONS)
+    root, span = posterior.form.root, posterior.form.span
+    curvature = ((root @ root.T).inverse() - torch.eye(30)).view(3, 10, 3, 10)
+    found = (span @ torch.linalg.eig(curvature[0, :, 1] @ curvature[0, :, 2].inverse())[1].real).T
+    assert torch.cdist(model[:2](x), found[:, :-1] / found[:, -1:]).amin(1).max() < 1e-4
+    assert_refused(model, posterior, tmp_path)
+    assert not fit(model, labelled(x), solver="kronecker", **OPTIONS).holds_examples
+    model[2] = nn.Linear(30, 2).double()
+    assert not fit(model, labelled(x), **OPTIONS).holds_examples

@@ -53,9 +53,8 @@ class Exposure:
 
     def add(self, batch: LinearBatch) -> None:
         head = batch.jacobian if isinstance(batch.jacobian, Head) else None
-        if (
-            head and len(self._matrices) == 1
-        ):  # A linear model: its features are its inputs, however prepared.
+        if head and len(self._matrices) == 1:
+            # A linear model: its features are its inputs, however they were prepared.
             self._add_rows(0, head.features.flatten(0, 1))
             return
         for place, x in enumerate(x for x in tensors_of(batch.source[:2]) if x.dim() and x.numel()):
@@ -83,12 +82,9 @@ class Exposure:
             if rows.layout == torch.strided:
                 some = rows[part]
             else:
-                some = rows.to_sparse_coo().index_select(0, torch.arange(len(rows), device=rows.device)[part])
-            _merge(
-                self._columns,
-                (place, rows.shape[-1]),
-                _Columns(some.detach().to_dense().flatten(0, -2).float()),
-            )
+                places = torch.arange(len(rows), device=rows.device)[part]
+                some = rows.to_sparse_coo().index_select(0, places).to_dense().flatten(0, -2)
+            _merge(self._columns, (place, rows.shape[-1]), _Columns(some.detach().float()))
 
     def _width_read(self, x: Tensor) -> int | None:
         """The width of the rows in which an uncertain linear layer reads this input, if one may."""
@@ -127,12 +123,7 @@ class Exposure:
 
 def _is_among(x: Tensor, features: Tensor) -> bool:
     """Whether a head's features, [B, 1, D], hold these inputs as they are, as in a wide and deep model."""
-    if (
-        x.layout != torch.strided
-        or x.dim() != 2
-        or features.shape[:2] != (len(x), 1)
-        or x.shape[1] > features.shape[2]
-    ):
+    if x.layout != torch.strided or x.dim() != 2 or features.shape[:2] != (len(x), 1):
         return False
     features, x = features[:, 0], x.to(features)
     # The column with the largest values shows the few offsets that are worth comparing.

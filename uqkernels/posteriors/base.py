@@ -84,11 +84,10 @@ def packed(posterior: Posterior, include_data: bool) -> dict[str, Any]:
             "that reads sparse inputs, rare ids, or no more examples than features. Fit a subset without "
             "that layer, such as the last layer of a deeper network, or pass include_data=True."
         )
-    if posterior.form.holds_examples and not include_data:
+    if posterior.holds_examples and not include_data:
         raise ValueError(
-            "this posterior was solved in data space, so anyone with its file could read the training "
-            'examples. Fit with solver="kronecker", "cg" or "sgd", which keep only sums over them, or pass '
-            "include_data=True."
+            "this posterior was solved exactly on few examples, so anyone with its file could read them, or "
+            'their features. Fit with solver="kronecker", "cg" or "sgd", or pass include_data=True.'
         )
     fitted = {"likelihood": posterior.likelihood, "noise_var": posterior.noise_var}
     contents = posterior._pack()

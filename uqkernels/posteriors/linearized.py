@@ -22,7 +22,7 @@ from uqkernels.forms.kernel import Kernel
 from uqkernels.forms.kronecker import Kronecker
 from uqkernels.jacobians.subsets import Subset
 from uqkernels.jacobians.subspace import Subspace
-from uqkernels.likelihoods import likelihood_named
+from uqkernels.likelihoods import Classification, likelihood_named
 from uqkernels.posteriors.base import Origin, Posterior
 from uqkernels.posteriors.fingerprint import weights_fingerprint
 from uqkernels.tracing.call import Output
@@ -88,6 +88,7 @@ class LinearizedPosterior(Posterior):
             num_samples: the draws that an iterative solver stores. The others store the covariance.
             prior_precision: λ. With None, that of the least free energy, raised until it does no harm.
             noise_var: for regression, a number or one for each output. With None, each output's is chosen.
+                If the model overfits, what rests on a chosen noise raises until `calibrate`.
             solver: one of these, or "auto" for the most exact that is quick and fits the memory.
 
                 - "direct": exact, in parameter space or data space, whichever is smaller.
@@ -149,6 +150,16 @@ class LinearizedPosterior(Posterior):
     def names(self) -> tuple[str, ...]:
         """Those of the uncertain parameters."""
         return tuple(self.form.subspace.shapes)
+
+    @property
+    def holds_examples(self) -> bool:
+        if isinstance(self.form, Dense) and self.form.span is not None:
+            # Each pair of outputs has its own Σ w φφᵀ. With so few examples, two such sums determine their
+            # features φ. A softmax over two classes has only one.
+            ((outputs, _),) = self.form.subspace.blocks.values()
+            if outputs > (2 if self.likelihood == Classification.name else 1):
+                return True
+        return super().holds_examples
 
     def sample(self, num_samples: int | None = None, *, seed: int = 0) -> dict[str, Tensor]:
         """Draws of the parameters' deviations from the model's own, [S, *shape] by name.
