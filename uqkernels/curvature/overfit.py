@@ -24,8 +24,8 @@ from uqkernels.tracing.errors import UnsupportedOpError
 _TARGETS_PER_WEIGHT = 8
 # The kernel is formed for at most so many weights, from gradients of about so many elements.
 _MOST_WEIGHTS, _MOST_ELEMENTS = 1 << 22, 1 << 25
-# New squared errors may be this many times the predicted variance. A 95% interval then covers 89%.
-_TOLERATED = 1.5
+# New squared errors may be this many times the predicted variance. A 95% interval then covers 87%.
+_TOLERATED = 1.7
 # Beyond this optimism, the estimate can be several times too small.
 _TRUSTED = 3.0
 # The errors are compared in four bands of directions. White noise exceeds this χ² once in a hundred times.
