@@ -173,8 +173,8 @@ int64_t multiply(PackedMatrices packed_left, PackedMatrices packed_right, Epilog
 }
 
 // The sum of S G^2 over one tile, lane by lane. While it has S at hand, it adds to the noise's `weights`.
-UQ_INLINE Floats reduce_first_tile(const float* tile, const StripHead& inputs, Array weight_var, int64_t stride,
-                                   int64_t height, int64_t width, RowWeights& weights) {
+UQ_INLINE Floats reduce_first_tile(const float* tile, const StripHead& inputs, Array weight_var,
+                                   int64_t stride, int64_t height, int64_t width, RowWeights& weights) {
   Floats norms[kAcross], steps[kAcross], sums[kAcross] = {};
   UQ_UNROLLED(int v = 0; v < kAcross; ++v) {
     norms[v] = read<Floats>(inputs.norms, 0, v) * read<Floats>(inputs.norms, 0, v);

@@ -1,7 +1,7 @@
 // The rounding noise of a product, from the scales of its operands, and the test of a row against it.
 //
 // In a sum of terms a_k b_k, rounding moves each a_k by a share of its block's step, and each b_k likewise.
-// The errors have no bias (int8_rotation.h), so they add up as noise, of a size in proportion to
+// After the rotation of int8_rotation.h, the errors add up as noise, of a size in proportion to
 //
 //     spread = step(a) norm(b) + norm(a) step(b).
 //
@@ -131,8 +131,9 @@ UQ_INLINE void test_variances(const float* tile, int64_t height, const char* lef
   for (int64_t r = 0; r < height; ++r) {
     Ints doubts = {};
     UQ_UNROLLED(int v = 0; v < kAcross; ++v) {
-      const Floats spread = a.steps[r] * read<Floats>(b.norms, 0, v) + a.norms[r] * read<Floats>(b.steps, 0, v);
-      doubts |= kNoiseOfVariances * read<Floats>(tile, r * kStrip, v) < __builtin_sqrtf(kNoiseVariance) * spread;
+      const Floats norms = read<Floats>(b.norms, 0, v), steps = read<Floats>(b.steps, 0, v);
+      const Floats noise = __builtin_sqrtf(kNoiseVariance) * (a.steps[r] * norms + a.norms[r] * steps);
+      doubts |= noise > kNoiseOfVariances * read<Floats>(tile, r * kStrip, v);
     }
     if (total_of(doubts) != 0 && votes.within[r][0] == 0) {
       votes.within[r][0] = is_too_noisy(tile + r * kStrip, r, left, right, depth);

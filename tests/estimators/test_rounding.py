@@ -171,6 +171,14 @@ def test_the_bound_on_hard_inputs(rounded, kind, compress, monkeypatch):
     assert rounded or compress
 
 
+def test_gram_matrices_give_way_where_their_terms_cancel():
+    """They square the ratio of the offset to the signal, which leaves float32 no digit."""
+    model, x, variances = readings(256)
+    posterior, x = uq.DiagonalPosterior(variances).compress(), x[:, :32] + 3000
+    truth = uq.Predictor(copy.deepcopy(model).double(), posterior, "adjoint")(x.double()).var
+    assert ((uq.Predictor(model, posterior, "adjoint")(x).var / truth).sqrt() - 1).abs().max() < 0.03
+
+
 def wide_head():
     """Its top classes hold most of the variance, and its own product is rounded."""
     return nn.Sequential(mlp(512), Step(lambda x: x.mean(1))).eval(), torch.randn(8, 16, 256)

@@ -103,10 +103,7 @@ def convolution(
     *,
     is_mirrored: bool = False,
 ) -> Tensor | None:
-    """A convolution with no bias, whose window may be mirrored. Only a CPU has it.
-
-    It is not for variances: under a Laplace posterior, rounding those moved ResNet-50's sd by up to 20%.
-    """
+    """A convolution with no bias, whose window may be mirrored. Only a CPU has it."""
     dims, backend = weight.dim() - 2, backend_for(images, weight)
     if (
         not backend

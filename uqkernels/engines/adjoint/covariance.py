@@ -107,7 +107,9 @@ def _of_outer(outer: Outer, var: Variance, grams: InputGrams) -> Tensor:
             tokens + (count + 1) / 2
         ):
             runs = parts(examples, count * tokens * (tokens + outputs) + tokens * (tokens + width))
-            return torch.cat([by_grams(outer.of(run), var, grams) for run in runs])
+            found = [cov for run in runs if (cov := by_grams(outer.of(run), var, grams)) is not None]
+            if sum(map(len, found)) == examples:
+                return torch.cat(found)
         var = expanded(var)
     if count == 1 and not var.is_contiguous():
         # G's transpose has the same sum, and its variances lie in rows as they are stored.

@@ -8,10 +8,13 @@ from torch import Tensor
 
 from uqkernels.engines.adjoint.gradients import Outer
 from uqkernels.ops.adjoint import weighted_gram
+from uqkernels.ops.fused import is_observed
 from uqkernels.ops.variances import RankOne
 
 # The kernels' tiles reach about this far over a Gram matrix's diagonal.
 _OVERHANG = 16
+# The share of a variance that may be lost to floating point.
+_LARGEST_ERROR = 1e-3
 
 
 class InputGrams:
@@ -44,16 +47,25 @@ def multiplications(count: int, tokens: int, outputs: int, width: int) -> float:
     return half * width + outputs * (half if count == 1 else count * tokens * (tokens + count))
 
 
-def by_grams(outer: Outer, var: RankOne, grams: InputGrams) -> Tensor:
-    """[B, K, K]."""
+def by_grams(outer: Outer, var: RankOne, grams: InputGrams) -> Tensor | None:
+    """[B, K, K], or None if the terms cancel too far. It loses twice the digits that forming G does."""
     gram = grams(outer.inputs, outer.spans, var.columns)
     if len(outer.grads) == 1:
-        return (weighted_gram(outer.grads[0], var.rows, outer.spans) * gram).sum((1, 2)).view(-1, 1, 1)
-    # Mixing each output's tokens by the inputs' matrix takes K products, where pairs of outputs take K²/2.
-    grads = outer.grads.to(var.rows)
-    mixed = (gram @ grads).mul_(var.rows)
-    cov = mixed.flatten(2).transpose(0, 1) @ grads.flatten(2).permute(1, 2, 0)
-    return (cov + cov.mT) / 2
+        of_grads = weighted_gram(outer.grads[0], var.rows, outer.spans)
+        cov, squares = (of_grads * gram).sum((1, 2)).view(-1, 1, 1), of_grads.diagonal(dim1=1, dim2=2)[None]
+    else:
+        # Mixing each output's tokens by the inputs' matrix takes K products, and pairs of outputs K²/2.
+        grads = outer.grads.to(var.rows)
+        mixed = (gram @ grads).mul_(var.rows)
+        cov = mixed.flatten(2).transpose(0, 1) @ grads.flatten(2).permute(1, 2, 0)
+        cov = (cov + cov.mT) / 2
+        squares = torch.linalg.vector_norm(grads, dim=3).square() * var.rows.max()  # An upper bound.
+    # A GPU's host would have to wait for the answer.
+    if not cov.is_cpu or is_observed((cov,)):
+        return cov
+    error = torch.finfo(cov.dtype).eps * (squares * gram.diagonal(dim1=1, dim2=2)).sum(2)
+    variances = cov.diagonal(dim1=1, dim2=2).T
+    return None if (error > _LARGEST_ERROR * variances).any() else cov
 
 
 def _place(x: Tensor) -> tuple:
