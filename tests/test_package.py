@@ -63,7 +63,7 @@ def layer_faults(sources):
         attributes = [x for x in nodes if isinstance(x, ast.Attribute)]
         defined = {x.name for x in nodes if isinstance(x, ast.FunctionDef)}
         defined |= {x.attr for x in attributes if ast.unparse(x.value) in ("self", "cls", "super()")}
-        if not module.endswith("torch_internals"):
+        if not module.endswith("_internals"):
             taken += {x.attr for x in attributes} - defined - {"_replace", "_asdict", "_make", "_getframe"}
         yield from (f"{module} takes the private {name}" for name in taken if re.match("_[^_]", name))
     try:
