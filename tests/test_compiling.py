@@ -175,12 +175,11 @@ def test_a_parameter_held_by_a_closure_is_never_taken_for_certain(how):
         compiled(predictor)(x) if how == "compile" else torch.export.export(predictor, (x,))
 
 
-@pytest.mark.parametrize("method", ["auto", "tangents", "mc"])
-def test_other_methods_run_uncompiled_and_are_not_exported(method):
+def test_monte_carlo_runs_uncompiled_and_is_not_exported():
     model, x = mlp(), torch.randn(3, 4)
-    predictor = Predictor(model, everywhere(model), method, likelihood="classification")
+    predictor = Predictor(model, everywhere(model), "mc", likelihood="classification")
     assert_same(compiled(predictor, fullgraph=False)(x), predictor(x))
-    with pytest.raises(ValueError, match="cannot be exported"):
+    with pytest.raises(ValueError, match="cannot be one graph"):
         torch.export.export(predictor, (x,))
 
 

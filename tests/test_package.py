@@ -27,7 +27,7 @@ LAYERS = [
     {"curvature"},
     {"posteriors", "prediction"},
     {"estimators"},
-    {"predictor", "pipeline", "calibration", "compiling"},
+    {"predictor", "pipeline", "calibration", "serving"},
     {"baselines", "generation"},
     {"audit", "metrics", "plots", "proofs"},
     {"__init__", "__main__"},

@@ -109,7 +109,7 @@ class Blocks(Covariance):
         return torch.cat(
             [
                 _cholesky(self.table[part])
-                for part in parts(max(len(self.table), 1), self.table.shape[1] ** 2 // 4)
+                for part in parts(torch.sym_max(self.table.shape[0], 1), self.table.shape[1] ** 2 // 4)
             ]
         )
 
@@ -145,7 +145,7 @@ class Factors(Covariance):
     def select(self, rows: Tensor, chosen: Tensor) -> Covariance:
         some = (
             self.loadings[chosen[x]] * self.table[rows[x], None].sqrt()
-            for x in parts(len(rows), self.loadings.numel())
+            for x in parts(rows.shape[0], self.loadings.numel())
         )
         return Blocks(torch.cat([x @ x.mT for x in some]))
 

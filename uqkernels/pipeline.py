@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from uqkernels._core.precision import without_autocast
+from uqkernels._core.torch_internals import without_modes
 from uqkernels.calibration.result import Calibration
 from uqkernels.calibration.watch import Watch
 from uqkernels.engines.linearization import differentiating
@@ -37,7 +38,7 @@ class Derived:
 
     placed: tuple[list[Any], Form] | None = None
     kept: Kept = field(default_factory=Kept)
-    states: list[Any] = field(default_factory=list)  # Those of the model for which a graph was compiled.
+    compiled: dict[int, Any] = field(default_factory=dict)  # What `torch.compile` has made of it.
     watch: Watch = field(default_factory=Watch)
 
     def __reduce__(self) -> tuple:
@@ -65,17 +66,10 @@ class Pipeline:
         """`targets` help to find the classes. After a pass, `call.targets` lays them out."""
         parameters = self.posterior.form.subspace.parameters(model)
         found, likelihood = self.calibration or Calibration(), LIKELIHOODS.get(self.likelihood or "")
-        place, placed = (
-            [found.prior_precision, *((x.device, x.dtype) for x in parameters.values())],
-            self.derived.placed,
-        )
-        if placed is None or placed[0] != place:
-            # Tensors made in inference mode could not serve a later call that wants gradients.
-            with differentiating(), without_autocast(next(iter(parameters.values()), torch.empty(0)).device):
-                placed = self.derived.placed = place, self._form(found.prior_precision).beside(parameters)
+        form = self._placed_form(parameters)
         model = without_own_noise(model, set(map(id, parameters.values())))
         call = Call(model, args, kwargs, self.readout, parameters, targets)
-        if call.inputs and placed[1].independent() is None:
+        if call.inputs and form.independent() is None:
             raise TypeError(
                 "a LinearizedPosterior takes certain inputs, not Moments. A DiagonalPosterior carries both."
             )
@@ -84,13 +78,21 @@ class Pipeline:
         is_softmax = likelihood is not None and likelihood.couples_outputs
         return Request(
             call,
-            placed[1],
+            form,
             likelihood,
             self.derived.kept.for_call(call.all_parameters),
             scales,
             sink if is_softmax else None,
             found.bulk,
         )
+
+    def placed_form(self, model: nn.Module) -> Form:
+        """The posterior's form, with the calibration's prior and on the device of the model's parameters."""
+        return self._placed_form(self.posterior.form.subspace.parameters(model))
+
+    def place(self, model: nn.Module) -> list[Any]:
+        """All that `placed_form` depends on."""
+        return self._place(self.posterior.form.subspace.parameters(model))
 
     def for_call(self, request: Request) -> tuple["Pipeline", Request]:
         """This pipeline with the method that "auto" takes for one call, and the request to give it."""
@@ -117,7 +119,9 @@ class Pipeline:
             None if self.calibration is None or self.estimator.tempers_mean else self.calibration.temperature
         )
 
-    def prediction(self, estimate: Estimate, reading: Reading) -> Prediction:
+    def prediction(
+        self, estimate: Estimate, reading: Reading, is_stale: bool | Tensor | None = None
+    ) -> Prediction:
         """In the model's layout, from an estimate with the classes last."""
         found = self.calibration or Calibration(noise_var=self.posterior.noise_var)
         class_dim = None if reading.class_dim == -1 else reading.class_dim
@@ -134,6 +138,7 @@ class Pipeline:
             temperature=self.temperature,
             class_dim=class_dim,
             objection=reading.objection,
+            is_stale=is_stale,
             is_overfitted=self.posterior.is_overfitted and self.calibration is None,
         )
 
@@ -142,6 +147,20 @@ class Pipeline:
         if self.calibration is None or self.calibration.fingerprint is None:
             return None
         return self.derived.watch.is_stale(model, self.calibration.fingerprint)
+
+    def _place(self, parameters: dict[str, Tensor]) -> list[Any]:
+        prior = self.calibration and self.calibration.prior_precision
+        return [prior, *((x.device, x.dtype) for x in parameters.values())]
+
+    def _placed_form(self, parameters: dict[str, Tensor]) -> Form:
+        place, placed = self._place(parameters), self.derived.placed
+        if placed is None or placed[0] != place:
+            device = next(iter(parameters.values())).device if parameters else torch.device("cpu")
+            # Tensors made in inference mode could not serve a later call that wants gradients, and those made
+            # while export runs would have no values.
+            with without_modes(), differentiating(), without_autocast(device):
+                placed = self.derived.placed = place, self._form(place[0]).beside(parameters)
+        return placed[1]
 
     def _form(self, prior_precision: float | None) -> Form:
         form = self.posterior.form

@@ -138,9 +138,9 @@ class Predictor(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Prediction:
         if torch.compiler.is_compiling():
-            from uqkernels import compiling
+            from uqkernels.serving import compiling
 
-            return compiling.predict(self, self._eagerly, args, kwargs)
+            return compiling.compiled_call(self, self._eagerly, args, kwargs)
         try:
             return self._eagerly(args, kwargs)
         except (TypeError, AttributeError) as error:
@@ -176,6 +176,30 @@ class Predictor(nn.Module):
         data = Data(loader, self.model, repeats=layer_steps > 0, distributed=distributed)
         self.pipeline, self._latest = calibrate(pipeline, self.model, data, layer_steps), None
         return self
+
+    def freeze(
+        self,
+        risk: float | None = None,
+        level: float | None = None,
+        *,
+        tolerance: float | None = None,
+        portable: bool = False,
+    ) -> nn.Module:
+        """A module that answers as this Predictor does now, with a dict of plain tensors, for serving.
+
+        It owns a copy of the model, so later changes never reach it. It compiles with `fullgraph=True`, and
+        exports with any batch and length. For classes and labels its keys are `decision`, `probs`, `entropy`
+        and `mutual_information`, and otherwise `mean` and `var`.
+
+        Args:
+            risk, tolerance: add `abstain`, as `Prediction.abstain` gives it.
+            level: adds `prediction_set`, or for real targets the `low` and `high` ends of `interval`.
+            portable: use only torch's own ops, so that it runs in ONNX Runtime, or as an AOTInductor
+                package, where uqkernels is not installed.
+        """
+        from uqkernels.serving.frozen import FrozenPredictor  # It loads the compiler.
+
+        return FrozenPredictor(self.model, self.pipeline, risk, level, tolerance, portable)
 
     def save(self, path: storage.PathLike, *, include_data: bool = False) -> None:
         """Writes the posterior, the settings and the calibration, but not the model or `output`.
@@ -250,9 +274,8 @@ class Predictor(nn.Module):
         pipeline = self.pipeline
         request = pipeline.request(self.model, *arguments_of(self.model, args, kwargs))
         pipeline, request = pipeline.for_call(request)
-        prediction = pipeline.prediction(pipeline.estimate(request), request.call.reading)
-        # Nothing else holds the prediction yet, and a copy would form its covariance.
-        vars(prediction)["is_stale"] = pipeline.is_stale(self.model)
+        estimate = pipeline.estimate(request)
+        prediction = pipeline.prediction(estimate, request.call.reading, pipeline.is_stale(self.model))
         if pipeline.estimator.name != self._latest:  # Setting an attribute of a module is slow.
             self._latest = pipeline.estimator.name
         return prediction

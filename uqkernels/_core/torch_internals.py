@@ -29,6 +29,8 @@ COMPILED_MODULE = f"{COMPILER}eval_frame.OptimizedModule"
 
 # Torch has one level of forward mode for the whole process, so threads must take turns with it.
 FORWARD_MODE = ForkSafeLock()
+# Tracing patches `nn.Module` for the whole process while it runs.
+_TRACING = ForkSafeLock()
 
 # What public layers and functions call, as a `TorchFunctionMode` sees it.
 WEIGHT_NORM, GROUPED_MM = torch._weight_norm, torch._grouped_mm
@@ -163,6 +165,11 @@ def compile_again_unless(make_check: Callable[[], Callable[[], bool]]) -> None:
     install_guard(GlobalStateSource().make_guard(add))
 
 
+def break_graph(reason: str) -> None:
+    """While the compiler reads a program. If it may not break its graph, it raises with this reason."""
+    torch._dynamo.graph_break(msg=reason)
+
+
 @contextmanager
 def known_as_compiling() -> Iterator[None]:
     """Makes `torch.compiler.is_compiling` true. Torch 2.11 leaves it false while it records a call."""
@@ -208,6 +215,54 @@ def without_modes() -> Iterator[None]:
     finally:
         for mode in reversed(modes):
             torch._C._push_on_torch_function_stack(mode)
+
+
+def trace_graph(
+    func: Callable[..., Any], examples: list[torch.Tensor], dynamic: list[set[int]], decompositions: dict
+) -> tuple[torch.fx.GraphModule, Callable[[list[torch.Tensor]], bool]]:
+    """The graph of `func` on tensors like `examples`, and whether it also serves other tensors' sizes.
+
+    No value is read. The `dynamic` dimensions of each example are symbols, unless their size is 0 or 1.
+    """
+    from torch._dynamo.source import LocalSource, TensorProperty, TensorPropertySource
+    from torch._guards import tracing
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.proxy_tensor import make_fx
+    from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
+
+    symbols, places, sizes = ShapeEnv(duck_shape=False), [], []
+    mode = FakeTensorMode(shape_env=symbols, allow_non_fake_inputs=True)
+
+    def fake(number: int, x: torch.Tensor) -> torch.Tensor:
+        shape: list[Any] = list(map(concrete, x.shape))
+        for dim in (dim for dim in sorted(dynamic[number]) if shape[dim] > 1):
+            source = TensorPropertySource(LocalSource(f"input_{number}"), TensorProperty.SIZE, dim)
+            symbol = symbols.create_symbol(shape[dim], source, DimDynamic.DYNAMIC)
+            shape[dim] = symbols.create_symintnode(symbol, hint=shape[dim], source=source)
+        places.extend((number, dim) for dim in sorted(dynamic[number]))
+        sizes.extend(shape[dim] for dim in sorted(dynamic[number]))
+        with mode:
+            if dynamic[number]:
+                found = torch.empty(shape, dtype=x.dtype, device=x.device)
+            else:
+                found = torch.empty_strided(
+                    shape, list(map(concrete, x.stride())), dtype=x.dtype, device=x.device
+                )
+        return found.requires_grad_(x.requires_grad)
+
+    with _TRACING, without_modes(), tracing(None), known_as_compiling():
+        fakes = [fake(*pair) for pair in enumerate(examples)]
+        with mode:
+            graph = make_fx(func, decompositions)(*fakes)
+        code = compile(
+            symbols.produce_guards_expression(sizes, ignore_static=False) or "True", "guards", "eval"
+        )
+
+    def serves(tensors: list[torch.Tensor]) -> bool:
+        given = {f"t{n}": tensors[number].shape[dim] for n, (number, dim) in enumerate(places)}
+        return bool(eval(code, SYMPY_INTERP, {"L": given}))
+
+    return graph, serves
 
 
 def concrete(size: Any) -> int:
@@ -286,7 +341,7 @@ def register_container(cls: type, name: str, settings: tuple[str, ...] = ()) -> 
     fields = [field.name for field in dataclasses.fields(cls) if field.name not in settings]
 
     def flatten(x: Any) -> tuple[list[tuple[Any, Any]], tuple]:
-        values = {field: value for field in fields if (value := getattr(x, field)) is not None}
+        values = {field: value for field in fields if (value := vars(x)[field]) is not None}
         plain = {field: value for field, value in values.items() if isinstance(value, (int, float, str))}
         held = [field for field in values if field not in plain]
         context = *(getattr(x, setting) for setting in settings), *held, *plain.items()
@@ -323,3 +378,23 @@ def name_for_export(cls: type, name: str) -> None:
     pytree._register_namedtuple(cls, serialized_type_name=name)
     # Its example inputs are pickled with it.
     torch.serialization.add_safe_globals([cls])
+
+
+def flatten(tree: Any, whole: type) -> tuple[list[Any], Any]:
+    """The `leaves`, and a hashable layout from which `unflatten` makes the tree again."""
+    return pytree.tree_flatten(tree, is_leaf=lambda x: isinstance(x, whole))
+
+
+def unflatten(leaves: list[Any], layout: Any) -> Any:
+    return pytree.tree_unflatten(leaves, layout)
+
+
+def as_parameter(tensor: torch.Tensor) -> torch.Tensor:
+    """Makes a tensor without values an instance of `nn.Parameter`, as its constructor would a copy."""
+    tensor._is_param = True  # type: ignore[attr-defined]
+    return tensor
+
+
+def convert(module: torch.nn.Module, func: Callable) -> None:
+    """Applies the conversion that `module.to(...)` would hand to `_apply`."""
+    module._apply(func)

@@ -30,7 +30,7 @@ class Adjoint(Estimator):
     def serves(self, form: Form) -> bool:
         return form.has_covariance
 
-    def compiles(self, form: Form) -> bool:
+    def has_gradients(self, form: Form) -> bool:
         return form.subspace.is_head and form.has_closed_form and self.top_k is None
 
     def for_generation(self, form: Form) -> Estimator:
@@ -46,7 +46,7 @@ class Adjoint(Estimator):
         ).for_generation(form)
 
     def estimate(self, request: Request) -> Estimate:
-        has_graph = self.compiles(request.form) and request.call.wants_grad()
+        has_graph = self.has_gradients(request.form) and request.call.wants_grad()
         with differentiating(), self.rounding(request), torch.set_grad_enabled(has_graph):
             jacobian = jacobian_at(request.form.subspace, request.call, request.recording)
             with torch.set_grad_enabled(has_graph and isinstance(jacobian, Head)):

@@ -105,6 +105,7 @@ class Estimator(ABC):
         has_variance, has_temperature, has_layer_scales: what a calibration fits.
         tempers_mean: whether the temperature divides `mean` itself, and not only the logits of `probs`.
         keeps_mean: whether its mean is the model's ordinary output.
+        is_traceable: whether a graph of its ops gives what a call gives.
     """
 
     name: ClassVar[str]
@@ -113,6 +114,7 @@ class Estimator(ABC):
     tempers_mean: ClassVar[bool] = False
     has_layer_scales: ClassVar[bool] = False
     keeps_mean: ClassVar[bool] = False
+    is_traceable: ClassVar[bool] = True
 
     num_samples: int | None = None
     top_k: int | None = None
@@ -151,8 +153,8 @@ class Estimator(ABC):
     def serves(self, form: Form) -> bool:
         return True
 
-    def compiles(self, form: Form) -> bool:
-        """Whether `estimate` can be recorded as one graph."""
+    def has_gradients(self, form: Form) -> bool:
+        """Whether `estimate` is differentiable in the call's inputs."""
         return False
 
     def for_model(self, model: nn.Module, form: Form) -> "Estimator":

@@ -18,7 +18,7 @@ class MomentPropagation(Estimator):
     def serves(self, form: Form) -> bool:
         return form.independent() is not None
 
-    def compiles(self, form: Form) -> bool:
+    def has_gradients(self, form: Form) -> bool:
         return True
 
     def plain(self, request: Request, mean: Tensor) -> Tensor:

@@ -44,7 +44,7 @@ _TYPED: Any = (Tensor, torch.dtype)
 class MonteCarlo(Estimator):
     """The sample mean and the unbiased variance. One sampled copy of the parameters exists at a time."""
 
-    name = "mc"
+    name, is_traceable = "mc", False
 
     def __post_init__(self) -> None:
         if self.count < 2:

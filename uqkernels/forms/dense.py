@@ -45,7 +45,7 @@ class Dense(Form):
     def covariances(self, jacobian: Jacobian, cotangents: Tensor, priors: Sequence[float] | None) -> Tensor:
         rows = full_rows(self.subspace, jacobian, cotangents, self.root.dtype).transpose(0, 1)
         results = []
-        for part in parts(len(rows), rows[0].numel()):
+        for part in parts(rows.shape[0], rows[0].numel()):
             inside, rest = self._split(rows[part])
             loadings = inside @ (self.root if priors is None else self._eigen[1])
             results.append(

@@ -137,7 +137,7 @@ def _in_bases(
         table = Lookup(_times(lookup.grads.to(var), right), lookup.ids, lookup.rows)
         yield [table, turned(outer)] if outer else [table], examples
     elif (factors := outers(gradients)) is not None:
-        yield from (([turned(x)], len(x.inputs)) for x in factors)
+        yield from (([turned(x)], x.inputs.shape[0]) for x in factors)
     else:
         for grads in whole(gradients, examples):
             yield [Stacked(rotated(grads.to(var).unflatten(-1, var.shape), left, right))], grads.shape[1]

@@ -53,6 +53,6 @@ class _Hosted(Jacobian):
 
 def _on_host(gradient: Any) -> Gradient:
     if not isinstance(gradient, (Split, Stacked, Outer, Lookup, Patches)):
-        return OnDemand(lambda b: gradient.example(b).cpu())
+        return OnDemand(lambda some: gradient.dense(some).cpu())
     tensors: dict[str, Any] = {name: x.cpu() for name, x in vars(gradient).items() if isinstance(x, Tensor)}
     return dataclasses.replace(gradient, **tensors)

@@ -150,7 +150,7 @@ class Head(Jacobian):
 
     def gradients(self, cotangents: Tensor) -> Iterator[Piece]:
         grads = cotangents.reshape(len(cotangents), *self.features.shape[:2], self.shape[0])
-        yield self.name, [Outer(grads, self.features)], 0, len(self.features)
+        yield self.name, [Outer(grads, self.features)], 0, self.features.shape[0]
 
 
 class Network(Jacobian):
@@ -190,7 +190,7 @@ class Network(Jacobian):
     def pull(self, cotangents: Tensor, out: Tensor) -> None:
         sums = self._subspace.by_parameter(out)
         for name, gradients, *_ in self._sweep(cotangents, apart=False):
-            sums[name] += total(gradients, 0)
+            sums[name] += total(gradients)[:, 0]
 
     def gradients(self, cotangents: Tensor) -> Iterator[Piece]:
         if not self._subspace.is_head:

@@ -230,3 +230,4 @@ def _check_level(level: float) -> None:
 
 # So that an exported program can return it.
 torch_internals.register_container(Prediction, "uqkernels.Prediction", ("likelihood", "seed"))
+torch_internals.register_container(FactoredPrediction, "uqkernels.FactoredPrediction", ("likelihood", "seed"))

@@ -54,6 +54,9 @@ class ModelState:
         self._seen[id(x)] = x
         if isinstance(x, _MUTABLE):
             self._containers.append(x)
+        if isinstance(x, dict):  # `==` would take another tensor of one element for the same one.
+            scalars = [key for key, y in x.items() if isinstance(y, Tensor) and y.numel() <= 1]
+            self._readers += [functools.partial(lambda key: id(x.get(key)), key) for key in scalars]
         for part, part_depth in self._parts(x, depth):
             self._visit(part, part_depth)
 

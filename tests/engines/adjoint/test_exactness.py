@@ -85,7 +85,7 @@ def test_separable_models_take_one_sweep(name, monkeypatch):
     posterior = DiagonalPosterior(
         {key: x for key, x in weights.items() if "position" not in key and "wpe" not in key}
     )
-    monkeypatch.setattr(graph, "_only", lambda *_: pytest.fail("the sweep went on one example at a time"))
+    monkeypatch.setattr(graph, "_finish", lambda *_: pytest.fail("the sweep went on one example at a time"))
     assert predict(case, posterior).var.all()
 
 

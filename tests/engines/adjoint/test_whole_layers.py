@@ -116,7 +116,7 @@ def test_the_mean_is_the_models_own_and_no_step_is_taken_apart(name, monkeypatch
     case = in_float32(prepared(CASES[name]))
     x = case.kwargs["input"]
     monkeypatch.setattr(recurrent, "_scan", lambda *_: pytest.fail("the LSTM was recorded time by time"))
-    monkeypatch.setattr(graph, "_only", lambda *_: pytest.fail("the sweep went on one example at a time"))
+    monkeypatch.setattr(graph, "_finish", lambda *_: pytest.fail("the sweep went on one example at a time"))
     variances = {key: var for key, var in everywhere(case.model).variances.items() if key != "start"}
     got = Predictor(case.model, DiagonalPosterior(variances), "adjoint")(Moments(x, torch.rand_like(x)))
     with torch.no_grad():

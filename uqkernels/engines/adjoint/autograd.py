@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from uqkernels._core.sizes import same_shape, surely
 from uqkernels.engines.adjoint.gradients import Split
 from uqkernels.engines.adjoint.graph import Pull, Recorded
 from uqkernels.engines.linearization import Bound, continuous_results, with_values
@@ -48,7 +49,11 @@ def differentiate(func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
         if not out.requires_grad or (out.grad_fn and out.grad_fn.name().endswith("NotImplemented")):
             raise Refusal(NO_DERIVATIVE)
         leading = [_leading(func, args, kwargs, x.shape, out.shape) for x in leaves]
-        is_slope = func in _POINTWISE and not out.is_complex() and all(x.shape == out.shape for x in leaves)
+        is_slope = (
+            func in _POINTWISE
+            and not out.is_complex()
+            and all(same_shape(x.shape, out.shape) for x in leaves)
+        )
         pull = _pull(out, leaves, leading, is_slope, is_foreign(func))
         values.append(Recorded(out.detach(), bound.operands, pull))
     return with_values(result, values)
@@ -66,7 +71,9 @@ def _pull(out: Tensor, leaves: list[Tensor], leading: list[int], is_slope: bool,
             grad = grad.clone() if may_write else grad
             return torch.autograd.grad(out, inputs, grad, retain_graph=True, materialize_grads=True)
 
-        if len(g.grad) == 1:
+        if isinstance(g.count, torch.SymInt):
+            grads = list(torch.vmap(once)(g.grad))
+        elif g.count == 1:
             grads = [x.detach().unsqueeze(0) for x in once(g.grad[0])]
         elif is_slope:
             grads = [g.grad * slope for slope in once(out.new_ones(()).expand_as(out))]
@@ -95,5 +102,7 @@ def _leading(func: Callable, args: tuple, kwargs: dict[str, Any], shape: torch.S
         rank = len(out if func in JOINS else shape)
         if rank and all(isinstance(d, int) for d in dims):
             most = min((d % rank for d in dims), default=0)
-    equal = next((d for d, (a, b) in enumerate(zip(shape, out, strict=False)) if a != b), len(out))
+    equal = next(
+        (d for d, (a, b) in enumerate(zip(shape, out, strict=False)) if not surely(a == b)), len(out)
+    )
     return max(min(most, equal, len(shape)), 0)

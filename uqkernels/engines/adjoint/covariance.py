@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from uqkernels._core.memory import parts
+from uqkernels._core.torch_internals import concrete
 from uqkernels.engines.adjoint.amplification import Amplification
 from uqkernels.engines.adjoint.gradients import Gradient, Lookup, Outer, Patches, Split, factored, stacked
 from uqkernels.engines.adjoint.grams import InputGrams, by_grams, multiplications
@@ -57,12 +58,12 @@ def covariance(
             return found
         case [Patches(are_worth_unfolding=True) as x]:
             # The variances are reordered to suit the patches, unless they are the larger of the two.
-            reorders = isinstance(var, RankOne) or examples * x.tokens > x.shape[0]
+            reorders = isinstance(var, RankOne) or concrete(examples * x.tokens) > x.shape[0]
             var = _channels_last(var) if reorders else as_matrix(var)
             return torch.cat([_of_outer(outer, var, grams) for outer in x.outers(channels_last=reorders)])
         case [Split() as x]:
             weights = x.by_example(expanded(var).flatten(), 0, x.block)
-            return _weighted(x.by_example(x.grad.reshape(len(x.grad), -1), 1, x.block), weights)
+            return _weighted(x.by_example(x.grad.reshape(x.count, -1), 1, x.block), weights)
     weights = expanded(var).flatten()
     return torch.cat([_weighted(grads, weights) for grads in stacked(gradients, examples)])
 

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from uqkernels._core.precision import without_autocast
+from uqkernels._core.sizes import numel
 from uqkernels._core.trees import find
 from uqkernels.engines.adjoint import autograd, lstm, picks, products, views, zeros
 from uqkernels.engines.adjoint.gradients import Gradient, Split, total
@@ -79,7 +80,7 @@ class Recording:
             if (node := waiting.pop()) not in seen and node.parents:
                 seen.add(node)
                 waiting += node.parents
-        return max((node.shape.numel() for node in seen), default=0)
+        return max((numel(node.shape) for node in seen), default=0)
 
     def gradients(
         self, cotangents: Tensor, *, release: bool, apart: bool = True
@@ -92,10 +93,10 @@ class Recording:
         """
         if self._root is None:
             return
-        examples = self.mean.shape[:1].numel() if apart else 1
+        examples = numel(self.mean.shape[:1]) if apart else 1
         cotangents = cotangents.reshape(len(cotangents), *self.mean.shape)
         start = Split(cotangents, examples, self.mean.numel() // examples, is_sparse=True)
-        steps = sweep({self._root: [start]}, examples, release=release)
+        steps = sweep({self._root: [start]}, examples, start.count, release=release)
         while True:
             # Between steps the caller runs, in its own modes.
             with differentiating(), without_autocast(self.mean.device):
@@ -119,5 +120,5 @@ def pull_back(call: Call, cotangents: Tensor, chunk_size: int) -> tuple[Tensor, 
             part = slice(first, first + chunk_size)
             release = part.stop >= count
             for name, gradients, *_ in recording.gradients(cotangents[part], release=release, apart=False):
-                grads[name][part] = total(gradients, 0)
+                grads[name][part] = total(gradients)[:, 0]
     return mean, grads

@@ -4,7 +4,7 @@ An example is an index into the first dimension of the *output*. Nothing is assu
 which of its elements belong to which example is carried backwards from there.
 """
 
-import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -15,6 +15,8 @@ from torch import Tensor
 
 from uqkernels._core.memory import parts
 from uqkernels._core.precision import widened
+from uqkernels._core.sizes import numel, quotient, same_shape
+from uqkernels._core.torch_internals import concrete, is_fake
 from uqkernels.engines.adjoint.transposing import transposed
 
 # Patches pass through up to so many buffers, which should all stay in cache.
@@ -24,8 +26,8 @@ _FAR_SMALLER = 4
 
 
 class Gradient(Protocol):
-    def example(self, b: int) -> Tensor:
-        """The gradients of example `b` alone, [K, *shape]."""
+    def dense(self, some: slice) -> Tensor:
+        """The gradients of each of `some` examples in full, [K, examples, *shape]."""
 
 
 @dataclass(frozen=True)
@@ -46,33 +48,39 @@ class Split:
     @classmethod
     def whole(cls, grad: Tensor, is_sparse: bool = False) -> "Split":
         """Gradients that belong to a single example."""
-        return cls(grad, 1, grad.shape[1:].numel(), is_sparse)
+        return cls(grad, 1, numel(grad.shape[1:]), is_sparse)
 
     @property
     def shape(self) -> torch.Size:
         return self.grad.shape[1:]
 
-    def example(self, b: int) -> Tensor:
+    @property
+    def count(self) -> int:
+        return self.grad.shape[0]
+
+    def dense(self, some: slice) -> Tensor:
         if self.examples == 1:
-            return self.grad
-        blocks = self.grad.reshape(len(self.grad), -1, self.examples, self.block)
-        out = blocks.new_zeros(blocks.shape)
-        out[:, :, b] = blocks[:, :, b]
-        return out.view(self.grad.shape)
+            return self.grad[:, None]
+        numbers = torch.arange(self.examples, device=self.grad.device)
+        return self.masked(numbers == numbers[some, None])
+
+    def masked(self, is_kept: Tensor) -> Tensor:
+        """[K, n, *shape]: for each row of `is_kept`, [n, examples], the gradients of those examples alone."""
+        blocks = self.grad.reshape(self.count, 1, -1, self.examples, self.block)
+        return blocks.where(is_kept[:, None, :, None], 0).reshape(self.count, is_kept.shape[0], *self.shape)
 
     def reshaped(self, shape: Sequence[int]) -> "Split":
-        return replace(self, grad=self.grad.reshape(len(self.grad), *shape))
+        return replace(self, grad=self.grad.reshape(self.count, *shape))
 
     def rows_per_block(self, leading: int) -> int | None:
         """With a row for each index into the `leading` dimensions. None if a row has several owners."""
-        rows, remainder = divmod(self.block, self.shape[leading:].numel())
-        return None if remainder else rows
+        return quotient(self.block, numel(self.shape[leading:]))
 
     def with_rows(self, grad: Tensor, leading: int) -> "Split":
         """Gradients whose rows have the owners of these rows."""
         rows = self.rows_per_block(leading)
         assert rows is not None
-        return replace(self, grad=grad, block=rows * grad.shape[1 + leading :].numel())
+        return replace(self, grad=grad, block=rows * numel(grad.shape[1 + leading :]))
 
     def by_example(self, x: Tensor, dim: int, block: int) -> Tensor:
         """`x` with dimension `dim`, whose owner changes every `block` entries, as [examples, own entries]."""
@@ -81,14 +89,15 @@ class Split:
     def locate(self) -> tuple[int, int] | None:
         """The one dimension whose index decides the owner, and the block along it."""
         for dim, size in enumerate(self.shape):
-            if (run := self.rows_per_block(dim + 1)) and size % (run * self.examples) == 0:
+            run = self.rows_per_block(dim + 1)
+            if run is not None and quotient(size, run * self.examples) is not None:
                 return dim, run
         return None
 
     def summed_to(self, shape: Sequence[int]) -> "Split | Stacked | None":
         """The gradients of a tensor of this shape that was broadcast. No sum crosses examples."""
-        count, padded = len(self.grad), (1,) * (len(self.shape) - len(shape)) + tuple(shape)
-        if padded == self.shape:
+        count, padded = self.count, (1,) * (len(self.shape) - len(shape)) + tuple(shape)
+        if same_shape(padded, self.shape):
             return self.reshaped(shape)
         if self.examples == 1:
             return Split.whole(self.grad.sum_to_size(count, *padded)).reshaped(shape)
@@ -96,7 +105,7 @@ class Split:
             return None
         dim, run = place
         if padded[dim] > 1:
-            block = run * math.prod(padded[dim + 1 :])
+            block = run * numel(padded[dim + 1 :])
             return Split(self.grad.sum_to_size(count, *padded), self.examples, block).reshaped(shape)
         apart = self.by_example(self.grad, 1 + dim, run).movedim(1 + dim, 1)
         return Stacked(apart.sum_to_size(count, self.examples, *padded)).reshaped(shape)
@@ -104,12 +113,14 @@ class Split:
 
 @dataclass(frozen=True)
 class Placed:
-    """A `Split` of this `shape` that is zero but for `grad`, at the place of the view `window`.
+    """A `Split` of this `shape` that is zero but for `grad`, at the place of the view that `take` makes.
 
-    A loop over time takes many slices of one tensor, whose gradients can then share one buffer.
+    `window` is that view of a contiguous tensor without memory. A loop over time takes many slices of one
+    tensor, whose gradients can then share one buffer.
     """
 
     grad: Tensor
+    take: Callable[[Tensor], Tensor]
     window: Tensor
     shape: torch.Size
     examples: int
@@ -118,14 +129,18 @@ class Placed:
     @staticmethod
     def together(slices: Sequence["Placed"]) -> Split:
         first = slices[0]
-        grad = first.grad.new_zeros(len(first.grad), *first.shape)
+        grad = first.grad.new_zeros(first.grad.shape[0], *first.shape)
         for x in slices:
-            strides = first.shape.numel(), *x.window.stride()
-            grad.as_strided(x.grad.shape, strides, x.window.storage_offset()).add_(x.grad)
+            if is_fake(grad):  # This is slower, but other runtimes have no strides.
+                torch.vmap(x.take)(grad).add_(x.grad)
+            else:
+                grad.as_strided(
+                    x.grad.shape, (grad.stride(0), *x.window.stride()), x.window.storage_offset()
+                ).add_(x.grad)
         return Split(grad, first.examples, first.block, is_sparse=True)
 
-    def example(self, b: int) -> Tensor:
-        return self.together([self]).example(b)
+    def dense(self, some: slice) -> Tensor:
+        return self.together([self]).dense(some)
 
 
 @dataclass(frozen=True)
@@ -134,8 +149,8 @@ class Stacked:
 
     grad: Tensor
 
-    def example(self, b: int) -> Tensor:
-        return self.grad[:, b]
+    def dense(self, some: slice) -> Tensor:
+        return self.grad[:, some]
 
     def reshaped(self, shape: Sequence[int]) -> "Stacked":
         return Stacked(self.grad.reshape(*self.grad.shape[:2], *shape))
@@ -157,8 +172,8 @@ class Outer:
         spans = None if self.spans is None else self.spans[examples]
         return Outer(self.grads[:, examples], self.inputs[examples], self.transposed, spans)
 
-    def example(self, b: int) -> Tensor:
-        product = widened(self.grads[:, b]).mT @ widened(self.inputs[b])
+    def dense(self, some: slice) -> Tensor:
+        product = widened(self.grads[:, some]).mT @ widened(self.inputs[some])
         return product.mT if self.transposed else product
 
     def rows(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
@@ -175,9 +190,10 @@ class Lookup:
     ids: Tensor
     rows: int
 
-    def example(self, b: int) -> Tensor:
-        grads = widened(self.grads[:, b])
-        return grads.new_zeros(len(grads), self.rows, grads.shape[-1]).index_add_(1, self.ids[b], grads)
+    def dense(self, some: slice) -> Tensor:
+        grads = widened(self.grads[:, some])
+        tables = grads.new_zeros(*grads.shape[:2], self.rows, grads.shape[-1])
+        return tables.scatter_add_(2, self.ids[None, some, :, None].expand_as(grads), grads)
 
     def distinct(self, dtype: torch.dtype) -> Tensor:
         """`grads`, with those of a repeated token summed at one of its positions and zeros at the others."""
@@ -221,13 +237,13 @@ class Patches:
     def outers(self, **layout: bool) -> Iterator[Outer]:
         """The whole batch unfolded, a few examples at a time."""
         count, examples = self.grads.shape[:2]
-        runs = parts(examples, _COPIES * self.tokens * (self.shape[1:].numel() + count * self.shape[0]))
+        runs = parts(examples, _COPIES * self.tokens * (numel(self.shape[1:]) + count * self.shape[0]))
         return (self.unfolded(run, **layout) for run in runs)
 
     @property
     def is_pointwise(self) -> bool:
         """Whether it is a linear layer on the pixels of one image."""
-        return self.shape[2:].numel() == self.groups == self.images.shape[1] == 1 and not any(self.padding)
+        return numel(self.shape[2:]) == self.groups == self.images.shape[1] == 1 and not any(self.padding)
 
     def by_pixel(self) -> Outer:
         """Pointwise gradients with a token for each pixel, as views that keep the images' layout."""
@@ -237,17 +253,26 @@ class Patches:
     @property
     def tokens(self) -> int:
         """The patches of one example."""
-        return self.grads.shape[2:].numel() // self.shape[0]
+        return numel(self.grads.shape[2:]) // self.shape[0]
 
     @property
     def are_worth_unfolding(self) -> bool:
         """False where the gradients in full are far smaller than the patches, and so faster to form."""
-        return self.groups == 1 and self.tokens < _FAR_SMALLER * len(self.grads) * self.shape[0]
+        return (
+            self.groups == 1
+            and concrete(self.tokens) < _FAR_SMALLER * concrete(self.grads.shape[0]) * self.shape[0]
+        )
 
-    def formed(self, examples: slice) -> Tensor:
-        """[K, some examples, *shape], as the gradient of one convolution in which each image is a group."""
-        grads, images = widened(self.grads[:, examples]), widened(self.images[examples])
-        (count, size, each), groups = grads.shape[:3], images.shape[:2].numel() * self.groups
+    def dense(self, some: slice) -> Tensor:
+        """As the gradient of one convolution in which each image is a group."""
+        if is_fake(self.grads):  # A graph's number of groups cannot follow the batch.
+            outer = self.unfolded(some, any_strides=True)
+            grads, patches = (
+                widened(x).unflatten(-1, (self.groups, -1)) for x in (outer.grads, outer.inputs)
+            )
+            return torch.einsum("kbtgo,btgi->kbgoi", grads, patches).reshape(*grads.shape[:2], *self.shape)
+        grads, images = widened(self.grads[:, some]), widened(self.images[some])
+        (count, size, each), groups = grads.shape[:3], numel(images.shape[:2]) * self.groups
         grads = grads.unflatten(3, (self.groups, -1)).movedim(0, 3).reshape(1, -1, *grads.shape[4:])
         images = images.reshape(1, -1, *images.shape[3:])
         blank = images.new_empty(grads.shape[1], *self.shape[1:])
@@ -258,18 +283,15 @@ class Patches:
         grad = grad.reshape(size, each, self.groups, count, -1)
         return (grad.sum(1) if each > 1 else grad[:, 0]).movedim(2, 0).reshape(count, size, *self.shape)
 
-    def example(self, b: int) -> Tensor:
-        return self.formed(slice(b, b + 1))[:, 0]
-
 
 @dataclass(frozen=True)
 class OnDemand:
-    """Gradients that are computed for one example at a time."""
+    """Gradients that are computed for a few examples at a time, as they do not fit any other form."""
 
-    compute: Callable[[int], Tensor]
+    compute: Callable[[slice], Tensor]
 
-    def example(self, b: int) -> Tensor:
-        return self.compute(b)
+    def dense(self, some: slice) -> Tensor:
+        return self.compute(some)
 
 
 def strided(images: Tensor, stride: Sequence[int]) -> Tensor:
@@ -278,9 +300,23 @@ def strided(images: Tensor, stride: Sequence[int]) -> Tensor:
     return images[steps]
 
 
-def total(gradients: Sequence[Gradient], b: int) -> Tensor:
-    """The gradients of example `b`, summed over the uses of a tensor."""
-    return sum((x.example(b) for x in gradients[1:]), gradients[0].example(b))
+def total(gradients: Sequence[Gradient], some: slice = slice(None)) -> Tensor:
+    """[K, some examples, *shape], summed over the uses of a tensor."""
+    return sum((x.dense(some) for x in gradients[1:]), gradients[0].dense(some))
+
+
+def unmerged(gradient: Gradient, count: int) -> Gradient:
+    """From the `count` · n gradients of a single example, `count` gradients of each of n examples."""
+
+    def split(grads: Tensor) -> Tensor:
+        return grads[:, 0].unflatten(0, (count, -1))
+
+    if not isinstance(gradient, (Outer, Lookup, Patches)):
+        return Stacked(split(total([gradient])))
+    grads = split(gradient.grads)
+    shared = {name: x for name, x in vars(gradient).items() if isinstance(x, Tensor) and name != "grads"}
+    repeated: Any = {name: x.expand(grads.shape[1], *x.shape[1:]) for name, x in shared.items()}
+    return replace(gradient, grads=grads, **repeated)
 
 
 def factored(gradients: Sequence[Gradient]) -> tuple[Outer | None, Lookup | None]:
@@ -307,10 +343,10 @@ def stacked(gradients: Sequence[Gradient], examples: int) -> Iterator[Tensor]:
     if len(stacks := [x.grad for x in gradients if isinstance(x, Stacked)]) == len(gradients):
         yield sum(stacks[1:], stacks[0])
     elif len(gradients) == 1 and isinstance(x := gradients[0], Patches):
-        size = x.grads[:, 0].numel() + len(x.grads) * x.grads.shape[2] * x.shape.numel()
-        yield from map(x.formed, parts(examples, size))
+        size = x.grads[:, 0].numel() + x.grads.shape[0] * x.grads.shape[2] * numel(x.shape)
+        yield from map(x.dense, parts(examples, size))
     else:
-        yield from (total(gradients, b).unsqueeze(1) for b in range(examples))
+        yield from (total(gradients, some) for some in parts(examples, sys.maxsize))
 
 
 def _joined(tensors: list[Tensor], dim: int) -> Tensor:
@@ -332,6 +368,6 @@ def whole(gradients: Sequence[Gradient], examples: int) -> Iterator[Tensor]:
         yield from (x.reshape(*x.shape[:2], -1) for x in stacked(gradients, examples))
         return
     for x in factors:
-        for part in parts(len(x.inputs), len(x.grads) * x.grads.shape[-1] * x.inputs.shape[-1]):
+        for part in parts(x.inputs.shape[0], x.grads.shape[0] * x.grads.shape[-1] * x.inputs.shape[-1]):
             spelled = "kbto,bti->kbio" if x.transposed else "kbto,bti->kboi"
             yield torch.einsum(spelled, widened(x.grads[:, part]), widened(x.inputs[part])).flatten(2)

@@ -2,7 +2,7 @@
 
 Autograd would add up the gradients of all examples wherever they share a tensor. This sweep instead takes
 the whole batch at once for as long as each element has one owner. What remains, such as a position embedding
-or a step that really mixes examples, it finishes one example at a time.
+or a step that really mixes examples, it finishes with each example's gradient as a cotangent of its own.
 """
 
 import functools
@@ -14,8 +14,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from uqkernels._core import torch_internals
-from uqkernels.engines.adjoint.gradients import Gradient, OnDemand, Split, total
-from uqkernels.engines.adjoint.routing import Owned, Routed, groups_of, owners_of_sum, placed, probed
+from uqkernels._core.memory import parts
+from uqkernels._core.sizes import numel
+from uqkernels.engines.adjoint.gradients import Gradient, Split, total, unmerged
+from uqkernels.engines.adjoint.routing import Owned, Routed, assumed, groups_of, owners_of_sum, placed, probed
 from uqkernels.tracing.errors import UnsupportedOpError
 from uqkernels.tracing.trace import Value
 
@@ -81,8 +83,10 @@ class Finished(NamedTuple):
     examples: int
 
 
-def sweep(pending: dict[Node, list[Gradient]], examples: int, *, release: bool) -> Iterator[Finished]:
-    """Takes `pending` gradients back to the leaves. With `release`, nodes are emptied on the way."""
+def sweep(
+    pending: dict[Node, list[Gradient]], examples: int, count: int, *, release: bool
+) -> Iterator[Finished]:
+    """Takes `count` gradients back from the `pending` nodes. With `release`, nodes are emptied on the way."""
     queue = [(-node.time, node) for node in pending]
     heapq.heapify(queue)
     waiting: set[Node] = set()
@@ -107,21 +111,34 @@ def sweep(pending: dict[Node, list[Gradient]], examples: int, *, release: bool) 
 
     while queue:
         node = heapq.heappop(queue)[1]
-        if node.shape.numel() == 0:
+        if numel(node.shape) == 0:
             del pending[node]
         elif node.parents or node in waiting:
             step(node, placed(pending.pop(node)))
         else:
             yield Finished(node, placed(pending.pop(node)), 0, examples)
 
-    for b in range(examples if postponed else 0):
-        own: dict[Node, list[Gradient]] = {node: [_only(x, b)] for node, x in postponed.items() if x}
-        for finished in sweep(own, 1, release=False):
-            yield finished._replace(first=b)
+    if postponed:
+        yield from _finish(
+            postponed,
+            examples,
+            count,
+            max(torch_internals.concrete(numel(x.shape)) for x in (*postponed, *waiting)),
+        )
 
 
-def _only(gradients: list[Gradient], b: int) -> Gradient:
-    return OnDemand(lambda _: total(gradients, b))
+def _finish(
+    postponed: dict[Node, list[Gradient]], examples: int, count: int, size: int
+) -> Iterator[Finished]:
+    """Takes each example's `count` gradients back as so many more cotangents of a single example."""
+    for some in parts(examples, count * size):
+        dense = {node: total(gradients, some) for node, gradients in postponed.items() if gradients}
+        merged: dict[Node, list[Gradient]] = {
+            node: [Split.whole(x.flatten(0, 1))] for node, x in dense.items()
+        }
+        covered = next(iter(dense.values())).shape[1]
+        for leaf, gradients, *_ in sweep(merged, 1, count * covered, release=False):
+            yield Finished(leaf, [unmerged(x, count) for x in gradients], some.start or 0, covered)
 
 
 def _merged(gradients: list[Gradient], node: Node, examples: int) -> Owned | None:
@@ -137,7 +154,7 @@ def _merged(gradients: list[Gradient], node: Node, examples: int) -> Owned | Non
     with_owners: Any = Split.whole
     if examples > 1 and not (with_owners := all_owned and owners_of_sum(owned, examples)):
         return None
-    grads = [groups_of(x).grad if isinstance(x, Owned) else x.example(0) for x in gradients]
+    grads = [groups_of(x).grad if isinstance(x, Owned) else total([x])[:, 0] for x in gradients]
     grad, *others = (x.to(node.device, node.dtype) for x in grads)
     # The first sum is a tensor of our own, which can take the rest in place.
     grad = functools.reduce(Tensor.add_, others[1:], grad + others[0]) if others else grad
@@ -150,5 +167,10 @@ def _pulled(node: Node, g: Owned) -> list[Gradient]:
     if isinstance(g, Routed):
         pulled = list(map(g.regrouped, pulled))
     unknown = [i for i, gradient in enumerate(pulled) if gradient is None]
-    found = probed(node.pull, g, unknown) if unknown else {}
+    found: dict[int, Gradient] = {}
+    if unknown and isinstance(g, Split) and torch_internals.is_fake(g.grad):
+        name = getattr(getattr(node.step, "func", node.step), "__name__", "a step")
+        found = assumed(node.pull, g, {i: node.parents[i].shape for i in unknown}, name)
+    elif unknown:
+        found = probed(node.pull, g, unknown)
     return [found[i] if gradient is None else gradient for i, gradient in enumerate(pulled)]

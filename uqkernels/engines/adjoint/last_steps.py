@@ -14,7 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from uqkernels.engines.adjoint.gradients import Split
+from uqkernels._core.sizes import surely
+from uqkernels._core.torch_internals import is_fake, require_later
+from uqkernels.engines.adjoint.gradients import Split, total
 from uqkernels.engines.adjoint.graph import Node, Recorded
 from uqkernels.tracing.shapes import JOINS, Move
 from uqkernels.tracing.tables import CASTS, spellings
@@ -162,7 +164,7 @@ def _times_slope(node: Node, operand: int, slopes: Tensor | None) -> Tensor:
     slopes = torch.ones(node.shape, dtype=node.dtype, device=node.device) if slopes is None else slopes
     gradient = node.pull(Split.whole(slopes.to(node.dtype)[None]))[operand]
     assert gradient is not None
-    return gradient.example(0)[0]
+    return total([gradient])[0, 0]
 
 
 @functools.cache
@@ -206,8 +208,21 @@ def _places(path: _Path, class_dim: int) -> tuple[Tensor, Tensor | None] | None:
     for move in path.moves:
         rows, columns = move(rows), move(columns)
     rows, columns = rows.flatten(1), columns.flatten(1)
+    is_all = surely(columns.shape[1] == path.source.shape[class_dim])
+    # Views keep the strides of zero with which the numbers were repeated, and so show the order.
+    is_repeated = (surely(columns.shape[0] == 1) or surely(columns.stride(0) == 0)) and surely(
+        rows.stride(1) == 0
+    )
+    if is_repeated and surely(columns.stride(1) == 1) and is_all:
+        return rows[:, 0], None
+    if is_repeated:
+        return rows[:, 0], columns[0]
     is_regular = ((rows == rows[:, :1]) & (columns == columns[:1])).all()
+    if is_fake(is_regular):
+        require_later(
+            is_regular, "a graph cannot follow logits that are selected in another way for each example"
+        )
+        return rows[:, 0], columns[0]
     is_in_order = (columns[0] == torch.arange(columns.shape[1], device=columns.device)).all()
     is_regular, is_in_order = torch.stack([is_regular, is_in_order]).tolist()
-    is_whole = is_in_order and columns.shape[1] == path.source.shape[class_dim]
-    return (rows[:, 0], None if is_whole else columns[0]) if is_regular else None
+    return (rows[:, 0], None if is_all and is_in_order else columns[0]) if is_regular else None

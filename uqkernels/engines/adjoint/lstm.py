@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from uqkernels._core.precision import widened
+from uqkernels._core.sizes import numel
 from uqkernels.engines.adjoint.gradients import Gradient, Outer, Split, Stacked
 from uqkernels.engines.adjoint.graph import Pull, Recorded, saved
 from uqkernels.ops.product import Weight
@@ -135,7 +136,7 @@ def _pulled(
 
 def _split(grad: Tensor, examples: int, run: int, dim: int) -> Split:
     return Split(
-        grad, examples, grad.shape[1:].numel() if examples == 1 else run * grad.shape[2 + dim :].numel()
+        grad, examples, numel(grad.shape[1:]) if examples == 1 else run * numel(grad.shape[2 + dim :])
     )
 
 

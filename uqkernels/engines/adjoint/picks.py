@@ -31,7 +31,7 @@ def max_pool2d(input: Recorded, *args: Any, return_indices: bool = False, **opti
     def pull(g: Split) -> Split | None:
         if g.rows_per_block(2) is None:
             return None
-        grad, picked = g.grad.new_zeros(len(g.grad), *shape), g.grad.flatten(3)
+        grad, picked = g.grad.new_zeros(g.count, *shape), g.grad.flatten(3)
         grad.flatten(3).scatter_add_(3, places.flatten(2).expand_as(picked), picked)
         return g.with_rows(grad, 2)
 

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from uqkernels._core.precision import widened
+from uqkernels._core.sizes import numel
 from uqkernels.engines.adjoint.amplification import mark_exact
 from uqkernels.engines.adjoint.gradients import Gradient, Lookup, Outer, Patches, Split, strided
 from uqkernels.engines.adjoint.graph import Recorded, record, saved
@@ -48,7 +49,7 @@ def _times_matrix(mean: Tensor, input: Any, weight: Any, bias: Any, transposed: 
     def pull(g: Split) -> list[Gradient | None]:
         if (block := g.rows_per_block(leading)) is None:
             return [None] * sum(wanted)
-        count, rows = len(g.grad), shape[:-1].numel()
+        count, rows = g.count, numel(shape[:-1])
         grads = g.grad.reshape(count, rows, -1)
         # A lone token tells nothing about the tokens before it, so the hint passes on.
         is_live = live_rows(grads) if g.is_sparse and rows > g.examples else None
@@ -80,7 +81,7 @@ def _times_matrix(mean: Tensor, input: Any, weight: Any, bias: Any, transposed: 
 def _redo_heavy_tokens(g: Split, block: int, weight: Weight, out: Tensor) -> None:
     """In `out`, the rounded product of `g`, [K, rows, width]. The rows' example changes every `block`."""
     grads = g.grad.reshape(*out.shape[:2], -1)
-    sizes = torch.linalg.vector_norm(grads, dim=2).view(len(grads), -1, g.examples, block)
+    sizes = torch.linalg.vector_norm(grads, dim=2).view(grads.shape[0], -1, g.examples, block)
     least = _HEAVY_SHARE**0.5 * torch.linalg.vector_norm(sizes, dim=(1, 3), keepdim=True)
     heavy = (sizes > least).flatten(1).nonzero(as_tuple=True)
     if len(heavy[0]):
@@ -150,7 +151,7 @@ def _transpose(
         # Most pixels were not read. Torch takes twice as long to find that their gradients are zero.
         read = torch.Size((image[0], *grads.shape[2:]))
         some = _transpose(grads, weights, read, (1,) * len(stride), padding, dilation, groups)
-        grad = some.new_zeros(len(grads), *image)
+        grad = some.new_zeros(grads.shape[0], *image)
         strided(grad, stride).copy_(some)
         return grad
     rest = [step * (size - 1) - pad for step, size, pad in zip(dilation, window, padding, strict=True)]
@@ -160,7 +161,7 @@ def _transpose(
         if found is not None:
             return found
     # Only its shape is read. `torch.nn.grad` passes an expanded one, which is then filled.
-    blank = grads.new_empty(len(grads), *image)
+    blank = grads.new_empty(grads.shape[0], *image)
     settings = stride, padding, dilation, False, [0] * len(stride), groups, [True, False, False]
     return torch.ops.aten.convolution_backward(grads, blank, weights, None, *settings)[0]
 
@@ -174,7 +175,7 @@ def embedding(input: Any, weight: Recorded, max_norm: float | None = None, **opt
     def pull(g: Split) -> Gradient | None:
         if (block := g.rows_per_block(ids().dim())) is None:
             return None
-        grads = g.grad.reshape(len(g.grad), -1, g.shape[-1])
+        grads = g.grad.reshape(g.count, -1, g.shape[-1])
         return Lookup(g.by_example(grads, 1, block), g.by_example(ids().flatten().long(), 0, block), rows)
 
     return record(F.embedding(input, weight.mean, **options), (weight, pull))

@@ -5,13 +5,15 @@ elements passes through the rules as if it were an example. At a weight, the gro
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from uqkernels._core.sizes import numel, quotient, same_shape
+from uqkernels._core.torch_internals import is_fake, require_later
 from uqkernels.engines.adjoint.gradients import (
     Gradient,
     Lookup,
@@ -21,10 +23,13 @@ from uqkernels.engines.adjoint.gradients import (
     Placed,
     Split,
     Stacked,
+    total,
 )
 
 # The owner of what has no gradient.
 _NOBODY = -1
+# The share of the largest gradient that rounding may move, in the check of `assumed`.
+_MOST_MIXING = 1e-2
 
 
 @dataclass(frozen=True)
@@ -35,8 +40,9 @@ class Routed:
     owners: Tensor
     examples: int
 
-    def example(self, b: int) -> Tensor:
-        return _scaled(self.groups, None, self.owners != b)
+    def dense(self, some: slice) -> Tensor:
+        numbers = torch.arange(self.examples, device=self.owners.device)
+        return self.groups.masked((self.owners == numbers[some, None]).to(self.groups.grad.device))
 
     def regrouped(self, gradient: Gradient | None) -> Gradient | None:
         """What a rule has made of `groups`, by real example. None if that cannot be told."""
@@ -76,10 +82,10 @@ def _owners_of(g: Owned) -> Tensor:
     return g.owners if isinstance(g, Routed) else torch.arange(g.examples, device=g.grad.device)
 
 
-def _scaled(g: Split, weights: Tensor | None, is_left_out: Tensor) -> Tensor:
-    blocks = g.grad.reshape(len(g.grad), -1, g.examples, g.block)
-    blocks = blocks if weights is None else blocks * weights[:, None]
-    return blocks.masked_fill(is_left_out[:, None].to(blocks.device), 0).reshape(g.grad.shape)
+def _scaled(g: Split, weights: Tensor) -> Split:
+    """`g`, with each example's gradients times its weight."""
+    blocks = g.grad.reshape(g.count, -1, g.examples, g.block) * weights[:, None].to(g.grad)
+    return replace(g, grad=blocks.reshape(g.grad.shape))
 
 
 def placed(gradients: list[Gradient]) -> list[Gradient]:
@@ -88,7 +94,7 @@ def placed(gradients: list[Gradient]) -> list[Gradient]:
     whole = []
     for g in gradients:
         if isinstance(x := groups_of(g), Placed):
-            slices.setdefault((x.examples, x.block, id(getattr(g, "owners", None))), []).append(g)
+            slices.setdefault((str(x.examples), str(x.block), id(getattr(g, "owners", None))), []).append(g)
         else:
             whole.append(g)
     for alike in slices.values():
@@ -101,11 +107,13 @@ def owners_of_sum(gradients: Sequence[Owned], examples: int) -> Callable[[Tensor
     """What makes the sum of these, and a hint that it is sparse, a gradient. None if their owners clash."""
     splits: list[Split] = [groups_of(g) for g in gradients]
     groups, block = splits[0].examples, splits[0].block
-    if all((x.examples, x.block) == (groups, block) for x in splits):
+    if all(same_shape((x.examples, x.block), (groups, block)) for x in splits):
         if all(isinstance(g, Split) for g in gradients):
             return lambda grad, is_sparse: Split(grad, groups, block, is_sparse)
         if (owners := _agreed([_owners_of(g) for g in gradients])) is not None:
             return lambda grad, is_sparse: Routed(Split(grad, groups, block, is_sparse), owners, examples)
+    if is_fake(splits[0].grad):
+        return None
 
     def by_element(g: Owned, x: Split) -> Tensor:
         is_reached = x.grad.ne(0).any(0).reshape(-1, x.examples, x.block)
@@ -133,12 +141,12 @@ def _fits(claim: Tensor, owners: Tensor) -> bool:
 def _arranged(grad: Tensor, owners: Tensor, examples: int) -> Owned:
     """From the owner of each element: a regular layout if one fits, or else few groups."""
     shape, numbers = owners.shape, torch.arange(examples, device=owners.device)
-    trailing = [shape[dim + 1 :].numel() for dim in range(len(shape))]
+    trailing = [numel(shape[dim + 1 :]) for dim in range(len(shape))]
     for size, rest in zip(shape, trailing, strict=True):
         for run in {1, size // examples} if size % examples == 0 else ():
             if _fits(owners.reshape(-1, examples, run * rest), numbers[:, None]):
                 return Split(grad, examples, run * rest, is_sparse=True)
-    rows = [(shape.numel() // rest, rest) for rest in (*trailing, 1)]
+    rows = [(numel(shape) // rest, rest) for rest in (*trailing, 1)]
     for groups, block in (*zip(shape, trailing, strict=True), *rows):
         grouped = owners.reshape(-1, groups, block)
         if _fits(grouped, own := grouped.amax((0, 2), keepdim=True)):
@@ -154,16 +162,15 @@ def probed(pull: Callable[[Split], Sequence[Any]], g: Owned, operands: Sequence[
     """
     split, numbers = groups_of(g), _owners_of(g)
 
-    def plain(grad: Tensor, indices: Sequence[int]) -> dict[int, Tensor]:
-        pulled = pull(Split.whole(grad))
-        return {i: pulled[i].example(0) for i in indices}
-
     # Unequal weights keep the gradients of different examples from cancelling.
     weights = 1 + torch.rand(split.examples, generator=torch.Generator().manual_seed(0), device="cpu")
     owners: dict[int, Any] = dict.fromkeys(operands, _NOBODY)
     for bit in itertools.takewhile(lambda _: owners, range((g.examples - 1).bit_length())):
-        halves = (_scaled(split, weights.to(split.grad), (numbers >> bit) & 1 != side) for side in (0, 1))
-        clear, set_ = ({i: x.ne(0).any(0) for i, x in plain(half, list(owners)).items()} for half in halves)
+        sides = (numbers >> bit) & 1 == torch.arange(2, device=numbers.device)[:, None]
+        halves = _scaled(split, weights).masked(sides.to(split.grad.device)).unbind(1)
+        clear, set_ = (
+            {i: x.ne(0).any(0) for i, x in _pull_whole(pull, half, owners).items()} for half in halves
+        )
         for i in clear:
             if (clear[i] & set_[i]).any():
                 del owners[i]
@@ -173,11 +180,60 @@ def probed(pull: Callable[[Split], Sequence[Any]], g: Owned, operands: Sequence[
                     clear[i] | set_[i], known.clamp_min(0) + (set_[i].long() << bit), known
                 )
 
-    def on_demand(i: int) -> Gradient:
-        return OnDemand(lambda b: plain(g.example(b), [i])[i])
-
-    grads = plain(split.grad, list(owners)) if owners else {}
+    grads = _pull_whole(pull, split.grad, owners) if owners else {}
     return {
-        i: _arranged(grads[i], owners[i], g.examples) if i in owners and grads[i].numel() else on_demand(i)
+        i: _arranged(grads[i], owners[i], g.examples)
+        if i in owners and grads[i].numel()
+        else _on_demand(pull, g, i)
         for i in operands
     }
+
+
+def assumed(
+    pull: Callable[[Split], Sequence[Any]], g: Split, shapes: Mapping[int, torch.Size], name: str
+) -> dict[int, Gradient]:
+    """`probed` for a graph, which has no values to probe with. `shapes` has those of the operands.
+
+    An operand's examples are taken to lie in its first dimension that is a multiple of their number. The
+    graph checks that when it runs: scaling each example's cotangent must scale its own gradients alone.
+    """
+    blocks = {
+        i: block for i, shape in shapes.items() if (block := _first_block(shape, g.examples)) is not None
+    }
+    found: dict[int, Gradient] = {i: _on_demand(pull, g, i) for i in shapes if i not in blocks}
+    if not blocks:
+        return found
+    # Powers of two scale without rounding. There are 14 of these, with both signs.
+    numbers = torch.arange(g.examples, device=g.grad.device)
+    weights = 2.0 ** (numbers % 7 - 3) * (1 - 2 * (numbers % 2))
+    plain, scaled = (_pull_whole(pull, x.grad, blocks) for x in (g, _scaled(g, weights)))
+    for i, block in blocks.items():
+        expected = _scaled(Split(plain[i], g.examples, block), weights).grad
+        is_wrong = (scaled[i] - expected).abs().max() > _MOST_MIXING * expected.abs().max()
+        require_later(~is_wrong, f"{name} mixes or reorders the examples, which a graph cannot follow")
+        # Some runtimes drop assertions. There the result is NaN, and not a wrong number.
+        found[i] = Split(plain[i].masked_fill(is_wrong, torch.nan), g.examples, block)
+    return found
+
+
+def _first_block(shape: torch.Size, examples: int) -> int | None:
+    for dim, size in enumerate(shape):
+        if (run := quotient(size, examples)) is not None:
+            return run * numel(shape[dim + 1 :])
+    return None
+
+
+def _pull_whole(
+    pull: Callable[[Split], Sequence[Any]], grad: Tensor, operands: Iterable[int]
+) -> dict[int, Tensor]:
+    """The gradients of these operands, summed over the examples."""
+    pulled = pull(Split.whole(grad))
+    return {i: total([pulled[i]])[:, 0] for i in operands}
+
+
+def _on_demand(pull: Callable[[Split], Sequence[Any]], g: Owned, operand: int) -> Gradient:
+    def compute(some: slice) -> Tensor:
+        dense = g.dense(some)
+        return _pull_whole(pull, dense.flatten(0, 1), [operand])[operand].unflatten(0, dense.shape[:2])
+
+    return OnDemand(compute)

@@ -3,6 +3,8 @@
 import torch.nn.functional as F
 from torch import Tensor
 
+from uqkernels._core.torch_internals import is_fake
+
 
 def transposed(x: Tensor) -> Tensor:
     """`x.mT`, with dense rows.
@@ -11,7 +13,7 @@ def transposed(x: Tensor) -> Tensor:
     is the same permutation, and that it does in vector registers, two to four times as fast.
     """
     rows, columns = x.shape[-2:]
-    if x.stride(-2) == 1 or min(rows, columns) == 1 or not x.numel():
+    if is_fake(x) or x.stride(-2) == 1 or min(rows, columns) == 1 or not x.numel():
         return x.mT.contiguous()
     pixels = x.contiguous().view(-1, 1, 1, rows * columns).permute(0, 3, 1, 2)
     return F.channel_shuffle(pixels, rows).view(*x.shape[:-2], columns, rows)

@@ -2,21 +2,25 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from uqkernels._core.sizes import numel, same_shape, surely
+from uqkernels._core.torch_internals import concrete
 from uqkernels._core.trees import find
 from uqkernels.engines.adjoint.gradients import Placed, Split
 from uqkernels.engines.adjoint.graph import Recorded, record
 from uqkernels.engines.linearization import IDENTITIES
 from uqkernels.tracing.shapes import VIEWS, Move
 from uqkernels.tracing.tables import spellings
+from uqkernels.tracing.trace import piece
 
 _RESHAPES = IDENTITIES | set(spellings("view view_as reshape reshape_as flatten unflatten squeeze unsqueeze"))
 _EXPANSIONS = frozenset(spellings("expand expand_as broadcast_to"))
-_BASIC_INDICES = (int, slice, type(None), type(...))
+_BASIC_INDICES = (int, torch.SymInt, slice, type(None), type(...))
 
 
 def view(move: Move, input: Recorded) -> Any:
@@ -37,31 +41,36 @@ def view(move: Move, input: Recorded) -> Any:
     source = torch.empty(shape, device="meta")
     means, windows = move(input.mean), move(source)
     if not isinstance(means, Tensor):
-        return tuple(record(x, (input, _undo(source, w))) for x, w in zip(means, windows, strict=True))
-    out = record(means, (input, _undo(source, windows)))
-    if len(shape) == 2 and (windows.shape, windows.stride()) == (shape[::-1], source.stride()[::-1]):
+        takes = (partial(piece, move, n) for n in range(len(means)))
+        return tuple(
+            record(x, (input, _undo(shape, *view))) for x, *view in zip(means, takes, windows, strict=True)
+        )
+    out = record(means, (input, _undo(shape, move, windows)))
+    if len(shape) == 2 and same_shape(
+        (*windows.shape, *windows.stride()), (*shape[::-1], *source.stride()[::-1])
+    ):
         out.transposes = input
     return out
 
 
-def _undo(source: Tensor, window: Tensor) -> Callable[[Split], Split | Placed | None]:
-    """The pull of a view that slices and permutes the dimensions of `source`."""
-    size, strides = source.numel(), window.stride()
+def _undo(shape: torch.Size, take: Callable, window: Tensor) -> Callable[[Split], Split | Placed | None]:
+    """The pull of a view that slices and permutes the dimensions of a tensor of this `shape`."""
 
     def pull(g: Split) -> Split | Placed | None:
-        block = size
+        block, strides = numel(shape), window.stride()
         if g.examples > 1:
             if (place := g.locate()) is None:
                 return None
             dim, run = place
-            if (window.shape[dim], strides[dim]) not in zip(source.shape, source.stride(), strict=True):
+            sources = ((size, numel(shape[d + 1 :])) for d, size in enumerate(shape))
+            kept = [x for x in sources if same_shape(x, (window.shape[dim], strides[dim]))]
+            if not kept:
                 return None  # The dimension that holds the examples was sliced.
-            block = run * strides[dim]
-        count = len(g.grad)
-        if window.numel() == size:
-            order = sorted(range(window.dim()), key=lambda d: -strides[d])
-            grad = g.grad.permute(0, *(1 + d for d in order)).reshape(count, *source.shape)
+            block = run * kept[0][1]
+        if surely(numel(window.shape) == numel(shape)):
+            order = sorted(range(window.dim()), key=lambda d: -concrete(strides[d]))
+            grad = g.grad.permute(0, *(1 + d for d in order)).reshape(g.count, *shape)
             return replace(g, grad=grad, block=block)
-        return Placed(g.grad, window, source.shape, g.examples, block)
+        return Placed(g.grad, take, window, shape, g.examples, block)
 
     return pull

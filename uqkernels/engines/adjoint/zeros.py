@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from uqkernels._core.torch_internals import is_fake
 from uqkernels.engines.adjoint.autograd import differentiate
 from uqkernels.engines.adjoint.gradients import Outer, Split
 from uqkernels.engines.adjoint.graph import Recorded, record, saved
@@ -27,7 +28,7 @@ _LEAST_SKIPPED_QUERIES = 1 / 2
 
 def live_rows(grads: Tensor, least_skipped: float = _LEAST_SKIPPED) -> Tensor | None:
     """Which rows of [..., rows, n] are not all zero, or None if too few could be skipped."""
-    if grads.numel() == 0 or not grads.is_cpu:
+    if not grads.is_cpu or is_fake(grads) or grads.numel() == 0:
         return None
     # These two are vectorized, where `any` on floats is not. A NaN counts as live.
     is_live = ((grads.amax(-1) != 0) | (grads.amin(-1) != 0)).flatten(0, -2).any(0)

@@ -101,7 +101,8 @@ class Measurement(NamedTuple):
         is_used = norms[:, :count] > 0
         levels = (self.table.diagonal(dim1=1, dim2=2) / norms[:, :count]).where(is_used, 0)
         margin = levels[:, 0]
-        fitted = [] if lines is None else [_on_line(margin, *line) for line in lines.view(-1, 2).tolist()]
+        numbers = [] if lines is None else lines.tolist()
+        fitted = [_on_line(margin, *line) for line in zip(numbers[::2], numbers[1::2], strict=True)]
 
         bulk = fitted[0] if fitted else margin
         if random and count > ranked:

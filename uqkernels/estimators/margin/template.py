@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from uqkernels._core import torch_internals
 from uqkernels._core.memory import parts, require
 from uqkernels.covariances import Blocks, Covariance, Independent, Sampler, deviation
 
@@ -46,9 +47,12 @@ class TemplateCovariance(Covariance):
     def select(self, rows: Tensor, chosen: Tensor) -> Covariance:
         size, blocks = chosen.shape[1], []
         eye = torch.eye(size, dtype=self.table.dtype, device=chosen.device)
-        for part in parts(max(len(rows), 1), size * (size + self.weight.shape[1])):
+        for part in parts(torch.sym_max(rows.shape[0], 1), size * (size + self.weight.shape[1])):
             some, own = rows[part], chosen[part]
-            weight, images = self.weight[own], self.images[some].take_along_dim(own[:, None], 2)
+            weight, images = (
+                self.weight[own],
+                self.images[some].gather(2, own[:, None].expand(-1, self.images.shape[1], -1)),
+            )
             rest = weight @ weight.mT + self.ridge * eye + self.shift[some, None, None] - images.mT @ images
             cov = images.mT @ self.table[some] @ images + self.bulk[some, None, None] * rest
             for term in (x.select(some, own) for x in self.head):
@@ -97,3 +101,7 @@ class TemplateCovariance(Covariance):
         tables += [x.root() for x in self.head]
         tables += [] if self.slopes is None else [self.slopes]
         return tuple(tables), noise
+
+
+# So that a graph can return it.
+torch_internals.register_container(TemplateCovariance, "uqkernels.TemplateCovariance")

@@ -1,0 +1,1 @@
+"""Predictors as graphs of ops: frozen for serving, compiled and exported."""
