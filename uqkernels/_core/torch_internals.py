@@ -224,6 +224,7 @@ def trace_graph(
 
     No value is read. The `dynamic` dimensions of each example are symbols, unless their size is 0 or 1.
     """
+    from torch._dispatch.python import enable_python_dispatcher
     from torch._dynamo.source import LocalSource, TensorProperty, TensorPropertySource
     from torch._guards import tracing
     from torch._subclasses.fake_tensor import FakeTensorMode
@@ -252,7 +253,7 @@ def trace_graph(
 
     with _TRACING, without_modes(), tracing(None), known_as_compiling():
         fakes = [fake(*pair) for pair in enumerate(examples)]
-        with mode:
+        with mode, enable_python_dispatcher():
             graph = make_fx(func, decompositions)(*fakes)
         code = compile(
             symbols.produce_guards_expression(sizes, ignore_static=False) or "True", "guards", "eval"
