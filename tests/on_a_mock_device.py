@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import uqkernels as uq
 from tests import mock_device
 from tests.engines.zoo import Net
-from tests.generation.models import IDS, MASK, language_model
+from tests.hf.generation.models import IDS, MASK, language_model
 from uqkernels._core import precision
 from uqkernels.ops import signs
 

@@ -16,11 +16,12 @@ import pytest
 import uqkernels as uq
 
 ROOT = Path(__file__).parents[1]
+# A module stands in the layer of the longest name that covers it.
 LAYERS = [
-    {"_core", "moments"},
+    {"_core", "moments", "hf"},
     {"backends"},
     {"ops", "reference"},
-    {"tracing", "likelihoods", "covariances"},
+    {"hf.caches", "tracing", "likelihoods", "covariances"},
     {"engines", "nn"},
     {"jacobians"},
     {"forms"},
@@ -28,7 +29,7 @@ LAYERS = [
     {"posteriors", "prediction"},
     {"estimators"},
     {"predictor", "pipeline", "calibration", "serving"},
-    {"baselines", "generation"},
+    {"baselines", "hf.generation"},
     {"audit", "metrics", "plots", "proofs"},
     {"__init__", "__main__"},
 ]
@@ -52,11 +53,16 @@ def imports(source):
                 yield (whole, "") if whole in SOURCES else (node.module, alias.name)
 
 
+def height(module):
+    heights = {name: i for i, names in enumerate(LAYERS) for name in names}
+    path = f"{module}.__init__.".removeprefix("uqkernels.")
+    return heights[max((name for name in heights if path.startswith(f"{name}.")), key=len)]
+
+
 def layer_faults(sources):
-    height = {name: i for i, names in enumerate(LAYERS) for name in names}
     graph = {module: {other for other, _ in imports(source)} for module, source in sources.items()}
     for module, source in sources.items():
-        own, *others = (height[f"{x}.__init__".split(".")[1]] for x in (module, *graph[module]))
+        own, *others = map(height, (module, *graph[module]))
         yield from [f"{module} imports upward"] * (max(others, default=0) > own)
         taken = [name for _, name in imports(source)]
         nodes = list(ast.walk(ast.parse(source)))
@@ -80,6 +86,7 @@ def test_imports_point_down_with_no_circle_and_no_private_name():
     ("line", "fault"),
     [
         ("from uqkernels.predictor import Predictor", "upward"),
+        ("from uqkernels.hf.generation.score import score", "upward"),
         ("def f():\n    from uqkernels.forms.dense import Dense", "circle"),
         ("from uqkernels.jacobians.terms import _inner", "private _inner"),
         ("x = predictor._settings", "private _settings"),

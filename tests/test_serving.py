@@ -91,7 +91,7 @@ def test_eight_threads_share_a_linearized_posterior(subset, method):
 
 
 def test_eight_threads_generate_from_one_predictor():
-    from tests.generation.models import IDS, language_model
+    from tests.hf.generation.models import IDS, language_model
 
     shared = predictor(language_model(layers=1), "moments")
 

@@ -9,8 +9,8 @@ from uqkernels.curvature.free_energy import Comparison, FreeEnergy
 from uqkernels.curvature.options import ConvergenceWarning
 from uqkernels.engines.batched import batched_jvp, batched_vjp
 from uqkernels.engines.registry import Rule, register_rule
-from uqkernels.generation.generate import Generation, generate
-from uqkernels.generation.score import score
+from uqkernels.hf.generation.generate import Generation, generate
+from uqkernels.hf.generation.score import score
 from uqkernels.moments import Moments
 from uqkernels.ops.activations import (
     gelu_moments,

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from uqkernels._core.labels import IGNORED
 from uqkernels._core.precision import widened
+from uqkernels.hf.labels import IGNORED
 
 Noise = float | Tensor | None
 

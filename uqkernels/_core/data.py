@@ -13,8 +13,8 @@ from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampl
 from tqdm.auto import tqdm
 
 from uqkernels._core.arguments import contents, map_tensors, takes_whole, with_contents
-from uqkernels._core.labels import TARGET_KEYS, NextTokens, inputs_and_targets, keywords_of, without_targets
 from uqkernels._core.precision import has_float64
+from uqkernels.hf.labels import TARGET_KEYS, NextTokens, inputs_and_targets, keywords_of, without_targets
 from uqkernels.moments import Moments
 
 _T = TypeVar("_T")

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from uqkernels._core.trees import find, replace
-from uqkernels.tracing.composites import CORRELATED
 from uqkernels.tracing.errors import Refusal
-from uqkernels.tracing.ragged import RAGGED
-from uqkernels.tracing.tables import getters, spellings
+from uqkernels.tracing.rules.composites import CORRELATED
+from uqkernels.tracing.rules.ragged import RAGGED
+from uqkernels.tracing.rules.tables import getters, spellings
 from uqkernels.tracing.trace import Trace, Value
 
 # These reach the memory of their operand, where its derivatives are not.

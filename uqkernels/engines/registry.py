@@ -17,14 +17,14 @@ from uqkernels.engines.moments.gaussian import REGISTERED, Gaussian
 from uqkernels.engines.moments.lineage import intersect
 from uqkernels.moments import Moments
 from uqkernels.ops.operands import check_moments
-from uqkernels.tracing.composites import COMPOSITES, RANDOM
 from uqkernels.tracing.errors import Refusal
 from uqkernels.tracing.overrides import OVERRIDES
 from uqkernels.tracing.replica import copy_tree
-from uqkernels.tracing.shapes import MOVES
-from uqkernels.tracing.tables import CASTS, METADATA
+from uqkernels.tracing.rules.composites import COMPOSITES, RANDOM
+from uqkernels.tracing.rules.shapes import MOVES
+from uqkernels.tracing.rules.tables import CASTS, METADATA
+from uqkernels.tracing.rules.writes import IN_PLACE
 from uqkernels.tracing.traced import Traced
-from uqkernels.tracing.writes import IN_PLACE
 
 Kind = Literal["moments", "rewrite"]
 

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from uqkernels.tracing.composites import RANDOM
 from uqkernels.tracing.replica import replicate
+from uqkernels.tracing.rules.composites import RANDOM
 
 DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
 _NO_DROPOUT = "model has no dropout with a rate above zero"

@@ -8,8 +8,8 @@ from uqkernels.engines.moments.lineage import checked_once
 from uqkernels.estimators.base import Estimator, Request
 from uqkernels.estimators.monte_carlo import ordinary_pass
 from uqkernels.forms.base import Form
+from uqkernels.hf.caches import Caches
 from uqkernels.prediction.estimate import Estimate
-from uqkernels.tracing.caches import Caches
 
 
 class MomentPropagation(Estimator):

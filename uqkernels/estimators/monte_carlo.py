@@ -21,14 +21,14 @@ from uqkernels.estimators.base import Estimator, Request
 from uqkernels.estimators.dropout import DROPOUTS
 from uqkernels.estimators.sample_moments import sample_moments
 from uqkernels.estimators.tangents import perturbations
+from uqkernels.hf.caches import GivenCaches
 from uqkernels.nn.variational import Variational
 from uqkernels.ops.noise import gaussian_noise
 from uqkernels.prediction.estimate import Estimate, deviations, examples_and_outputs
 from uqkernels.tracing.aliases import Aliases
-from uqkernels.tracing.caches import GivenCaches
 from uqkernels.tracing.call import Call
-from uqkernels.tracing.derivatives import BACKWARD
 from uqkernels.tracing.replica import replicate
+from uqkernels.tracing.rules.derivatives import BACKWARD
 
 # Dropout draws from torch's global generators, so seeded passes must take turns.
 _GENERATORS = ForkSafeLock()

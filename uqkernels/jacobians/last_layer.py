@@ -17,8 +17,6 @@ from uqkernels._core.torch_internals import is_fake, require_later, transform_le
 from uqkernels._core.trees import find
 from uqkernels.tracing.aliases import Aliases
 from uqkernels.tracing.call import Call
-from uqkernels.tracing.composites import COMPOSITES, RANDOM
-from uqkernels.tracing.derivatives import BACKWARD, NO_GRAPH, lacks_graph
 from uqkernels.tracing.errors import (
     Refusal,
     UnsupportedOpError,
@@ -28,10 +26,12 @@ from uqkernels.tracing.errors import (
     unsupported,
 )
 from uqkernels.tracing.quantized import is_quantized
-from uqkernels.tracing.randomness import DRAWS
 from uqkernels.tracing.replica import replicate
-from uqkernels.tracing.shapes import COPIES, VIEWS, bind_move
-from uqkernels.tracing.tables import CASTS, METADATA, getters, spellings
+from uqkernels.tracing.rules.composites import COMPOSITES, RANDOM
+from uqkernels.tracing.rules.derivatives import BACKWARD, NO_GRAPH, lacks_graph
+from uqkernels.tracing.rules.randomness import DRAWS
+from uqkernels.tracing.rules.shapes import COPIES, VIEWS, bind_move
+from uqkernels.tracing.rules.tables import CASTS, METADATA, getters, spellings
 from uqkernels.tracing.tape import PRODUCTS, Notes
 
 _SELECTIONS = VIEWS | COPIES

@@ -22,7 +22,7 @@ from uqkernels.ops.activations import gelu_moments, relu_moments, sigmoid_moment
 from uqkernels.ops.linear import linear_moments
 from uqkernels.ops.reparam import reparam_kl
 from uqkernels.tracing.overrides import OVERRIDES
-from uqkernels.tracing.randomness import gaussian_draw
+from uqkernels.tracing.rules.randomness import gaussian_draw
 
 _ACTIVATIONS: dict[str, tuple[Callable[[Tensor], Tensor], Callable[..., Moments]]] = {
     "relu": (F.relu, relu_moments),

@@ -11,7 +11,7 @@ from uqkernels.engines.moments.engine import MomentsTrace, rules_for
 from uqkernels.engines.moments.gaussian import Gaussian
 from uqkernels.moments import Moments
 from uqkernels.tracing.call import Call, Output, check_model
-from uqkernels.tracing.tables import spellings
+from uqkernels.tracing.rules.tables import spellings
 
 
 class MomentNetwork(nn.Module):

@@ -11,10 +11,10 @@ from uqkernels._core import torch_internals
 from uqkernels._core.arguments import contents, with_contents
 from uqkernels._core.locks import cached_property
 from uqkernels._core.precision import variance_dtype
+from uqkernels.hf.caches import Caches, GivenCaches, is_cache
 from uqkernels.likelihoods import with_classes_last
 from uqkernels.moments import Moments
 from uqkernels.ops.operands import check_moments
-from uqkernels.tracing.caches import Caches, GivenCaches, is_cache
 from uqkernels.tracing.names import find_parameters
 from uqkernels.tracing.quantized import may_vary, refuse_quantized
 from uqkernels.tracing.readout import Output, Reading, Readout

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from uqkernels.tracing.tables import CASTS
+from uqkernels.tracing.rules.tables import CASTS
 from uqkernels.tracing.tape import CONVOLUTIONS, PRODUCTS, Step
 
 

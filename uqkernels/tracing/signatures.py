@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from uqkernels._core.torch_internals import concrete
-from uqkernels.tracing.caches import is_cache, parts_of
+from uqkernels.hf.caches import is_cache, parts_of
 from uqkernels.tracing.tape import value_of
 
 Shapes = Mapping[str, list[int]]

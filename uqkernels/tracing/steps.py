@@ -23,7 +23,7 @@ from uqkernels._core.torch_internals import storage_id
 from uqkernels._core.trees import find
 from uqkernels.tracing.errors import UnsupportedOpError, running_modules, unsupported
 from uqkernels.tracing.names import canonical_parameters
-from uqkernels.tracing.tables import LIKE_ANOTHER, spellings
+from uqkernels.tracing.rules.tables import LIKE_ANOTHER, spellings
 from uqkernels.tracing.tape import PRODUCTS
 from uqkernels.tracing.traced import Traced
 

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from uqkernels._core.trees import find
+from uqkernels.tracing.rules.tables import getters, spellings
 from uqkernels.tracing.steps import Dependence, Jumps, as_choices
-from uqkernels.tracing.tables import getters, spellings
 from uqkernels.tracing.traced import Traced
 
 DETACHES = frozenset(spellings("detach") + getters("data"))

@@ -15,8 +15,8 @@ from torch.overrides import TorchFunctionMode
 from uqkernels._core.torch_internals import concrete, is_fake
 from uqkernels._core.trees import find, replace
 from uqkernels.tracing.errors import UnsupportedOpError
-from uqkernels.tracing.shapes import COPIES, VIEWS
-from uqkernels.tracing.tables import CASTS, METADATA, spellings
+from uqkernels.tracing.rules.shapes import COPIES, VIEWS
+from uqkernels.tracing.rules.tables import CASTS, METADATA, spellings
 from uqkernels.tracing.traced import Traced
 
 _T = TypeVar("_T")

@@ -17,19 +17,20 @@ from torch.overrides import TorchFunctionMode
 from uqkernels._core import torch_internals
 from uqkernels._core.torch_internals import storage_id, transform_level
 from uqkernels._core.trees import find, replace
-from uqkernels.tracing import aliases, derivatives, functions, rms_norm, steps, straight_through
+from uqkernels.tracing import aliases, functions, steps, straight_through
 from uqkernels.tracing.call import Call
-from uqkernels.tracing.composites import COMPOSITES, RANDOM, SPARSE
 from uqkernels.tracing.errors import Refusal, UnsupportedOpError, unsupported
 from uqkernels.tracing.quantized import is_quantized
-from uqkernels.tracing.ragged import RAGGED
-from uqkernels.tracing.randomness import DRAWS, gaussian_draw
 from uqkernels.tracing.replica import replicate
-from uqkernels.tracing.shapes import MAY_COPY, MOVES, VIEWS, Move, bind_move
-from uqkernels.tracing.tables import CASTS, LIKE_ANOTHER, METADATA
+from uqkernels.tracing.rules import derivatives, rms_norm
+from uqkernels.tracing.rules.composites import COMPOSITES, RANDOM, SPARSE
+from uqkernels.tracing.rules.ragged import RAGGED
+from uqkernels.tracing.rules.randomness import DRAWS, gaussian_draw
+from uqkernels.tracing.rules.shapes import MAY_COPY, MOVES, VIEWS, Move, bind_move
+from uqkernels.tracing.rules.tables import CASTS, LIKE_ANOTHER, METADATA
+from uqkernels.tracing.rules.writes import ASSIGNMENTS, IN_PLACE, written
 from uqkernels.tracing.tape import PRODUCTS, value_of
 from uqkernels.tracing.traced import Memory, Traced, Value
-from uqkernels.tracing.writes import ASSIGNMENTS, IN_PLACE, written
 
 _LEFT_OVER = (
     "this uncertain value is left over from another call, as in a cache that the call filled. "

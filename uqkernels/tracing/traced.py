@@ -10,7 +10,7 @@ from torch import Tensor
 from uqkernels._core import torch_internals
 from uqkernels._core.trees import find, replace
 from uqkernels.tracing.errors import Refusal, UnsupportedOpError
-from uqkernels.tracing.writes import written
+from uqkernels.tracing.rules.writes import written
 
 _STALE = (
     "a value was changed in place through a tensor that may share its memory, as the result of reshape may. "

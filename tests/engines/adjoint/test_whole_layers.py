@@ -20,7 +20,7 @@ from uqkernels.engines.adjoint.transposing import transposed
 from uqkernels.moments import Moments
 from uqkernels.posteriors.diagonal import DiagonalPosterior
 from uqkernels.predictor import Predictor
-from uqkernels.tracing import recurrent
+from uqkernels.tracing.rules import recurrent
 
 
 def image(*shape, channels_last=False, **options):

@@ -17,8 +17,8 @@ from uqkernels.engines.adjoint.graph import Pull, Recorded
 from uqkernels.engines.linearization import Bound, continuous_results, with_values
 from uqkernels.tracing.errors import Refusal
 from uqkernels.tracing.functions import NO_DERIVATIVE, is_foreign
-from uqkernels.tracing.shapes import JOINS, Move
-from uqkernels.tracing.tables import spellings
+from uqkernels.tracing.rules.shapes import JOINS, Move
+from uqkernels.tracing.rules.tables import spellings
 
 _POINTWISE = frozenset(
     spellings("relu6 leaky_relu elu selu gelu silu mish softplus tanh sigmoid hardtanh hardswish")

@@ -15,10 +15,10 @@ from uqkernels.engines.adjoint.graph import Node, Recorded, record, sweep
 from uqkernels.engines.adjoint.last_steps import LastSteps, last_steps, note, noting
 from uqkernels.engines.linearization import LinearizedTrace, differentiating
 from uqkernels.tracing.call import Call
-from uqkernels.tracing.composites import norm_then_affine
 from uqkernels.tracing.quantized import dequantized
-from uqkernels.tracing.shapes import Move
-from uqkernels.tracing.tables import CASTS
+from uqkernels.tracing.rules.composites import norm_then_affine
+from uqkernels.tracing.rules.shapes import Move
+from uqkernels.tracing.rules.tables import CASTS
 from uqkernels.tracing.trace import Traced, cast_rule, mean_of
 
 RULES = products.RULES | zeros.RULES | lstm.RULES | picks.RULES

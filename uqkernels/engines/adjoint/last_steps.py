@@ -18,8 +18,8 @@ from uqkernels._core.sizes import surely
 from uqkernels._core.torch_internals import is_fake, require_later
 from uqkernels.engines.adjoint.gradients import Split, total
 from uqkernels.engines.adjoint.graph import Node, Recorded
-from uqkernels.tracing.shapes import JOINS, Move
-from uqkernels.tracing.tables import CASTS, spellings
+from uqkernels.tracing.rules.shapes import JOINS, Move
+from uqkernels.tracing.rules.tables import CASTS, spellings
 from uqkernels.tracing.trace import mean_of
 
 _MATMULS = frozenset(spellings("matmul __matmul__ mm"))

@@ -1,6 +1,6 @@
 """A whole LSTM as one step of the record: six torch calls for each time, whatever the number of cotangents.
 
-Packed sequences and projections are left to the steps of `tracing/recurrent.py`.
+Packed sequences and projections are left to the steps of `tracing/rules/recurrent.py`.
 """
 
 import functools

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from uqkernels.backends.buffers import laid_out
 from uqkernels.engines.adjoint.gradients import Split
 from uqkernels.engines.adjoint.graph import Recorded, record
-from uqkernels.tracing.tables import by_spelling
+from uqkernels.tracing.rules.tables import by_spelling
 
 
 def relu(input: Recorded, inplace: bool = False) -> Recorded:

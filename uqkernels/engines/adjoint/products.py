@@ -17,7 +17,7 @@ from uqkernels.engines.adjoint.graph import Recorded, record, saved
 from uqkernels.engines.adjoint.zeros import live_rows, trimmed
 from uqkernels.ops import rounded
 from uqkernels.ops.product import Weight
-from uqkernels.tracing.tables import by_spelling
+from uqkernels.tracing.rules.tables import by_spelling
 from uqkernels.tracing.trace import mean_of
 
 # Rounding errors average out over an example's tokens, unless one holds most of its gradient, as the last one

@@ -14,8 +14,8 @@ from uqkernels._core.trees import find
 from uqkernels.engines.adjoint.gradients import Placed, Split
 from uqkernels.engines.adjoint.graph import Recorded, record
 from uqkernels.engines.linearization import IDENTITIES
-from uqkernels.tracing.shapes import VIEWS, Move
-from uqkernels.tracing.tables import spellings
+from uqkernels.tracing.rules.shapes import VIEWS, Move
+from uqkernels.tracing.rules.tables import spellings
 from uqkernels.tracing.trace import piece
 
 _RESHAPES = IDENTITIES | set(spellings("view view_as reshape reshape_as flatten unflatten squeeze unsqueeze"))

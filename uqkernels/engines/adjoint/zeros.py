@@ -17,7 +17,7 @@ from uqkernels._core.torch_internals import is_fake
 from uqkernels.engines.adjoint.autograd import differentiate
 from uqkernels.engines.adjoint.gradients import Outer, Split
 from uqkernels.engines.adjoint.graph import Recorded, record, saved
-from uqkernels.tracing.composites import refuse_dropout
+from uqkernels.tracing.rules.composites import refuse_dropout
 from uqkernels.tracing.trace import mean_of
 
 # Finding and gathering rows costs about this share of a product with them.

@@ -16,7 +16,7 @@ from uqkernels.moments import Moments
 from uqkernels.ops import activations, jvp
 from uqkernels.ops.norms import layer_norm_moments, norm_options, rms_norm_moments
 from uqkernels.ops.pooled import pooled_activation, pooled_norm
-from uqkernels.tracing.tables import ACTIVATIONS, by_spelling
+from uqkernels.tracing.rules.tables import ACTIVATIONS, by_spelling
 from uqkernels.tracing.trace import has_tensor, mean_of
 from uqkernels.tracing.traced import Value
 

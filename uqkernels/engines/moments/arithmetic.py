@@ -11,8 +11,8 @@ from uqkernels.engines.moments.factored import Factored
 from uqkernels.engines.moments.gaussian import Gaussian, Operand, lineage_of, squared_mean_of
 from uqkernels.engines.moments.lineage import Lineage, meet, repeats_along
 from uqkernels.tracing.errors import Refusal
-from uqkernels.tracing.randomness import gaussian_draw
-from uqkernels.tracing.tables import CASTS, by_spelling
+from uqkernels.tracing.rules.randomness import gaussian_draw
+from uqkernels.tracing.rules.tables import CASTS, by_spelling
 from uqkernels.tracing.trace import cast_rule, mean_of
 
 Dims = int | tuple[int, ...] | list[int] | None

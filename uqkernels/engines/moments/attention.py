@@ -11,9 +11,9 @@ from uqkernels.engines.moments.gaussian import Gaussian, Operand, var_of
 from uqkernels.engines.moments.lineage import Lineage
 from uqkernels.moments import Moments
 from uqkernels.ops.attention import attention_moments
-from uqkernels.tracing.composites import refuse_dropout
 from uqkernels.tracing.errors import Refusal
-from uqkernels.tracing.tables import by_spelling
+from uqkernels.tracing.rules.composites import refuse_dropout
+from uqkernels.tracing.rules.tables import by_spelling
 from uqkernels.tracing.trace import mean_of
 
 

@@ -23,7 +23,7 @@ from uqkernels.ops.variances import RankOne, Variance
 from uqkernels.tracing.call import Call
 from uqkernels.tracing.errors import Refusal
 from uqkernels.tracing.quantized import dequantized, may_vary
-from uqkernels.tracing.shapes import Move
+from uqkernels.tracing.rules.shapes import Move
 from uqkernels.tracing.trace import Trace, mean_of, piece
 from uqkernels.tracing.traced import Traced
 

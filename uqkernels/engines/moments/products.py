@@ -16,7 +16,7 @@ from uqkernels.engines.moments.weights import Parameter
 from uqkernels.ops.product import Convolution, Weight
 from uqkernels.ops.variances import RankOne, rows_of
 from uqkernels.tracing.errors import Refusal
-from uqkernels.tracing.tables import by_spelling
+from uqkernels.tracing.rules.tables import by_spelling
 from uqkernels.tracing.trace import mean_of
 
 

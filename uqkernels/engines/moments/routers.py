@@ -11,7 +11,7 @@ from uqkernels._core.trees import replace
 from uqkernels.engines.moments import arithmetic
 from uqkernels.engines.moments.attention import Softmax, softmax
 from uqkernels.engines.moments.gaussian import Gaussian
-from uqkernels.tracing.tables import by_spelling
+from uqkernels.tracing.rules.tables import by_spelling
 
 
 class Chosen(Gaussian):

@@ -7,7 +7,7 @@ from uqkernels.engines.moments import lineage
 from uqkernels.engines.moments.gaussian import Gaussian
 from uqkernels.ops.product import Weight
 from uqkernels.ops.variances import RankOne, expanded
-from uqkernels.tracing.shapes import TRANSPOSES, Move
+from uqkernels.tracing.rules.shapes import TRANSPOSES, Move
 
 
 class Parameter(Gaussian):

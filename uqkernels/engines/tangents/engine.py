@@ -26,8 +26,8 @@ from uqkernels.tracing.call import Call
 from uqkernels.tracing.errors import Refusal
 from uqkernels.tracing.functions import NO_DERIVATIVE, Apply, is_foreign
 from uqkernels.tracing.quantized import dequantized
-from uqkernels.tracing.shapes import TRANSPOSES, Move
-from uqkernels.tracing.tables import CASTS, spellings
+from uqkernels.tracing.rules.shapes import TRANSPOSES, Move
+from uqkernels.tracing.rules.tables import CASTS, spellings
 from uqkernels.tracing.trace import cast_rule, mean_of
 
 RULES = fused.RULES | products.RULES | lookups.RULES

@@ -12,8 +12,8 @@ from uqkernels.engines.tangents.dual import Dual, aligned, count_of, tangent_of,
 from uqkernels.engines.tangents.lookups import Gathered
 from uqkernels.ops import jvp
 from uqkernels.ops.attention_jvp import MaskTangents, attend, queries_of
-from uqkernels.tracing.composites import refuse_dropout
-from uqkernels.tracing.tables import ACTIVATIONS, by_spelling
+from uqkernels.tracing.rules.composites import refuse_dropout
+from uqkernels.tracing.rules.tables import ACTIVATIONS, by_spelling
 from uqkernels.tracing.trace import has_tensor, mean_of
 
 

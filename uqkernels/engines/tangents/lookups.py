@@ -14,8 +14,8 @@ from torch import Tensor
 from uqkernels._core.locks import cached_property
 from uqkernels.engines.tangents import products
 from uqkernels.engines.tangents.dual import Dual
-from uqkernels.tracing.shapes import Move
-from uqkernels.tracing.tables import by_spelling, spellings
+from uqkernels.tracing.rules.shapes import Move
+from uqkernels.tracing.rules.tables import by_spelling, spellings
 from uqkernels.tracing.trace import mean_of
 
 # A lookup's result counts as large at this many times the size of its table.

@@ -14,7 +14,7 @@ from uqkernels.engines.tangents.signed import Signed
 from uqkernels.ops.product import Weight
 from uqkernels.ops.signs import RANK, LowRank
 from uqkernels.tracing.errors import Refusal
-from uqkernels.tracing.tables import by_spelling
+from uqkernels.tracing.rules.tables import by_spelling
 from uqkernels.tracing.trace import mean_of
 
 

@@ -4,7 +4,7 @@ import torch
 from torch.testing import assert_close
 
 import uqkernels as uq
-from tests.generation.models import IDS, MASK
+from tests.hf.generation.models import IDS, MASK
 from uqkernels.forms.drawn import Drawn
 from uqkernels.jacobians.subspace import Subspace
 from uqkernels.posteriors.base import Origin, Posterior

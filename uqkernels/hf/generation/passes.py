@@ -6,11 +6,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from uqkernels._core.labels import pretrained
 from uqkernels._core.precision import product_dtype, widened
-from uqkernels.engines.generation_caches import RollingCaches
-from uqkernels.generation.plan import Plan
-from uqkernels.generation.writing import Text
+from uqkernels.hf.generation.caches import RollingCaches
+from uqkernels.hf.generation.plan import Plan
+from uqkernels.hf.generation.writing import Text
+from uqkernels.hf.labels import pretrained
 from uqkernels.likelihoods import Classification
 from uqkernels.pipeline import Pipeline
 from uqkernels.prediction.prediction import Prediction

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from uqkernels._core.checks import check_count
-from uqkernels._core.labels import PREFIXES, active_adapter, pretrained
-from uqkernels.generation.steps import Step, TransformersStep, arguments_of
-from uqkernels.generation.transformers_internals import decoding_loop, is_stateful
-from uqkernels.tracing.caches import is_cache, with_tensors
+from uqkernels.hf.caches import is_cache, with_tensors
+from uqkernels.hf.generation.steps import Step, TransformersStep, arguments_of
+from uqkernels.hf.generation.transformers_internals import decoding_loop, is_stateful
+from uqkernels.hf.labels import PREFIXES, active_adapter, pretrained
 from uqkernels.tracing.replica import copy_tree
 
 # Takes the sequences so far and [B, vocabulary] scores, as transformers' processors and criteria do.

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from uqkernels._core.labels import pretrained
-from uqkernels.generation.transformers_internals import extended
-from uqkernels.tracing.caches import with_tensors
+from uqkernels.hf.caches import with_tensors
+from uqkernels.hf.generation.transformers_internals import extended
+from uqkernels.hf.labels import pretrained
 
 # What transformers calls the argument and the result's field. Older releases have only the second name.
 _CACHE_NAMES = ("cache", "past_key_values")

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from uqkernels._core import torch_internals
-from uqkernels.tracing.tables import CASTS, by_spelling
+from uqkernels.tracing.rules.tables import CASTS, by_spelling
 from uqkernels.tracing.traced import Traced, Value, deferred
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from uqkernels._core.precision import widened
-from uqkernels.generation.plan import Plan
+from uqkernels.hf.generation.plan import Plan
 
 # So many of the largest logits of each step are kept, to check the pass that measures that step.
 _LEADERS = 8

@@ -3,7 +3,7 @@ import sys
 import pytest
 
 import uqkernels as uq
-from uqkernels.generation.passes import Passes
+from uqkernels.hf.generation.passes import Passes
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from uqkernels._core import torch_internals
 from uqkernels._core.trees import find
-from uqkernels.tracing.tables import getters
+from uqkernels.tracing.rules.tables import getters
 
 OWN_DERIVATIVE = (
     "the model takes a derivative of an uncertain value in its forward pass, by torch.autograd or inside a "

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from uqkernels._core import checks
-from uqkernels._core.labels import pretrained
-from uqkernels.generation.passes import Passes
-from uqkernels.generation.plan import Plan, is_activated, with_plan
-from uqkernels.generation.writing import Text, Writer, own_logits
+from uqkernels.hf.generation.passes import Passes
+from uqkernels.hf.generation.plan import Plan, is_activated, with_plan
+from uqkernels.hf.generation.writing import Text, Writer, own_logits
+from uqkernels.hf.labels import pretrained
 from uqkernels.likelihoods import Classification
 from uqkernels.pipeline import Pipeline
 from uqkernels.prediction.prediction import Prediction

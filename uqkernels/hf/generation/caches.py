@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from uqkernels.engines.moments.gaussian import Gaussian
-from uqkernels.tracing.caches import Caches, is_overwritten, tensors_in, with_tensors
+from uqkernels.hf.caches import Caches, is_overwritten, tensors_in, with_tensors
 from uqkernels.tracing.traced import Owner, Traced
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from uqkernels._core.trees import find
 from uqkernels.tracing.errors import Refusal
-from uqkernels.tracing.tables import spellings
+from uqkernels.tracing.rules.tables import spellings
 
 
 def assigned(target: Tensor, index: Any, value: Any) -> Tensor:

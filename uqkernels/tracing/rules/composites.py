@@ -9,8 +9,8 @@ from torch import Tensor
 
 from uqkernels._core import torch_internals
 from uqkernels.tracing.errors import Refusal
-from uqkernels.tracing.recurrent import RECURRENT
-from uqkernels.tracing.tables import by_spelling, spellings
+from uqkernels.tracing.rules.recurrent import RECURRENT
+from uqkernels.tracing.rules.tables import by_spelling, spellings
 from uqkernels.tracing.traced import Traced, deferred
 
 

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import uqkernels as uq
 from tests.engines.zoo import Net, everywhere
-from tests.generation.models import IDS, MASK, language_model, of_family, with_encoder
+from tests.hf.generation.models import IDS, MASK, language_model, of_family, with_encoder
 
 LABELS = IDS.masked_fill(torch.arange(4) < torch.tensor([[1], [3], [2]]), -100)
 

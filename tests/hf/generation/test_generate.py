@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.engines.zoo import Net, everywhere
-from tests.generation.models import IDS, MASK, language_model, of_family, transformers, with_encoder
+from tests.hf.generation.models import IDS, MASK, language_model, of_family, transformers, with_encoder
 from uqkernels import baselines, generate
 from uqkernels.posteriors.diagonal import DiagonalPosterior
 from uqkernels.posteriors.linearized import LinearizedPosterior

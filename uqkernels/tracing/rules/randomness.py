@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from uqkernels.ops.reparam import reparam_kl
-from uqkernels.tracing.tables import spellings
+from uqkernels.tracing.rules.tables import spellings
 
 
 @torch.overrides.wrap_torch_function(lambda mean, log_var, bounds: (mean, log_var))

@@ -8,8 +8,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import uqkernels as uq
-from tests.generation.models import IDS, MASK, of_family, transformers, with_encoder
-from tests.generation.truth import NOISE, along_one_direction, assert_writes_as_the_model, slope
+from tests.hf.generation.models import IDS, MASK, of_family, transformers, with_encoder
+from tests.hf.generation.truth import NOISE, along_one_direction, assert_writes_as_the_model, slope
 from uqkernels._core.data import Data
 
 peft = pytest.importorskip("peft")

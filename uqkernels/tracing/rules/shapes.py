@@ -9,7 +9,7 @@ from torch import Tensor
 
 from uqkernels._core.trees import find
 from uqkernels.tracing.errors import Refusal
-from uqkernels.tracing.tables import getters, spellings
+from uqkernels.tracing.rules.tables import getters, spellings
 
 # The result of these may share memory with their first argument.
 VIEWS = frozenset(
