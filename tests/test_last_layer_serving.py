@@ -138,18 +138,11 @@ def test_the_gradient_in_the_input_is_that_of_finite_differences(name):
         assert_close((gradient * step).sum(), (above - below) / 2e-5, rtol=1e-4, atol=1e-9)
 
 
-@pytest.mark.parametrize(
-    "options",
-    [{"method": "tangents"}, {"method": "mc"}, {"top_k": 2}, {"subset": "all"}, {"output": lambda y: 2 * y}],
-    ids=["tangents", "mc", "top_k", "whole network", "another output"],
-)
-def test_a_gradient_that_a_method_lacks_is_refused(options):
-    model, x, options = mlp(3), torch.randn(40, 4), dict(options)
-    subset = options.pop("subset", "last_layer")
-    posterior = uq.LinearizedPosterior.fit(
-        model, [(x, x.argmax(1) % 3)], likelihood="classification", subset=subset
-    )
-    predictor = uq.Predictor(model, posterior, **options)
+@pytest.mark.parametrize("method", ["tangents", "mc"])
+def test_a_gradient_that_a_method_lacks_is_refused(method):
+    model, x = mlp(3), torch.randn(40, 4)
+    posterior = uq.LinearizedPosterior.fit(model, [(x, x.argmax(1) % 3)], likelihood="classification")
+    predictor = uq.Predictor(model, posterior, method)
     expected = predictor(x).var
     assert not expected.requires_grad
     prediction = predictor(x.requires_grad_())

@@ -31,8 +31,8 @@ class Predictor(nn.Module):
     """Carries the uncertainty of parameters and inputs through a model, without changing the model.
 
     Call it with the model's own arguments, any of which may be `Moments`, or with one batch from a loader.
-    If an input requires gradients, a last layer's prediction has them, and so has that of "moments". With
-    other methods a backward pass raises. Threads may share one Predictor.
+    If an input requires gradients, the prediction has them, except by "tangents" and "mc", for which a
+    backward pass raises. Threads may share one Predictor.
 
     Args:
         model: a module in evaluation mode. For "mc", its dropout may be active.

@@ -23,9 +23,9 @@ IDENTITIES = frozenset(spellings("contiguous clone detach"))
 
 
 @contextmanager
-def differentiating() -> Iterator[None]:
-    """No graph is built unless a rule asks for one. In inference mode, asking would have no effect."""
-    with torch.inference_mode(False), torch.no_grad():
+def differentiating(has_graph: bool = False) -> Iterator[None]:
+    """Sets the grad mode, and leaves inference mode, in which a rule could build no graph of its own."""
+    with torch.inference_mode(False), torch.set_grad_enabled(has_graph):
         yield
 
 
@@ -34,16 +34,22 @@ class LinearizedTrace(Trace):
 
     rewrites = RAGGED | CORRELATED
     is_first_order = True
+    # Whether the rules' own results are differentiable in the call's inputs.
+    has_graph = False
 
     def dispatch(self, func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
-        if not torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
+        if torch.is_grad_enabled() == self.has_graph and not torch.is_inference_mode_enabled():
             return super().dispatch(func, args, kwargs)
-        with differentiating():
+        with differentiating(self.has_graph):
             return super().dispatch(func, args, kwargs)
 
 
 class Bound:
-    """A torch call, as a function of its uncertain operands alone."""
+    """A torch call, as a function of its uncertain operands alone.
+
+    Attributes:
+        has_graph: whether it was made with gradients on. Then its tensors stay in the graph that they are in.
+    """
 
     def __init__(self, func: Callable, args: tuple, kwargs: dict[str, Any]) -> None:
         name = getattr(func, "__name__", "")
@@ -55,7 +61,8 @@ class Bound:
         if kwargs.get("max_norm") is not None:
             raise Refusal("max_norm rewrites the weight during the forward pass.")
         self.operands: list[Any] = find(Value, (args, kwargs))
-        self._func, self._arguments = func, replace(Tensor, ordinary, (args, kwargs))
+        self.has_graph = torch.is_grad_enabled()
+        self._func, self._arguments = func, replace(Tensor, self._alias, (args, kwargs))
 
     def __call__(self, *tensors: Tensor) -> Any:
         remaining = iter(tensors)
@@ -71,7 +78,10 @@ class Bound:
 
     def leaves(self) -> list[Tensor]:
         """The operands' means. As they require gradients, torch will not read one as a plain number."""
-        return [ordinary(x.mean).requires_grad_() for x in self.operands]
+        return [self._alias(x.mean).requires_grad_() for x in self.operands]
+
+    def _alias(self, x: Tensor) -> Tensor:
+        return x.view_as(x) if self.has_graph and x.requires_grad else ordinary(x)
 
 
 def ordinary(tensor: Tensor) -> Tensor:

@@ -6,16 +6,19 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from uqkernels._core.memory import require
 from uqkernels._core.precision import widened, without_autocast
 from uqkernels.covariances import Blocks, Covariance
+from uqkernels.engines.adjoint.engine import Recording
 from uqkernels.engines.linearization import differentiating
 from uqkernels.engines.tangents.dual import SAMPLES_PER_PASS
 from uqkernels.estimators.base import Estimator, Family, Request
+from uqkernels.estimators.input_gradients import with_input_gradients
 from uqkernels.estimators.tangents import Tangents
 from uqkernels.forms.base import Form
-from uqkernels.jacobians.jacobian import Head, Jacobian, jacobian_at
+from uqkernels.jacobians.jacobian import Head, Jacobian, Network, jacobian_at
 from uqkernels.likelihoods import Likelihood
 from uqkernels.prediction.estimate import MAX_JOINT_OUTPUTS, Estimate, examples_and_outputs
 
@@ -46,11 +49,29 @@ class Adjoint(Estimator):
         ).for_generation(form)
 
     def estimate(self, request: Request) -> Estimate:
-        has_graph = self.has_gradients(request.form) and request.call.wants_grad()
-        with differentiating(), self.rounding(request), torch.set_grad_enabled(has_graph):
-            jacobian = jacobian_at(request.form.subspace, request.call, request.recording)
-            with torch.set_grad_enabled(has_graph and isinstance(jacobian, Head)):
+        call, wants_grad = request.call, request.call.wants_grad()
+        with differentiating(wants_grad and self.has_gradients(request.form)), self.rounding(request):
+            jacobian = jacobian_at(request.form.subspace, call, request.recording)
+            if torch.is_grad_enabled() and isinstance(jacobian, Head):
                 return self._estimate(request, jacobian)
+            with differentiating():
+                estimate = self._estimate(request, jacobian)
+        # Draws and their summaries are not computed by the adjoint.
+        if wants_grad and estimate.samples is None and isinstance(estimate.factors, Covariance | None):
+            bare = replace(request, recording=None)
+            return with_input_gradients(estimate, call, lambda x: self._with_graph(replace(bare, call=x)))
+        return estimate
+
+    def _with_graph(self, request: Request) -> Estimate:
+        subspace = request.form.subspace
+        # Torch's fused attention has no second derivative.
+        with differentiating(True), sdpa_kernel(SDPBackend.MATH):
+            jacobian = jacobian_at(subspace, request.call)
+            if not isinstance(jacobian, Head):
+                jacobian = Network(
+                    subspace, request.call, Recording(request.call, repeats=True, has_graph=True)
+                )
+            return self._estimate(request, jacobian)
 
     @differentiating()
     def by_prior(self, request: Request, priors: Sequence[float]) -> Family:

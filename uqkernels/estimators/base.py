@@ -154,7 +154,7 @@ class Estimator(ABC):
         return True
 
     def has_gradients(self, form: Form) -> bool:
-        """Whether `estimate` is differentiable in the call's inputs."""
+        """Whether the ops of `estimate` are themselves differentiable in the inputs, as a graph needs."""
         return False
 
     def for_model(self, model: nn.Module, form: Form) -> "Estimator":

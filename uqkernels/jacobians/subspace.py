@@ -49,8 +49,12 @@ class Subspace:
 
     def split(self, vectors: Tensor) -> dict[str, Tensor]:
         """Views of the blocks, [S, rows, columns]."""
-        pieces = vectors.split([math.prod(x) for x in self.blocks.values()], 1)
-        return {name: x.unflatten(1, self.blocks[name]) for name, x in zip(self.blocks, pieces, strict=True)}
+        views, start = {}, 0
+        for name, shape in self.blocks.items():
+            # Autograd lets nothing write to the results of `Tensor.split`.
+            views[name] = vectors.narrow(1, start, math.prod(shape)).unflatten(1, shape)
+            start += math.prod(shape)
+        return views
 
     def by_parameter(self, vectors: Tensor) -> dict[str, Tensor]:
         """Views of the parameters, [S, *shape]."""

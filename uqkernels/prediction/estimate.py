@@ -75,8 +75,8 @@ class Estimate(NamedTuple):
     def refusing_gradients(self, inputs: list[Tensor], method: str) -> "Estimate":
         """Linked to the `inputs`, so that a backward pass raises where it would have left this out."""
         message = (
-            f'this prediction by method="{method}" has no gradient in its input. "moments" has one, and so '
-            'has "adjoint" on all outputs of a last layer. To treat it as a constant, detach the input.'
+            f'this prediction by method="{method}" has no gradient in its input. "adjoint", "margin" and '
+            '"moments" have one. To treat it as a constant, detach the input.'
         )
         return Estimate._make(
             refusing_gradient(x, inputs, message) if isinstance(x, Tensor) and x.is_floating_point() else x

@@ -88,10 +88,18 @@ class Call:
             call._key = *self._key, *(member is replica for member in self.model)
         return call
 
+    def with_aliases(self) -> "Call":
+        """This call, with a view of each argument that requires gradients in its place."""
+        aliases: dict[int, Any] = {id(x): x.view_as(x) for x in self.differentiated()}
+        moments = [x for x in self._leaves if isinstance(x, Moments)]
+        aliases |= {id(x): Moments(*(aliases.get(id(part), part) for part in x)) for x in moments}
+        return Call(self.model, *with_contents(self._arguments, aliases), self.readout, self.parameters)
+
     def differentiated(self) -> list[Tensor]:
         """The arguments in which the caller may take a gradient."""
         tensors = (x for leaf in self._leaves for x in (leaf if isinstance(leaf, Moments) else [leaf]))
-        return [x for x in tensors if isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled()]
+        found = {id(x): x for x in tensors if isinstance(x, Tensor) and x.requires_grad}
+        return list(found.values()) if torch.is_grad_enabled() else []
 
     def wants_grad(self) -> bool:
         return bool(self.differentiated())

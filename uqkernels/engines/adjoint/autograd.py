@@ -55,7 +55,7 @@ def differentiate(func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
             and all(same_shape(x.shape, out.shape) for x in leaves)
         )
         pull = _pull(out, leaves, leading, is_slope, is_foreign(func))
-        values.append(Recorded(out.detach(), bound.operands, pull))
+        values.append(Recorded(out if bound.has_graph else out.detach(), bound.operands, pull))
     return with_values(result, values)
 
 
@@ -69,12 +69,19 @@ def _pull(out: Tensor, leaves: list[Tensor], leading: list[int], is_slope: bool,
             inputs = [leaves[i] for i in known]
             # A backward from outside torch may write to the gradient that it is given.
             grad = grad.clone() if may_write else grad
-            return torch.autograd.grad(out, inputs, grad, retain_graph=True, materialize_grads=True)
+            return torch.autograd.grad(
+                out,
+                inputs,
+                grad,
+                retain_graph=True,
+                create_graph=torch.is_grad_enabled(),
+                materialize_grads=True,
+            )
 
         if isinstance(g.count, torch.SymInt):
             grads = list(torch.vmap(once)(g.grad))
         elif g.count == 1:
-            grads = [x.detach().unsqueeze(0) for x in once(g.grad[0])]
+            grads = [x.unsqueeze(0) for x in once(g.grad[0])]
         elif is_slope:
             grads = [g.grad * slope for slope in once(out.new_ones(()).expand_as(out))]
         else:

@@ -56,13 +56,19 @@ class AdjointTrace(LinearizedTrace):
 
 
 class Recording:
-    """A forward pass, through which gradients can be taken back to the call's uncertain tensors."""
+    """A forward pass, through which gradients can be taken back to the call's uncertain tensors.
 
-    def __init__(self, call: Call, *, repeats: bool = False) -> None:
-        with differentiating():
+    With `has_graph`, the output and those gradients are differentiable in the call's inputs.
+    """
+
+    def __init__(self, call: Call, *, repeats: bool = False, has_graph: bool = False) -> None:
+        self._has_graph = has_graph
+        with differentiating(has_graph):
             parameters = {id(x): Recorded(x) for x in call.parameters.values()}
             inputs = {key: Recorded(x.mean) for key, x in call.inputs.items()}
-            result = AdjointTrace(call.model, parameters, RULES).run(call, inputs, repeats=repeats)
+            trace = AdjointTrace(call.model, parameters, RULES)
+            trace.has_graph = has_graph
+            result = trace.run(call, inputs, repeats=repeats)
             self.mean: Tensor = mean_of(result).clone()
         self._names: dict[Node, Any] = {parameters[id(x)].node: name for name, x in call.parameters.items()}
         self._names |= {x.node: key for key, x in inputs.items()}
@@ -70,7 +76,7 @@ class Recording:
 
     def last_steps(self) -> LastSteps:
         """Of an output with one row of classes per example. Ask before the last sweep frees the record."""
-        with differentiating(), without_autocast(self.mean.device):
+        with differentiating(self._has_graph), without_autocast(self.mean.device):
             return LastSteps() if self._root is None else last_steps(self._root, self._names)
 
     def widest(self) -> int:
@@ -99,7 +105,7 @@ class Recording:
         steps = sweep({self._root: [start]}, examples, start.count, release=release)
         while True:
             # Between steps the caller runs, in its own modes.
-            with differentiating(), without_autocast(self.mean.device):
+            with differentiating(self._has_graph), without_autocast(self.mean.device):
                 if (done := next(steps, None)) is None:
                     return
             yield self._names[done.leaf], done.gradients, done.first, done.examples

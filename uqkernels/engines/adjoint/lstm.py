@@ -70,7 +70,8 @@ class _Scan(NamedTuple):
 
 
 def lstm(input: Any, hx: Any, weights: Any, *options: Any) -> Any:
-    if not isinstance(options[0], bool):  # Packed.
+    # Packed sequences have other arguments, and these steps write in place, which a graph cannot follow.
+    if not isinstance(options[0], bool) or torch.is_grad_enabled():
         return NotImplemented
     has_biases, layers, dropout, training, is_bidirectional, batch_first = options
     directions, each = 1 + is_bidirectional, 4 if has_biases else 2

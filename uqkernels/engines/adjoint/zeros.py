@@ -28,7 +28,7 @@ _LEAST_SKIPPED_QUERIES = 1 / 2
 
 def live_rows(grads: Tensor, least_skipped: float = _LEAST_SKIPPED) -> Tensor | None:
     """Which rows of [..., rows, n] are not all zero, or None if too few could be skipped."""
-    if not grads.is_cpu or is_fake(grads) or grads.numel() == 0:
+    if not grads.is_cpu or is_fake(grads) or grads.requires_grad or grads.numel() == 0:
         return None
     # These two are vectorized, where `any` on floats is not. A NaN counts as live.
     is_live = ((grads.amax(-1) != 0) | (grads.amin(-1) != 0)).flatten(0, -2).any(0)

@@ -35,7 +35,7 @@ class TemplateCovariance(Covariance):
     weight: Tensor
     ridge: Tensor
     head: tuple[Covariance, ...]
-    slopes: Tensor | None
+    slopes: Tensor | None = None
 
     def variances(self) -> Tensor:
         template = torch.linalg.vector_norm(self.weight, dim=1).square() + self.ridge + self.shift[:, None]
