@@ -105,7 +105,7 @@ def test_an_exported_program_has_the_calibration(name):
 def test_a_loaded_predictor_exports_before_its_first_call(tmp_path):
     predictor, inputs = case("few examples")
     assert predictor.calibration.prior_precision != predictor.posterior.prior_precision
-    predictor.save(tmp_path / "saved")
+    predictor.save(tmp_path / "saved", include_data=True)
     loaded, x = uq.Predictor.load(tmp_path / "saved", predictor.model), inputs(3)
     program = torch.export.export(loaded, x)
     assert "linalg" not in str(program.graph)
