@@ -72,3 +72,56 @@ def test_a_state_dict_of_format_2():
 
 def test_an_exported_program_of_format_2():
     assert_as_stored("last_layer", torch.export.load(STORED / "v2_exported.pt2").module()(X))
+
+
+def test_real_targets_of_format_2_keep_their_curve_and_ask_for_a_calibration():
+    prediction = uq.Predictor.load(STORED / "v2_regression.safetensors", fixed_model())(X)
+    assert prediction.risks.risks.shape == prediction.risks.squares.shape == prediction.risks.thresholds.shape
+    with pytest.raises(ValueError, match="needs a tolerance"):
+        prediction.abstain(0.1)
+    with pytest.raises(ValueError, match=r"earlier release.*calibrate"):
+        prediction.abstain(0.1, tolerance=1)
+
+
+def two_members():
+    members = [fixed_model(), fixed_model()]
+    members[1][3].weight.data *= 1.25
+    return members
+
+
+def answers_of_format_3(prediction):
+    if prediction.likelihood != "regression":
+        return answers(prediction)
+    return answers(prediction) | {
+        "abstain": torch.stack([prediction.abstain(0.3, tolerance=x) for x in (0.2, 0.6)])
+    }
+
+
+def assert_as_in_format_3(name, prediction):
+    stored = load_file(STORED / "v3_results.safetensors")
+    expected = {key.removeprefix(f"{name}."): x for key, x in stored.items() if key.startswith(f"{name}.")}
+    assert_close(answers_of_format_3(prediction), expected, rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["last_layer", "kronecker", "regression", "margin", "moments", "ensemble"])
+def test_a_file_of_format_3(name):
+    cls, model = (
+        (uq.baselines.DeepEnsemble, two_members()) if name == "ensemble" else (uq.Predictor, fixed_model())
+    )
+    predictor = cls.load(STORED / f"v3_{name}.safetensors", model)
+    assert_as_in_format_3(name, predictor(X))
+    next(predictor.parameters()).data += 0.1
+    with pytest.raises(ValueError, match="calibrate"):
+        answers_of_format_3(predictor(X))
+
+
+def test_a_state_dict_of_format_3():
+    model = fixed_model()
+    posterior = uq.Predictor.load(STORED / "v3_margin.safetensors", model).posterior
+    predictor = uq.Predictor(model, posterior, "margin")
+    predictor.load_state_dict(load_file(STORED / "v3_state_dict.safetensors"))
+    assert_as_in_format_3("margin", predictor(X))
+
+
+def test_an_exported_program_of_format_3():
+    assert_as_in_format_3("regression", torch.export.load(STORED / "v3_exported.pt2").module()(X))
