@@ -203,12 +203,10 @@ class Network(Jacobian):
             self.mean.shape[:1].numel(),
         )
         joined = widened(self.mean).new_zeros(count * size, self._subspace.size)
-        views = {
-            name: x.unflatten(0, (count, size)) for name, x in self._subspace.by_parameter(joined).items()
-        }
         for name, gradients, first, examples in self._sweep(cotangents, apart=True):
             grads = torch.cat(list(whole(gradients, examples)), 1)
-            views[name][:, first : first + examples] = grads.view(count, examples, *views[name].shape[2:])
+            view = self._subspace.by_parameter(joined)[name].unflatten(0, (count, size))
+            view[:, first : first + examples] = grads.view(count, examples, *view.shape[2:])
         yield block, [Stacked(joined.view(count, size, *shape))], 0, size
 
     def _sweep(self, cotangents: Tensor, *, apart: bool) -> Iterator[Piece]:
