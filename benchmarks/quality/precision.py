@@ -1,11 +1,12 @@
 """How far products in 8 bits move the error bars of pretrained models, for each instruction set."""
 
+from functools import partial
+
 import torch
 import transformers
 
 import uqkernels as uq
 from benchmarks.quality import fidelity, report
-from benchmarks.quality.calibration.tasks import passages
 from uqkernels.backends import cpu, int8
 
 METHODS = {"margin": {}, "adjoint": {"top_k": 1}, "moments": {}, "tangents": {"num_samples": 8}}
@@ -16,11 +17,14 @@ def distilbert(data):
     return task.model, task.batches[0], None
 
 
-def gpt2(data):
-    """The next word. The tied head would hold nearly all of its variance, and is left certain."""
-    model = transformers.AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
+def next_word(name, data):
+    """The tied head would hold nearly all of its variance, and is left certain."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     model.lm_head.requires_grad_(False)
-    batch = {"input_ids": passages(data, 4)[:, :48], "use_cache": False, "logits_to_keep": 1}
+    words = (data / "wikitext2_valid.txt").read_text("utf-8").split()
+    texts = [" ".join(words[start : start + 32]) for start in range(0, 40_000, 10_000)]
+    ids = transformers.AutoTokenizer.from_pretrained(name)(texts, truncation=True, max_length=32).input_ids
+    batch = {"input_ids": torch.tensor(ids), "use_cache": False, "logits_to_keep": 1}
     return model, batch, lambda result: result.logits[:, 0]
 
 
@@ -29,12 +33,23 @@ def resnet(data):
     return task.model, task.batches[0], None
 
 
-def vit(data):
-    model = transformers.AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224")
-    return model, {"pixel_values": fidelity.photographs(data, 2, 224)[0]}, None
+def vision_transformer(name, data):
+    """DINOv2 has no head, and gets a random one."""
+    torch.manual_seed(0)
+    model = transformers.AutoModelForImageClassification.from_pretrained(name)
+    return model, {"pixel_values": fidelity.photographs(data, 4, 224)[0]}, None
 
 
-MODELS = {"DistilBERT": distilbert, "GPT-2": gpt2, "ResNet-50": resnet, "ViT-B": vit}
+MODELS = {
+    "DistilBERT": distilbert,
+    "GPT-2": partial(next_word, "openai-community/gpt2"),
+    "SmolLM2": partial(next_word, "HuggingFaceTB/SmolLM2-135M-Instruct"),
+    "ResNet-50": resnet,
+    "ViT-B": partial(vision_transformer, "google/vit-base-patch16-224"),
+    "DINOv2": partial(vision_transformer, "facebook/dinov2-small"),
+}
+# AVX-512 without VNNI rounds as AVX2 does.
+INSTRUCTION_SETS = [name for name in int8.INSTRUCTION_SETS if name in cpu.INSTRUCTION_SETS]
 
 
 def posteriors(model, batch, output):
@@ -66,7 +81,7 @@ def ratios(model, posterior, batch, output, method):
     # "full" draws other tangents. The reference draws the same ones as "fast", and rounds nothing.
     with uq.use_backend("reference" if method == "tangents" else "cpu"):
         full, before = sd("fast" if method == "tangents" else "full"), cpu.instruction_set
-    for cpu.instruction_set in int8.INSTRUCTION_SETS:
+    for cpu.instruction_set in INSTRUCTION_SETS:
         yield "{:.3f} to {:.3f}".format(*(sd("fast") / full).aminmax())
     cpu.instruction_set = before
 
@@ -77,7 +92,7 @@ def main(argv=None):
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS), help="those to run")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS), help="those to run")
     args = parser.parse_args(argv)
-    print(report.table(["Model", "Posterior", "Method", *int8.INSTRUCTION_SETS], []))
+    print(report.table(["Model", "Posterior", "Method", *INSTRUCTION_SETS], []))
     for name in args.models:
         model, batch, output = MODELS[name](args.data)
         for kind, posterior in posteriors(model.eval(), batch, output):
