@@ -24,8 +24,8 @@ from uqkernels.posteriors.sources.bayes import without_own_noise
 from uqkernels.prediction.estimate import Estimate
 from uqkernels.prediction.prediction import FactoredPrediction, Prediction
 from uqkernels.prediction.summary import SoftmaxSummary
+from uqkernels.structure.readout import Reading, Readout
 from uqkernels.tracing.call import Call
-from uqkernels.tracing.readout import Reading, Readout
 
 # Every Predictor, by its id. A compiled graph can hold a number but not an object, and in torch 2.11 the
 # compiler cannot hand a module to Python either.

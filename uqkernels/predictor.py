@@ -21,8 +21,8 @@ from uqkernels.pipeline import SERVED, Derived, Pipeline
 from uqkernels.posteriors.base import Posterior, packed, unpacked
 from uqkernels.posteriors.fingerprint import check_fitted_weights, difference, weights_fingerprint
 from uqkernels.prediction.prediction import Prediction
+from uqkernels.structure.readout import NoOutputError, Readout
 from uqkernels.tracing.call import check_model
-from uqkernels.tracing.readout import NoOutputError, Readout
 
 _P = TypeVar("_P", bound="Predictor")
 

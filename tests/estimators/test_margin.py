@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import uqkernels as uq
 from tests.engines.zoo import Net, everywhere
-from tests.jacobians.test_last_layer import Sizes
+from tests.structure.test_last_layer import Sizes
 
 CLASSES = {"likelihood": "classification"}
 

@@ -33,8 +33,8 @@ from uqkernels.jacobians.jacobian import find_last_layer
 from uqkernels.jacobians.subsets import chosen_parameters
 from uqkernels.jacobians.subspace import Subspace
 from uqkernels.likelihoods import likelihood_named
+from uqkernels.structure.readout import Facts, Readout
 from uqkernels.tracing.call import check_model
-from uqkernels.tracing.readout import Facts, Readout
 from uqkernels.tracing.replica import refuse_offloaded
 
 # For the diagonal, at least so many columns of Λ^½ share a sweep.

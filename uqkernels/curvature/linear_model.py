@@ -12,8 +12,8 @@ from uqkernels.jacobians.hosted import beside_float64
 from uqkernels.jacobians.jacobian import Head, Jacobian, jacobian_at
 from uqkernels.jacobians.subspace import Subspace
 from uqkernels.likelihoods import HessianRoot, Likelihood
+from uqkernels.structure.readout import Readout
 from uqkernels.tracing.call import Call
-from uqkernels.tracing.readout import Readout
 
 
 class LinearBatch(NamedTuple):

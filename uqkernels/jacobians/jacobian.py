@@ -17,11 +17,11 @@ from uqkernels.engines.adjoint.gradients import Gradient, Outer, Stacked, total,
 from uqkernels.engines.adjoint.last_steps import LastSteps
 from uqkernels.engines.tangents.dual import Dual, LazyDual
 from uqkernels.engines.tangents.engine import push_forward
-from uqkernels.jacobians.last_layer import HeadTracker, LastLayerSearch, Product
 from uqkernels.jacobians.subsets import chosen_parameters
 from uqkernels.jacobians.subspace import Subspace
 from uqkernels.likelihoods import LIKELIHOODS
 from uqkernels.moments import Moments
+from uqkernels.structure.last_layer import HeadTracker, LastLayerSearch, Product
 from uqkernels.tracing.call import Call
 from uqkernels.tracing.errors import UnsupportedOpError
 from uqkernels.tracing.names import canonical_parameters

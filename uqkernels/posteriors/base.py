@@ -7,7 +7,7 @@ from torch import Tensor
 
 from uqkernels._core import storage
 from uqkernels.forms.base import Form
-from uqkernels.tracing.readout import Facts
+from uqkernels.structure.readout import Facts
 
 _P = TypeVar("_P", bound="Posterior")
 # A layer with so many input directions that no example reached has seen sparse inputs, or few.

@@ -18,8 +18,8 @@ from uqkernels.prediction.estimate import Estimate
 from uqkernels.prediction.prediction import Prediction
 from uqkernels.serving.program import Program, first_places, with_shared_moments
 from uqkernels.serving.weights import Weights, predict
+from uqkernels.structure.readout import Reading
 from uqkernels.tracing.errors import UnsupportedOpError
-from uqkernels.tracing.readout import Reading
 from uqkernels.tracing.state import ModelState
 
 

@@ -15,7 +15,7 @@ from uqkernels.prediction.estimate import Estimate
 from uqkernels.prediction.prediction import Prediction
 from uqkernels.serving.program import Program, first_places, with_shared_moments
 from uqkernels.serving.weights import Weights, predict
-from uqkernels.tracing.readout import Reading
+from uqkernels.structure.readout import Reading
 
 # By its id, as the compiler can hand a number to `_in_graph`, but not an object.
 _FROZEN: weakref.WeakValueDictionary[int, "FrozenPredictor"] = weakref.WeakValueDictionary()

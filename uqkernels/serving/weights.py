@@ -15,10 +15,10 @@ from uqkernels.estimators.base import Request
 from uqkernels.forms.base import Form
 from uqkernels.pipeline import Derived, Pipeline
 from uqkernels.prediction.estimate import Estimate
+from uqkernels.structure.readout import Reading
 from uqkernels.tracing.aliases import Aliases, contains
 from uqkernels.tracing.errors import UnsupportedOpError
 from uqkernels.tracing.quantized import is_quantized_layer
-from uqkernels.tracing.readout import Reading
 from uqkernels.tracing.replica import copy_tree
 
 

@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from uqkernels._core import torch_internals
 from uqkernels._core.torch_internals import storage_id, transform_level
 from uqkernels._core.trees import find, replace
+from uqkernels.structure.record import PRODUCTS, value_of
 from uqkernels.tracing import aliases, functions, steps, straight_through
 from uqkernels.tracing.call import Call
 from uqkernels.tracing.errors import Refusal, UnsupportedOpError, unsupported
@@ -29,7 +30,6 @@ from uqkernels.tracing.rules.randomness import DRAWS, gaussian_draw
 from uqkernels.tracing.rules.shapes import MAY_COPY, MOVES, VIEWS, Move, bind_move
 from uqkernels.tracing.rules.tables import CASTS, LIKE_ANOTHER, METADATA
 from uqkernels.tracing.rules.writes import ASSIGNMENTS, IN_PLACE, written
-from uqkernels.tracing.tape import PRODUCTS, value_of
 from uqkernels.tracing.traced import Memory, Traced, Value
 
 _LEFT_OVER = (

@@ -14,8 +14,8 @@ from uqkernels.hf.labels import pretrained
 from uqkernels.likelihoods import Classification
 from uqkernels.pipeline import Pipeline
 from uqkernels.prediction.prediction import Prediction
+from uqkernels.structure.readout import Facts, Output, Readout
 from uqkernels.tracing.errors import UnsupportedOpError
-from uqkernels.tracing.readout import Facts, Output, Readout
 
 
 def for_tokens(pipeline: Pipeline, model: nn.Module, output: Output) -> Pipeline:

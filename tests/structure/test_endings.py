@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import uqkernels as uq
 from tests.curvature.truth import fit
-from uqkernels.tracing.tape import Tape
+from uqkernels.structure.record import Recorder
 
 
 class Ended(nn.Module):
@@ -343,7 +343,9 @@ def test_a_step_that_moments_needs_is_still_refused():
 def test_finding_out_takes_no_pass_and_is_done_once(monkeypatch):
     model, x, passes, tapes = body(), torch.randn(5, 3), [], []
     model.register_forward_hook(lambda *_: passes.append(1))
-    monkeypatch.setattr("uqkernels.tracing.readout.Tape", lambda *args: tapes.append(1) or Tape(*args))
+    monkeypatch.setattr(
+        "uqkernels.structure.readout.Recorder", lambda *args: tapes.append(1) or Recorder(*args)
+    )
     posterior = uq.DiagonalPosterior.relative(model, 0.1)
     predictor = uq.Predictor(model, posterior, "adjoint", likelihood="classification")
     for size in 5, 5, 2:

@@ -15,9 +15,9 @@ from torch import Tensor
 from uqkernels._core.precision import widened
 from uqkernels._core.torch_internals import is_fake
 from uqkernels._core.trees import find
-from uqkernels.tracing import probes
+from uqkernels.structure import probes
+from uqkernels.structure.record import PRODUCTS, Link, Step, value_of
 from uqkernels.tracing.errors import UnsupportedOpError
-from uqkernels.tracing.tape import PRODUCTS, Link, Step, value_of
 from uqkernels.tracing.traced import Deferred
 
 _TOLERANCE = 2e-4

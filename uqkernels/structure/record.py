@@ -133,7 +133,7 @@ class _Note(NamedTuple):
     writes: int
 
 
-class Tape(TorchFunctionMode):
+class Recorder(TorchFunctionMode):
     """Records steps while it is entered. A layer's result starts afresh, so little is kept.
 
     A tensor's chain is the line of tensors of which it is a fixed function: no parameter, mask or other

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from uqkernels.structure.record import CONVOLUTIONS, PRODUCTS, Step
 from uqkernels.tracing.rules.tables import CASTS
-from uqkernels.tracing.tape import CONVOLUTIONS, PRODUCTS, Step
 
 
 def feature_dims(last: Step) -> tuple[int, ...]:

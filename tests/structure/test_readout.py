@@ -10,8 +10,8 @@ from torch.testing import assert_close
 
 import uqkernels as uq
 from tests.curvature.truth import fit
-from tests.tracing.test_endings import Ended, assert_same, same
-from uqkernels.tracing.readout import Facts
+from tests.structure.test_endings import Ended, assert_same, same
+from uqkernels.structure.readout import Facts
 
 CLASSES = {"likelihood": "classification"}
 FITS = [fit, uq.DiagonalPosterior.fit_laplace]

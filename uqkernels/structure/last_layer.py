@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from uqkernels._core.precision import widened, without_autocast
 from uqkernels._core.torch_internals import is_fake, require_later, transform_level, writes_to
 from uqkernels._core.trees import find
+from uqkernels.structure.record import PRODUCTS, Notes
 from uqkernels.tracing.aliases import Aliases
 from uqkernels.tracing.call import Call
 from uqkernels.tracing.errors import (
@@ -32,7 +33,6 @@ from uqkernels.tracing.rules.derivatives import BACKWARD, NO_GRAPH, lacks_graph
 from uqkernels.tracing.rules.randomness import DRAWS
 from uqkernels.tracing.rules.shapes import COPIES, VIEWS, bind_move
 from uqkernels.tracing.rules.tables import CASTS, METADATA, getters, spellings
-from uqkernels.tracing.tape import PRODUCTS, Notes
 
 _SELECTIONS = VIEWS | COPIES
 _CONVOLUTIONS = frozenset(spellings("conv1d conv2d conv3d"))

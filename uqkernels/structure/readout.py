@@ -13,10 +13,10 @@ from torch import Tensor
 from uqkernels._core.arguments import tensors_of
 from uqkernels._core.torch_internals import without_modes
 from uqkernels.likelihoods import LIKELIHOODS
-from uqkernels.tracing import signatures
-from uqkernels.tracing.endings import Ending, find_ending, spelling, was_found_by_format_2
-from uqkernels.tracing.layouts import feature_dims, squeezes_channels
-from uqkernels.tracing.tape import Link, Tape
+from uqkernels.structure import signatures
+from uqkernels.structure.endings import Ending, find_ending, spelling, was_found_by_format_2
+from uqkernels.structure.layouts import feature_dims, squeezes_channels
+from uqkernels.structure.record import Link, Recorder
 from uqkernels.tracing.traced import Traced
 
 Output = Callable[[Any], Tensor] | None
@@ -170,7 +170,7 @@ class Readout:
         if found is not None and not found.has_ending:
             output = self._with_examples(_selected(self.output, run()), inputs, targets, found.squeezes)
         else:
-            with Tape(tensors_of(inputs), LIKELIHOODS[str(self.likelihood)].has_logits) as tape:
+            with Recorder(tensors_of(inputs), LIKELIHOODS[str(self.likelihood)].has_logits) as tape:
                 output = _selected(self.output, result := run())
                 with without_modes():
                     squeezes = squeezes_channels(tape.step_of(output))
@@ -289,7 +289,7 @@ class Readout:
     def _probe(self, output: Output, result: Any, shapes: signatures.Shapes) -> Tensor:
         """What `output` makes of a fixed random result, without any ending of its own."""
         result, probes = signatures.probed(result, shapes)
-        with Tape(probes, True) as tape:
+        with Recorder(probes, True) as tape:
             selected = _selected(output, result)
         chain = tape.chain(selected)
         ending = self._ending(chain, selected, None)
