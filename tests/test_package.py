@@ -21,7 +21,7 @@ LAYERS = [
     {"_core", "moments", "hf"},
     {"backends"},
     {"ops", "reference"},
-    {"hf.caches", "tracing", "likelihoods", "covariances"},
+    {"hf.caches", "tracing", "structure", "likelihoods", "covariances"},
     {"engines", "nn"},
     {"jacobians"},
     {"forms"},
