@@ -19,7 +19,8 @@ def surely(condition: Any) -> bool:
 
 def same_shape(a: Sequence[int], b: Sequence[int]) -> bool:
     """Whether they are `surely` equal."""
-    return len(a) == len(b) and all(surely(x == y) for x, y in zip(a, b, strict=True))
+    # Small numbers are one object, which spares most comparisons.
+    return len(a) == len(b) and all(x is y or surely(x == y) for x, y in zip(a, b, strict=True))
 
 
 def quotient(total: int, part: int) -> int | None:
@@ -27,6 +28,5 @@ def quotient(total: int, part: int) -> int | None:
     return total // part if surely(total % part == 0) else None
 
 
-def numel(shape: Sequence[int]) -> int:
-    """`torch.Size.numel` would turn a symbolic size into a number."""
-    return math.prod(shape)
+# `torch.Size.numel` would turn a symbolic size into a number.
+numel = math.prod

@@ -8,7 +8,15 @@ import torch
 from torch import Tensor
 
 from uqkernels._core.precision import has_float64
-from uqkernels.engines.adjoint.gradients import Gradient, Lookup, OnDemand, Outer, Patches, Split, Stacked
+from uqkernels.engines.adjoint.gradients import (
+    Gradient,
+    Lookup,
+    OnDemand,
+    Outer,
+    Patches,
+    PerExampleGrad,
+    Stacked,
+)
 from uqkernels.engines.tangents.dual import Dual, LazyDual
 from uqkernels.jacobians.jacobian import Head, Jacobian, Piece
 
@@ -52,7 +60,7 @@ class _Hosted(Jacobian):
 
 
 def _on_host(gradient: Any) -> Gradient:
-    if not isinstance(gradient, (Split, Stacked, Outer, Lookup, Patches)):
+    if not isinstance(gradient, (PerExampleGrad, Stacked, Outer, Lookup, Patches)):
         return OnDemand(lambda some: gradient.dense(some).cpu())
     tensors: dict[str, Any] = {name: x.cpu() for name, x in vars(gradient).items() if isinstance(x, Tensor)}
     return dataclasses.replace(gradient, **tensors)

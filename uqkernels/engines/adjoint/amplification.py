@@ -17,7 +17,15 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from uqkernels._core.precision import widened
 from uqkernels.backends.selection import kernels
-from uqkernels.engines.adjoint.gradients import Gradient, Lookup, Patches, Split, Stacked, factored, stacked
+from uqkernels.engines.adjoint.gradients import (
+    Gradient,
+    Lookup,
+    Patches,
+    PerExampleGrad,
+    Stacked,
+    factored,
+    stacked,
+)
 from uqkernels.ops.variances import RankOne, Variance, as_matrix, expanded, rows_of
 
 # With errors of 3% in the gradients, each limit lets an sd move by about 0.7%.
@@ -67,7 +75,7 @@ def _gross_by_channel(gradients: Sequence[Gradient], var: Variance) -> Tensor | 
         case [Stacked(), *others] if all(isinstance(x, Stacked) for x in others):
             grad = next(stacked(gradients, 0))
             return (widened(grad).square() * expanded(var)).reshape(*grad.shape[:2], -1)
-        case [Split() as x]:
+        case [PerExampleGrad() as x]:
             terms = widened(x.grad).square() * expanded(var)
             return x.by_example(terms.reshape(len(terms), -1), 1, x.block)
         case [Lookup() as x]:

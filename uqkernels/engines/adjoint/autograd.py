@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from uqkernels._core.sizes import same_shape, surely
-from uqkernels.engines.adjoint.gradients import Split
+from uqkernels.engines.adjoint.gradients import PerExampleGrad
 from uqkernels.engines.adjoint.graph import Pull, Recorded
 from uqkernels.engines.linearization import Bound, continuous_results, with_values
 from uqkernels.tracing.errors import Refusal
@@ -60,7 +60,7 @@ def differentiate(func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
 
 
 def _pull(out: Tensor, leaves: list[Tensor], leading: list[int], is_slope: bool, may_write: bool) -> Pull:
-    def pull(g: Split) -> list[Split | None]:
+    def pull(g: PerExampleGrad) -> list[PerExampleGrad | None]:
         known = [i for i, n in enumerate(leading) if g.rows_per_block(n) is not None]
         if not known:
             return [None] * len(leaves)

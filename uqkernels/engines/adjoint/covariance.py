@@ -14,7 +14,15 @@ from torch import Tensor
 from uqkernels._core.memory import parts
 from uqkernels._core.torch_internals import concrete
 from uqkernels.engines.adjoint.amplification import Amplification
-from uqkernels.engines.adjoint.gradients import Gradient, Lookup, Outer, Patches, Split, factored, stacked
+from uqkernels.engines.adjoint.gradients import (
+    Gradient,
+    Lookup,
+    Outer,
+    Patches,
+    PerExampleGrad,
+    factored,
+    stacked,
+)
 from uqkernels.engines.adjoint.grams import InputGrams, by_grams, multiplications
 from uqkernels.engines.adjoint.transposing import transposed
 from uqkernels.ops import rounded
@@ -61,7 +69,7 @@ def covariance(
             reorders = isinstance(var, RankOne) or concrete(examples * x.tokens) > x.shape[0]
             var = _channels_last(var) if reorders else as_matrix(var)
             return torch.cat([_of_outer(outer, var, grams) for outer in x.outers(channels_last=reorders)])
-        case [Split() as x]:
+        case [PerExampleGrad() as x]:
             weights = x.by_example(expanded(var).flatten(), 0, x.block)
             return _weighted(x.by_example(x.grad.reshape(x.count, -1), 1, x.block), weights)
     weights = expanded(var).flatten()

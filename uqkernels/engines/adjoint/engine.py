@@ -10,7 +10,7 @@ from uqkernels._core.precision import without_autocast
 from uqkernels._core.sizes import numel
 from uqkernels._core.trees import find
 from uqkernels.engines.adjoint import autograd, lstm, picks, products, views, zeros
-from uqkernels.engines.adjoint.gradients import Gradient, Split, total
+from uqkernels.engines.adjoint.gradients import Gradient, PerExampleGrad, total
 from uqkernels.engines.adjoint.graph import Node, Recorded, record, sweep
 from uqkernels.engines.adjoint.last_steps import LastSteps, last_steps, note, noting
 from uqkernels.engines.linearization import LinearizedTrace, differentiating
@@ -38,7 +38,7 @@ class AdjointTrace(LinearizedTrace):
         result = views.view(move, operands[0]) if len(operands) == 1 else NotImplemented
         if result is NotImplemented:
             result = autograd.differentiate(move, tuple(operands), {})
-        return note(result, move)
+        return result if result is operands[0] else note(result, move)
 
     def without_rule(self, func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
         return note(autograd.differentiate(func, args, kwargs), func)
@@ -46,7 +46,7 @@ class AdjointTrace(LinearizedTrace):
     def quantized_linear(self, mean: Tensor, input: Recorded, weight: Tensor) -> Recorded:
         shape, leading = input.mean.shape, mean.dim() - 1
 
-        def pull(g: Split) -> Split | None:
+        def pull(g: PerExampleGrad) -> PerExampleGrad | None:
             if g.rows_per_block(leading) is None:
                 return None
             # Dequantized here, so that the record holds no copy of the model's weights.
@@ -101,7 +101,7 @@ class Recording:
             return
         examples = numel(self.mean.shape[:1]) if apart else 1
         cotangents = cotangents.reshape(len(cotangents), *self.mean.shape)
-        start = Split(cotangents, examples, self.mean.numel() // examples, is_sparse=True)
+        start = PerExampleGrad(cotangents, examples, self.mean.numel() // examples, is_sparse=True)
         steps = sweep({self._root: [start]}, examples, start.count, release=release)
         while True:
             # Between steps the caller runs, in its own modes.

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from uqkernels._core.memory import parts
 from uqkernels._core.precision import widened
-from uqkernels._core.sizes import numel, quotient, same_shape
+from uqkernels._core.sizes import numel, quotient, same_shape, surely
 from uqkernels._core.torch_internals import concrete, is_fake
 from uqkernels.engines.adjoint.transposing import transposed
 
@@ -30,8 +30,9 @@ class Gradient(Protocol):
         """The gradients of each of `some` examples in full, [K, examples, *shape]."""
 
 
-@dataclass(frozen=True)
-class Split:
+# Not frozen, as that would double the cost of making one. Nothing changes one.
+@dataclass(eq=False)
+class PerExampleGrad:
     """Gradients, [K, *shape], of a tensor each of whose elements reaches one example only.
 
     In row-major order, element i belongs to example (i // block) % examples. That covers batch-first,
@@ -46,7 +47,7 @@ class Split:
     is_sparse: bool = False
 
     @classmethod
-    def whole(cls, grad: Tensor, is_sparse: bool = False) -> "Split":
+    def whole(cls, grad: Tensor, is_sparse: bool = False) -> "PerExampleGrad":
         """Gradients that belong to a single example."""
         return cls(grad, 1, numel(grad.shape[1:]), is_sparse)
 
@@ -69,51 +70,63 @@ class Split:
         blocks = self.grad.reshape(self.count, 1, -1, self.examples, self.block)
         return blocks.where(is_kept[:, None, :, None], 0).reshape(self.count, is_kept.shape[0], *self.shape)
 
-    def reshaped(self, shape: Sequence[int]) -> "Split":
-        return replace(self, grad=self.grad.reshape(self.count, *shape))
+    def reshaped(self, shape: Sequence[int]) -> "PerExampleGrad":
+        return self.with_grad(self.grad.reshape(self.grad.shape[0], *shape))
+
+    def with_grad(self, grad: Tensor) -> "PerExampleGrad":
+        """Other gradients of as many elements, which have the same owners."""
+        return PerExampleGrad(grad, self.examples, self.block, self.is_sparse)
 
     def rows_per_block(self, leading: int) -> int | None:
-        """With a row for each index into the `leading` dimensions. None if a row has several owners."""
-        return quotient(self.block, numel(self.shape[leading:]))
+        """How many rows in a run have one owner, where a row is an index into the `leading` dimensions.
 
-    def with_rows(self, grad: Tensor, leading: int) -> "Split":
-        """Gradients whose rows have the owners of these rows."""
+        It is None if a row has several owners.
+        """
+        return quotient(self.block, numel(self.grad.shape[1 + leading :]))
+
+    def with_rows(self, grad: Tensor, leading: int) -> "PerExampleGrad":
+        """`grad`, whose rows along the `leading` dimensions have the same owners as the rows of this one."""
         rows = self.rows_per_block(leading)
         assert rows is not None
-        return replace(self, grad=grad, block=rows * numel(grad.shape[1 + leading :]))
+        return PerExampleGrad(grad, self.examples, rows * numel(grad.shape[1 + leading :]), self.is_sparse)
 
     def by_example(self, x: Tensor, dim: int, block: int) -> Tensor:
         """`x` with dimension `dim`, whose owner changes every `block` entries, as [examples, own entries]."""
+        if surely(x.shape[dim] == self.examples * block):  # The examples come first, as they mostly do.
+            return x.reshape(*x.shape[:dim], self.examples, block, *x.shape[dim + 1 :])
         return x.unflatten(dim, (-1, self.examples, block)).transpose(dim, dim + 1).flatten(dim + 1, dim + 2)
 
     def locate(self) -> tuple[int, int] | None:
-        """The one dimension whose index decides the owner, and the block along it."""
+        """The one dimension whose index decides the owner, and how many indices in a run have one owner."""
         for dim, size in enumerate(self.shape):
             run = self.rows_per_block(dim + 1)
             if run is not None and quotient(size, run * self.examples) is not None:
                 return dim, run
         return None
 
-    def summed_to(self, shape: Sequence[int]) -> "Split | Stacked | None":
+    def summed_to(self, shape: Sequence[int]) -> "PerExampleGrad | Stacked | None":
         """The gradients of a tensor of this shape that was broadcast. No sum crosses examples."""
-        count, padded = self.count, (1,) * (len(self.shape) - len(shape)) + tuple(shape)
-        if same_shape(padded, self.shape):
+        count, own = self.count, self.shape
+        if same_shape(shape, own):
+            return self
+        padded = (1,) * (len(own) - len(shape)) + tuple(shape)
+        if same_shape(padded, own):
             return self.reshaped(shape)
         if self.examples == 1:
-            return Split.whole(self.grad.sum_to_size(count, *padded)).reshaped(shape)
+            return PerExampleGrad.whole(self.grad.sum_to_size(count, *padded)).reshaped(shape)
         if (place := self.locate()) is None:
             return None
         dim, run = place
         if padded[dim] > 1:
             block = run * numel(padded[dim + 1 :])
-            return Split(self.grad.sum_to_size(count, *padded), self.examples, block).reshaped(shape)
+            return PerExampleGrad(self.grad.sum_to_size(count, *padded), self.examples, block).reshaped(shape)
         apart = self.by_example(self.grad, 1 + dim, run).movedim(1 + dim, 1)
         return Stacked(apart.sum_to_size(count, self.examples, *padded)).reshaped(shape)
 
 
 @dataclass(frozen=True)
 class Placed:
-    """A `Split` of this `shape` that is zero but for `grad`, at the place of the view that `take` makes.
+    """A `PerExampleGrad` of this `shape` that is zero but for `grad`, in the view that `take` makes.
 
     `window` is that view of a contiguous tensor without memory. A loop over time takes many slices of one
     tensor, whose gradients can then share one buffer.
@@ -127,7 +140,7 @@ class Placed:
     block: int
 
     @staticmethod
-    def together(slices: Sequence["Placed"]) -> Split:
+    def together(slices: Sequence["Placed"]) -> PerExampleGrad:
         first = slices[0]
         grad = first.grad.new_zeros(first.grad.shape[0], *first.shape)
         for x in slices:
@@ -137,7 +150,7 @@ class Placed:
                 grad.as_strided(
                     x.grad.shape, (grad.stride(0), *x.window.stride()), x.window.storage_offset()
                 ).add_(x.grad)
-        return Split(grad, first.examples, first.block, is_sparse=True)
+        return PerExampleGrad(grad, first.examples, first.block, is_sparse=True)
 
     def dense(self, some: slice) -> Tensor:
         return self.together([self]).dense(some)

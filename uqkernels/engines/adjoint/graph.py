@@ -16,13 +16,13 @@ from torch import Tensor
 from uqkernels._core import torch_internals
 from uqkernels._core.memory import parts
 from uqkernels._core.sizes import numel
-from uqkernels.engines.adjoint.gradients import Gradient, Split, total, unmerged
+from uqkernels.engines.adjoint.gradients import Gradient, PerExampleGrad, total, unmerged
 from uqkernels.engines.adjoint.routing import Owned, Routed, assumed, groups_of, owners_of_sum, placed, probed
 from uqkernels.tracing.errors import UnsupportedOpError
 from uqkernels.tracing.trace import Value
 
 # From a result's gradients to its operands'. None stands for those whose owners the rule cannot tell.
-Pull = Callable[[Split], Sequence[Gradient | None]]
+Pull = Callable[[PerExampleGrad], Sequence[Gradient | None]]
 
 _CLOCK = itertools.count(1)
 
@@ -50,10 +50,13 @@ class Recorded(Value):
         self.transposes: Recorded | None = None
 
 
-def record(mean: Tensor, *pulls: tuple[Any, Callable[[Split], Gradient | None]]) -> Recorded:
+def record(mean: Tensor, *pulls: tuple[Any, Callable[[PerExampleGrad], Gradient | None]]) -> Recorded:
     """A value, from a pull for each operand. Certain operands are left out."""
-    operands = [x for x, _ in pulls if isinstance(x, Recorded)]
-    kept = [pull for x, pull in pulls if isinstance(x, Recorded)]
+    operands, kept = [], []
+    for operand, pull in pulls:
+        if isinstance(operand, Recorded):
+            operands.append(operand)
+            kept.append(pull)
     return Recorded(mean, operands, lambda g: [pull(g) for pull in kept])
 
 
@@ -89,16 +92,20 @@ def sweep(
     """Takes `count` gradients back from the `pending` nodes. With `release`, nodes are emptied on the way."""
     queue = [(-node.time, node) for node in pending]
     heapq.heapify(queue)
+    # Nodes that examples share, with their gradients, and the nodes before those, which must wait for them.
     waiting: set[Node] = set()
     postponed: dict[Node, list[Gradient]] = {}
 
     def send(node: Node, *gradients: Gradient) -> None:
-        if node not in pending:
+        if node in pending:
+            pending[node] += gradients
+        else:
             heapq.heappush(queue, (-node.time, node))
-        pending.setdefault(node, []).extend(gradients)
+            pending[node] = list(gradients)
 
     def step(node: Node, gradients: list[Gradient]) -> None:
-        if node in waiting or (g := _merged(gradients, node, examples)) is None:
+        g = None if node in waiting else _merged(gradients, node, examples)
+        if g is None:
             postponed[node] = gradients
             waiting.update(node.parents)
             for parent in node.parents:
@@ -119,12 +126,8 @@ def sweep(
             yield Finished(node, placed(pending.pop(node)), 0, examples)
 
     if postponed:
-        yield from _finish(
-            postponed,
-            examples,
-            count,
-            max(torch_internals.concrete(numel(x.shape)) for x in (*postponed, *waiting)),
-        )
+        widest = max(torch_internals.concrete(numel(x.shape)) for x in (*postponed, *waiting))
+        yield from _finish(postponed, examples, count, widest)
 
 
 def _finish(
@@ -134,7 +137,7 @@ def _finish(
     for some in parts(examples, count * size):
         dense = {node: total(gradients, some) for node, gradients in postponed.items() if gradients}
         merged: dict[Node, list[Gradient]] = {
-            node: [Split.whole(x.flatten(0, 1))] for node, x in dense.items()
+            node: [PerExampleGrad.whole(x.flatten(0, 1))] for node, x in dense.items()
         }
         covered = next(iter(dense.values())).shape[1]
         for leaf, gradients, *_ in sweep(merged, 1, count * covered, release=False):
@@ -143,34 +146,37 @@ def _finish(
 
 def _merged(gradients: list[Gradient], node: Node, examples: int) -> Owned | None:
     """The sum of a node's gradients, if each element still has one owner."""
-    match gradients:
-        case [Split(grad=grad) as x] if examples > 1 and (grad.dtype, grad.device) == (
-            node.dtype,
-            node.device,
-        ):
-            return x
+    first = gradients[0]
+    is_alone = len(gradients) == 1 and type(first) is PerExampleGrad
+    if is_alone and (first.grad.dtype, first.grad.device) == (node.dtype, node.device):
+        return first
+
     owned = [x for x in gradients if isinstance(x, Owned)]
-    all_owned = len(owned) == len(gradients)
-    with_owners: Any = Split.whole
-    if examples > 1 and not (with_owners := all_owned and owners_of_sum(owned, examples)):
+    are_all_owned = len(owned) == len(gradients)
+    if examples == 1:
+        with_owners = PerExampleGrad.whole
+    else:
+        with_owners = owners_of_sum(owned, examples) if are_all_owned else None
+    if with_owners is None:
         return None
     grads = [groups_of(x).grad if isinstance(x, Owned) else total([x])[:, 0] for x in gradients]
     grad, *others = (x.to(node.device, node.dtype) for x in grads)
-    # The first sum is a tensor of our own, which can take the rest in place.
-    grad = functools.reduce(Tensor.add_, others[1:], grad + others[0]) if others else grad
-    return with_owners(grad, all_owned and all(groups_of(x).is_sparse for x in owned))
+    if others:
+        # The first sum is a tensor of our own, which can take the rest in place.
+        grad = functools.reduce(Tensor.add_, others[1:], grad + others[0])
+    return with_owners(grad, are_all_owned and all(groups_of(x).is_sparse for x in owned))
 
 
-def _pulled(node: Node, g: Owned) -> list[Gradient]:
+def _pulled(node: Node, g: Owned) -> Sequence[Any]:
+    """The gradients of a node's operands. Where its rule cannot tell their owners, those are looked for."""
     assert node.pull is not None
-    pulled = node.pull(groups_of(g))
-    if isinstance(g, Routed):
-        pulled = list(map(g.regrouped, pulled))
+    pulled = [g.regrouped(x) for x in node.pull(g.groups)] if isinstance(g, Routed) else node.pull(g)
     unknown = [i for i, gradient in enumerate(pulled) if gradient is None]
-    found: dict[int, Gradient] = {}
-    if unknown and isinstance(g, Split) and torch_internals.is_fake(g.grad):
+    if not unknown:
+        return pulled
+    if isinstance(g, PerExampleGrad) and torch_internals.is_fake(g.grad):
         name = getattr(getattr(node.step, "func", node.step), "__name__", "a step")
         found = assumed(node.pull, g, {i: node.parents[i].shape for i in unknown}, name)
-    elif unknown:
+    else:
         found = probed(node.pull, g, unknown)
     return [found[i] if gradient is None else gradient for i, gradient in enumerate(pulled)]

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from uqkernels._core.sizes import surely
 from uqkernels._core.torch_internals import is_fake, require_later
-from uqkernels.engines.adjoint.gradients import Split, total
+from uqkernels.engines.adjoint.gradients import PerExampleGrad, total
 from uqkernels.engines.adjoint.graph import Node, Recorded
 from uqkernels.tracing.rules.shapes import JOINS, Move
 from uqkernels.tracing.rules.tables import CASTS, spellings
@@ -162,7 +162,7 @@ def _times_slope(node: Node, operand: int, slopes: Tensor | None) -> Tensor:
     """An elementwise step's Jacobian is diagonal, so its backward pass also carries slopes forward."""
     assert node.pull is not None
     slopes = torch.ones(node.shape, dtype=node.dtype, device=node.device) if slopes is None else slopes
-    gradient = node.pull(Split.whole(slopes.to(node.dtype)[None]))[operand]
+    gradient = node.pull(PerExampleGrad.whole(slopes.to(node.dtype)[None]))[operand]
     assert gradient is not None
     return total([gradient])[0, 0]
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from uqkernels._core.precision import widened
 from uqkernels._core.sizes import numel
-from uqkernels.engines.adjoint.gradients import Gradient, Outer, Split, Stacked
+from uqkernels.engines.adjoint.gradients import Gradient, Outer, PerExampleGrad, Stacked
 from uqkernels.engines.adjoint.graph import Pull, Recorded, saved
 from uqkernels.ops.product import Weight
 from uqkernels.tracing.trace import mean_of
@@ -95,13 +95,13 @@ def lstm(input: Any, hx: Any, weights: Any, *options: Any) -> Any:
         return found
 
     def pull_of(result: int) -> Pull:
-        def pull(g: Split) -> list[Gradient | None]:
+        def pull(g: PerExampleGrad) -> list[Gradient | None]:
             dim = int(result > 0 or not batch_first)
             run = g.shape[dim] if g.examples == 1 else g.rows_per_block(dim + 1)
             if not run or g.shape[dim] % (run * g.examples):
                 return [None] * sum(wanted)
             pulled = _pulled(scans(), directions, g, run, result, dim, wanted[0])
-            if not batch_first and isinstance(x := pulled[0], Split):
+            if not batch_first and isinstance(x := pulled[0], PerExampleGrad):
                 pulled[0] = _split(x.grad.transpose(1, 2), g.examples, run, 1)
             return [x for x, is_wanted in zip(pulled, wanted, strict=True) if is_wanted]
 
@@ -112,7 +112,13 @@ def lstm(input: Any, hx: Any, weights: Any, *options: Any) -> Any:
 
 
 def _pulled(
-    scans: Sequence[_Scan], directions: int, g: Split, run: int, result: int, dim: int, to_input: bool
+    scans: Sequence[_Scan],
+    directions: int,
+    g: PerExampleGrad,
+    run: int,
+    result: int,
+    dim: int,
+    to_input: bool,
 ) -> list[Gradient | None]:
     """The gradients of all operands, from those of one `result`, whose owner changes each `run` of `dim`."""
     grad, (size, _, width) = widened(g.grad), scans[0].after.shape
@@ -135,8 +141,8 @@ def _pulled(
     return [input, *(_split(x, g.examples, run, 1) for x in states), *weights]
 
 
-def _split(grad: Tensor, examples: int, run: int, dim: int) -> Split:
-    return Split(
+def _split(grad: Tensor, examples: int, run: int, dim: int) -> PerExampleGrad:
+    return PerExampleGrad(
         grad, examples, numel(grad.shape[1:]) if examples == 1 else run * numel(grad.shape[2 + dim :])
     )
 

@@ -1,14 +1,13 @@
 """Rules for ReLU and max pooling, which only pick elements. One call takes all cotangents back."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from uqkernels.backends.buffers import laid_out
-from uqkernels.engines.adjoint.gradients import Split
+from uqkernels.engines.adjoint.gradients import PerExampleGrad
 from uqkernels.engines.adjoint.graph import Recorded, record
 from uqkernels.tracing.rules.tables import by_spelling
 
@@ -16,9 +15,9 @@ from uqkernels.tracing.rules.tables import by_spelling
 def relu(input: Recorded, inplace: bool = False) -> Recorded:
     mean = input.mean.relu()
 
-    def pull(g: Split) -> Split:
+    def pull(g: PerExampleGrad) -> PerExampleGrad:
         # With its operands in two layouts, as after a channels-last image, it is ten times slower.
-        return replace(g, grad=torch.ops.aten.threshold_backward(g.grad, laid_out(mean, g.grad[0]), 0))
+        return g.with_grad(torch.ops.aten.threshold_backward(g.grad, laid_out(mean, g.grad[0]), 0))
 
     return record(mean, (input, pull))
 
@@ -28,7 +27,7 @@ def max_pool2d(input: Recorded, *args: Any, return_indices: bool = False, **opti
         return NotImplemented
     mean, places = F.max_pool2d(input.mean, *args, return_indices=True, **options)
 
-    def pull(g: Split) -> Split | None:
+    def pull(g: PerExampleGrad) -> PerExampleGrad | None:
         if g.rows_per_block(2) is None:
             return None
         grad, picked = g.grad.new_zeros(g.count, *shape), g.grad.flatten(3)

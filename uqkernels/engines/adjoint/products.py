@@ -12,7 +12,7 @@ from torch import Tensor
 from uqkernels._core.precision import widened
 from uqkernels._core.sizes import numel
 from uqkernels.engines.adjoint.amplification import mark_exact
-from uqkernels.engines.adjoint.gradients import Gradient, Lookup, Outer, Patches, Split, strided
+from uqkernels.engines.adjoint.gradients import Gradient, Lookup, Outer, Patches, PerExampleGrad, strided
 from uqkernels.engines.adjoint.graph import Recorded, record, saved
 from uqkernels.engines.adjoint.zeros import live_rows, trimmed
 from uqkernels.ops import rounded
@@ -46,7 +46,7 @@ def _times_matrix(mean: Tensor, input: Any, weight: Any, bias: Any, transposed: 
     inputs = saved(mean_of(input) if wanted[1] else None)
     shape, leading, bias_shape = mean_of(input).shape, mean.dim() - 1, bias.mean.shape if wanted[2] else ()
 
-    def pull(g: Split) -> list[Gradient | None]:
+    def pull(g: PerExampleGrad) -> list[Gradient | None]:
         if (block := g.rows_per_block(leading)) is None:
             return [None] * sum(wanted)
         count, rows = g.count, numel(shape[:-1])
@@ -78,7 +78,7 @@ def _times_matrix(mean: Tensor, input: Any, weight: Any, bias: Any, transposed: 
     return Recorded(mean, [x for x in (input, weight, bias) if isinstance(x, Recorded)], pull)
 
 
-def _redo_heavy_tokens(g: Split, block: int, weight: Weight, out: Tensor) -> None:
+def _redo_heavy_tokens(g: PerExampleGrad, block: int, weight: Weight, out: Tensor) -> None:
     """In `out`, the rounded product of `g`, [K, rows, width]. The rows' example changes every `block`."""
     grads = g.grad.reshape(*out.shape[:2], -1)
     sizes = torch.linalg.vector_norm(grads, dim=2).view(grads.shape[0], -1, g.examples, block)
@@ -114,20 +114,20 @@ def _convolution(func: Callable, dims: int) -> Callable:
         mean = func(x, w, mean_of(bias), *geometry)
         shape, kernel_shape, images, kernel = x.shape, w.shape, saved(x), saved(w)
 
-        def to_input(g: Split) -> Gradient | None:
+        def to_input(g: PerExampleGrad) -> Gradient | None:
             if g.rows_per_block(1) is None:
                 return None
             grad = _transpose(g.grad.flatten(0, 1), kernel().to(g.grad.dtype), shape[1:], *geometry)
             return replace(g.with_rows(grad.unflatten(0, g.grad.shape[:2]), 1), is_sparse=False)
 
-        def to_weight(g: Split) -> Gradient | None:
+        def to_weight(g: PerExampleGrad) -> Gradient | None:
             if (block := g.rows_per_block(1)) is None:
                 return None
             return Patches(
                 g.by_example(g.grad, 1, block), g.by_example(images(), 0, block), kernel_shape, *geometry
             )
 
-        def to_bias(g: Split) -> Gradient | None:
+        def to_bias(g: PerExampleGrad) -> Gradient | None:
             summed = g.summed_to((kernel_shape[0], *[1] * dims))
             return summed and summed.reshaped(kernel_shape[:1])
 
@@ -172,7 +172,7 @@ def embedding(input: Any, weight: Recorded, max_norm: float | None = None, **opt
         return NotImplemented
     ids, rows = saved(input), len(weight.mean)
 
-    def pull(g: Split) -> Gradient | None:
+    def pull(g: PerExampleGrad) -> Gradient | None:
         if (block := g.rows_per_block(ids().dim())) is None:
             return None
         grads = g.grad.reshape(g.count, -1, g.shape[-1])
@@ -181,10 +181,10 @@ def embedding(input: Any, weight: Recorded, max_norm: float | None = None, **opt
     return record(F.embedding(input, weight.mean, **options), (weight, pull))
 
 
-def _scaled(operand: Any, factor: Any) -> tuple[Any, Callable[[Split], Gradient | None]]:
+def _scaled(operand: Any, factor: Any) -> tuple[Any, Callable[[PerExampleGrad], Gradient | None]]:
     """The pull of an operand that was broadcast and multiplied by `factor`, where None is 1."""
     shape, read = getattr(mean_of(operand), "shape", ()), saved(factor)
-    return operand, lambda g: (g if read() is None else replace(g, grad=g.grad * read())).summed_to(shape)
+    return operand, lambda g: (g if read() is None else g.with_grad(g.grad * read())).summed_to(shape)
 
 
 def add(input: Any, other: Any, *, alpha: float = 1) -> Recorded:
@@ -219,12 +219,12 @@ def batch_norm(
     channels, images = (x.shape[1], *[1] * (x.dim() - 2)), saved(x if isinstance(weight, Recorded) else None)
     centre, scale = running_mean.view(channels).clone(), (widened(running_var) + eps).rsqrt().view(channels)
 
-    def to_channels(g: Split) -> Gradient | None:
+    def to_channels(g: PerExampleGrad) -> Gradient | None:
         summed = g.summed_to(channels)
         return summed and summed.reshaped(channels[:1])
 
-    def to_weight(g: Split) -> Gradient | None:
-        return to_channels(replace(g, grad=g.grad * (images() - centre).to(scale).mul_(scale)))
+    def to_weight(g: PerExampleGrad) -> Gradient | None:
+        return to_channels(g.with_grad(g.grad * (images() - centre).to(scale).mul_(scale)))
 
     slope = (scale if w is None else scale * w.view(channels)).to(mean.dtype)
     return record(mean, _scaled(input, slope), (weight, to_weight), (bias, to_channels))

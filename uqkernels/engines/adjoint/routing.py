@@ -20,8 +20,8 @@ from uqkernels.engines.adjoint.gradients import (
     OnDemand,
     Outer,
     Patches,
+    PerExampleGrad,
     Placed,
-    Split,
     Stacked,
     total,
 )
@@ -46,7 +46,7 @@ class Routed:
 
     def regrouped(self, gradient: Gradient | None) -> Gradient | None:
         """What a rule has made of `groups`, by real example. None if that cannot be told."""
-        if isinstance(gradient, (Split, Placed)):
+        if isinstance(gradient, (PerExampleGrad, Placed)):
             return replace(self, groups=gradient)
         if isinstance(gradient, Stacked):
             sums = gradient.grad.new_zeros(len(gradient.grad), self.examples, *gradient.grad.shape[2:])
@@ -71,7 +71,7 @@ class Routed:
         return replace(gradient, grads=grads, images=joined(gradient.images, 0))
 
 
-Owned = Split | Routed
+Owned = PerExampleGrad | Routed
 
 
 def groups_of(g: Any) -> Any:
@@ -82,14 +82,16 @@ def _owners_of(g: Owned) -> Tensor:
     return g.owners if isinstance(g, Routed) else torch.arange(g.examples, device=g.grad.device)
 
 
-def _scaled(g: Split, weights: Tensor) -> Split:
+def _scaled(g: PerExampleGrad, weights: Tensor) -> PerExampleGrad:
     """`g`, with each example's gradients times its weight."""
     blocks = g.grad.reshape(g.count, -1, g.examples, g.block) * weights[:, None].to(g.grad)
-    return replace(g, grad=blocks.reshape(g.grad.shape))
+    return g.with_grad(blocks.reshape(g.grad.shape))
 
 
 def placed(gradients: list[Gradient]) -> list[Gradient]:
     """The gradients of a tensor, with those of its slices written into as few whole ones as can be."""
+    if len(gradients) == 1 and type(gradients[0]) is PerExampleGrad:
+        return gradients
     slices: dict[tuple, list[Any]] = {}
     whole = []
     for g in gradients:
@@ -105,17 +107,19 @@ def placed(gradients: list[Gradient]) -> list[Gradient]:
 
 def owners_of_sum(gradients: Sequence[Owned], examples: int) -> Callable[[Tensor, bool], Owned] | None:
     """What makes the sum of these, and a hint that it is sparse, a gradient. None if their owners clash."""
-    splits: list[Split] = [groups_of(g) for g in gradients]
+    splits: list[PerExampleGrad] = [groups_of(g) for g in gradients]
     groups, block = splits[0].examples, splits[0].block
     if all(same_shape((x.examples, x.block), (groups, block)) for x in splits):
-        if all(isinstance(g, Split) for g in gradients):
-            return lambda grad, is_sparse: Split(grad, groups, block, is_sparse)
+        if all(isinstance(g, PerExampleGrad) for g in gradients):
+            return lambda grad, is_sparse: PerExampleGrad(grad, groups, block, is_sparse)
         if (owners := _agreed([_owners_of(g) for g in gradients])) is not None:
-            return lambda grad, is_sparse: Routed(Split(grad, groups, block, is_sparse), owners, examples)
+            return lambda grad, is_sparse: Routed(
+                PerExampleGrad(grad, groups, block, is_sparse), owners, examples
+            )
     if is_fake(splits[0].grad):
         return None
 
-    def by_element(g: Owned, x: Split) -> Tensor:
+    def by_element(g: Owned, x: PerExampleGrad) -> Tensor:
         is_reached = x.grad.ne(0).any(0).reshape(-1, x.examples, x.block)
         return torch.where(is_reached, _owners_of(g)[:, None].to(x.grad.device), _NOBODY).view(x.shape)
 
@@ -145,16 +149,18 @@ def _arranged(grad: Tensor, owners: Tensor, examples: int) -> Owned:
     for size, rest in zip(shape, trailing, strict=True):
         for run in {1, size // examples} if size % examples == 0 else ():
             if _fits(owners.reshape(-1, examples, run * rest), numbers[:, None]):
-                return Split(grad, examples, run * rest, is_sparse=True)
+                return PerExampleGrad(grad, examples, run * rest, is_sparse=True)
     rows = [(numel(shape) // rest, rest) for rest in (*trailing, 1)]
     for groups, block in (*zip(shape, trailing, strict=True), *rows):
         grouped = owners.reshape(-1, groups, block)
         if _fits(grouped, own := grouped.amax((0, 2), keepdim=True)):
             break
-    return Routed(Split(grad, groups, block, is_sparse=True), own.flatten(), examples)
+    return Routed(PerExampleGrad(grad, groups, block, is_sparse=True), own.flatten(), examples)
 
 
-def probed(pull: Callable[[Split], Sequence[Any]], g: Owned, operands: Sequence[int]) -> dict[int, Gradient]:
+def probed(
+    pull: Callable[[PerExampleGrad], Sequence[Any]], g: Owned, operands: Sequence[int]
+) -> dict[int, Gradient]:
     """The gradients of these operands, where no rule tells their owners.
 
     Any two examples differ in some bit of their number. So pulling back each half of the batch, for each
@@ -190,7 +196,10 @@ def probed(pull: Callable[[Split], Sequence[Any]], g: Owned, operands: Sequence[
 
 
 def assumed(
-    pull: Callable[[Split], Sequence[Any]], g: Split, shapes: Mapping[int, torch.Size], name: str
+    pull: Callable[[PerExampleGrad], Sequence[Any]],
+    g: PerExampleGrad,
+    shapes: Mapping[int, torch.Size],
+    name: str,
 ) -> dict[int, Gradient]:
     """`probed` for a graph, which has no values to probe with. `shapes` has those of the operands.
 
@@ -208,11 +217,11 @@ def assumed(
     weights = 2.0 ** (numbers % 7 - 3) * (1 - 2 * (numbers % 2))
     plain, scaled = (_pull_whole(pull, x.grad, blocks) for x in (g, _scaled(g, weights)))
     for i, block in blocks.items():
-        expected = _scaled(Split(plain[i], g.examples, block), weights).grad
+        expected = _scaled(PerExampleGrad(plain[i], g.examples, block), weights).grad
         is_wrong = (scaled[i] - expected).abs().max() > _MOST_MIXING * expected.abs().max()
         require_later(~is_wrong, f"{name} mixes or reorders the examples, which a graph cannot follow")
         # Some runtimes drop assertions. There the result is NaN, and not a wrong number.
-        found[i] = Split(plain[i].masked_fill(is_wrong, torch.nan), g.examples, block)
+        found[i] = PerExampleGrad(plain[i].masked_fill(is_wrong, torch.nan), g.examples, block)
     return found
 
 
@@ -224,14 +233,14 @@ def _first_block(shape: torch.Size, examples: int) -> int | None:
 
 
 def _pull_whole(
-    pull: Callable[[Split], Sequence[Any]], grad: Tensor, operands: Iterable[int]
+    pull: Callable[[PerExampleGrad], Sequence[Any]], grad: Tensor, operands: Iterable[int]
 ) -> dict[int, Tensor]:
     """The gradients of these operands, summed over the examples."""
-    pulled = pull(Split.whole(grad))
+    pulled = pull(PerExampleGrad.whole(grad))
     return {i: total([pulled[i]])[:, 0] for i in operands}
 
 
-def _on_demand(pull: Callable[[Split], Sequence[Any]], g: Owned, operand: int) -> Gradient:
+def _on_demand(pull: Callable[[PerExampleGrad], Sequence[Any]], g: Owned, operand: int) -> Gradient:
     def compute(some: slice) -> Tensor:
         dense = g.dense(some)
         return _pull_whole(pull, dense.flatten(0, 1), [operand])[operand].unflatten(0, dense.shape[:2])

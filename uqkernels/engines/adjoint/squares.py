@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from uqkernels.engines.adjoint.gradients import Gradient, Outer, Patches, Split, factored, stacked
+from uqkernels.engines.adjoint.gradients import Gradient, Outer, Patches, PerExampleGrad, factored, stacked
 from uqkernels.engines.adjoint.transposing import transposed
 from uqkernels.ops.adjoint import gradient_squares
 
@@ -30,7 +30,7 @@ def add_squares(sums: Tensor, gradients: Sequence[Gradient], examples: int) -> N
             for outer in x.outers(channels_last=True):
                 _add_outer(own.flatten(1), outer)
             sums += transposed(own).view_as(sums)
-        case [Split() as x]:
+        case [PerExampleGrad() as x]:
             sums += x.grad.to(sums).square().sum(0)
         case _:
             for grads in stacked(gradients, examples):

@@ -1,7 +1,6 @@
 """Rules for views, which follow each example to wherever it was moved."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch import Tensor
 from uqkernels._core.sizes import numel, same_shape, surely
 from uqkernels._core.torch_internals import concrete
 from uqkernels._core.trees import find
-from uqkernels.engines.adjoint.gradients import Placed, Split
+from uqkernels.engines.adjoint.gradients import PerExampleGrad, Placed
 from uqkernels.engines.adjoint.graph import Recorded, record
 from uqkernels.engines.linearization import IDENTITIES
 from uqkernels.tracing.rules.shapes import VIEWS, Move
@@ -27,7 +26,8 @@ def view(move: Move, input: Recorded) -> Any:
     """The value or values of `move(input)`, or NotImplemented if it is not a view."""
     shape = input.mean.shape
     if move.func in _RESHAPES:
-        return record(move(input.mean), (input, lambda g: g.reshaped(shape)))
+        mean = move(input.mean)
+        return input if mean is input.mean else Recorded(mean, [input], lambda g: [g.reshaped(shape)])
     if move.func in _EXPANSIONS:
         return record(move(input.mean), (input, lambda g: g.summed_to(shape)))
     if move.func not in VIEWS or find(Tensor, move.settings):
@@ -53,10 +53,12 @@ def view(move: Move, input: Recorded) -> Any:
     return out
 
 
-def _undo(shape: torch.Size, take: Callable, window: Tensor) -> Callable[[Split], Split | Placed | None]:
+def _undo(
+    shape: torch.Size, take: Callable, window: Tensor
+) -> Callable[[PerExampleGrad], PerExampleGrad | Placed | None]:
     """The pull of a view that slices and permutes the dimensions of a tensor of this `shape`."""
 
-    def pull(g: Split) -> Split | Placed | None:
+    def pull(g: PerExampleGrad) -> PerExampleGrad | Placed | None:
         block, strides = numel(shape), window.stride()
         if g.examples > 1:
             if (place := g.locate()) is None:
@@ -70,7 +72,7 @@ def _undo(shape: torch.Size, take: Callable, window: Tensor) -> Callable[[Split]
         if surely(numel(window.shape) == numel(shape)):
             order = sorted(range(window.dim()), key=lambda d: -concrete(strides[d]))
             grad = g.grad.permute(0, *(1 + d for d in order)).reshape(g.count, *shape)
-            return replace(g, grad=grad, block=block)
+            return PerExampleGrad(grad, g.examples, block, g.is_sparse)
         return Placed(g.grad, take, window, shape, g.examples, block)
 
     return pull

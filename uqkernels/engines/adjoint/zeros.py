@@ -1,7 +1,7 @@
 """Skipping rows whose gradient is zero.
 
 Padding has none, and a classifier that reads one token leaves the others without one in most of its last
-block. The zeros are looked for, so nothing is assumed about the model. A `Split` only hints whether to look.
+block. The zeros are looked for, so nothing is assumed about the model. A gradient only hints whether to look.
 Only a CPU looks: on any other device, the host would have to wait for the answer.
 """
 
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from uqkernels._core.torch_internals import is_fake
 from uqkernels.engines.adjoint.autograd import differentiate
-from uqkernels.engines.adjoint.gradients import Outer, Split
+from uqkernels.engines.adjoint.gradients import Outer, PerExampleGrad
 from uqkernels.engines.adjoint.graph import Recorded, record, saved
 from uqkernels.tracing.rules.composites import refuse_dropout
 from uqkernels.tracing.trace import mean_of
@@ -77,7 +77,7 @@ def scaled_dot_product_attention(
     uncertain = [isinstance(x, Recorded) for x in (query, key, value)]
     reads = [saved(mean_of(x)) for x in (query, key, value, attn_mask)]
 
-    def pull(g: Split) -> Any:
+    def pull(g: PerExampleGrad) -> Any:
         may_skip = g.is_sparse and g.rows_per_block(leading) is not None
         is_live = live_rows(g.grad, _LEAST_SKIPPED_QUERIES) if may_skip else None
         if is_live is None or not is_live.any():
@@ -91,7 +91,7 @@ def scaled_dot_product_attention(
         means = (x.to(g.grad.dtype) for x in (q.index_select(-2, rows), k, v))
         few = attention(*(Recorded(x) if u else x for x, u in zip(means, uncertain, strict=True)), mask)
         pulled = list(few.node.pull(g.with_rows(g.grad.index_select(-2, rows), leading)))  # type: ignore[misc]
-        if uncertain[0] and isinstance(part := pulled[0], Split):
+        if uncertain[0] and isinstance(part := pulled[0], PerExampleGrad):
             grad = part.grad.new_zeros(len(part.grad), *q.shape).index_copy_(-2, rows, part.grad)
             pulled[0] = part.with_rows(grad, q.dim() - 2)
         return pulled
