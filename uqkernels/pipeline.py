@@ -1,7 +1,6 @@
 """All that a Predictor is made of but its model, and the steps from a call's arguments to a Prediction."""
 
 import functools
-import weakref
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -26,10 +25,6 @@ from uqkernels.prediction.prediction import FactoredPrediction, Prediction
 from uqkernels.prediction.summary import SoftmaxSummary
 from uqkernels.structure.readout import Reading, Readout
 from uqkernels.tracing.call import Call
-
-# Every Predictor, by its id. A compiled graph can hold a number but not an object, and in torch 2.11 the
-# compiler cannot hand a module to Python either.
-SERVED: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 @dataclass

@@ -17,10 +17,11 @@ from uqkernels.estimators.auto import estimator_for
 from uqkernels.estimators.base import Estimator
 from uqkernels.forms.diagonal import Diagonal
 from uqkernels.likelihoods import likelihood_named
-from uqkernels.pipeline import SERVED, Derived, Pipeline
+from uqkernels.pipeline import Derived, Pipeline
 from uqkernels.posteriors.base import Posterior, packed, unpacked
 from uqkernels.posteriors.fingerprint import check_fitted_weights, difference, weights_fingerprint
 from uqkernels.prediction.prediction import Prediction
+from uqkernels.serving.registry import register
 from uqkernels.structure.readout import NoOutputError, Readout
 from uqkernels.tracing.call import check_model
 
@@ -85,7 +86,7 @@ class Predictor(nn.Module):
         check_weights: bool = True,
     ) -> None:
         super().__init__()
-        SERVED[id(self)] = self
+        register(self)
         check_model(model, output)
         if posterior is not None and not isinstance(posterior, Posterior):
             raise TypeError(
@@ -263,7 +264,7 @@ class Predictor(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        SERVED[id(self)] = self
+        register(self)
 
     def _apply(self, fn: Callable, recurse: bool = True) -> "Predictor":
         # `.to()` ends here. Refreshing releases the memory of the old device at once.

@@ -30,7 +30,7 @@ COMPILED_MODULE = f"{COMPILER}eval_frame.OptimizedModule"
 # Torch has one level of forward mode for the whole process, so threads must take turns with it.
 FORWARD_MODE = ForkSafeLock()
 # Tracing patches `nn.Module` for the whole process while it runs.
-_TRACING = ForkSafeLock()
+TRACING = ForkSafeLock()
 
 # What public layers and functions call, as a `TorchFunctionMode` sees it.
 WEIGHT_NORM, GROUPED_MM = torch._weight_norm, torch._grouped_mm
@@ -251,7 +251,7 @@ def trace_graph(
                 )
         return found.requires_grad_(x.requires_grad)
 
-    with _TRACING, without_modes(), tracing(None), known_as_compiling():
+    with TRACING, without_modes(), tracing(None), known_as_compiling():
         fakes = [fake(*pair) for pair in enumerate(examples)]
         with mode, enable_python_dispatcher():
             graph = make_fx(func, decompositions)(*fakes)
@@ -264,6 +264,15 @@ def trace_graph(
         return bool(eval(code, SYMPY_INTERP, {"L": given}))
 
     return graph, serves
+
+
+def written_arguments(node: torch.fx.Node) -> list[Any]:
+    """Those arguments of a graph's op that it writes to."""
+    if not isinstance(node.target, OpOverload):
+        return []
+    schema = node.target._schema.arguments
+    given = dict(zip((x.name for x in schema), node.args, strict=False)) | node.kwargs
+    return [given.get(x.name) for x in schema if x.alias_info is not None and x.alias_info.is_write]
 
 
 def concrete(size: Any) -> int:

@@ -1,7 +1,5 @@
 """A Predictor as it is at one moment, for serving."""
 
-import copy
-import weakref
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,15 +8,14 @@ from torch import Tensor, nn
 
 from uqkernels._core import torch_internals
 from uqkernels.likelihoods import LIKELIHOODS
-from uqkernels.pipeline import Derived, Pipeline
+from uqkernels.pipeline import Pipeline
 from uqkernels.prediction.estimate import Estimate
 from uqkernels.prediction.prediction import Prediction
-from uqkernels.serving.program import Program, first_places, with_shared_moments
-from uqkernels.serving.weights import Weights, predict
+from uqkernels.serving.opaque import OpaqueProgram
+from uqkernels.serving.program import Program
+from uqkernels.serving.weights import Weights, check_traceable, predict, snapshot
 from uqkernels.structure.readout import Reading
-
-# By its id, as the compiler can hand a number to `_in_graph`, but not an object.
-_FROZEN: weakref.WeakValueDictionary[int, "FrozenPredictor"] = weakref.WeakValueDictionary()
+from uqkernels.tracing.errors import UnsupportedOpError
 
 
 class Answers(NamedTuple):
@@ -80,26 +77,30 @@ class FrozenPredictor(nn.Module):
         super().__init__()
         likelihood = LIKELIHOODS.get(pipeline.likelihood or "")
         self._answers = Answers(likelihood is not None and likelihood.has_logits, risk, tolerance, level)
-        _check(self._answers, pipeline, model)
-        self.output_names, self._is_portable, self.training = self._answers.names(), portable, False
+        check_traceable(model, pipeline)
+        _check_calibration(self._answers, pipeline, model)
+        self.output_names = self._answers.names()
+        self.training = False
+        self._is_portable = portable
         with torch.inference_mode(False):
             # In a tuple the copy is no submodule, so `train` and `load_state_dict` do not reach it.
-            self._snapshot = copy.deepcopy(model).requires_grad_(False), replace(pipeline, derived=Derived())
+            self._snapshot = snapshot(model, pipeline)
         self._hold()
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
-        tensors = list(torch_internals.own_buffers(self).values())
-        if torch.compiler.is_dynamo_compiling():
-            outputs = _in_graph(id(self), tensors, args, kwargs, first_places(args, kwargs))
-        else:
-            outputs = self.outputs(tensors, args, kwargs)
-        return dict(zip(self.output_names, outputs, strict=True))
-
-    def outputs(self, tensors: list[Tensor], args: tuple, kwargs: dict[str, Any]) -> list[Tensor]:
-        return self._program(tensors, args, kwargs)
+        weights = list(torch_internals.own_buffers(self).values())
+        if not torch.compiler.is_dynamo_compiling():
+            return self._opaque.program(weights, args, kwargs)
+        # This ties the compiled code to one module, so that each has its own limit on compilations.
+        id(self)
+        result = self._opaque(weights, args, kwargs)
+        if isinstance(result, str):
+            torch_internals.break_graph(result)
+            raise UnsupportedOpError(result)
+        return result
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_program": None}
+        return {**super().__getstate__(), "_opaque": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -113,29 +114,23 @@ class FrozenPredictor(nn.Module):
 
     def _hold(self) -> None:
         """Makes all tensors buffers, which the compiler and export then pass to the graph."""
-        (model, pipeline), answers = self._snapshot, self._answers
+        model, pipeline = self._snapshot
+        answers = self._answers
         weights = Weights(model, pipeline.placed_form(model))
+        tensors = [x.detach() for x in weights.tensors]
         torch_internals.own_buffers(self).clear()
-        for name, x in zip(weights.names(), weights.tensors, strict=True):
-            self.register_buffer(name, x.detach(), persistent=False)
+        for name, x in zip(weights.names(), tensors, strict=True):
+            self.register_buffer(name, x, persistent=False)
 
-        def function(tensors: list[Tensor], args: tuple, kwargs: dict[str, Any]) -> list[Tensor]:
-            with predict(weights, pipeline, tensors, args, kwargs) as (used, estimate, reading):
-                return answers.of(used.prediction(estimate, reading))
+        def function(tensors: list[Tensor], args: tuple, kwargs: dict[str, Any]) -> dict[str, Tensor]:
+            used, estimate, reading = predict(weights, pipeline, tensors, args, kwargs)
+            return dict(zip(answers.names(), answers.of(used.prediction(estimate, reading)), strict=True))
 
-        self._program = Program(function, is_portable=self._is_portable, has_gradients=False)
-        _FROZEN[id(self)] = self
-
-
-@torch.compiler.allow_in_graph
-def _in_graph(
-    key: int, tensors: list[Tensor], args: tuple, kwargs: dict[str, Any], places: list[int]
-) -> list[Tensor]:
-    """The compiler cannot read how graphs are traced and chosen. It only records the ops that they run."""
-    return _FROZEN[key].outputs(tensors, *with_shared_moments(args, kwargs, places))
+        program = Program(function, model, frozen_weights=tensors, is_portable=self._is_portable)
+        self._opaque = OpaqueProgram(program)
 
 
-def _check(answers: Answers, pipeline: Pipeline, model: nn.Module) -> None:
+def _check_calibration(answers: Answers, pipeline: Pipeline, model: nn.Module) -> None:
     """Asks a prediction of no examples, so that a missing or outdated calibration is refused at once."""
     if answers.tolerance is not None and answers.risk is None:
         raise ValueError("tolerance says which answers are wrong for a risk: give risk too")

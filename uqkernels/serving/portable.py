@@ -1,18 +1,23 @@
 """What a graph needs to run where uqkernels is not installed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from uqkernels._core import torch_internals
-from uqkernels.prediction.class_draws import standard_normals
+from uqkernels.backends.selection import use_backend
 from uqkernels.tracing.errors import UnsupportedOpError
 
+aten = torch.ops.aten
 
-def decompositions() -> dict[Any, Callable]:
-    """Ops that other runtimes lack, each written in ops that they have."""
-    return {torch.ops.uqkernels.normals.default: _constant_normals}
+
+@contextmanager
+def plain_ops() -> Iterator[dict[Any, Callable]]:
+    """A context in which to trace. It gives the ops that ONNX lacks, each written in ops that it has."""
+    with use_backend("reference"), sdpa_kernel(SDPBackend.MATH):
+        yield {}
 
 
 def check(module: torch.fx.GraphModule) -> None:
@@ -20,9 +25,3 @@ def check(module: torch.fx.GraphModule) -> None:
     for node in module.graph.nodes:
         if getattr(node.target, "namespace", "aten") != "aten":
             raise UnsupportedOpError(f"{node.target} is no op of torch's own, so the graph is not portable")
-
-
-def _constant_normals(count: int, size: int, seed: int) -> torch.Tensor:
-    with torch_internals.without_modes():
-        draws = standard_normals(count, size, seed)
-    return torch.ops.aten.lift_fresh_copy(draws)

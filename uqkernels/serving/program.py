@@ -4,221 +4,215 @@ A graph is traced on tensors without values, so it cannot depend on those of one
 of ours or of the model's. Running it under `torch.compile` or `torch.export` hands them its ops.
 """
 
+import collections
 import contextlib
 import traceback
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import uqkernels
 from uqkernels._core import torch_internals
+from uqkernels._core.data import arguments_of
 from uqkernels._core.sizes import surely
-from uqkernels.backends.selection import requested, use_backend
-from uqkernels.moments import Moments
-from uqkernels.serving import portable
+from uqkernels.backends.selection import requested
+from uqkernels.serving import folding, portable
+from uqkernels.serving.arguments import CallSignature, split
 from uqkernels.tracing.errors import UnsupportedOpError
 
-_PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device)
-_LIBRARIES = tuple(str(Path(x.__file__).parent) for x in (torch, uqkernels))
+_TORCH, _UQKERNELS = (f"{Path(x.__file__).parent}" for x in (torch, uqkernels))
+# A model that ties each graph to one length, or takes a number, must not fill the memory with graphs.
+_MOST_GRAPHS = 128
 
 # From a model's tensors and a call's `args` and `kwargs` to any tree of tensors and constants.
 Function = Callable[[list[Tensor], tuple, dict[str, Any]], Any]
+# For each tensor among the arguments, the sizes that a graph is tied to, and None for those that may vary.
+Sizes = list[list[int | None]]
 
 
-class Graph(NamedTuple):
-    """`run` takes the model's tensors and the arguments', and `rebuild` makes the result from its outputs."""
+class GraphKey(NamedTuple):
+    """Calls that differ in any of these cannot share a graph.
 
-    run: Callable[..., list[Tensor]]
-    serves: Callable[[list[Tensor]], bool]
+    Attributes:
+        autocast: each type of device on which it is on, with its dtype.
+        requires_grad: for each of the graph's inputs. It is empty if the call needs no gradient.
+    """
+
+    signature: CallSignature
+    autocast: tuple[tuple[str, torch.dtype], ...]
+    backend: Hashable
+    requires_grad: tuple[bool, ...]
+
+
+@dataclass(eq=False)
+class CallGraph:
+    """The ops of one kind of call. Its `inputs` are the model's tensors and then the arguments'.
+
+    Attributes:
+        guards: whether what the trace assumed about the varying sizes holds for some inputs.
+        rebuild: makes the call's result from the list of outputs.
+    """
+
+    key: GraphKey
+    sizes: Sizes
+    guards: Callable[[list[Tensor]], bool]
+    constants: list[Tensor]
+    forward: Callable[..., list[Tensor]]
     rebuild: Callable[[list[Tensor]], Any]
+
+    def serves(self, key: GraphKey, inputs: list[Tensor]) -> bool:
+        if key != self.key:
+            return False
+        for x, sizes in zip(reversed(inputs), reversed(self.sizes), strict=False):
+            if not all(n is None or surely(size == n) for size, n in zip(x.shape, sizes, strict=True)):
+                return False
+        return self.guards(inputs)
+
+    def run(self, constants: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
+        # The graph has the casts of autocast in it, and has left them out where precision matters.
+        with _without_autocast(self.key):
+            return self.forward(*constants, *inputs)
 
 
 class Program:
-    """Traces `function` when a call fits none of its graphs.
+    """Traces `function`, a call of `model`, when a call fits none of its graphs.
 
-    The first dimension of each argument may have any size. So may another, once it has had two.
+    The first dimension of each argument may have any size, as may each dimension of ids and masks. So may any
+    other, once it has had two sizes.
+
+    Args:
+        frozen_weights: the model's tensors, if they never change. Then calls have no gradient.
     """
 
-    def __init__(self, function: Function, *, is_portable: bool = False, has_gradients: bool = True) -> None:
-        self._function, self._is_portable, self._has_gradients = function, is_portable, has_gradients
-        self._graphs: dict[Hashable, list[Graph]] = {}
-        self._sizes: dict[Hashable, list[list[int | None]]] = {}
+    def __init__(
+        self,
+        function: Function,
+        model: nn.Module,
+        *,
+        frozen_weights: list[Tensor] | None = None,
+        is_portable: bool = False,
+    ) -> None:
+        self._function, self._model = function, model
+        self._frozen_weights, self._is_portable = frozen_weights, is_portable
+        self._graphs: list[CallGraph] = []  # The newest first. Threads read it, so it is only ever replaced.
+        self._failures: collections.deque[tuple[Any, str]] = collections.deque(maxlen=_MOST_GRAPHS)
 
-    def __call__(self, held: list[Tensor], args: tuple, kwargs: dict[str, Any]) -> Any:
-        graph, tensors = self.prepared(held, args, kwargs)
-        return graph.rebuild(graph.run(*tensors))
+    def __call__(self, weights: list[Tensor], args: tuple, kwargs: dict[str, Any]) -> Any:
+        key, inputs = self.inputs(weights, args, kwargs)
+        graph = self.graph(key, inputs, len(weights))
+        return graph.rebuild(graph.run(graph.constants, inputs))
 
-    def prepared(self, held: list[Tensor], args: tuple, kwargs: dict[str, Any]) -> tuple[Graph, list[Tensor]]:
-        """The graph for a call, and its inputs. `held` must keep its sizes, strides, dtypes and devices."""
-        leaves, layout = torch_internals.flatten((args, kwargs), Moments)
-        inputs, kinds = _inputs(leaves)
-        devices = {x.device.type for x in inputs}
-        autocast = [torch.get_autocast_dtype(x) for x in sorted(devices) if torch.is_autocast_enabled(x)]
-        has_grad = self._has_gradients and torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
-        key = (
-            layout,
-            *kinds,
-            *autocast,
-            requested(),
-            has_grad and tuple(x.requires_grad for x in (*held, *inputs)),
-        )
-        tensors = [*held, *inputs]
-        if not has_grad:
-            tensors = [x.detach() if x.requires_grad else x for x in tensors]
+    def inputs(
+        self, weights: list[Tensor], args: tuple, kwargs: dict[str, Any]
+    ) -> tuple[GraphKey, list[Tensor]]:
+        """`weights` must keep their sizes, strides, dtypes and devices from call to call."""
+        tensors, signature = split(*arguments_of(self._model, args, kwargs))
+        inputs = [*weights, *tensors]
+        devices = sorted({x.device.type for x in (*weights[:1], *tensors)})
+        autocast = tuple((x, torch.get_autocast_dtype(x)) for x in devices if torch.is_autocast_enabled(x))
+        if self._frozen_weights is None and torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+            return GraphKey(signature, autocast, requested(), tuple(x.requires_grad for x in inputs)), inputs
+        detached = [x.detach() if x.requires_grad else x for x in inputs]
+        return GraphKey(signature, autocast, requested(), ()), detached
 
-        def call(*tensors: Tensor) -> Any:
-            given = _leaves(kinds, tensors[len(held) :])
-            return self._function(list(tensors[: len(held)]), *torch_internals.unflatten(given, layout))
+    def graph(self, key: GraphKey, inputs: list[Tensor], weight_count: int) -> CallGraph:
+        """The one that serves a call. If there can be none, later calls of that shape raise at once."""
+        graph = self._known_graph(key, inputs)
+        if graph is not None:
+            return graph
+        with torch_internals.TRACING:
+            # Another thread may have traced it while this one waited.
+            return self._known_graph(key, inputs) or self._new_graph(key, inputs, weight_count)
 
-        graphs = self._graphs.setdefault(key, [])
-        graph = next((x for x in reversed(graphs) if x.serves(tensors)), None)
-        if graph is None:
-            sizes = self._sizes[key] = _merged_sizes(self._sizes.get(key), inputs)
-            graphs.append(graph := self._trace(call, tensors, len(held), sizes))
-        return graph, tensors
+    def _known_graph(self, key: GraphKey, inputs: list[Tensor]) -> CallGraph | None:
+        return next((graph for graph in self._graphs if graph.serves(key, inputs)), None)
 
-    def _trace(
-        self, call: Callable, tensors: list[Tensor], held: int, sizes: list[list[int | None]]
-    ) -> Graph:
-        results: list[Any] = []
+    def _new_graph(self, key: GraphKey, inputs: list[Tensor], weight_count: int) -> CallGraph:
+        call = key, [list(map(torch_internals.concrete, x.shape)) for x in inputs[weight_count:]]
+        for failed_call, message in self._failures:
+            if failed_call == call:
+                raise UnsupportedOpError(message)
+        earlier = next((graph.sizes for graph in self._graphs if graph.key == key), None)
+        try:
+            with torch.inference_mode(False), torch_internals.without_modes():
+                graph = self._trace(key, inputs, _sizes(inputs[weight_count:], earlier))
+        except UnsupportedOpError as error:
+            self._failures.append((call, str(error)))
+            raise
+        self._graphs = [graph, *self._graphs][:_MOST_GRAPHS]
+        return graph
 
-        def flat(*tensors: Tensor) -> list[Tensor]:
-            leaves, layout = torch_internals.flatten(call(*tensors), Tensor)
-            results[:] = [Tensor if isinstance(x, Tensor) else x for x in leaves], layout
-            return [x for x in leaves if isinstance(x, Tensor)]
+    def _trace(self, key: GraphKey, inputs: list[Tensor], sizes: Sizes) -> CallGraph:
+        weight_count = len(inputs) - len(sizes)
+        leaves: list[Any] = []  # Of the result, with the class `Tensor` in the place of each tensor.
+        layout = None
 
-        dynamic = [set[int]()] * held + [{dim for dim, n in enumerate(x) if n is None} for x in sizes]
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(torch.inference_mode(False))
-            # Torch would otherwise choose a convolution's kernel by the batch, and so tie the graph to it.
-            stack.enter_context(torch.backends.nnpack.flags(enabled=False))
-            if self._is_portable:
-                stack.enter_context(use_backend("reference"))
-                stack.enter_context(torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH))
-            try:
-                table = portable.decompositions() if self._is_portable else {}
-                module, serves = torch_internals.trace_graph(flat, tensors, dynamic, table)
-            except UnsupportedOpError:
-                raise
-            except (RuntimeError, TypeError) as error:
-                raise _naming_the_line(error) from error
-        _finish(module)
-        if self._is_portable:
-            portable.check(module)
-        fixed = [(held + i, dim, n) for i, x in enumerate(sizes) for dim, n in enumerate(x) if n is not None]
-
-        def fits(tensors: list[Tensor]) -> bool:
-            return all(surely(tensors[i].shape[dim] == n) for i, dim, n in fixed) and serves(tensors)
-
-        leaves, layout = results
+        def flat(*inputs: Tensor) -> list[Tensor]:
+            nonlocal leaves, layout
+            args, kwargs = key.signature.arguments(inputs[weight_count:])
+            result = self._function(list(inputs[:weight_count]), args, kwargs)
+            found, layout = torch_internals.flatten(result, Tensor)
+            leaves = [Tensor if isinstance(x, Tensor) else x for x in found]
+            return [x for x in found if isinstance(x, Tensor)]
 
         def rebuild(outputs: list[Tensor]) -> Any:
             remaining = iter(outputs)
             return torch_internals.unflatten([next(remaining) if x is Tensor else x for x in leaves], layout)
 
-        return Graph(module.forward, fits, rebuild)
-
-
-def first_places(args: tuple, kwargs: dict[str, Any]) -> list[int]:
-    """For each `Moments` among the arguments, the place of the first that is the same random variable.
-
-    The compiler copies each on its way into an opaque call. `with_shared_moments` undoes that.
-    """
-    found = [x for x in torch_internals.leaves((args, kwargs), Moments) if isinstance(x, Moments)]
-    return [[y is x for y in found].index(True) for x in found]
-
-
-def with_shared_moments(
-    args: tuple, kwargs: dict[str, Any], places: list[int]
-) -> tuple[tuple, dict[str, Any]]:
-    found = [Moments(*x) for x in torch_internals.leaves((args, kwargs), Moments) if isinstance(x, Moments)]
-    shared = (found[place] for place in places)
-    return torch_internals.map_leaves(
-        lambda x: next(shared) if isinstance(x, Moments) else x, (args, kwargs), Moments
-    )
-
-
-def _inputs(leaves: list[Any]) -> tuple[list[Tensor], list[Hashable]]:
-    """The arguments' tensors, and for each leaf all that a graph depends on but their sizes."""
-    tensors: list[Tensor] = []
-    kinds: list[Hashable] = []
-
-    def kind_of(x: Any) -> Hashable:
-        if isinstance(x, Tensor) and x.layout is torch.strided:
-            tensors.append(x.contiguous())
-            return Tensor, x.dtype, x.device, x.dim()
-        if isinstance(x, (torch.SymInt, torch.SymFloat)):
-            x = int(x) if isinstance(x, torch.SymInt) else float(x)
-        if not isinstance(x, _PLAIN):
-            raise UnsupportedOpError(
-                "a graph takes dense tensors, numbers and strings, in tuples, lists and dicts, not a "
-                f"{type(x).__name__}. Call the Predictor itself."
-            )
-        return type(x), x
-
-    for x in leaves:
-        if not isinstance(x, Moments):
-            kinds.append(kind_of(x))
-        elif (first := [y is x for y in leaves].index(True)) < len(kinds):
-            kinds.append((None, first))  # One object is one random variable.
-        else:
-            kinds.append((Moments, *map(kind_of, x)))
-    return tensors, kinds
-
-
-def _leaves(kinds: list[Any], tensors: tuple[Tensor, ...]) -> list[Any]:
-    """The inverse of `_inputs`."""
-    remaining, leaves = iter(tensors), list[Any]()
-
-    def leaf(kind: Any) -> Any:
-        if kind[0] is Moments:
-            return Moments(*map(leaf, kind[1:]))
-        if kind[0] is None:
-            return leaves[kind[1]]
-        return next(remaining) if kind[0] is Tensor else kind[1]
-
-    for kind in kinds:
-        leaves.append(leaf(kind))
-    return leaves
-
-
-def _merged_sizes(before: list[list[int | None]] | None, tensors: list[Tensor]) -> list[list[int | None]]:
-    """Each size that has been the same in every call, and None for the others."""
-    now = [[n if dim and isinstance(n, int) else None for dim, n in enumerate(x.shape)] for x in tensors]
-    if before is None or before == now:
-        return now
-    return [
-        [a if a == b else None for a, b in zip(x, y, strict=True)] for x, y in zip(before, now, strict=True)
-    ]
-
-
-def _finish(module: torch.fx.GraphModule) -> None:
-    """Drops what is never used, and lets the compiler take the graph's constants for literals."""
-    graph, literal = module.graph, torch.ops.aten.lift_fresh_copy.default
-    graph.eliminate_dead_code()
-    for node in graph.find_nodes(op="get_attr"):
-        if isinstance(getattr(module, node.target), Tensor) and any(
-            x.target is not literal for x in node.users
+        varying = [set[int]()] * weight_count + [{dim for dim, n in enumerate(x) if n is None} for x in sizes]
+        # With NNPACK, torch would choose a convolution's kernel by the batch, and so tie the graph to it.
+        with (
+            torch.backends.nnpack.flags(enabled=False),
+            portable.plain_ops() if self._is_portable else contextlib.nullcontext({}) as decompositions,
         ):
-            with graph.inserting_after(node):
-                copy = graph.call_function(literal, (node,))
-            node.replace_all_uses_with(copy, lambda user, copy=copy: user is not copy)
-    module.recompile()
+            try:
+                module, guards = torch_internals.trace_graph(flat, inputs, varying, decompositions)
+            except UnsupportedOpError:
+                raise
+            except RuntimeError as error:
+                raise _naming_the_line(error) from error
+        with _without_autocast(key):
+            constants = folding.fold(module, self._frozen_weights)
+        if self._frozen_weights is not None and self._graphs:
+            constants = folding.shared_with(self._graphs[0].constants, constants)
+        if self._is_portable:
+            portable.check(module)
+        return CallGraph(key, sizes, guards, constants, module.forward, rebuild)
+
+
+def _sizes(tensors: list[Tensor], earlier: Sizes | None) -> Sizes:
+    """Those to tie a new graph to, given those of the last graph for such arguments."""
+
+    def size(place: int, dim: int) -> int | None:
+        n = tensors[place].shape[dim]
+        if dim == 0 or not isinstance(n, int) or not tensors[place].is_floating_point():
+            return None
+        return n if earlier is None or earlier[place][dim] == n else None
+
+    return [[size(place, dim) for dim in range(x.dim())] for place, x in enumerate(tensors)]
+
+
+def _without_autocast(key: GraphKey) -> contextlib.ExitStack:
+    stack = contextlib.ExitStack()
+    for device, _ in key.autocast:
+        stack.enter_context(torch.autocast(device, enabled=False))
+    return stack
 
 
 def _naming_the_line(error: Exception) -> UnsupportedOpError:
+    """Names the last line of the model's own code. For a model of torch's layers, it is the last of ours."""
     frames = traceback.extract_tb(error.__traceback__)
-    own = [
-        x for x in frames if not x.filename.startswith((*_LIBRARIES, "<")) and "contextlib" not in x.filename
-    ]
-    frame = (own or [x for x in frames if x.filename.startswith(_LIBRARIES[1])])[-1]
-    reason = str(error).partition("\n")[0]
+    elsewhere = _TORCH, _UQKERNELS, "<", contextlib.__file__
+    of_model = [x for x in frames if not x.filename.startswith(elsewhere)]
+    frame = (of_model or [x for x in frames if x.filename.startswith(_UQKERNELS)])[-1]
+    reason = str(error).partition("\n")[0].rstrip(".")
     if "DataDependent" in type(error).__name__ or "data-dependent" in reason:
         reason = "it depends on the values of a tensor"
     return UnsupportedOpError(
         f"this call cannot be one graph because of {frame.filename}, line {frame.lineno}: `{frame.line}`: "
-        f"{reason}. The Predictor itself still runs it."
+        f"{reason}. If the model takes these arguments, the Predictor itself still runs it."
     )

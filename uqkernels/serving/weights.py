@@ -1,5 +1,6 @@
 """A model and a form as a function of their tensors, so that a graph can take those as inputs."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -9,13 +10,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from uqkernels._core import torch_internals
-from uqkernels._core.data import arguments_of
+from uqkernels._core.data import inputs_of_pair
 from uqkernels._core.trees import find
 from uqkernels.estimators.base import Request
 from uqkernels.forms.base import Form
 from uqkernels.pipeline import Derived, Pipeline
 from uqkernels.prediction.estimate import Estimate
-from uqkernels.structure.readout import Reading
+from uqkernels.structure.readout import NoOutputError, Reading
 from uqkernels.tracing.aliases import Aliases, contains
 from uqkernels.tracing.errors import UnsupportedOpError
 from uqkernels.tracing.quantized import is_quantized_layer
@@ -35,8 +36,6 @@ class Weights:
         # A graph's inputs share no memory, so a view of a weight is taken again from that weight.
         self._views: list[tuple[Tensor, Tensor]] = []
         for path, module in model.named_modules():
-            if is_quantized_layer(module):
-                raise UnsupportedOpError(f"{path or 'the model'} is quantized, which a graph cannot hold")
             for name, x in _tensors_of(module):
                 behind = parameters.behind(x)
                 if len(behind) == 1 and contains(behind[0], x) and x.dtype == behind[0].dtype:
@@ -73,37 +72,59 @@ class Weights:
             yield model, self.form.mapped(swap)
 
 
-@contextmanager
 def predict(
     weights: Weights, pipeline: Pipeline, tensors: list[Tensor], args: tuple, kwargs: dict[str, Any]
-) -> Iterator[tuple[Pipeline, Estimate, Reading]]:
+) -> tuple[Pipeline, Estimate, Reading]:
     """One call with `tensors` for the weights: the pipeline with its method, the estimate, its reading."""
     with weights.replaced(tensors) as (model, form):
         # It keeps nothing for later calls.
         pipeline = replace(pipeline, derived=Derived((pipeline.place(model), form)))
-        request = pipeline.request(model, *arguments_of(model, args, kwargs))
-        _check_method(pipeline, request)
-        pipeline, request = pipeline.for_call(request)
-        if request.call.wants_grad() and not pipeline.estimator.has_gradients(form):
-            raise ValueError(
-                f'a graph of method="{pipeline.estimator.name}" has no gradient. Detach the input.'
+        try:
+            return _estimate(pipeline, pipeline.request(model, args, kwargs))
+        except (TypeError, AttributeError) as error:
+            # A pair is the model's own argument if the model can take it, and otherwise a batch.
+            inputs = inputs_of_pair(model, args, kwargs)
+            if isinstance(error, NoOutputError) or not inputs:
+                raise
+            return _estimate(pipeline, pipeline.request(model, inputs, {}))
+
+
+def snapshot(model: nn.Module, pipeline: Pipeline) -> tuple[nn.Module, Pipeline]:
+    """Copies that share no memory with the two. Tensors that share memory with each other still do."""
+    copies: dict[int, Any] = {}
+    for module in model.modules():
+        # On its own, `deepcopy` separates a parameter from its views, and refuses a tensor with a history.
+        for _, x in _tensors_of(module):
+            own = copy.deepcopy(x.detach(), copies)
+            copies.setdefault(
+                id(x), nn.Parameter(own, requires_grad=False) if isinstance(x, nn.Parameter) else own
             )
-        yield pipeline, pipeline.estimate(request), request.call.reading
+    return copy.deepcopy((model, pipeline), copies)
 
 
-def _check_method(pipeline: Pipeline, request: Request) -> None:
+def check_traceable(model: nn.Module, pipeline: Pipeline) -> None:
+    """Refuses what no call could make a graph of."""
     estimator = pipeline.estimator
     if not estimator.is_traceable:
         raise ValueError(
             f'method="{estimator.name}" cannot be one graph, as it seeds and runs the model many times'
         )
-    if (estimator.is_chosen or estimator.name == "auto") and (
-        request.call.inputs or not request.call.parameters
-    ):
+    for path, module in model.named_modules():
+        if is_quantized_layer(module):
+            raise UnsupportedOpError(f"{path or 'the model'} is quantized, which a graph cannot hold")
+
+
+def _estimate(pipeline: Pipeline, request: Request) -> tuple[Pipeline, Estimate, Reading]:
+    estimator, call = pipeline.estimator, request.call
+    if (estimator.is_chosen or estimator.name == "auto") and (call.inputs or not call.parameters):
         raise ValueError(
             'method="auto" tests in each call whether the noise of the inputs or of the model needs "mc", '
             'which a graph cannot do. Name a method, such as "adjoint" or "moments".'
         )
+    pipeline, request = pipeline.for_call(request)
+    if request.call.wants_grad() and not pipeline.estimator.has_gradients(request.form):
+        raise ValueError(f'a graph of method="{pipeline.estimator.name}" has no gradient. Detach the input.')
+    return pipeline, pipeline.estimate(request), request.call.reading
 
 
 def _tensors_of(module: nn.Module) -> list[tuple[str, Tensor]]:
