@@ -120,7 +120,7 @@ class DiagonalPosterior(Posterior):
         Args:
             optimizer: the optimizer that trained `model`, or its `state_dict()`.
             names: for a state_dict, the names of each group's parameters, in the group's order. Without them
-                it is refused, unless it has names of its own or its groups' sizes leave one choice.
+                it is refused, unless it has names of its own or one group with all the parameters.
             subset: as for `fit_laplace`. So frozen parameters are certain, also those in the optimizer.
         """
         return cls._about(model, ivon_variances(model, optimizer, names, subset))

@@ -1,7 +1,6 @@
 """Against the noise that the optimizer itself draws."""
 
 import copy
-import itertools
 
 import pytest
 import torch
@@ -9,7 +8,6 @@ from torch import nn
 from torch.testing import assert_close
 
 from uqkernels.posteriors.diagonal import DiagonalPosterior
-from uqkernels.posteriors.sources.ivon import _only_choice
 
 ivon = pytest.importorskip("ivon")
 from_ivon = DiagonalPosterior.from_ivon
@@ -78,39 +76,13 @@ def test_a_state_dict_with_names_needs_no_others():
     check(from_ivon(model, optimizer.state_dict()), drawn_variances(model, optimizer, model.state_dict()))
 
 
-def test_groups_that_their_sizes_decide_are_deduced_aloud():
-    model = network()
-    optimizer = trained(model, [sorted(names) for names in GROUPS])
-    with pytest.warns(UserWarning, match="model's order") as caught:
-        posterior = from_ivon(model, optimizer.state_dict())
-    assert caught[0].filename == __file__
-    check(posterior, drawn_variances(model, optimizer, model.state_dict()))
-
-
 @pytest.mark.parametrize(
-    "groups", [[["0.weight", "0.bias"], ["1.weight", "1.bias", "2.weight", "2.bias"]], [["1.bias"]]]
+    "groups", [GROUPS, [["0.weight", "0.bias"], ["1.weight", "1.bias", "2.weight", "2.bias"]], [["1.bias"]]]
 )
-def test_a_state_dict_that_fits_two_ways_is_refused(groups):
+def test_groups_without_names_are_refused(groups):
     model = network()
     with pytest.raises(ValueError, match="Pass names="):
         from_ivon(model, trained(model, groups).state_dict())
-
-
-def test_members_are_deduced_exactly_when_one_choice_fits():
-    for _ in range(300):
-        parameters = [torch.empty(n) for n in torch.randint(1, 9, (6,)).tolist()]
-        count, size = int(torch.randint(1, 6, ())), int(torch.randint(1, 25, ()))
-        choices = [x for x in itertools.combinations(parameters, count) if sum(map(len, x)) == size]
-        found = _only_choice(parameters, count, size)
-        assert list(map(id, found or ())) == list(map(id, choices[0] if len(choices) == 1 else ()))
-
-
-def test_the_search_ends_for_a_deep_model():
-    model = nn.Sequential(*(nn.Linear(3 + i, 4 + i) for i in range(150)))
-    parameters = list(model.parameters())
-    optimizer = ivon.IVON([{"params": parameters[:150]}, {"params": parameters[150:]}], lr=1, ess=1)
-    with pytest.raises(ValueError, match="Pass names="):
-        from_ivon(model, optimizer.state_dict())
 
 
 def test_refusals_name_their_cause():

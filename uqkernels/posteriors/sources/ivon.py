@@ -4,7 +4,6 @@ Each parameter group has one flat `hess` over its parameters, frozen ones includ
 """
 
 import itertools
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,9 +15,6 @@ from uqkernels.tracing.call import named_parameters
 from uqkernels.tracing.names import canonical_parameters
 
 Group = Mapping[str, Any]
-
-# The search for a group's members gives up after this many steps.
-_PATIENCE = 100_000
 
 
 def ivon_variances(
@@ -71,7 +67,7 @@ def _members(model: nn.Module, groups: list[Group], names: Any) -> list[list[Ten
                 )
         return [group["params"] for group in groups]
     if names is None and not all("param_names" in group for group in groups):
-        return _deduced(model, groups)
+        return [_whole_model(model, groups)]
     source = "the optimizer" if names is None else "names"
     names = [group["param_names"] for group in groups] if names is None else list(names)
     if len(names) != len(groups) or any(isinstance(x, str) for x in names):
@@ -84,61 +80,13 @@ def _members(model: nn.Module, groups: list[Group], names: Any) -> list[list[Ten
     return [[parameters[name] for name in group] for group in names]
 
 
-def _deduced(model: nn.Module, groups: list[Group]) -> list[list[Tensor]]:
-    """For a state_dict without names: the only parameters that give each group its count and its size.
-
-    Within a group they are taken in the model's order, as `load_state_dict` takes them in the optimizer's.
-    """
+def _whole_model(model: nn.Module, groups: list[Group]) -> list[Tensor]:
+    """For a state_dict without names, whose one group must be `model.parameters()` or the trainable ones."""
     everything: list[Tensor] = list(model.parameters())
-    trainable = [x for x in everything if x.requires_grad]
-    extents = [_extent(group) for group in groups]
-    whole = tuple(map(sum, zip(*extents, strict=True)))
-    free = trainable if whole == _extent_of(trainable) else everything
-    if extents == [_extent_of(free)]:
-        return [free]
-    members: dict[int, list[Tensor]] = {}
-    while len(members) < len(groups):
-        choices = ((i, _only_choice(free, *extent)) for i, extent in enumerate(extents) if i not in members)
-        if (found := next(((i, x) for i, x in choices if x is not None), None)) is None:
-            raise ValueError(
-                "the state_dict has no names, and the sizes of its groups do not tell which of the model's "
-                "parameters they hold. Pass names=, with a list of names for each group, or the optimizer."
-            )
-        members[found[0]] = found[1]
-        taken = set(map(id, found[1]))
-        free = [x for x in free if id(x) not in taken]
-    warnings.warn(
-        "the state_dict has no names. The sizes of its groups tell which parameters they hold, and each is "
-        "taken to list them in the model's order. Pass names= to state the order.",
-        stacklevel=5,
+    for parameters in [x for x in everything if x.requires_grad], everything:
+        if [_extent(group) for group in groups] == [_extent_of(parameters)]:
+            return parameters
+    raise ValueError(
+        "the state_dict has no names, so it does not tell which parameters each group holds, or in which "
+        "order. Pass names=, with a list of names for each group, or the optimizer."
     )
-    return [members[i] for i in range(len(groups))]
-
-
-def _only_choice(parameters: list[Tensor], count: int, size: int) -> list[Tensor] | None:
-    """The `count` parameters with `size` elements between them, if no other choice has as many."""
-    ordered = sorted(parameters, key=Tensor.numel, reverse=True)
-    before = [0, *itertools.accumulate(map(Tensor.numel, ordered))]
-    found: list[tuple[int, ...]] = []
-    stack: list[tuple[int, int, tuple[int, ...]]] = [(0, size, ())]
-    for _ in range(_PATIENCE):
-        if not stack or len(found) > 1:
-            break
-        at, left, taken = stack.pop()
-        wanted = count - len(taken)
-        # What is left lies between the sizes of the smallest and of the largest parameters to come.
-        if wanted > len(ordered) - at:
-            continue
-        if not before[-1] - before[-1 - wanted] <= left <= before[at + wanted] - before[at]:
-            continue
-        if wanted == 0:
-            found.append(taken)
-            continue
-        # To pass over one parameter and take another of its size would be one of two choices.
-        equals = itertools.takewhile(lambda x: x.numel() == ordered[at].numel(), ordered[at:])  # noqa: B023
-        stack += [(at + len(list(equals)), left, taken), (at + 1, left - ordered[at].numel(), (*taken, at))]
-    if stack or len(found) != 1:
-        return None
-    sizes = {ordered[i].numel() for i in found[0]}
-    chosen = [x for x in parameters if x.numel() in sizes]
-    return chosen if len(chosen) == count else None
