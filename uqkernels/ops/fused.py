@@ -201,7 +201,7 @@ def is_trusted(family: str, x: Tensor) -> bool:
     return selection.requested() != "auto" or trust.holds(family, selection.active_backend(x), x.device)
 
 
-def is_observed(tensors: tuple[Tensor | None, ...]) -> bool:
+def is_observed(tensors: Sequence[Tensor | None]) -> bool:
     """Whether something must see the call as an op, or the tensors may have no memory of their own."""
     return (
         torch.compiler.is_compiling()
@@ -212,7 +212,7 @@ def is_observed(tensors: tuple[Tensor | None, ...]) -> bool:
     )
 
 
-def needs_grad(tensors: tuple[Tensor | None, ...]) -> bool:
+def needs_grad(tensors: Sequence[Tensor | None]) -> bool:
     if torch.is_grad_enabled():
         for tensor in tensors:
             if tensor is not None and tensor.requires_grad:

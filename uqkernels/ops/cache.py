@@ -1,0 +1,121 @@
+"""The one cache for what is derived from weights or a posterior: packed weights, W² + S, signs, draws."""
+
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from uqkernels._core import torch_internals
+from uqkernels.backends.selection import kernels, obstacle
+from uqkernels.ops.fused import is_observed, needs_grad
+
+T = TypeVar("T")
+
+# From a weight with fewer elements, deriving a value again is faster than checking the cached one.
+_SMALLEST_WEIGHT = 1 << 15
+# The entries of one posterior that state a size may have this many elements in all.
+_BUDGET = 1 << 26
+
+
+class _Entry(NamedTuple):
+    """`value` is valid while its sources still give this `stamp`."""
+
+    stamp: Any
+    value: Any
+    size: int = 0
+
+
+class WeightCache:
+    """An entry lives as long as its source, and is never stale.
+
+    It is found through the source alone, so an op in a graph finds what an eager call has packed. Threads may
+    share the cache, as they only ever replace a whole entry.
+    """
+
+    def __init__(self) -> None:
+        # The keys are objects and not addresses, so new memory at an old address starts with no entries.
+        self._entries = WeakIdKeyDictionary()
+        self._constants = WeakIdKeyDictionary()
+
+    def of_weights(self, weights: Sequence[Tensor], name: Hashable, derive: Callable[[], T]) -> T:
+        """`derive()`, which reads only the `weights`, and gives no view of them.
+
+        Torch counts no write through `.data` or NumPy, so each lookup takes a checksum of every weight that
+        was not declared constant. Nothing is cached on a GPU, where the host would wait for that checksum.
+        """
+        if not self.may_hold(weights):
+            return derive()
+        stamp = [self._stamp(x) for x in weights]
+        return self._lookup(weights[0].untyped_storage(), (name, _place(weights[0])), stamp, derive)
+
+    def of_posterior(
+        self, source: Any, name: Hashable, derive: Callable[[], T], *, seed: int = 0, size: int = 0
+    ) -> T:
+        """`derive()`, which reads only `source`: a form or one of its tensors, which never change.
+
+        The value must not refer to `source` itself, or neither would ever be freed.
+
+        Args:
+            seed: another seed replaces the entry.
+            size: the value's elements. Past the source's budget, a value is derived anew in each call.
+        """
+        if torch.compiler.is_compiling() or torch_internals.dispatch_mode_active():
+            return derive()
+        return self._lookup(source, name, seed, derive, size)
+
+    def may_hold(self, weights: Sequence[Tensor]) -> bool:
+        """Whether `of_weights` would cache. Its values lie outside every graph, autograd's among them."""
+        if weights[0].numel() < _SMALLEST_WEIGHT or not weights[0].is_cpu:
+            return False
+        if is_observed(weights) or needs_grad(weights) or torch_internals.transform_active():
+            return False
+        return obstacle("cpu", "cpu") is None
+
+    def declare_constant(self, tensors: Iterable[Tensor]) -> None:
+        """The caller owns these tensors and never writes to them, so they need no checksum."""
+        for x in tensors:
+            self._constants[x.untyped_storage()] = True
+
+    def forget(self, sources: Iterable[Any]) -> None:
+        """Frees what was derived from these tensors or forms."""
+        for source in sources:
+            self._entries.pop(source, None)
+            if type(source) in (Tensor, torch.nn.Parameter) and source.layout is torch.strided:
+                self._entries.pop(source.untyped_storage(), None)
+
+    def _lookup(self, source: Any, name: Hashable, stamp: Any, derive: Callable[[], T], size: int = 0) -> T:
+        entries: dict[Hashable, _Entry] = self._entries.setdefault(source, {})
+        entry = entries.get(name)
+        if entry is not None and entry.stamp == stamp:
+            return entry.value
+        # Free the old value before the new one is made.
+        del entry
+        entries.pop(name, None)
+        # Tensors made in inference mode could not serve a later call that wants gradients.
+        with torch.inference_mode(False), torch.no_grad():
+            value = derive()
+        if size == 0 or size + sum(x.size for x in list(entries.values())) <= _BUDGET:
+            entries[name] = _Entry(stamp, value, size)
+        return value
+
+    def _stamp(self, weight: Tensor) -> tuple:
+        """Differs whenever the weight's values do."""
+        storage = weight.untyped_storage()
+        if storage in self._constants:
+            writes = 0 if weight.is_inference() else torch_internals.writes_to(weight)
+            return weakref.ref(storage), _place(weight), writes
+        in_memory_order = weight.detach().permute(
+            sorted(range(weight.dim()), key=weight.stride, reverse=True)
+        )
+        cpu: Any = kernels("cpu")
+        return _place(weight), cpu.checksum(in_memory_order)
+
+
+def _place(x: Tensor) -> tuple:
+    return x.storage_offset(), x.dtype, x.shape, x.stride()
+
+
+weight_cache = WeightCache()
