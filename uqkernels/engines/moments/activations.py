@@ -20,7 +20,8 @@ from uqkernels.tracing.rules.tables import ACTIVATIONS, by_spelling
 from uqkernels.tracing.trace import has_tensor, mean_of
 from uqkernels.tracing.traced import Value
 
-# Times this, a variance vanishes from a norm's denominator. A power of two, so it divides out exactly.
+# Scaling the input's variance by this takes it out of a norm's denominator. The result is divided by it
+# again, which is exact for a power of two.
 _NEGLIGIBLE = 2.0**-50
 
 
@@ -34,7 +35,7 @@ class Variant:
 
 @dataclass(frozen=True)
 class Rules:
-    """`next_scale` gives the scale of each uncertain input in turn."""
+    """The rules of one variant. At each activation or norm, `next_scale` gives the input variance's scale."""
 
     variant: Variant
     next_scale: Callable[[], Scale]
@@ -62,8 +63,10 @@ class Rules:
     ) -> Gaussian:
         if has_tensor(options):
             return NotImplemented
-        pieces, scale = piecewise.PIECES[name](*args, **options), self.next_scale()
-        mu, v = input.mean.to(input.var.dtype), input.var if scale is None else input.var * scale
+        pieces = piecewise.PIECES[name](*args, **options)
+        scale = self.next_scale()
+        mu = input.mean.to(input.var.dtype)
+        v = input.var if scale is None else input.var * scale
         if self.variant.exact_activations:
             mean, var = piecewise.moments(pieces, mu, v)
         else:
@@ -120,16 +123,14 @@ class Rules:
         eps: float | None,
         **parameters: Operand | None,
     ) -> Any:
-        mean, lineage = mean_of(input), lineage_of(input) or None
+        mean = mean_of(input)
+        lineage = lineage_of(input) or None
         scale = self.next_scale() if isinstance(input, Gaussian) else None
         if self.variant.expected_norms:
             given = {name: mean_of(x) for name, x in parameters.items()}
             given |= {f"{name}_var": var_of(x) for name, x in parameters.items()}
-            if (
-                isinstance(input, Factored)
-                and isinstance(shape, Sequence)
-                and tuple(shape) == mean.shape[-1:]
-            ):
+            is_over_last = isinstance(shape, Sequence) and tuple(shape) == mean.shape[-1:]
+            if isinstance(input, Factored) and is_over_last:
                 # The model may write to a certain weight before the step has run.
                 given |= {name: x.clone() for name, x in parameters.items() if isinstance(x, Tensor)}
                 options = norm_options(mean, tuple(shape), given, scale, eps, op is layer_norm_moments)
@@ -137,9 +138,8 @@ class Rules:
             return Gaussian(*op(mean, var_of(input), shape, eps=eps, var_scale=scale, **given), lineage)
         mean, var = op(mean, var_of(input), shape, eps=eps, var_scale=_NEGLIGIBLE)
         var = var.to(torch.promote_types(var.dtype, torch.float32))
-        return _affine(
-            Gaussian(mean, var * ((1 if scale is None else scale) / _NEGLIGIBLE), lineage), **parameters
-        )
+        var = var * ((1 if scale is None else scale) / _NEGLIGIBLE)
+        return _affine(Gaussian(mean, var, lineage), **parameters)
 
 
 def _affine(x: Gaussian, weight: Operand | None = None, bias: Operand | None = None) -> Gaussian:

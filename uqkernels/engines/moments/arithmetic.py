@@ -66,7 +66,8 @@ def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Gaussian
 
 
 def square(input: Gaussian) -> Gaussian:
-    squared, var = input.squared_mean(), input.var
+    squared = input.squared_mean()
+    var = input.var
     return Gaussian((squared + var).to(input.mean.dtype), var * (4 * squared + 2 * var), input.lineage)
 
 
@@ -111,6 +112,7 @@ def _floating(mean: Tensor) -> Tensor:
 
 
 def _independent(a: Any, b: Any) -> Lineage:
+    """The lineage of an elementwise function of both, after checking that they are independent."""
     if meet(lineage_of(a), lineage_of(b)):
         raise Refusal(
             "both operands are functions of the same uncertain elements, so they are not independent. "
@@ -121,6 +123,7 @@ def _independent(a: Any, b: Any) -> Lineage:
 
 
 def _reduced(input: Gaussian, dim: Dims) -> list[int]:
+    """The dimensions that a sum reduces, after checking that its terms are independent."""
     ndim = input.mean.dim()
     if ndim == 0:
         return []

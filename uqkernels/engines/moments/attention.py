@@ -46,9 +46,8 @@ def softmax(input: Gaussian, dim: int | None = None, dtype: Any = None, _stackle
         without_top = x.masked_fill(is_top, 0).sum(dim, keepdim=True)
         return torch.where(is_top, without_top, x.sum(dim, keepdim=True) - x)
 
-    var = squares * torch.addcmul(
-        sum_of_others(squares * input.var), sum_of_others(weights).square(), input.var
-    )
+    from_others = sum_of_others(squares * input.var)
+    var = squares * torch.addcmul(from_others, sum_of_others(weights).square(), input.var)
     if dim in (-1, mean.dim() - 1):
         return Softmax(mean, var, input.lineage, input.var)
     return Gaussian(mean, var, input.lineage)
@@ -56,8 +55,9 @@ def softmax(input: Gaussian, dim: int | None = None, dtype: Any = None, _stackle
 
 def attend(weights: Softmax, value: Operand) -> Gaussian:
     """weights @ value."""
-    dtype, device, v = weights.var.dtype, weights.mean.device, mean_of(value)
-    with without_autocast(device):
+    dtype = weights.var.dtype
+    v = mean_of(value)
+    with without_autocast(weights.mean.device):
         mean, var = average_values(
             weights.mean.to(dtype), weights.score_var.to(dtype), v.to(dtype), var_of(value)
         )
@@ -87,7 +87,8 @@ def _with_uncertain_bias(
 ) -> Gaussian:
     """The steps of eager attention. The fused op has no term for the noise of a bias."""
     like = mean_of(query)
-    dtype, heads = variance_dtype(like), like.shape[-3] if enable_gqa else None
+    dtype = variance_dtype(like)
+    heads = like.shape[-3] if enable_gqa else None
     operands = query, key, value
     q, k, v = (with_heads(mean_of(x), heads).to(dtype) for x in operands)
     q_var, k_var, v_var = (with_heads(x.var, heads) if isinstance(x, Gaussian) else None for x in operands)

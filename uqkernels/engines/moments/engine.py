@@ -62,7 +62,8 @@ class MomentsTrace(Trace):
         return self._frozen.get(id(lifted), lifted)
 
     def dispatch(self, func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
-        # Reading the step would run it, before the layer could say which sums it needs.
+        # Hand a waiting activation or norm to the linear layer as it is. The usual dispatch would run it
+        # before the layer could say which sums it needs.
         if func is F.linear and args and type(args[0]) is Traced and isinstance(args[0].form, Waiting):
             args = args[0].form, *args[1:]
         return super().dispatch(func, args, kwargs)
@@ -76,13 +77,14 @@ class MomentsTrace(Trace):
             for x in operands
         ]
         mean, var = move(*means), move(*variances)
-        parents = [lineage_of(x) for x in operands], [x.shape for x in means]
+        lineages = [lineage_of(x) for x in operands]
+        shapes = [x.shape for x in means]
         if isinstance(mean, Tensor):
             if mean is means[0] and isinstance(operands[0], attention.Softmax):
                 return operands[0]
-            return Gaussian(mean, var, lineage.moved(move, *parents))
+            return Gaussian(mean, var, lineage.moved(move, lineages, shapes))
         return tuple(
-            Gaussian(mean[i], var[i], lineage.moved(functools.partial(piece, move, i), *parents))
+            Gaussian(mean[i], var[i], lineage.moved(functools.partial(piece, move, i), lineages, shapes))
             for i in range(len(mean))
         )
 
@@ -110,7 +112,10 @@ def propagate(
     is_fast: bool,
     kept: Kept,
 ) -> Moments:
-    """`variances` are by the parameters' ids. With `Fitted` scales, the graph reaches those alone."""
+    """The moments of the call's output. `variances` are by the parameters' ids.
+
+    With `Fitted` scales, the result has gradients in those scales, and in no parameter.
+    """
     is_fitting = isinstance(scales, Fitted)
     frozen = {id(x): x.detach() for x in call.all_parameters if is_fitting and may_vary(x)}
     weights = {id(x): Weight(frozen.get(id(x), x), variances.get(id(x)), kept) for x in call.all_parameters}
@@ -119,11 +124,13 @@ def propagate(
     has_shortcut = is_fast and any(isinstance(x, RankOne) for x in variances.values())
     shortcut = OneProduct(call.model, variances) if has_shortcut else None
     with torch.set_grad_enabled(is_fitting or call.wants_grad()):
-        trace = MomentsTrace(call.model, uncertain, rules_for(products.Weights(certain, shortcut)), frozen)
+        trace = MomentsTrace(
+            call.model, uncertain, rules_for(products.LayerContext(certain, shortcut)), frozen
+        )
         if scales is not None or variant != Variant():
             trace.calibrate(variant, scales)
         return trace.moments(call, shortcut)
 
 
-def rules_for(weights: products.Weights | None = None) -> dict[Callable, Callable]:
-    return RULES | (products.rules(weights) if weights else {}) | REGISTERED
+def rules_for(context: products.LayerContext | None = None) -> dict[Callable, Callable]:
+    return RULES | (products.rules(context) if context else {}) | REGISTERED

@@ -1,7 +1,7 @@
 """Values whose variance need not pass through memory, between layers that run in one product.
 
-Such a layer gives a `Factored`. An activation or a norm of that gives a `Waiting`, which runs once its
-reader is known. To any other rule, both are a `Gaussian` like every other.
+Such a layer gives a `Factored`. An activation or a norm of a `Factored` gives a `Waiting`, which is computed
+only when the next step reads it. Every other rule sees both as an ordinary `Gaussian`.
 """
 
 from collections.abc import Callable
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from uqkernels._core.locks import cached_property
 from uqkernels._core.precision import variance_dtype
+from uqkernels._core.sizes import same_shape
 from uqkernels.engines.moments.gaussian import Gaussian
 from uqkernels.engines.moments.lineage import Lineage, fresh
 from uqkernels.ops.fused import Outputs
@@ -22,7 +23,8 @@ class Factored(Gaussian):
     """Its variance is an outer product, and is formed only if a rule reads `var`."""
 
     def __init__(self, mean: Tensor, outer: Outer, lineage: Lineage | None = None) -> None:
-        self.mean, self.outer = mean, outer
+        self.mean = mean
+        self.outer = outer
         self.lineage = fresh(mean) if lineage is None else lineage
 
     @cached_property
@@ -30,16 +32,18 @@ class Factored(Gaussian):
         return self.outer.formed()
 
     def can_take(self, other: Gaussian) -> bool:
-        """Whether `outer` has room for that value's variance, as a term of a sum."""
-        x, y = ((z.shape, variance_dtype(z)) for z in (self.mean, other.mean))
-        return self.outer.var is None and x == y
+        """Whether the variance of `other` can be added to `outer`, which has room for one such term."""
+        is_alike = variance_dtype(self.mean) == variance_dtype(other.mean)
+        return self.outer.var is None and is_alike and same_shape(self.mean.shape, other.mean.shape)
 
 
 class Waiting(Gaussian):
     """The result of `step`, a pooled op that takes the `shares` of the layer that reads it, or None."""
 
     def __init__(self, input: Factored, step: Callable[[Tensor | None], Outputs]) -> None:
-        self._like, self._step, self.lineage = input.mean, step, input.lineage
+        self._like = input.mean
+        self._step = step
+        self.lineage = input.lineage
 
     @property
     def like(self) -> Tensor:
@@ -51,11 +55,13 @@ class Waiting(Gaussian):
 
     @cached_property
     def var(self) -> Tensor:  # type: ignore[override]
-        """An activation that gave its sums to a layer runs again for a second reader."""
+        """An activation that gave only sums to a layer has kept no variance, and runs again here."""
         return self._run(None)[1]
 
     def pooled(self, shares: Tensor) -> Tensor:
-        return pooled_sums(self.mean, self.var, shares) if "mean" in vars(self) else self._run(shares)[2]
+        """The sums that a layer with these `shares` needs."""
+        has_run = "mean" in vars(self)
+        return pooled_sums(self.mean, self.var, shares) if has_run else self._run(shares)[2]
 
     def _run(self, shares: Tensor | None) -> Outputs:
         mean, var, _ = outputs = self._step(shares)
@@ -66,7 +72,7 @@ class Waiting(Gaussian):
 
 
 def waiting(input: Factored, step: Callable[..., Outputs], *options: Any) -> Deferred:
-    """`step` of the input, as the trace holds it. A linear layer takes its `form`, and others compute it."""
+    """Puts off `step` of the input. A linear layer reads the result's `form`, and any other use runs it."""
     mean, outer = input.mean, input.outer
     value = Waiting(input, lambda shares: step(mean, outer, shares, *options))
     return Deferred(mean, lambda x: Traced(x.owner, value), (input,), {}, value)

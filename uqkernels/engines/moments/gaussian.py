@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from uqkernels._core.precision import variance_dtype
+from uqkernels._core.sizes import same_shape
 from uqkernels.engines.moments.lineage import Lineage, fresh
 from uqkernels.tracing.trace import Value
 
@@ -18,7 +19,7 @@ class Gaussian(Value):
     def __init__(self, mean: Tensor, var: Tensor, lineage: Lineage | None = None) -> None:
         self.mean = mean
         var = var.to(mean.device, variance_dtype(mean))
-        self.var = var if var.shape == mean.shape else var.expand_as(mean)
+        self.var = var if same_shape(var.shape, mean.shape) else var.expand_as(mean)
         self.lineage = fresh(mean) if lineage is None else lineage
 
     @property

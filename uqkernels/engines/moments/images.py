@@ -57,7 +57,8 @@ def interpolate(input: Gaussian, mode: str = "nearest", **options: Any) -> Gauss
     def resize(x: Tensor) -> Tensor:
         return F.interpolate(x, mode=mode, **options)
 
-    mean, dims = resize(input.mean), input.mean.dim() - 2
+    mean = resize(input.mean)
+    dims = mean.dim() - 2
     if mode.startswith("nearest"):
         links = lineage.moved(
             lambda x: resize(in_float64(x)).long().to(x.device), [input.lineage], [input.mean.shape]
@@ -67,9 +68,11 @@ def interpolate(input: Gaussian, mode: str = "nearest", **options: Any) -> Gauss
         return adaptive_average(dims, input, mean.shape[2:])
     if mode not in _TAPS or options.get("antialias"):
         raise Refusal("there is no rule for antialiasing.")
-    # An output reads a few neighbours along each dimension, so only one of them lies on any one comb of
-    # that period. Resizing the comb gives that neighbour's weight w, and resizing its variances gives w·v.
-    var, period = torch.zeros_like(mean, dtype=input.var.dtype), _TAPS[mode]
+    # An output is Σ w·x over `period` neighbours along each dimension, so its variance is Σ w²·v. A comb has
+    # a one at every `period`-th position, and so at just one of those neighbours. Resizing the comb gives
+    # that neighbour's w, and resizing the comb times the variances gives w·v.
+    period = _TAPS[mode]
+    var = torch.zeros_like(mean, dtype=input.var.dtype)
     for phases in itertools.product(range(period), repeat=dims):
         comb = input.var.new_zeros(1, 1, *input.var.shape[2:])
         comb[0, 0][tuple(slice(phase, None, period) for phase in phases)] = 1
@@ -153,6 +156,7 @@ def _pooling(kind: str, dims: int, space: Any = F) -> Callable:
 def _maximum_along(
     x: Moments, dim: int, count: int, size: int, stride: int, padding: int, step: int
 ) -> Moments:
+    """The maximum in each of `count` windows of `size` elements that are `step` apart."""
     span = step * (size - 1) + 1
     edges = [0, 0] * (-1 - dim) + [padding, (count - 1) * stride + span - padding - x.mean.shape[dim]]
     means, variances = (
@@ -169,7 +173,8 @@ def _maximum(a: Moments, b: Moments) -> Moments:
     covariance −v_h·P(l > h), so var = Var relu(l − h) + v_h·(1 − 2P), in which nothing cancels.
     """
     first = a.mean >= b.mean
-    high, low, total = torch.where(first, a.mean, b.mean), torch.where(first, b.mean, a.mean), a.var + b.var
+    high, low = torch.where(first, a.mean, b.mean), torch.where(first, b.mean, a.mean)
+    total = a.var + b.var
     excess = relu_moments(low - high, total)
     scale = math.sqrt(2) * total.clamp_min(torch.finfo(total.dtype).tiny).sqrt()
     lead = torch.erf(torch.minimum(high - low, 6 * scale) / scale)

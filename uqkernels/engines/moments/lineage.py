@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from uqkernels._core import torch_internals
+from uqkernels._core.sizes import same_shape
 from uqkernels.tracing.errors import UnsupportedOpError
 
 NONE = -1
@@ -36,7 +37,7 @@ _pending = _Pending()
 
 
 @dataclass(eq=False)
-class Source:
+class NoiseSource:
     """A tensor whose elements count as independent: an input, a parameter or the result of mixing."""
 
     shape: torch.Size
@@ -47,31 +48,34 @@ class Source:
         return torch.arange(math.prod(self.shape), device=self.device).view(self.shape)
 
 
-class Link(NamedTuple):
-    source: Source
+class Dependence(NamedTuple):
+    """Says that each element of a value is a function of one element of `source`."""
+
+    source: NoiseSource
     # For each element of the value, after broadcasting, its position in the source or NONE.
     positions: Callable[[], Tensor]
     was_moved: bool = False
 
 
-Lineage = tuple[Link, ...]
+Lineage = tuple[Dependence, ...]
 
 
 def fresh(mean: Tensor, *, is_parameter: bool = False) -> Lineage:
-    source = Source(mean.shape, mean.device, is_parameter)
-    return (Link(source, source.positions),)
+    """The lineage of a value that is a source itself."""
+    source = NoiseSource(mean.shape, mean.device, is_parameter)
+    return (Dependence(source, source.positions),)
 
 
 def moved(func: Callable[..., Tensor], lineages: Sequence[Lineage], shapes: Sequence[torch.Size]) -> Lineage:
     """The lineage of `func(*operands)`, which moves elements, from the operands' lineages and shapes."""
 
-    def positions(link: Link, slot: int) -> Tensor:
+    def positions(link: Dependence, slot: int) -> Tensor:
         own = link.positions()
         blank = own.new_full((), NONE)
         return func(*((own if i == slot else blank).expand(shape) for i, shape in enumerate(shapes)))
 
     return tuple(
-        Link(link.source, functools.partial(positions, link, slot), was_moved=True)
+        Dependence(link.source, functools.partial(positions, link, slot), was_moved=True)
         for slot, lineage in enumerate(lineages)
         for link in lineage
     )
@@ -86,7 +90,9 @@ def intersect(a: Lineage, b: Lineage) -> bool:
     """Whether two values depend on the same element anywhere. Uses of a tied parameter do not count."""
     for source, p, q in _common(tuple(link for link in a if not link.source.is_parameter), b):
         used = torch.zeros(math.prod(source.shape) + 1, dtype=torch.bool, device=p.device)
-        used.index_fill_(0, p.flatten() % len(used), True)[NONE:].fill_(False)
+        # The last entry stands for NONE.
+        used.index_fill_(0, p.flatten() % used.shape[0], True)
+        used[NONE:].fill_(False)
         if _any(used[q]):
             return True
     return False
@@ -97,7 +103,7 @@ def repeats_along(lineage: Lineage, shape: torch.Size, dims: Sequence[int]) -> b
 
     Parameters do not count: the method takes their uses as independent, as it does in a linear layer.
     """
-    suspects = {link.source for link in lineage if link.was_moved or link.source.shape != shape}
+    suspects = {link.source for link in lineage if link.was_moved or not same_shape(link.source.shape, shape)}
     for source in (source for source in suspects if not source.is_parameter):
         links = torch.stack([link.positions().expand(shape) for link in lineage if link.source is source], -1)
         reduced = [*dims, len(shape)]
@@ -108,7 +114,7 @@ def repeats_along(lineage: Lineage, shape: torch.Size, dims: Sequence[int]) -> b
 
 
 def _any(shared: Tensor) -> bool:
-    """The compiler has no values to tell from, so its program makes the check when it runs."""
+    """`shared.any()`, or False if the check is put off: in a graph until it runs, on a GPU until the end."""
     if torch_internals.is_fake(shared):
         torch_internals.require_later(~shared.any(), _DEPENDENT)
         return False
@@ -121,9 +127,10 @@ def _any(shared: Tensor) -> bool:
 def checked_once(run: Callable[[], T], may_repeat: bool) -> T:
     """`run()`, with one wait for the device in place of one for each check that it makes.
 
-    If a check has failed, a second run waits for each, and so names the step.
+    If a check has failed, a second run waits at each check, so that its error can name the step.
     """
-    previous, flags = _pending.flags, list[Tensor]()
+    previous = _pending.flags
+    flags: list[Tensor] = []
     try:
         _pending.flags = flags
         result = run()
@@ -143,5 +150,5 @@ def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
-def _common(a: Lineage, b: Lineage) -> Iterator[tuple[Source, Tensor, Tensor]]:
+def _common(a: Lineage, b: Lineage) -> Iterator[tuple[NoiseSource, Tensor, Tensor]]:
     return ((x.source, x.positions(), y.positions()) for x in a for y in b if x.source is y.source)

@@ -54,13 +54,14 @@ def point(pieces: list[Piece], x: Tensor) -> tuple[Tensor, Tensor]:
 def moments(pieces: list[Piece], mu: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """On each piece, d = f(μ + σz) − f(μ) is quadratic in z, so E d and E d² take five moments of z there.
 
-    Measured from f(μ), a small variance does not cancel against a large mean.
+    As d is measured from f(μ), a small variance does not cancel against a large mean.
     """
     y, slope = point(pieces, mu)
     is_certain = v == 0
     sigma = torch.where(is_certain, 1.0, v).sqrt()
     first = second = torch.zeros_like(mu)
-    # The function is continuous, so neighbouring pieces differ by a multiple of the distance to their knot.
+    # At μ, each piece differs from the one on its left by a gap. The function is continuous, so that gap is
+    # a multiple of the distance from μ to their knot, and is computed as one.
     gaps = []
     for left, right in itertools.pairwise(pieces):
         past = -sigma * _standard(right.start, mu, sigma)
@@ -68,6 +69,7 @@ def moments(pieces: list[Piece], mu: Tensor, v: Tensor) -> tuple[Tensor, Tensor]
         gaps.append((gap, (mu >= right.start).to(mu.dtype)))
     for i, piece in enumerate(pieces):
         m0, m1, m2, m3, m4 = _partial_moments(*(_standard(x, mu, sigma) for x in piece[:2]))
+        # On this piece, d = p + qz + rz².
         p = sum(gap * (int(n < i) - is_past) for n, (gap, is_past) in enumerate(gaps))
         q, r = piece.slope(mu) * sigma, piece.c * v
         first = first + p * m0 + q * m1 + r * m2
@@ -78,6 +80,7 @@ def moments(pieces: list[Piece], mu: Tensor, v: Tensor) -> tuple[Tensor, Tensor]
 
 
 def _standard(knot: float, mu: Tensor, sigma: Tensor) -> Tensor:
+    """(knot − μ)/σ, kept finite."""
     far = reach(mu) * sigma
     return (knot - mu).clamp(-far, far) / sigma
 

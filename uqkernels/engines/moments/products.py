@@ -20,28 +20,28 @@ from uqkernels.tracing.rules.tables import by_spelling
 from uqkernels.tracing.trace import mean_of
 
 
-class Weights(NamedTuple):
-    """A model's certain parameters, by their ids, and the shortcut if the pass may take it."""
+class LayerContext(NamedTuple):
+    """A model's certain parameters, by their ids, and the one-product shortcut if the pass may take it."""
 
     certain: Mapping[int, Weight]
     shortcut: OneProduct | None = None
 
 
-def linear(weights: Weights, input: Operand, weight: Operand, bias: Operand | None = None) -> Gaussian:
+def linear(context: LayerContext, input: Operand, weight: Operand, bias: Operand | None = None) -> Gaussian:
     check_independent(input, weight)
     if mean_of(weight).dim() != 2:
         raise Refusal("the weight must be a matrix. Use torch.matmul for a vector.")
-    return _layer(weights, input, _weight(weights, weight), bias)
+    return _layer(context, input, _weight(context, weight), bias)
 
 
-def matmul(weights: Weights, input: Operand, other: Operand) -> Gaussian:
+def matmul(context: LayerContext, input: Operand, other: Operand) -> Gaussian:
     check_independent(input, other)
     a, b = mean_of(input), mean_of(other)
     if isinstance(input, Softmax) and min(a.dim(), b.dim()) >= 2:
         return attend(input, other)
     if b.dim() == 2:
         # A linear layer with its weight transposed, as in GPT-2.
-        return _layer(weights, input, _weight(weights, other).transpose(), None)
+        return _layer(context, input, _weight(context, other).transpose(), None)
     mean = a @ b
     with without_autocast(mean.device):
         var = matmul_variance(a.to(variance_dtype(a)), var_of(input), b.to(variance_dtype(b)), var_of(other))
@@ -50,7 +50,7 @@ def matmul(weights: Weights, input: Operand, other: Operand) -> Gaussian:
 
 
 def convolution(
-    weights: Weights,
+    context: LayerContext,
     func: Callable,
     input: Operand,
     weight: Operand,
@@ -59,26 +59,27 @@ def convolution(
     **kwargs: Any,
 ) -> Gaussian:
     check_independent(input, weight)
-    return _layer(weights, input, _weight(weights, weight), bias, Convolution(func, args, kwargs))
+    return _layer(context, input, _weight(context, weight), bias, Convolution(func, args, kwargs))
 
 
 def _layer(
-    weights: Weights, input: Operand, weight: Weight, bias: Any, convolve: Convolution | None = None
+    context: LayerContext, input: Operand, weight: Weight, bias: Any, convolve: Convolution | None = None
 ) -> Gaussian:
     def exactly() -> Gaussian:
-        x = mean_of(input), var_of(input), functools.partial(squared_mean_of, input)
-        return Gaussian(*weight.moments(*x, mean_of(bias), var_of(bias), convolve))
+        squares = functools.partial(squared_mean_of, input)
+        out = weight.moments(mean_of(input), var_of(input), squares, mean_of(bias), var_of(bias), convolve)
+        return Gaussian(*out)
 
     # A certain input needs no W², and so takes one product as it is.
-    if weights.shortcut is None or not isinstance(input, Gaussian):
+    if context.shortcut is None or not isinstance(input, Gaussian):
         return exactly()
-    return weights.shortcut.layer(input, weight, bias, convolve, exactly)
+    return context.shortcut.layer(input, weight, bias, convolve, exactly)
 
 
-def _weight(weights: Weights, x: Operand) -> Weight:
-    return (
-        x.weight if isinstance(x, Parameter) else weights.certain.get(id(x)) or Weight(mean_of(x), var_of(x))
-    )
+def _weight(context: LayerContext, x: Operand) -> Weight:
+    if isinstance(x, Parameter):
+        return x.weight
+    return context.certain.get(id(x)) or Weight(mean_of(x), var_of(x))
 
 
 def embedding(input: Any, weight: Gaussian, max_norm: float | None = None, **options: Any) -> Gaussian:
@@ -100,26 +101,26 @@ def check_independent(a: Operand, b: Operand) -> None:
         )
 
 
-def _mm(weights: Weights, input: Operand, mat2: Operand) -> Gaussian:
-    return matmul(weights, input, mat2)
+def _mm(context: LayerContext, input: Operand, mat2: Operand) -> Gaussian:
+    return matmul(context, input, mat2)
 
 
-def _rmatmul(weights: Weights, input: Operand, other: Operand) -> Gaussian:
-    return matmul(weights, other, input)
+def _rmatmul(context: LayerContext, input: Operand, other: Operand) -> Gaussian:
+    return matmul(context, other, input)
 
 
-_ON_WEIGHTS = by_spelling({"matmul __matmul__": matmul, "mm bmm": _mm, "__rmatmul__": _rmatmul})
-_ON_WEIGHTS[F.linear] = linear
+_WITH_CONTEXT = by_spelling({"matmul __matmul__": matmul, "mm bmm": _mm, "__rmatmul__": _rmatmul})
+_WITH_CONTEXT[F.linear] = linear
 
 
-def rules(weights: Weights) -> dict[Callable, Callable]:
-    """The rules of this file, for a model with these weights."""
+def rules(context: LayerContext) -> dict[Callable, Callable]:
+    """The rules of this file, for one pass."""
     return {
-        **{func: functools.partial(rule, weights) for func, rule in _ON_WEIGHTS.items()},
-        **{func: functools.partial(convolution, weights, func) for func in (F.conv1d, F.conv2d, F.conv3d)},
+        **{func: functools.partial(rule, context) for func, rule in _WITH_CONTEXT.items()},
+        **{func: functools.partial(convolution, context, func) for func in (F.conv1d, F.conv2d, F.conv3d)},
         # torch.embedding takes its arguments in another order.
         F.embedding: embedding,
     }
 
 
-RULES = rules(Weights({}))
+RULES = rules(LayerContext({}))

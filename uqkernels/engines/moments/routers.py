@@ -39,8 +39,9 @@ def topk(input: Gaussian, k: int, dim: int = -1, *args: Any, **kwargs: Any) -> A
 
 def total(input: Gaussian, dim: Any = None, keepdim: bool = False, **options: Any) -> Gaussian:
     out = arithmetic.total(input, dim, keepdim, **options)
-    is_of_rows = isinstance(input, Chosen) and keepdim and dim in (-1, input.mean.dim() - 1)
-    return Total(out.mean, out.var, input) if is_of_rows else out  # type: ignore[arg-type]
+    if isinstance(input, Chosen) and keepdim and dim in (-1, input.mean.dim() - 1):
+        return Total(out.mean, out.var, input)
+    return out
 
 
 def div(input: Any, other: Any, **options: Any) -> Gaussian:

@@ -31,7 +31,9 @@ class Sites:
 
     def __init__(self, scales: Scales, models: Sequence[nn.Module]) -> None:
         self._scales = scales
-        self._unlisted, self._paths = list(models), dict[int, str]()
+        self._models = models  # The trace adds its replica to this list when the pass starts.
+        self._listed = 0
+        self._paths: dict[int, str] = {}
         self._visits: Counter[str] = Counter()
 
     def next_scale(self) -> Scale:
@@ -41,11 +43,13 @@ class Sites:
         return self._scales(path if visit == 1 and path else f"{path}#{visit}")
 
     def _path(self) -> str:
+        """The path of the innermost module that is running, found on the call stack."""
         for frame, _ in traceback.walk_stack(sys._getframe(2)):
             if isinstance(owner := frame.f_locals.get("self"), nn.Module):
-                # The replica comes last. The model itself runs only where a closure reaches it.
-                while id(owner) not in self._paths and self._unlisted:
-                    self._paths |= paths_in(self._unlisted.pop())
+                # List the replica's modules first. The model's own run only where a closure reaches them.
+                while id(owner) not in self._paths and self._listed < len(self._models):
+                    self._listed += 1
+                    self._paths |= paths_in(self._models[-self._listed])
                 if id(owner) in self._paths:
                     return self._paths[id(owner)]
         return ""

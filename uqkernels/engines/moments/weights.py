@@ -3,33 +3,31 @@
 from torch import Tensor
 
 from uqkernels._core.locks import cached_property
+from uqkernels._core.precision import variance_dtype
 from uqkernels.engines.moments import lineage
 from uqkernels.engines.moments.gaussian import Gaussian
 from uqkernels.ops.product import Weight
-from uqkernels.ops.variances import RankOne, expanded
+from uqkernels.ops.variances import expanded
 from uqkernels.tracing.rules.shapes import TRANSPOSES, Move
 
 
 class Parameter(Gaussian):
     """An uncertain parameter, or its transpose. Products and embeddings read its variance as it is `stored`.
 
-    One of rank one is expanded only if some other rule reads `var`, and then only for that call.
+    A variance of rank one is expanded only if some other rule reads `var`, and then only for that call.
     """
 
     def __init__(self, weight: Weight, links: lineage.Lineage | None = None) -> None:
         mean, stored = weight.oriented()
         assert stored is not None
-        self.weight, self.stored = weight, stored
-        links = lineage.fresh(mean, is_parameter=True) if links is None else links
-        if isinstance(self.stored, RankOne):
-            super().__init__(mean, self.stored.rows.new_empty(()), links)
-            del self.var
-        else:
-            super().__init__(mean, self.stored, links)
+        self.mean = mean
+        self.weight = weight
+        self.stored = stored
+        self.lineage = lineage.fresh(mean, is_parameter=True) if links is None else links
 
     @cached_property
     def var(self) -> Tensor:  # type: ignore[override]
-        return expanded(self.stored)
+        return expanded(self.stored).to(self.mean.device, variance_dtype(self.mean))
 
     def moved(self, move: Move) -> "Parameter | None":
         """The result of `move` if it is this matrix's transpose, as in x @ W.T."""

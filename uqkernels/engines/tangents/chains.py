@@ -8,15 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from uqkernels._core.torch_internals import concrete
 from uqkernels.backends.interface import DenseLayer
 from uqkernels.backends.selection import kernels
 from uqkernels.engines.tangents.dual import Dual, count_of, tangent_of
 from uqkernels.ops.fused import runs_natively
 from uqkernels.tracing.trace import mean_of
 
-# Up to this width, a layer's panels fit the first cache. Fewer rows would leave the vectors empty.
-_WIDEST, _FEWEST_ROWS = 256, 24
-# A chain holds the operands of all its layers.
+# Up to this width, the panels of a layer's weight fit the CPU's first cache.
+_WIDEST = 256
+# Fewer rows would leave the kernel's vectors mostly empty.
+_FEWEST_ROWS = 24
+# A chain keeps the operands of all its layers in memory, so its length is limited.
 _LONGEST = 4
 
 
@@ -24,7 +27,10 @@ class Chained(Dual):
     """The result of `layers`, whose input has the tangents `x_dot`, or none."""
 
     def __init__(self, mean: Tensor, count: int, x_dot: Tensor | None, layers: list[DenseLayer]) -> None:
-        self.mean, self.count, self._x_dot, self._layers = mean, count, x_dot, layers
+        self.mean = mean
+        self.count = count
+        self._x_dot = x_dot
+        self._layers = layers
         self._is_continued = False
 
     @property
@@ -41,24 +47,33 @@ class Chained(Dual):
         return self.tangent, None
 
     def continued(self) -> tuple[Tensor | None, list[DenseLayer]]:
-        """The chain so far, for its first reader. Each later one would compute it all again."""
-        has_ended, self._is_continued = self._is_continued or len(self._layers) == _LONGEST, True
+        """The input tangents and the layers to which a linear layer that reads this value adds itself.
+
+        Only the first reader extends the chain, as a second would compute all its layers again.
+        """
+        has_ended = self._is_continued or len(self._layers) == _LONGEST
+        self._is_continued = True
         return (self.tangent, []) if has_ended else (self._x_dot, self._layers)
 
     @property
     def takes_slope(self) -> bool:
+        """Whether an activation can become part of the chain's last layer."""
         return bool(self._layers) and self._layers[-1].slope is None and not self._is_continued
 
     def activated(self, mean: Tensor, slope: Tensor) -> "Chained":
-        (*earlier, last), self._is_continued = self._layers, True
+        *earlier, last = self._layers
+        self._is_continued = True
         return Chained(mean, self.count, self._x_dot, [*earlier, last._replace(slope=slope)])
 
 
 def linear(mean: Tensor, input: Any, weight: Any, bias: Any) -> Chained | None:
     """`F.linear`, whose result is `mean`, if the kernel suits it."""
     x, w = mean_of(input), mean_of(weight)
-    is_small = min(w.shape) > 0 and max(w.shape) <= _WIDEST and mean.numel() >= _FEWEST_ROWS * len(w)
-    if not is_small or any(t.dtype != torch.float32 for t in (mean, x, w)) or not runs_natively(mean, x, w):
+    outputs, inputs = map(concrete, w.shape)
+    is_narrow = 0 < outputs <= _WIDEST and 0 < inputs <= _WIDEST
+    if not is_narrow or concrete(mean.numel()) < _FEWEST_ROWS * outputs:
+        return None
+    if any(t.dtype != torch.float32 for t in (mean, x, w)) or not runs_natively(mean, x, w):
         return None
     if isinstance(input, Chained):
         x_dot, layers = input.continued()

@@ -9,17 +9,22 @@ from typing import Any
 
 from torch import Tensor
 
+from uqkernels._core.torch_internals import concrete
 from uqkernels._core.trees import find, replace
 from uqkernels.engines.tangents.dual import Dual, LazyDual
 
+# A product is deferred if its tangents have more elements than this,
 _LARGEST = 1 << 24
-# A block's own widening layer stays below this, and would be computed again for each use.
+# and its output is this many times as wide as its input. The layer that widens a Transformer's block stays
+# below that, and must: its tangents are read several times.
 _WIDE = 8
 
 
-class Deferred(LazyDual):
+class DeferredDual(LazyDual):
+    """Its tangents are computed from those of its operands each time that they are read."""
+
     @classmethod
-    def computed(cls, mean: Tensor, rule: Callable[..., Dual], *operands: Any) -> "Deferred":
+    def computed(cls, mean: Tensor, rule: Callable[..., Dual], *operands: Any) -> "DeferredDual":
         def draw(first: int, count: int) -> Tensor:
             return rule(*replace(Dual, lambda x: x.samples(first, count), operands)).tangent
 
@@ -28,18 +33,25 @@ class Deferred(LazyDual):
 
 def product(mean: Tensor, width: int, rule: Callable[..., Dual], *operands: Any) -> Dual:
     """`rule(*operands)`, whose `mean` is known and sums over `width` inputs."""
-    is_large = find(Dual, operands)[0].count * mean.numel() > _LARGEST and mean.shape[-1] >= _WIDE * width
-    return Deferred.computed(mean, rule, *operands) if is_large else rule(*operands)
+    is_large = concrete(find(Dual, operands)[0].count * mean.numel()) > _LARGEST
+    if is_large and concrete(mean.shape[-1]) >= _WIDE * concrete(width):
+        return DeferredDual.computed(mean, rule, *operands)
+    return rule(*operands)
 
 
 def deferring(rule: Callable) -> Callable:
     """The rule of a cheap step, whose result is deferred if an operand is."""
 
     def wrapped(*operands: Any, **options: Any) -> Any:
-        if find(Deferred, operands) and not find(Dual, options):
-            still = replace(Dual, lambda x: Dual(x.mean, x.mean.new_zeros(1, *[1] * x.mean.dim())), operands)
-            if isinstance(result := rule(*still, **options), Dual):
-                return Deferred.computed(result.mean, lambda *some: rule(*some, **options), *operands)
+        if find(DeferredDual, operands) and not find(Dual, options):
+            result = rule(*replace(Dual, _with_zero_tangent, operands), **options)
+            if isinstance(result, Dual):
+                return DeferredDual.computed(result.mean, lambda *some: rule(*some, **options), *operands)
         return rule(*operands, **options)
 
     return wrapped
+
+
+def _with_zero_tangent(x: Dual) -> Dual:
+    """A cheap stand-in, from which a rule gives the mean of its result."""
+    return Dual(x.mean, x.mean.new_zeros(1, *[1] * x.mean.dim()))

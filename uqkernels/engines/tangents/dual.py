@@ -5,11 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
+from uqkernels._core.sizes import same_shape
+from uqkernels._core.torch_internals import concrete
 from uqkernels.ops.noise import gaussian_noise, noise_of_rows
 from uqkernels.ops.variances import Variance, expanded, rows_of
 from uqkernels.tracing.trace import Value
 
-# Each pass carries this many samples. The ordinary pass that it repeats adds 3% to its products.
+# Each pass carries this many samples. It also repeats the ordinary pass, which then adds 3% to its products.
 SAMPLES_PER_PASS = 16
 # Weight perturbations are drawn this many elements at a time, or one sample at a time if that is more.
 _PIECE = 1 << 22
@@ -26,9 +28,10 @@ class Dual(Value):
 
     def __init__(self, mean: Tensor, tangent: Tensor, pending: Tensor | None = None) -> None:
         """With `pending`, nothing else may hold `tangent`: it will be written to."""
-        self.mean, self.count = mean, len(tangent)
+        self.mean = mean
+        self.count = len(tangent)
         tangent = tangent.to(mean.device, mean.dtype)
-        self._tangent = tangent if tangent.shape[1:] == mean.shape else broadcast(tangent, mean)
+        self._tangent = tangent if same_shape(tangent.shape[1:], mean.shape) else broadcast(tangent, mean)
         self._pending = None if pending is None else pending.to(mean.dtype)
 
     @property
@@ -39,7 +42,7 @@ class Dual(Value):
         return self._tangent
 
     def parts(self) -> tuple[Tensor, Tensor | None]:
-        """Tangents, and what is still to be added along their last dimension."""
+        """The tangents without the pending bias tangent, and that bias tangent."""
         return self._tangent, self._pending
 
     def samples(self, first: int, count: int) -> "Dual":
@@ -68,7 +71,10 @@ class LazyDual(Dual):
         draw_rows: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         """`draw(first, count)` gives those tangents, and `draw_rows(rows)` all of a matrix's `rows`."""
-        self.mean, self.count, self.draw, self._draw_rows = mean, count, draw, draw_rows
+        self.mean = mean
+        self.count = count
+        self.draw = draw
+        self._draw_rows = draw_rows
 
     @classmethod
     def of(cls, mean: Tensor, tangent: Tensor) -> "LazyDual":
@@ -78,7 +84,7 @@ class LazyDual(Dual):
     def gaussian(
         cls, mean: Tensor, var: Variance, seed: int, stream: int, offset: int, total: int
     ) -> "LazyDual":
-        """With a stream's `total` samples from number `offset` on."""
+        """Its tangents are `total` Gaussian draws of one stream, starting at the draw numbered `offset`."""
         return cls(
             mean,
             total,
@@ -97,19 +103,17 @@ class LazyDual(Dual):
         return LazyDual(self.mean, count, lambda start, some: self.draw(first + start, some))
 
     def pieces(self) -> Iterator[tuple[slice, Tensor]]:
-        step = max(_PIECE // max(self.mean.numel(), 1), 1)
+        step = max(_PIECE // max(concrete(self.mean.numel()), 1), 1)
         for first in range(0, self.count, step):
             count = min(step, self.count - first)
             yield slice(first, first + count), self.draw(first, count).to(self.mean.dtype)
 
     def rows(self, index: Tensor) -> Tensor:
-        if self._draw_rows is None or index.numel() * _ROW_COST > len(self.mean):
+        # Both routes give the same draws, so a graph keeps the one that suits its example.
+        if self._draw_rows is None or concrete(index.numel()) * _ROW_COST > len(self.mean):
             return super().rows(index)
-        return (
-            self._draw_rows(index.flatten())
-            .to(self.mean.dtype)
-            .view(self.count, *index.shape, self.mean.shape[1])
-        )
+        rows = self._draw_rows(index.flatten()).to(self.mean.dtype)
+        return rows.view(self.count, *index.shape, self.mean.shape[1])
 
 
 def tangent_of(x: Any) -> Tensor | None:

@@ -62,7 +62,8 @@ class TangentsTrace(LinearizedTrace):
     def without_rule(self, func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
         bound = Bound(_distances if func is torch.cdist else func, args, kwargs)
         result = bound(*bound.leaves())
-        if not (means := [x.detach() for x in continuous_results(result)]):
+        means = [x.detach() for x in continuous_results(result)]
+        if not means:
             return result
         given = [ordinary(x.tangent) for x in bound.operands]
         if isinstance(func, Apply) and func.has_jvp:
@@ -75,7 +76,7 @@ class TangentsTrace(LinearizedTrace):
 
 
 def _by_torch(bound: Bound, tangents: Sequence[Tensor]) -> list[Tensor]:
-    """By torch's forward mode, or where that is missing by its reverse mode."""
+    """The results' tangents by torch's forward mode, or where that is missing by its reverse mode."""
 
     def checked(*tensors: Tensor) -> list[Tensor]:
         outputs = continuous_results(bound(*tensors))
@@ -107,7 +108,7 @@ def _distances(x1: Tensor, x2: Tensor, p: float = 2, compute_mode: Any = None) -
 def push_forward(
     call: Call, parameters: Mapping[int, Dual], inputs: Mapping[int, Dual], count: int, *, repeats: bool
 ) -> Dual:
-    """The call's output with its `count` tangents, from those of parameters and inputs, by their ids."""
+    """The call's output with its `count` tangents. `parameters` and `inputs` are by the tensors' ids."""
     with differentiating():
         result = TangentsTrace(call.model, parameters, RULES).run(call, inputs, repeats=repeats)
         return result if isinstance(result, Dual) else Dual(result, tangent_or_zeros(result, count))

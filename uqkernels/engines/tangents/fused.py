@@ -54,10 +54,12 @@ def layer_norm(
 def rms_norm(
     input: Any, normalized_shape: Sequence[int], weight: Any = None, eps: float | None = None
 ) -> Dual:
-    x, x_dot = mean_of(input), tangent_or_zeros(input, count_of(input, weight))
-    return Dual(
-        *jvp.rms_norm_jvp(x, x_dot, normalized_shape, mean_of(weight), eps, weight_dot=tangent_of(weight))
+    x_dot = tangent_or_zeros(input, count_of(input, weight))
+    weight_dot = tangent_of(weight)
+    out = jvp.rms_norm_jvp(
+        mean_of(input), x_dot, normalized_shape, mean_of(weight), eps, weight_dot=weight_dot
     )
+    return Dual(*out)
 
 
 def softmax(input: Dual, dim: int | None = None, dtype: Any = None, _stacklevel: int = 3) -> Dual:
@@ -77,7 +79,8 @@ def scaled_dot_product_attention(
     **options: Any,
 ) -> Dual:
     refuse_dropout(dropout_p)
-    operands, dtype = (query, key, value), product_dtype(mean_of(query))
+    operands = query, key, value
+    dtype = product_dtype(mean_of(query))
     means = [mean_of(x).to(dtype) for x in operands]
     dots = [x.tangent.to(dtype) if isinstance(x, Dual) else None for x in operands]
     mask_dot = _mask_tangents(attn_mask) if isinstance(attn_mask, Dual) else None

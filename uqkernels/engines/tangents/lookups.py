@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from uqkernels._core.locks import cached_property
+from uqkernels._core.torch_internals import concrete
 from uqkernels.engines.tangents import products
 from uqkernels.engines.tangents.dual import Dual
 from uqkernels.tracing.rules.shapes import Move
@@ -27,8 +28,10 @@ class Gathered(Dual):
     """Its tangents are `table[:, positions]`. Position 0 holds zeros, for elements that are certain."""
 
     def __init__(self, mean: Tensor, table: Tensor, positions: Tensor) -> None:
-        self.mean, self.count = mean, len(table)
-        self.table, self.positions = table, positions.expand(mean.shape)
+        self.mean = mean
+        self.count = len(table)
+        self.table = table
+        self.positions = positions.expand(mean.shape)
 
     @classmethod
     def whole(cls, x: Dual) -> "Gathered":
@@ -48,7 +51,7 @@ class Gathered(Dual):
 
 
 def moved(move: Move, operands: Sequence[Any], mean: Any) -> Gathered | None:
-    """The value of a move whose result is `mean`, unless it should have tangents of its own."""
+    """The result of a move of a `Gathered`, or of a large lookup in a small table. None for any other."""
     source, *others = (x for x in operands if isinstance(x, Dual))
     if others or not isinstance(mean, Tensor):
         return None
@@ -64,17 +67,18 @@ def moved(move: Move, operands: Sequence[Any], mean: Any) -> Gathered | None:
 
 
 def _is_large(mean: Tensor, table: Dual) -> bool:
-    return mean.numel() >= _LEAST_REPEATS * table.mean.numel() > 0
+    return concrete(mean.numel()) >= _LEAST_REPEATS * concrete(table.mean.numel()) > 0
 
 
 def embedding(input: Any, weight: Dual, **options: Any) -> Dual:
-    if options.get("max_norm") is not None or input.numel() < _LEAST_REPEATS * len(weight.mean):
+    if options.get("max_norm") is not None or concrete(input.numel()) < _LEAST_REPEATS * len(weight.mean):
         return products.embedding(input, weight, **options)
     whole = Gathered.whole(weight)
     return Gathered(F.embedding(input, weight.mean, **options), whole.table, whole.positions[input])
 
 
 def add(input: Any, other: Any, *, alpha: float = 1) -> Dual:
+    """A `Gathered` plus a certain value, such as a mask, is still a `Gathered`."""
     a, b = (input, other) if isinstance(input, Gathered) else (other, input)
     if not isinstance(a, Gathered) or isinstance(b, Dual) or alpha != 1:
         return products.add(input, other, alpha=alpha)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from uqkernels._core.precision import without_autocast
+from uqkernels._core.sizes import numel
 from uqkernels.engines.tangents import chains, deferred
 from uqkernels.engines.tangents.dual import Dual, aligned, broadcast, count_of, tangent_of
 from uqkernels.engines.tangents.signed import Signed
@@ -28,7 +29,7 @@ def linear(input: Any, weight: Any, bias: Any = None) -> Dual:
         return chained
 
     def rule(x: Any, w: Any, b: Any) -> Dual:
-        return Dual(mean, _times_matrix(mean, x, w, False), tangent_of(b))
+        return Dual(mean, _times_matrix(mean, x, w, transposed=False), tangent_of(b))
 
     return deferred.product(mean, mean_of(input).shape[-1], rule, input, weight, bias)
 
@@ -37,33 +38,36 @@ def matmul(input: Any, other: Any) -> Dual:
     if mean_of(other).dim() != 2:
         return _bilinear(torch.matmul, input, other)
     mean = mean_of(input) @ mean_of(other)
-    return deferred.product(
-        mean, len(mean_of(other)), lambda x, w: Dual(mean, _times_matrix(mean, x, w, True)), input, other
-    )
+
+    def rule(x: Any, w: Any) -> Dual:
+        return Dual(mean, _times_matrix(mean, x, w, transposed=True))
+
+    return deferred.product(mean, mean_of(other).shape[0], rule, input, other)
 
 
-def _times_matrix(mean: Tensor, input: Any, weight: Any, transposed: bool) -> Tensor:
+def _times_matrix(mean: Tensor, input: Any, weight: Any, *, transposed: bool) -> Tensor:
     """The tangents of `mean` = input @ W.T, in one new buffer. `weight` is W, or W.T if `transposed`."""
-    count, rows, width = count_of(input, weight), mean.shape[:-1].numel(), mean_of(input).shape[-1]
+    count = count_of(input, weight)
+    rows, width = numel(mean.shape[:-1]), mean_of(input).shape[-1]
+    x = mean_of(input)
+    x_dot = input.tangent.reshape(count, rows, width).to(mean.dtype) if isinstance(input, Dual) else None
+    matrix = Weight(mean_of(weight), is_transposed=transposed)
     if isinstance(weight, Signed):
-        x_dot = input.tangent.reshape(count, rows, width).to(mean.dtype) if isinstance(input, Dual) else None
-        noise, matrix = weight.noise(), Weight(weight.mean, is_transposed=transposed)
+        noise = weight.noise().transpose() if transposed else weight.noise()
         with without_autocast(mean.device):
-            out = (noise.transpose() if transposed else noise).tangents(
-                mean_of(input).reshape(rows, width), x_dot, matrix
-            )
+            out = noise.tangents(x.reshape(rows, width), x_dot, matrix)
         return out.to(mean.dtype).view(count, *mean.shape)
-    if isinstance(input, Dual):
-        x_dot = input.tangent.reshape(count * rows, width).to(mean.dtype)
-        out = Weight(mean_of(weight), is_transposed=transposed).times(x_dot).view(count, rows, mean.shape[-1])
-    else:
+
+    if x_dot is None:
         out = mean.new_empty(count, rows, mean.shape[-1])
+    else:
+        out = matrix.times(x_dot.flatten(0, 1)).view(count, rows, mean.shape[-1])
     if isinstance(weight, Dual):
-        x = mean_of(input).reshape(rows, width).to(mean.dtype)
+        x = x.reshape(rows, width).to(mean.dtype)
+        beta = 0 if x_dot is None else 1  # With 0, the buffer's contents are not read.
         for samples, w_dot in weight.pieces():
-            # With beta = 0 the buffer's contents are not read.
-            beta, w_dot = int(isinstance(input, Dual)), w_dot if transposed else w_dot.mT
-            out[samples].baddbmm_(x.expand(len(w_dot), -1, -1), w_dot.to(mean.dtype), beta=beta)
+            w_dot = (w_dot if transposed else w_dot.mT).to(mean.dtype)
+            out[samples].baddbmm_(x.expand(len(w_dot), -1, -1), w_dot, beta=beta)
     return out.view(count, *mean.shape)
 
 
@@ -82,15 +86,14 @@ def _bilinear(func: Callable, a: Any, b: Any, mean: Tensor | None = None) -> Dua
 
 
 def _with_low_rank(convolve: Callable, input: Any, weight: Tensor, noise: LowRank, mean: Tensor) -> Dual:
-    """One convolution with the columns of all draws, whose few channels are then mixed for each."""
+    """The right factors of all draws are the filters of one convolution. The left ones mix its channels."""
     filters = noise.right.reshape(-1, *weight.shape[1:]).to(mean.dtype)
-    shares = (
-        convolve(mean_of(input).to(mean.dtype), filters).flatten(2).unflatten(1, (-1, RANK)).transpose(0, 1)
-    )
-    out = (noise.left.mT[:, None].to(mean.dtype) @ shares).view(-1, *mean.shape)
-    return Dual(
-        mean, out.add_(_bilinear(convolve, input, weight, mean).tangent) if isinstance(input, Dual) else out
-    )
+    channels = convolve(mean_of(input).to(mean.dtype), filters).flatten(2)
+    by_draw = channels.unflatten(1, (-1, RANK)).transpose(0, 1)
+    out = (noise.left.mT[:, None].to(mean.dtype) @ by_draw).view(-1, *mean.shape)
+    if isinstance(input, Dual):
+        out += _bilinear(convolve, input, weight, mean).tangent
+    return Dual(mean, out)
 
 
 def _convolution(func: Callable, dims: int) -> Callable:
@@ -103,8 +106,10 @@ def _convolution(func: Callable, dims: int) -> Callable:
         def convolve(x: Tensor, w: Tensor) -> Tensor:
             return func(x, w, None, *args, **kwargs)
 
-        is_whole = mean.dim() == dims + 2 and mean_of(input).shape[1] == mean_of(weight).shape[1]
-        if is_whole and isinstance(weight, Signed) and isinstance(noise := weight.noise(), LowRank):
+        is_batched = mean.dim() == dims + 2
+        has_one_group = is_batched and mean_of(input).shape[1] == mean_of(weight).shape[1]
+        noise = weight.noise() if has_one_group and isinstance(weight, Signed) else None
+        if isinstance(noise, LowRank):
             out = _with_low_rank(convolve, input, weight.mean, noise, mean)
         else:
             out = _bilinear(convolve, input, weight, mean)

@@ -17,7 +17,8 @@ _MOST_PASSES = 1 << 14
 
 def by_own_jvp(bound: Bound, tangents: Sequence[Tensor]) -> list[Tensor]:
     """For an `autograd.Function` with a `jvp`, which need not work under `torch.vmap`."""
-    leaves, each = [x.contiguous() for x in bound.leaves()], []
+    leaves = [x.contiguous() for x in bound.leaves()]
+    each = []
     with torch_internals.forward_mode_turn(), forward_ad.dual_level(), torch.enable_grad():
         for direction in zip(*tangents, strict=True):
             duals = [forward_ad.make_dual(x, t.clone()) for x, t in zip(leaves, direction, strict=True)]
@@ -39,7 +40,7 @@ def by_double_backward(bound: Bound, tangents: Sequence[Tensor]) -> list[Tensor]
 
 
 def by_foreign_backward(bound: Bound, tangents: Sequence[Tensor]) -> list[Tensor]:
-    """The transpose of a backward that autograd may be unable to follow, as a native kernel's.
+    """Transposes a backward pass that may not be differentiable itself, such as a native kernel's.
 
     The cheapest route is taken whose result satisfies ⟨u, Jv⟩ = ⟨Jᵀu, v⟩ for a random u.
     """
@@ -54,14 +55,16 @@ def by_foreign_backward(bound: Bound, tangents: Sequence[Tensor]) -> list[Tensor
         return not differs(_dots(found, probes, 0), expected, size)
 
     try:
-        if is_right(found := by_double_backward(bound, tangents)):
+        found = by_double_backward(bound, tangents)
+        if is_right(found):
             return found
     except torch.OutOfMemoryError:
         raise
     except RuntimeError:
         pass  # The backward has no derivative of its own.
 
-    # Try first the most leading dimensions along which the function may work index by index.
+    # Form the Jacobian row by row. If the function treats the indices of some leading dimensions apart, as
+    # it does a batch, they can share each backward pass. Start with as many such dimensions as possible.
     shapes = [x.shape for x in (*outputs, *leaves)]
     for leading in range(min(map(len, shapes)), -1, -1):
         is_shared = len({shape[:leading] for shape in shapes}) == 1

@@ -11,7 +11,7 @@ from uqkernels.ops.signs import SignNoise
 
 class Signed(LazyDual):
     def __init__(self, mean: Tensor, count: int, noise: Callable[[], SignNoise]) -> None:
-        """`noise` gives the same draws at each call, with every dimension but the first merged."""
+        """`noise` gives the same draws at each call, for the weight as a matrix, [out, all the rest]."""
 
         def draw(first: int, some: int) -> Tensor:
             with without_autocast(mean.device):
