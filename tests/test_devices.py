@@ -21,11 +21,13 @@ def device(kernel):
         yield kernel.device
 
 
-@pytest.mark.parametrize("method", ["moments", "adjoint", "tangents", "mc"])
+@pytest.mark.parametrize("method", ["moments", "margin", "adjoint", "tangents", "mc"])
 @pytest.mark.parametrize("name", ["distilbert", "resnet"])
 def test_predictions(device, name, method):
     case = in_float32(build(name))
-    options = {"num_samples": 3} if method in ("tangents", "mc") else {}
+    options = {"margin": {"directions": 1}, "tangents": {"num_samples": 3}, "mc": {"num_samples": 3}}.get(
+        method, {}
+    )
     predictor = uq.Predictor(case.model, everywhere(case.model, 1e-3), method, output=case.output, **options)
     with uq.use_backend("cpu"):
         expected = predictor(**case.kwargs)

@@ -130,7 +130,7 @@ def mlp():
     return nn.Sequential(nn.Linear(3, 4), nn.GELU(), nn.Linear(4, 3)).eval()
 
 
-@pytest.mark.parametrize("method", ["auto", "moments", "adjoint", "tangents", "mc"])
+@pytest.mark.parametrize("method", ["auto", "moments", "margin", "adjoint", "tangents", "mc"])
 def test_a_predictor_takes_a_number(method):
     predictor = uq.Predictor(mlp(), method=method)
     assert_close(*(predictor(Moments(T, var)).var for var in (0.01, torch.full_like(T, 0.01))))

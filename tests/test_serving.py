@@ -19,7 +19,7 @@ import uqkernels as uq
 from tests.engines.zoo import Net, everywhere
 from uqkernels._core import torch_internals
 
-METHODS = "moments", "adjoint", "tangents", "mc"
+METHODS = "moments", "margin", "adjoint", "tangents", "mc"
 PACKAGE = str(Path(uq.__file__).parent)
 
 
@@ -81,7 +81,7 @@ def test_eight_threads_get_the_single_thread_answers_from_the_first_call_on(meth
     assert shared.method == alone.method
 
 
-@pytest.mark.parametrize("method", ["adjoint", "tangents", "mc"])
+@pytest.mark.parametrize("method", ["margin", "adjoint", "tangents", "mc"])
 @pytest.mark.parametrize("subset", ["last_layer", "all"])
 def test_eight_threads_share_a_linearized_posterior(subset, method):
     model, inputs = network(), torch.randn(8, 2, 4)

@@ -15,7 +15,7 @@ import uqkernels as uq
 from tests.processes import on_two_ranks
 from uqkernels.estimators.moments import MomentPropagation
 
-METHODS = ["moments", "adjoint", "tangents", "mc"]
+METHODS = ["moments", "margin", "adjoint", "tangents", "mc"]
 
 
 def network(outputs, dtype=torch.float32):

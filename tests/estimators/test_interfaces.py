@@ -57,7 +57,7 @@ def test_a_toy_estimator():
         assert_it_calibrates_and_audits(predictor, x, y)
 
 
-@pytest.mark.parametrize("method", ["adjoint", "tangents", "mc"])
+@pytest.mark.parametrize("method", ["margin", "adjoint", "tangents", "mc"])
 def test_a_toy_form(method):
     @dataclass(frozen=True, eq=False)
     class Line(Form):
@@ -76,7 +76,7 @@ def test_a_toy_form(method):
     model, x, y = classifier()
     subspace = Subspace.of(dict(model.named_parameters()))
     form = Line(subspace, 0.01 * torch.randn(subspace.size))
-    count = None if method == "adjoint" else 512
+    count = None if method in ("margin", "adjoint") else 512
     predictor = uq.Predictor(model, Posterior(form), method, likelihood="classification", num_samples=count)
     tangents = {name: x[0] for name, x in subspace.by_parameter(form.direction[None]).items()}
     _, slope = torch.func.jvp(
@@ -85,5 +85,5 @@ def test_a_toy_form(method):
         (tangents,),
     )
     error = (predictor(x).var - slope.square()).norm() / slope.square().norm()
-    assert error < (1e-4 if method == "adjoint" else 0.15)
+    assert error < (1e-4 if method in ("margin", "adjoint") else 0.15)
     assert_it_calibrates_and_audits(predictor, x, y)

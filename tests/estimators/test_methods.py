@@ -22,7 +22,7 @@ from uqkernels.tracing.errors import UnsupportedOpError
 
 LINEARIZED = pytest.mark.parametrize("method", ["adjoint", "tangents"])
 SAMPLING = pytest.mark.parametrize("method", ["tangents", "mc"])
-CORRELATED = pytest.mark.parametrize("method", ["adjoint", "tangents", "mc"])
+CORRELATED = pytest.mark.parametrize("method", ["margin", "adjoint", "tangents", "mc"])
 EVERY_METHOD = pytest.mark.parametrize("method", ["moments", "margin", "adjoint", "tangents", "mc"])
 
 
@@ -92,7 +92,7 @@ def test_a_compressed_posterior_acts_as_its_expansion(method):
 @CORRELATED
 def test_uncertain_inputs(method):
     x = Moments(torch.randn(3, 2), torch.tensor([0.5, 2.0]))
-    options = {} if method == "adjoint" else {"num_samples": 800}
+    options = {} if method in ("margin", "adjoint") else {"num_samples": 800}
     model = Net(lambda m, pair: pair[0].mul_(3) - pair[1].flip(1))
     # One Moments is one variable, so the in-place product shows in both entries.
     got = Predictor(model, None, method, **options)([x, x])
@@ -249,7 +249,7 @@ def test_threads_get_the_single_thread_answers(method, request):
     sys.setswitchinterval(1e-5)
     model = noisy() if method == "mc" else nn.Sequential(nn.Linear(4, 4), nn.Softplus(), nn.Linear(4, 2))
     model.training = False  # Its layers alone are in training mode, so their noise is meant.
-    options = {} if method == "adjoint" else {"num_samples": 3}
+    options = {} if method in ("margin", "adjoint") else {"num_samples": 3}
     predictor, inputs = Predictor(model, everywhere(model), method, **options), torch.randn(32, 3, 2, 4)
     with ThreadPoolExecutor(4) as pool:
         shared = [x.cov for x in pool.map(predictor, inputs)]

@@ -22,7 +22,7 @@ from uqkernels.tracing.errors import UnsupportedOpError
 from uqkernels.tracing.names import canonical_modules, canonical_parameters, find_parameters
 from uqkernels.tracing.replica import replicate
 
-METHODS = ("moments", "adjoint", "tangents", "mc")
+METHODS = ("moments", "margin", "adjoint", "tangents", "mc")
 
 
 def never(graph, inputs):
@@ -196,7 +196,7 @@ HIDDEN_NOISE = {
 }
 
 
-@pytest.mark.parametrize("method", METHODS[:3])
+@pytest.mark.parametrize("method", METHODS[:-1])
 @pytest.mark.parametrize("draw", HIDDEN_NOISE.values(), ids=HIDDEN_NOISE)
 def test_noise_before_the_first_uncertain_layer_is_refused(method, draw):
     model = Net(lambda m, x: m.head(draw(x)), head=nn.Linear(3, 2))

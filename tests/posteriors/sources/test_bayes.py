@@ -21,7 +21,7 @@ def test_each_mean_gets_its_layers_variance():
 
 
 @pytest.mark.parametrize("local_reparam", [False, True])
-@pytest.mark.parametrize("method", ["auto", "moments", "adjoint", "tangents", "mc"])
+@pytest.mark.parametrize("method", ["auto", "moments", "margin", "adjoint", "tangents", "mc"])
 def test_a_predictor_counts_the_noise_once(method, local_reparam):
     layer, x = BayesLinear(3, 40, local_reparam=local_reparam).eval(), torch.randn(2, 3)
     layer.weight_log_var.data.normal_(), layer.bias_log_var.data.normal_()
