@@ -249,7 +249,9 @@ def test_threads_get_the_single_thread_answers(method, request):
     sys.setswitchinterval(1e-5)
     model = noisy() if method == "mc" else nn.Sequential(nn.Linear(4, 4), nn.Softplus(), nn.Linear(4, 2))
     model.training = False  # Its layers alone are in training mode, so their noise is meant.
-    options = {} if method in ("margin", "adjoint") else {"num_samples": 3}
+    options = {"margin": {"output": lambda y: y.flatten(1), "directions": 2}, "adjoint": {}}.get(
+        method, {"num_samples": 3}
+    )
     predictor, inputs = Predictor(model, everywhere(model), method, **options), torch.randn(32, 3, 2, 4)
     with ThreadPoolExecutor(4) as pool:
         shared = [x.cov for x in pool.map(predictor, inputs)]

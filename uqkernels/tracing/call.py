@@ -93,7 +93,8 @@ class Call:
         aliases: dict[int, Any] = {id(x): x.view_as(x) for x in self.differentiated()}
         moments = [x for x in self._leaves if isinstance(x, Moments)]
         aliases |= {id(x): Moments(*(aliases.get(id(part), part) for part in x)) for x in moments}
-        return Call(self.model, *with_contents(self._arguments, aliases), self.readout, self.parameters)
+        args, kwargs = with_contents(self._arguments, aliases)
+        return Call(self.model, args, kwargs, self.readout, self.parameters)
 
     def differentiated(self) -> list[Tensor]:
         """The arguments in which the caller may take a gradient."""

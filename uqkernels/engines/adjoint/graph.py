@@ -40,6 +40,9 @@ class Node:
             parent.time = parent.time or next(_CLOCK)
         self.time: int = next(_CLOCK) if parents else 0
 
+    def is_like(self, x: Tensor) -> bool:
+        return x.dtype == self.dtype and x.device == self.device
+
 
 class Recorded(Value):
     """The value that the adjoint engine carries. A matrix may know which other one it `transposes`."""
@@ -147,12 +150,12 @@ def _finish(
 def _merged(gradients: list[Gradient], node: Node, examples: int) -> Owned | None:
     """The sum of a node's gradients, if each element still has one owner."""
     first = gradients[0]
-    is_alone = len(gradients) == 1 and type(first) is PerExampleGrad
-    if is_alone and (first.grad.dtype, first.grad.device) == (node.dtype, node.device):
+    if len(gradients) == 1 and isinstance(first, PerExampleGrad) and node.is_like(first.grad):
         return first
 
     owned = [x for x in gradients if isinstance(x, Owned)]
     are_all_owned = len(owned) == len(gradients)
+    with_owners: Callable[[Tensor, bool], Owned] | None
     if examples == 1:
         with_owners = PerExampleGrad.whole
     else:

@@ -41,10 +41,8 @@ def view(move: Move, input: Recorded) -> Any:
     source = torch.empty(shape, device="meta")
     means, windows = move(input.mean), move(source)
     if not isinstance(means, Tensor):
-        takes = (partial(piece, move, n) for n in range(len(means)))
-        return tuple(
-            record(x, (input, _undo(shape, *view))) for x, *view in zip(means, takes, windows, strict=True)
-        )
+        pulls = (_undo(shape, partial(piece, move, n), window) for n, window in enumerate(windows))
+        return tuple(record(x, (input, pull)) for x, pull in zip(means, pulls, strict=True))
     out = record(means, (input, _undo(shape, move, windows)))
     if len(shape) == 2 and same_shape(
         (*windows.shape, *windows.stride()), (*shape[::-1], *source.stride()[::-1])

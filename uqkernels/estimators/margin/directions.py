@@ -21,7 +21,7 @@ _LEAST_REMAINDER = 1e-5
 
 
 class DirectionCounts(NamedTuple):
-    """How many directions there are of each kind. The first `count` of them get a backward pass.
+    """How many directions there are of each kind. The first `passes` of them get a backward pass.
 
     Attributes:
         is_varied: whether the random directions differ between examples, so that a fit averages over many.
@@ -29,12 +29,12 @@ class DirectionCounts(NamedTuple):
 
     ranked: int
     random: int
-    count: int
+    passes: int
     is_varied: bool = False
 
     def every(self) -> "DirectionCounts":
         """With a pass for each direction, the shift too."""
-        return self._replace(count=self.ranked + self.random + 1)
+        return self._replace(passes=self.ranked + self.random + 1)
 
 
 class Directions(NamedTuple):

@@ -35,7 +35,7 @@ class Measurement(NamedTuple):
 
     mean: Tensor
     table: Tensor
-    passes: DirectionCounts
+    counts: DirectionCounts
     directions: Directions
     weight: Tensor
     ridge: Tensor
@@ -44,11 +44,11 @@ class Measurement(NamedTuple):
 
     def first(self, count: int) -> "Measurement":
         """What fewer passes would have found."""
-        return self._replace(table=self.table[:, :count, :count], passes=self.passes._replace(count=count))
+        return self._replace(table=self.table[:, :count, :count], counts=self.counts._replace(passes=count))
 
     def covariance(self, lines: Tensor | None) -> TemplateCovariance:
         """`lines` are a calibration's, and stand in for the directions that got no pass."""
-        count, (_, vectors, images) = self.passes.count, self.directions
+        count, (_, vectors, images) = self.counts.passes, self.directions
         norms = torch.linalg.vecdot(vectors, images)
         _, bulk, of_shift = self._levels(norms, lines)
         bulk = torch.maximum(bulk, _LEAST_BULK * of_shift)
@@ -56,7 +56,7 @@ class Measurement(NamedTuple):
         shift = ((of_shift / bulk - 1) * norms[:, -1]).where(of_shift > bulk, 0)
 
         is_shift_fitted = (
-            lines is not None and len(lines) > 2 and count <= self.passes.ranked + self.passes.random
+            lines is not None and len(lines) > 2 and count <= self.counts.ranked + self.counts.random
         )
         wide = torch.float64 if has_float64(vectors.device) else vectors.dtype
         vectors, images = (
@@ -70,19 +70,18 @@ class Measurement(NamedTuple):
             table = F.pad(table, (0, 1, 0, 1))
             table[:, -1, -1] = torch.minimum(of_shift, bulk)
         table, vectors, images = (x.to(bulk.dtype) for x in (table, turn @ vectors, turn @ images))
+        is_live = ~(self.mean.flatten(1) <= MASKED)  # A NaN stays.
         return TemplateCovariance(
-            table, bulk, shift, vectors, images, self.weight, self.ridge, self.head, self.slopes
+            table, bulk, shift, vectors, images, self.weight, self.ridge, self.head, is_live, self.slopes
         )
 
     def estimate(self, lines: Tensor | None) -> Estimate:
         with without_autocast(self.mean.device):
-            covariance, is_live = self.covariance(lines), ~(self.mean.flatten(1) <= MASKED)
-            var = covariance.variances().where(is_live, 0).view(self.mean.shape)
+            covariance = self.covariance(lines)
+            var = covariance.variances().view(self.mean.shape)
             if self.mean.shape[-1] > _SMALL_COVARIANCE:
                 return Estimate(self.mean, var, factors=covariance)
-            return Estimate(
-                self.mean, var, covariance.whole().where(is_live[:, None] & is_live[..., None], 0)
-            )
+            return Estimate(self.mean, var, covariance.whole())
 
     def sums(self) -> Tensor:
         """[2, 5], for `fitted_lines`: those of 1, x, y, x² and xy over the examples.
@@ -97,7 +96,7 @@ class Measurement(NamedTuple):
 
     def _levels(self, norms: Tensor, lines: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """The variance over the template's, [B]: along the margin, in the bulk, and along the shift."""
-        ranked, random, count, _ = self.passes
+        ranked, random, count, _ = self.counts
         is_used = norms[:, :count] > 0
         levels = (self.table.diagonal(dim1=1, dim2=2) / norms[:, :count]).where(is_used, 0)
         margin = levels[:, 0]
@@ -118,19 +117,19 @@ def measure(
     form: Form,
     jacobian: Jacobian,
     steps: LastSteps,
-    passes: DirectionCounts,
+    counts: DirectionCounts,
     seed: int,
     priors: Sequence[float],
 ) -> list[Measurement]:
     """One sweep: under each of the `priors` if the form can, or else under its own."""
-    mean, product, count = jacobian.mean, steps.product, passes.count
+    mean, product, count = jacobian.mean, steps.product, counts.passes
     logits = widened(mean).flatten(1)
     with without_autocast(mean.device):
         slopes = None if steps.slopes is None else steps.slopes.to(logits)
         weight = logits.new_zeros(logits.shape[1], 0) if product is None else product.weight.to(logits)
         size = torch.linalg.vector_norm(weight).square() / len(weight)
         ridge = (_RIDGE * size).where(size > 0, 1)
-        found = directions(logits, slopes, weight, ridge, passes, seed)
+        found = directions(logits, slopes, weight, ridge, counts, seed)
         head = (
             ()
             if product is None
@@ -145,7 +144,7 @@ def measure(
         tables = [x.to(logits) - of_head for x in totals]
     for table in tables:  # Rounding, or a weight that is also an embedding, may leave less than nothing.
         table.diagonal(dim1=1, dim2=2).clamp_min_(0)
-    return [Measurement(mean, x, passes, found, weight, ridge, head, slopes) for x in tables]
+    return [Measurement(mean, x, counts, found, weight, ridge, head, slopes) for x in tables]
 
 
 def fitted_lines(sums: Tensor) -> Tensor:

@@ -41,10 +41,10 @@ class Margin(Adjoint):
         if not self._needs_template(request, jacobian):
             return super()._estimate(request, jacobian)
         steps, classes = jacobian.last_steps(), jacobian.mean.shape[-1]
-        passes = self._passes(classes, steps.product is not None, request.bulk)
-        if passes.count >= classes:
+        counts = self._counts(classes, steps.product is not None, request.bulk)
+        if counts.passes >= classes:
             return super()._estimate(request, jacobian)
-        return measure(request.form, jacobian, steps, passes, self.seed, ())[0].estimate(request.bulk)
+        return measure(request.form, jacobian, steps, counts, self.seed, ())[0].estimate(request.bulk)
 
     def _by_prior(self, request: Request, jacobian: Jacobian, priors: Sequence[float]) -> Family:
         mean = jacobian.mean
@@ -52,26 +52,26 @@ class Margin(Adjoint):
             return super()._by_prior(request, jacobian, priors)
         steps = jacobian.last_steps()
         has_product = steps.product is not None
-        passes = self._passes(mean.shape[-1], has_product, None).every()
+        counts = self._counts(mean.shape[-1], has_product, None).every()
         # Random directions that later calls take too must be the same here.
-        passes = passes._replace(is_varied=(self.directions or 1) == 1)
-        each = measure(request.form, jacobian, steps, passes, self.seed, priors)
+        counts = counts._replace(is_varied=(self.directions or 1) == 1)
+        each = measure(request.form, jacobian, steps, counts, self.seed, priors)
 
         def estimate(place: int, calibrated: Request | None) -> Estimate:
             measurement = each[place % len(each)]
             if calibrated is None:
                 return measurement.estimate(None)
-            count = self._passes(mean.shape[-1], has_product, calibrated.bulk).count
-            return measurement.first(min(count, passes.count)).estimate(calibrated.bulk)
+            count = self._counts(mean.shape[-1], has_product, calibrated.bulk).passes
+            return measurement.first(min(count, counts.passes)).estimate(calibrated.bulk)
 
         def covariances(rows: Tensor, chosen: Tensor) -> list[Covariance]:
             return [x.covariance(None).select(rows, chosen) for x in each]
 
         sums = torch.stack([x.sums() for x in each])
-        size = mean.numel() * (4 + 3 * passes.count)
+        size = mean.numel() * (4 + 3 * counts.passes)
         return Family(mean, covariances if len(each) > 1 else None, estimate, size, sums)
 
-    def _passes(self, classes: int, has_product: bool, lines: Tensor | None) -> DirectionCounts:
+    def _counts(self, classes: int, has_product: bool, lines: Tensor | None) -> DirectionCounts:
         """A calibration's `lines` replace the passes for the random direction and the shift."""
         if self.directions is not None:
             count = self.directions

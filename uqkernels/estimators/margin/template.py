@@ -25,6 +25,7 @@ class TemplateCovariance(Covariance):
         directions, images: U and A = UT, [R, K, C].
         weight, ridge: W, [C, features], and ρ.
         head: the terms of Σ_head, the share of the last layer's own parameters.
+        is_live: [R, C], false for the logits that are masked, which have no variance.
         slopes: the diagonal of D, [R, C], or None for the identity.
     """
 
@@ -35,6 +36,7 @@ class TemplateCovariance(Covariance):
     weight: Tensor
     ridge: Tensor
     head: tuple[Covariance, ...]
+    is_live: Tensor
     slopes: Tensor | None = None
 
     def variances(self) -> Tensor:
@@ -42,7 +44,7 @@ class TemplateCovariance(Covariance):
         rest = (template - self.images.square().sum(1)).clamp_min(0) * self.bulk[:, None]
         measured = ((self.table @ self.images) * self.images).sum(1).clamp_min(0)
         var = sum((x.variances() for x in self.head), measured + rest)
-        return var if self.slopes is None else var * self.slopes.square()
+        return (var if self.slopes is None else var * self.slopes.square()).where(self.is_live, 0)
 
     def select(self, rows: Tensor, chosen: Tensor) -> Covariance:
         size, blocks = chosen.shape[1], []
@@ -60,7 +62,7 @@ class TemplateCovariance(Covariance):
             if self.slopes is not None:
                 slopes = self.slopes[some[:, None], own]
                 cov *= slopes[:, :, None] * slopes[:, None]
-            blocks.append(cov)
+            blocks.append(Blocks(cov).where(self.is_live[some[:, None], own]).table)
         return Blocks(torch.cat(blocks))
 
     def whole(self) -> Tensor:
