@@ -11,12 +11,12 @@ from uqkernels._core.locks import cached_property
 from uqkernels._core.precision import has_float64, without_autocast
 from uqkernels._core.trees import find, replace
 from uqkernels.covariances import Covariance
-from uqkernels.engines.adjoint.last_steps import LastProduct
 from uqkernels.engines.tangents.dual import SAMPLES_PER_PASS, LazyDual
 from uqkernels.forms.signs import Block, Signs
 from uqkernels.jacobians.jacobian import Head, Jacobian
 from uqkernels.jacobians.subspace import Subspace
 from uqkernels.ops.variances import Variance
+from uqkernels.structure.paths import LastProduct
 from uqkernels.tracing.call import Call
 
 # Draws are made about this many elements at a time, and so many are kept for the next call.

@@ -10,7 +10,6 @@ from torch import Tensor
 from uqkernels._core.precision import variance_dtype
 from uqkernels.covariances import Covariance, Independent
 from uqkernels.engines.adjoint.covariance import summed_covariance
-from uqkernels.engines.adjoint.last_steps import LastProduct
 from uqkernels.engines.tangents.dual import SAMPLES_PER_PASS, LazyDual
 from uqkernels.forms.base import Form
 from uqkernels.forms.signs import Block
@@ -18,6 +17,7 @@ from uqkernels.jacobians.jacobian import Jacobian
 from uqkernels.jacobians.subspace import Subspace
 from uqkernels.ops.noise import gaussian_noise
 from uqkernels.ops.variances import RankOne, Variance, expanded
+from uqkernels.structure.paths import LastProduct
 from uqkernels.tracing.call import Call
 
 

@@ -10,11 +10,11 @@ from uqkernels._core.memory import parts
 from uqkernels.covariances import Blocks, Covariance, Factors, Independent
 from uqkernels.engines.adjoint.covariance import covariance
 from uqkernels.engines.adjoint.gradients import Gradient, Lookup, Outer, Stacked, factored, outers, whole
-from uqkernels.engines.adjoint.last_steps import LastProduct
 from uqkernels.forms.base import Form, under_prior
 from uqkernels.forms.signs import Block
 from uqkernels.jacobians.jacobian import Head, Jacobian
 from uqkernels.ops.noise import normals
+from uqkernels.structure.paths import LastProduct
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,14 +14,13 @@ from uqkernels._core.precision import widened, without_autocast
 from uqkernels._core.torch_internals import is_fake
 from uqkernels.engines.adjoint.engine import Recording
 from uqkernels.engines.adjoint.gradients import Gradient, Outer, Stacked, total, whole
-from uqkernels.engines.adjoint.last_steps import LastSteps
 from uqkernels.engines.tangents.dual import Dual, LazyDual
 from uqkernels.engines.tangents.engine import push_forward
 from uqkernels.jacobians.subsets import chosen_parameters
 from uqkernels.jacobians.subspace import Subspace
-from uqkernels.likelihoods import LIKELIHOODS
 from uqkernels.moments import Moments
-from uqkernels.structure.last_layer import HeadTracker, LastLayerSearch, Product
+from uqkernels.structure import last_layer
+from uqkernels.structure.paths import LastSteps
 from uqkernels.tracing.call import Call
 from uqkernels.tracing.errors import UnsupportedOpError
 from uqkernels.tracing.names import canonical_parameters
@@ -32,28 +31,15 @@ Piece = tuple[str, list[Gradient], int, int]
 
 def find_last_layer(call: Call, name: str | None) -> tuple[Subspace, "Head | None"]:
     """The layer with this name, or else the last that the call computes. If a head, also its Jacobian."""
-    search = LastLayerSearch(call)
-    output, product = search.run(call)
+    named = None if name is None else chosen_parameters(call.model, [name]).values()
+    output, found, linear = last_layer.search(call, named)
     names = {id(x): path for path, x in canonical_parameters(call.model).items() if x.is_floating_point()}
-    if name is None:
-        found = search.last_layer(output)
-    else:
-        found = frozenset(map(id, chosen_parameters(call.model, [name]).values()))
-    if not found:
-        raise ValueError("no parameter was seen to reach the output. Name the layer with last_layer=.")
-    if product:
-        family = LIKELIHOODS.get(call.readout.likelihood or "")
-        by_element = family is not None and not family.is_along_classes
-        own = [x for x in (product.weight, product.bias) if x is not None]
-        is_plain = product.bias is None or product.bias.shape == (product.classes,)
-        is_tied = id(product.weight) in search.tables
-        # Monte Carlo tells a tied head from its table by `F.linear`.
-        is_plain &= product.is_linear or not is_tied
-        if is_plain and found == set(map(id, own)) and all(search.uses[key] == 1 for key in found):
-            subspace = Subspace.of({names[id(x)]: x for x in own}, True, is_tied, product.is_transposed)
-            if head := Head.of(subspace, output, product, by_element):
-                return subspace, head
-    return Subspace.of(chosen_parameters(call.model, [names[key] for key in found])), None
+    if linear is None:
+        return Subspace.of(chosen_parameters(call.model, [names[key] for key in found])), None
+    product = linear.product
+    own = {names[id(x)]: x for x in (product.weight, product.bias) if x is not None}
+    subspace = Subspace.of(own, True, linear.is_tied, product.is_transposed)
+    return subspace, Head.of(subspace, output, linear)
 
 
 class Jacobian(ABC):
@@ -104,12 +90,8 @@ class Head(Jacobian):
         ((self.name, self.shape),) = subspace.blocks.items()
 
     @classmethod
-    def of(cls, subspace: Subspace, output: Tensor, product: Product, by_element: bool) -> "Head | None":
-        if (
-            product.is_transposed != subspace.is_transposed
-            or (features := product.features(output, by_element)) is None
-        ):
-            return None
+    def of(cls, subspace: Subspace, output: Tensor, linear: last_layer.LinearOutput) -> "Head":
+        product, features = linear.product, linear.features
         features = features.clone() if product.bias is None else F.pad(features, (0, 1), value=1)
         return cls(subspace, output if torch.is_grad_enabled() else output.detach(), features)
 
@@ -233,9 +215,9 @@ def jacobian_at(subspace: Subspace, call: Call, recording: Recording | None = No
     if not subspace.is_head:
         return Network(subspace, call, recording)
     weight, bias = (*call.parameters.values(), None)[:2]
-    output, product = HeadTracker(weight).run(call)
-    if product and product.bias is bias and (head := Head.of(subspace, output, product, True)):
-        return head
+    output, linear = last_layer.run_to_head(call, weight)
+    if linear and linear.product.bias is bias and linear.product.is_transposed == subspace.is_transposed:
+        return Head.of(subspace, output, linear)
     network = Network(subspace, call)
     with torch.no_grad():
         is_refused = subspace.is_tied or is_fake(output)

@@ -6,7 +6,7 @@ happen to lie there do not. So the steps after those layers are judged by what t
 
 import itertools
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -16,7 +16,9 @@ from uqkernels._core.precision import widened
 from uqkernels._core.torch_internals import is_fake
 from uqkernels._core.trees import find
 from uqkernels.structure import probes
-from uqkernels.structure.record import PRODUCTS, Link, Step, value_of
+from uqkernels.structure.products import PRODUCTS
+from uqkernels.structure.record import Chain
+from uqkernels.structure.steps import Step, value_of
 from uqkernels.tracing.errors import UnsupportedOpError
 from uqkernels.tracing.traced import Deferred
 
@@ -63,7 +65,7 @@ class Ending(NamedTuple):
     is_log: bool = False
     objection: str | None = None
 
-    def logits(self, chain: Sequence[Link], output: Tensor) -> Tensor:
+    def logits(self, chain: Chain, output: Tensor) -> Tensor:
         """In the layout of `output`, which is the chain's last tensor."""
         if error := chain[-1 if self.start is None else self.start].step.error:
             raise error
@@ -77,7 +79,7 @@ class Ending(NamedTuple):
         logits = chain[self.start].value
         assert logits is not None
         for link in chain[self.start + 1 :]:
-            logits = link.step.moved(logits) if link.step.is_move else logits
+            logits = link.step.applied(logits) if link.step.is_move else logits
         return logits if self.scale == 1 else self.scale * logits
 
     def _inverted(self, output: Tensor) -> Tensor:
@@ -94,7 +96,7 @@ class Ending(NamedTuple):
         return log_yes - (-log_yes.expm1()).log()
 
 
-def spelling(chain: Sequence[Link]) -> Hashable:
+def spelling(chain: Chain) -> Hashable:
     """Two chains of one model with the same spelling have the same ending."""
 
     def numbers(step: Step) -> tuple:
@@ -104,7 +106,7 @@ def spelling(chain: Sequence[Link]) -> Hashable:
     return tuple((x.step.func, len(x.step.shape), x.is_intact, numbers(x.step)) for x in chain)
 
 
-def find_ending(chain: Sequence[Link], output: Tensor, is_softmax: bool) -> Ending | None:
+def find_ending(chain: Chain, output: Tensor, is_softmax: bool) -> Ending | None:
     """The earliest logits of a softmax or else of a sigmoid. None if the output is no probabilities."""
     last, values = chain[-1].step, _values(output, chain[-1].step)
     # Most outputs show at once that they are neither probabilities nor their logarithms.
@@ -147,7 +149,7 @@ def _values(output: Tensor, step: Step) -> Tensor | None:
     return None if is_unknown or is_fake(values) or values.is_meta else values.detach()
 
 
-def _from_logits(chain: Sequence[Link], start: int, is_softmax: bool) -> Ending | None:
+def _from_logits(chain: Chain, start: int, is_softmax: bool) -> Ending | None:
     """The ending, if the output is a softmax or a sigmoid of the link `start`."""
     first, last = chain[start].step, chain[-1].step
     links, steps = [x.step for x in chain[start:]], probes.ancestors(last)

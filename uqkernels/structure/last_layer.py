@@ -1,322 +1,158 @@
-"""An ordinary pass that finds the last layer, and keeps the features that it reads."""
+"""A model's last layer, and the features that it reads if the output is that layer's own rows."""
 
-import functools
-import math
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from uqkernels._core.precision import widened, without_autocast
-from uqkernels._core.torch_internals import is_fake, require_later, transform_level, writes_to
-from uqkernels._core.trees import find
-from uqkernels.structure.record import PRODUCTS, Notes
-from uqkernels.tracing.aliases import Aliases
+from uqkernels._core.precision import without_autocast
+from uqkernels._core.sizes import numel
+from uqkernels._core.torch_internals import is_fake, require_later
+from uqkernels.likelihoods import LIKELIHOODS
+from uqkernels.structure.parameters import LayerCall, ParameterRecorder
+from uqkernels.structure.paths import Path, follow, places
+from uqkernels.structure.products import Product
+from uqkernels.structure.record import version_of
+from uqkernels.structure.steps import Step
 from uqkernels.tracing.call import Call
-from uqkernels.tracing.errors import (
-    Refusal,
-    UnsupportedOpError,
-    describe,
-    paths_in,
-    running_modules,
-    unsupported,
-)
-from uqkernels.tracing.quantized import is_quantized
-from uqkernels.tracing.replica import replicate
-from uqkernels.tracing.rules.composites import COMPOSITES, RANDOM
-from uqkernels.tracing.rules.derivatives import BACKWARD, NO_GRAPH, lacks_graph
-from uqkernels.tracing.rules.randomness import DRAWS
-from uqkernels.tracing.rules.shapes import COPIES, VIEWS, bind_move
-from uqkernels.tracing.rules.tables import CASTS, METADATA, getters, spellings
+from uqkernels.tracing.errors import UnsupportedOpError, describe, paths_in
+from uqkernels.tracing.rules.tables import spellings
 
-_SELECTIONS = VIEWS | COPIES
-_CONVOLUTIONS = frozenset(spellings("conv1d conv2d conv3d"))
-_MATMULS = frozenset(spellings("matmul __matmul__ mm"))
-_ADDMMS = frozenset(spellings("addmm"))
 _SUMS = frozenset(spellings("add add_ __add__ __radd__ __iadd__"))
-_TRANSPOSES = frozenset(getters("T mT") + spellings("t transpose swapaxes swapdims permute"))
 # Linear in each channel, and alike for all, so they may be applied to the features instead.
 _RESAMPLINGS = frozenset(
     spellings("interpolate " + " ".join(f"avg_pool{n}d adaptive_avg_pool{n}d" for n in (1, 2, 3)))
 )
 
 
-@dataclass(frozen=True)
-class Product:
-    """Says that a tensor is rows of features times `weight`, plus `bias`, after `moves`, unless written to.
+class LinearOutput(NamedTuple):
+    """Says that an output is `features`, [B, T, D], times the weight of `product`, plus its bias.
 
     Attributes:
-        rows: makes [..., D] from the `input`. For a convolution, they are its patches.
-        is_transposed: whether the weight is [D, classes].
-        is_linear: whether `F.linear` read the weight itself.
+        is_tied: whether that weight is also an embedding table. Only `search` finds that out.
     """
 
-    input: Tensor
-    weight: Tensor
-    bias: Tensor | None
-    input_writes: int
-    writes: int = 0
-    moves: tuple[Callable, ...] = ()
-    rows: Callable[[Tensor], Tensor | None] = widened
-    is_transposed: bool = False
-    is_linear: bool = False
+    product: Product
+    features: Tensor
+    is_tied: bool = False
 
-    @property
-    def classes(self) -> int:
-        return self.weight.shape[self.is_transposed]
 
-    def features(self, output: Tensor, by_element: bool) -> Tensor | None:
-        """The input of each row of `output`, [B, T, D]. None unless they are the product's own rows.
+def search(call: Call, named: Iterable[Tensor] | None) -> tuple[Tensor, frozenset[int], LinearOutput | None]:
+    """The call's output, the ids of its last layer's parameters, and whether it is linear in just those.
 
-        With one class, each element is a row if the output is `by_element`.
-        """
-        is_row_wise = output.dim() > 1 and output.shape[-1] == self.classes
-        if not (is_row_wise or (self.classes == 1 and (output.dim() == 1 or (by_element and output.dim())))):
-            return None
-        if (features := self.at(-1 if is_row_wise else None)) is None:
-            return None
-        rows = math.prod(output.shape[1:-1] if is_row_wise else output.shape[1:])
-        return features.reshape(output.shape[0], rows, features.shape[-1])
-
-    def at(self, dim: int | None) -> Tensor | None:
-        """The features, [..., D], of each row along `dim` of the moved tensor, if it holds all classes."""
-        if _writes(self.input) != self.input_writes:
-            return None
-        with without_autocast(self.input.device):
-            if (features := self.rows(self.input)) is None:
-                return None
-        if not self.moves and dim is not None:
-            return features if dim % features.dim() == features.dim() - 1 else None
-        shape, options = (
-            (*features.shape[:-1], self.classes),
-            {"dtype": torch.int32, "device": features.device},
+    That layer has the `named` parameters, or else those of the last products and all that are applied since.
+    """
+    recorder = ParameterRecorder(call)
+    output, last, provenance = recorder.run()
+    if named is not None:
+        found = frozenset(map(id, named))
+    else:
+        found = provenance.parameters or frozenset(recorder.transformed)
+    for module in (x for key, x in recorder.quantized.items() if key in found):
+        raise UnsupportedOpError(
+            f"the last layer, {describe(paths_in(*recorder.models)[id(module)], module)}, is quantized, so "
+            "its weight cannot be uncertain. Leave it out of the quantization, or fit other "
+            "parameters, such as an adapter's, with subset=."
         )
-        rows = torch.arange(math.prod(shape[:-1]), **options).view(*shape[:-1], 1).expand(shape)  # type: ignore[call-overload]
-        order = torch.arange(self.classes, **options)  # type: ignore[call-overload]
-        columns = order.expand(shape)
-        for move in self.moves:
-            rows, columns = move(rows), move(columns)
-        rows, columns = (x[..., None] if dim is None else x.movedim(dim, -1) for x in (rows, columns))
-        if rows.shape[-1] != self.classes or not _holds((columns == order) & (rows == rows[..., :1])):
-            return None
-        return features.reshape(-1, features.shape[-1])[rows[..., 0]]
+    if not found:
+        raise ValueError("no parameter was seen to reach the output. Name the layer with last_layer=.")
+
+    layer, family = provenance.layer, LIKELIHOODS.get(call.readout.likelihood or "")
+    if layer is None or any(recorder.uses[key] != 1 for key in found):
+        return output, found, None
+    linear = _linear_output(output, last, layer, family is not None and not family.is_along_classes)
+    if linear is None:
+        return output, found, None
+    product = linear.product
+    is_tied = id(product.weight) in recorder.tables
+    is_head = (
+        found == {id(x) for x in (product.weight, product.bias) if x is not None}
+        and (product.bias is None or product.bias.shape == (product.classes,))
+        and (layer.is_linear or not is_tied)  # Monte Carlo tells a tied head from its table by `F.linear`.
+    )
+    return output, found, linear._replace(is_tied=is_tied) if is_head else None
 
 
-class HeadTracker(TorchFunctionMode):
-    """Follows the products with one `weight` for as long as they are only moved, cast or resampled."""
-
-    def __init__(self, weight: Tensor | None) -> None:
-        super().__init__()
-        self._weight, self._products = weight, Notes[Product]()
-        # Casts and transposes of weights, with the weight and whether they are its transpose.
-        self._turned = Notes[tuple[Tensor, bool]]()
-
-    def run(self, call: Call) -> tuple[Tensor, Product | None]:
-        self._models = [call.model, replicate(call.model, lambda x: x)]
-        with self:
-            output = call.run(self._models[1], {})
-        product = self._product(output)
-        self._products.by_id.clear()
-        return output, product
-
-    def follows(self, weight: Tensor) -> bool:
-        return weight is self._weight
-
-    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func in DRAWS or func in RANDOM:
-            self._refuse_noise(func, args, kwargs)
-        if func in BACKWARD and lacks_graph(func, args):
-            raise unsupported(func, NO_GRAPH, self._models)
-        # This is looked up first, as the call may write to it.
-        product = self._product(args[0]) if self._products.by_id and args else None
-        result = func(*args, **kwargs)
-        if func in PRODUCTS:
-            product = self._started(func, args, kwargs)
-        elif self._products.by_id and func in _SUMS and len(args) == 2 and not kwargs:
-            product = _with_bias(product, args[1]) or _with_bias(self._product(args[1]), args[0])
-        elif product:
-            product = _followed(product, func, args, kwargs)
-        elif args and (func in _TRANSPOSES or func in CASTS) and result is not args[0]:
-            self._note_weight(args[0], result, func in CASTS)
-        if (
-            product
-            and isinstance(result, Tensor)
-            and result.is_floating_point()
-            and not result.is_inference()
-        ):
-            self._products.set(result, replace(product, writes=writes_to(result)))
-        return result
-
-    def _started(self, func: Callable, args: tuple, kwargs: dict[str, Any]) -> Product | None:
-        names = ("bias", "input", "weight") if func in _ADDMMS else ("input", "weight", "bias")
-        if func is not F.linear and func not in _CONVOLUTIONS and (kwargs or func not in _MATMULS | _ADDMMS):
-            return None
-        given = dict(zip((*names, "stride", "padding", "dilation", "groups"), args, strict=False)) | kwargs
-        input, alias, bias = given.pop("input"), self._weight_of(given.pop("weight")), given.pop("bias", None)
-        if alias is None:
-            return None
-        (weight, is_turned), product = alias, Product(input, alias[0], bias, _writes(input))
-        if func in _CONVOLUTIONS:
-            if given.pop("groups", 1) != 1 or input.dim() != weight.dim():
-                return None
-            patches = functools.partial(_patches, func, weight.shape[2:], given)
-            return replace(product, rows=patches, moves=(_classes_second,))
-        if weight.dim() != 2:
-            return None
-        is_linear = func is F.linear and any(x is weight for x in (*args, *kwargs.values()))
-        return replace(product, is_transposed=is_turned == (func is F.linear), is_linear=is_linear)
-
-    def _note_weight(self, x: Tensor, result: Tensor, is_cast: bool) -> None:
-        if (alias := self._weight_of(x)) and result.dim() == 2 and result.is_floating_point():
-            turns = not is_cast and (result.shape, result.stride()) != (x.shape, x.stride())
-            self._turned.set(result, (alias[0], alias[1] != turns))
-
-    def _weight_of(self, x: Any) -> tuple[Tensor, bool] | None:
-        return (x, False) if self.follows(x) else self._turned.get(x)
-
-    def _product(self, x: Any) -> Product | None:
-        product = self._products.get(x)
-        return product if product and product.writes == writes_to(x) else None
-
-    def _refuse_noise(self, func: Callable, args: tuple, kwargs: dict[str, Any]) -> None:
-        try:
-            if func in RANDOM:
-                COMPOSITES[func](*args, **kwargs)
-            elif DRAWS[func](*args, **kwargs):
-                raise Refusal("the model draws noise, so the result would be one random draw.")
-        except Refusal as refusal:
-            raise unsupported(func, str(refusal), self._models) from None
+def run_to_head(call: Call, weight: Tensor) -> tuple[Tensor, LinearOutput | None]:
+    """The call's output, and whether it is still linear in the `weight` that a search has found."""
+    output, last, provenance = ParameterRecorder(call, weight).run()
+    return output, provenance.layer and _linear_output(output, last, provenance.layer, True)
 
 
-class _Source(NamedTuple):
-    """The ids of the parameters behind a tensor. One that no input has touched `is_weight`."""
-
-    parameters: frozenset[int]
-    is_weight: bool
-
-
-class LastLayerSearch(HeadTracker):
-    """Finds, for each tensor, the parameters of the last products on the way to it and all applied since.
-
-    Attributes:
-        uses: how often each parameter was read, by its id, but not as an embedding table.
-        tables: the ids of the embedding tables.
-        quantized: the layer of each quantized weight, by the id that stands for that weight.
-    """
-
-    def __init__(self, call: Call) -> None:
-        super().__init__(None)
-        self._sources = Notes[_Source]()
-        self._parameters = {id(x) for x in call.model.parameters()}
-        self._aliases = Aliases(call.model.parameters())
-        # No note survives the end of a transform of torch.func.
-        self._transformed: set[int] = set()
-        self.uses: Counter[int] = Counter()
-        self.tables: set[int] = set()
-        self.quantized: dict[int, nn.Module] = {}
-        for x in call.model.parameters():
-            self._sources.set(x, _Source(frozenset({id(x)}), True))
-        for buffer in call.model.buffers():
-            self._sources.set(buffer, _Source(frozenset(), True))
-
-    def follows(self, weight: Tensor) -> bool:
-        return id(weight) in self._parameters
-
-    def last_layer(self, output: Tensor) -> frozenset[int]:
-        """The ids of its parameters. This ends the search."""
-        source = self._sources.get(output)
-        self._sources.by_id.clear()
-        for key in self.quantized.keys() & (source.parameters if source else ()):
-            layer = self.quantized[key]
-            raise UnsupportedOpError(
-                f"the last layer, {describe(paths_in(*self._models)[id(layer)], layer)}, is quantized, so "
-                "its weight cannot be uncertain. Leave it out of the quantization, or fit other "
-                "parameters, such as an adapter's, with subset=."
-            )
-        return source.parameters if source and source.parameters else frozenset(self._transformed)
-
-    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = super().__torch_function__(func, types, args, kwargs)
-        results = [args[0]] if func is Tensor.__setitem__ else find(Tensor, [result])
-        if func in METADATA or not (results := [x for x in results if x.is_floating_point()]):
-            return result
-        operands = [args[0]] if func in CASTS and args else find(Tensor, (args, kwargs))
-        # A view that was made before the call stands for its weight.
-        operands = [y for x in operands for y in self._aliases.behind(x) or [x]]
-        # So does its transpose, which is no use of it yet.
-        read = [
-            id(each[0]) for x in operands if (each := self._weight_of(x)) and not self._turned.get(result)
-        ]
-        (self.tables if func is F.embedding else self.uses).update(read)
-        self._transformed.update(read if transform_level() else ())
-
-        sources = [source for x in operands if (source := self._sources.get(x))]
-        weights = [source for source in sources if source.is_weight]
-        is_weight = len(weights) == len(operands)
-        if func in PRODUCTS and any(source.parameters for source in weights):
-            sources = weights
-        parameters = frozenset[int]().union(*(source.parameters for source in sources))
-        if func is F.linear and any(map(is_quantized, operands)):
-            layer = next(running_modules(), self._models[1])
-            self.quantized[id(layer)], parameters = layer, frozenset({id(layer)})
-        for x in results if operands else ():
-            if id(x) not in self._parameters:
-                self._sources.set(x, _Source(parameters, is_weight))
-        return result
-
-
-def _followed(product: Product, func: Callable, args: tuple, kwargs: dict[str, Any]) -> Product | None:
-    if func in CASTS:
-        return product
-    if func in _SELECTIONS and not find(torch.dtype, (args, kwargs)):
-        return replace(product, moves=(*product.moves, bind_move(func, args, kwargs)[0]))
-    if func not in _RESAMPLINGS:
+def _linear_output(output: Tensor, last: Step, layer: LayerCall, by_element: bool) -> LinearOutput | None:
+    """With one class, each element is a row of its own if the output is read `by_element`."""
+    classes = layer.product.classes
+    has_rows = output.dim() > 1 and output.shape[-1] == classes
+    has_elements = classes == 1 and (output.dim() == 1 or (by_element and output.dim() > 1))
+    if not (has_rows or has_elements) or version_of(layer.product.input) != layer.input_version:
         return None
-    rest = args[1:]
-
-    def resampled(x: Tensor) -> Tensor:
-        return func(_classes_second(x), *rest, **kwargs).movedim(1, -1)
-
-    def rows(_: Tensor) -> Tensor | None:
-        if (features := product.at(1)) is None or features.dim() < 3:
-            return None
-        # The bias is multiplied by a feature of ones, which must stay ones.
-        is_average = _holds((resampled(torch.ones_like(features[:1, ..., :1])) - 1).abs() < 1e-5)
-        return resampled(features) if is_average else None
-
-    return replace(product, rows=rows, moves=(_classes_second,))
-
-
-def _with_bias(product: Product | None, bias: Any) -> Product | None:
-    if not product or product.moves or product.bias is not None or not isinstance(bias, nn.Parameter):
+    path = follow(last)
+    if not has_rows:
+        path = path._replace(moves=(*path.moves, lambda x: x[..., None]))
+    with without_autocast(layer.product.input.device):
+        found = _along(path, layer)
+    if found is None:
         return None
-    return replace(product, bias=bias) if bias.shape == (product.classes,) else None
+    rows = numel(output.shape[1:-1] if has_rows else output.shape[1:])
+    return found._replace(features=found.features.reshape(output.shape[0], rows, found.features.shape[-1]))
 
 
-def _patches(conv: Callable, kernel: torch.Size, options: dict[str, Any], input: Tensor) -> Tensor:
-    """[B, *pixels, channels · kernel], by the same convolution with a unit vector for each kernel."""
-    input, channels, size = widened(input), input.shape[1], kernel.numel()
-    units = torch.eye(size, dtype=input.dtype, device=input.device).view(size, 1, *kernel)
-    return conv(input, torch.cat([units] * channels), None, **options, groups=channels).movedim(1, -1)
+def _along(path: Path, layer: LayerCall) -> LinearOutput | None:
+    """With the features, [..., D], of each row at the end of `path`, if each holds all classes in order."""
+    source = path.source
+    if source.func in _RESAMPLINGS and source.parents:
+        found = _resampled(source, layer)
+    else:
+        product = layer.product if source is layer.step else _with_bias(source, layer)
+        found = product and LinearOutput(product, product.rows())
+    if found is None or (not path.moves and found.product.class_dim == -1):
+        return found
+
+    product, features = found.product, found.features
+    shape = list(features.shape[:-1])
+    shape.insert(features.dim() + product.class_dim, product.classes)
+    moved = places(path.moves, shape, product.class_dim, features.device)
+    if moved is None or not _is_in_order(moved.classes, product.classes):
+        return None
+    return LinearOutput(product, features.reshape(-1, features.shape[-1])[moved.rows])
+
+
+def _with_bias(step: Step, layer: LayerCall) -> Product | None:
+    """The layer's product, if `step` adds a parameter to it as its bias."""
+    product, (args, kwargs) = layer.product, step.arguments
+    if step.func not in _SUMS or kwargs or len(args) != 2 or len(step.parents) != 1:
+        return None
+    bias = args[1] if args[0] is step.parents[0] else args[0]
+    is_bias = isinstance(bias, nn.Parameter) and bias.shape == (product.classes,) and product.class_dim == -1
+    if not is_bias or product.bias is not None or follow(step.parents[0]) != Path(layer.step):
+        return None
+    return product._replace(bias=bias)
+
+
+def _resampled(step: Step, layer: LayerCall) -> LinearOutput | None:
+    """For a step that interpolates or pools a tensor with its classes second."""
+    path = follow(step.parents[0])
+    found = _along(path._replace(moves=(*path.moves, lambda x: x.movedim(1, -1))), layer)
+    if found is None or found.features.dim() < 3:
+        return None
+    channels = found.features.movedim(-1, 1)
+    # The bias is multiplied by a feature of ones, which must stay ones.
+    if not _holds((step.applied(torch.ones_like(channels[:1, :1])) - 1).abs() < 1e-5):
+        return None
+    product = found.product._replace(class_dim=1 - channels.dim())
+    return LinearOutput(product, step.applied(channels).movedim(1, -1))
+
+
+def _is_in_order(numbers: Tensor | None, classes: int) -> bool:
+    if numbers is None:
+        return True
+    return numbers.shape[0] == classes and _holds(numbers == torch.arange(classes, device=numbers.device))
 
 
 def _holds(everywhere: Tensor) -> bool:
-    """The compiler has no values to tell from, so its program makes the check when it runs."""
+    """A trace has no values to tell from, so its graph makes the check when it runs."""
     if is_fake(everywhere):
         require_later(everywhere.all(), "the output is no longer made of whole rows of the last layer")
-    return is_fake(everywhere) or bool(everywhere.all())
-
-
-def _classes_second(x: Tensor) -> Tensor:
-    return x.movedim(-1, 1)
-
-
-def _writes(x: Tensor) -> int:
-    # Outside inference mode, nothing can write to a tensor that was made in it.
-    return 0 if x.is_inference() else writes_to(x)
+        return True
+    return bool(everywhere.all())

@@ -2,10 +2,9 @@
 
 import math
 
-import torch
-from torch import Tensor
-
-from uqkernels.structure.record import CONVOLUTIONS, PRODUCTS, Step
+from uqkernels.structure.paths import numbers_along
+from uqkernels.structure.products import CONVOLUTIONS, PRODUCTS, channel_dim
+from uqkernels.structure.steps import Step, overwritten
 from uqkernels.tracing.rules.tables import CASTS
 
 
@@ -14,7 +13,9 @@ def feature_dims(last: Step) -> tuple[int, ...]:
     path = [last]
     while path[-1].parents and path[-1].func not in PRODUCTS:
         # Where branches join, the largest gives the layout, and an input says nothing.
-        parents = path[-1].parents[:1] if path[-1].is_move else path[-1].parents
+        parents = (
+            path[-1].parents[:1] if path[-1].is_move or path[-1].func is overwritten else path[-1].parents
+        )
         path.append(max(parents, key=lambda x: (bool(x.func), math.prod(x.shape), x.order)))
     dims = _of_layer(path[-1])
     for before, step in zip(path[:0:-1], path[-2::-1], strict=True):
@@ -33,7 +34,7 @@ def _of_layer(step: Step) -> tuple[int, ...]:
     if step.func is None:
         return ()
     if step.func in CONVOLUTIONS:
-        return (-1 - int(step.name[-2]),)
+        return (channel_dim(step.func),)
     is_taped = [isinstance(x, Step) for x in step.arguments[0][:2]]
     if step.name == "einsum":
         return _of_einsum(step)
@@ -80,8 +81,7 @@ def _moved(dim: int, before: Step, step: Step) -> list[int]:
         return [dim] if dim in singles else singles[-1:]
     if not math.prod(step.shape):
         return [x for x in everywhere if step.shape[x] == size]
-    places: Tensor = torch.arange(size, dtype=torch.int32).view(size, *[1] * (-1 - dim))
-    places = step.on_probes({before: places.expand(before.shape)})
+    places = step.on_probes({before: numbers_along(before.shape, dim, "cpu")})
     return [x for x in everywhere if (places != places.narrow(x, 0, 1)).any()]
 
 

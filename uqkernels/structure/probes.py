@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from uqkernels.structure.record import Step, stand_in
+from uqkernels.structure.steps import Step, stand_in
 
 
 def ancestors(last: Step) -> list[Step]:

@@ -16,7 +16,7 @@ from uqkernels.likelihoods import LIKELIHOODS
 from uqkernels.structure import signatures
 from uqkernels.structure.endings import Ending, find_ending, spelling, was_found_by_format_2
 from uqkernels.structure.layouts import feature_dims, squeezes_channels
-from uqkernels.structure.record import Link, Recorder
+from uqkernels.structure.record import Chain, Recorder
 from uqkernels.tracing.traced import Traced
 
 Output = Callable[[Any], Tensor] | None
@@ -175,7 +175,7 @@ class Readout:
                 with without_modes():
                     squeezes = squeezes_channels(tape.step_of(output))
                 output = self._with_examples(output, inputs, targets, squeezes)
-            chain = tape.chain(output)
+            chain = tape.finish(output)
             # If a plain tensor took uncertain values in place, only the trace knows what it holds.
             current = output if isinstance(output, Traced) else output.detach()
             with without_modes():
@@ -208,7 +208,7 @@ class Readout:
             is_lost = False
         return output[None] if is_lost and output.shape[:1] != (1,) else output
 
-    def _ending(self, chain: Sequence[Link], output: Tensor, key: Hashable) -> Ending | None:
+    def _ending(self, chain: Chain, output: Tensor, key: Hashable) -> Ending | None:
         family = LIKELIHOODS[str(self.likelihood)]
         if not family.has_logits:
             return None
@@ -219,7 +219,7 @@ class Readout:
             self._endings[spelled] = ending
         return ending
 
-    def _find(self, chain: Sequence[Link], ending: Ending | None, result: Any) -> _Finding:
+    def _find(self, chain: Chain, ending: Ending | None, result: Any) -> _Finding:
         rank, fit = len(chain[-1].step.shape), self.fit or Facts()
         family = LIKELIHOODS[str(self.likelihood)]
         if ending and ending.dim is not None:
@@ -291,7 +291,7 @@ class Readout:
         result, probes = signatures.probed(result, shapes)
         with Recorder(probes, True) as tape:
             selected = _selected(output, result)
-        chain = tape.chain(selected)
+        chain = tape.finish(selected)
         ending = self._ending(chain, selected, None)
         return ending.logits(chain, selected) if ending else selected
 

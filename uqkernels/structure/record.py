@@ -1,38 +1,41 @@
-"""A record of the torch calls that lead from a model's last products to its output."""
+"""The record of the torch calls that lead from a model's last layers to its output.
+
+Each live tensor has a note of the `Step` that made it. A layer's result has no parents, so the record of an
+output reaches back only to the last layers, and keeps no activation alive but those of one chain.
+"""
 
 import re
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from uqkernels._core.torch_internals import concrete, is_fake
+from uqkernels._core.torch_internals import concrete, unobserved, writes_to
 from uqkernels._core.trees import find, replace
+from uqkernels.structure.products import LAYERS
+from uqkernels.structure.steps import KEEP_VALUES, Step, overwritten
 from uqkernels.tracing.errors import UnsupportedOpError
-from uqkernels.tracing.rules.shapes import COPIES, VIEWS
-from uqkernels.tracing.rules.tables import CASTS, METADATA, spellings
+from uqkernels.tracing.rules.shapes import VIEWS
+from uqkernels.tracing.rules.tables import METADATA, spellings
 from uqkernels.tracing.traced import Traced
 
 _T = TypeVar("_T")
 
-CONVOLUTIONS = frozenset(spellings("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d"))
-PRODUCTS = CONVOLUTIONS | frozenset(
-    spellings("linear bilinear matmul __matmul__ mm mv bmm addmm baddbmm einsum tensordot")
-)
-_LAYERS = PRODUCTS | {F.embedding, F.embedding_bag, F.multi_head_attention_forward}
-_LAYERS |= frozenset(spellings("lstm gru rnn_tanh rnn_relu"))
-_KEEP_VALUES = VIEWS | COPIES | CASTS
-_QUERIES = frozenset(x for x in METADATA if not re.search("_like$|^new_", x.__name__))
+# These return no tensor.
+QUERIES = frozenset(x for x in METADATA if not re.search("_like$|^new_", x.__name__))
 _BOUNDS = frozenset(spellings("clamp clamp_ clamp_min clamp_max clip max min maximum minimum"))
-_OPERATORS = frozenset(f"__{name}__" for name in ("setitem", "iadd", "isub", "imul", "itruediv", "ipow"))
+_IN_PLACE_OPERATORS = frozenset(f"__{x}__" for x in ("setitem", "iadd", "isub", "imul", "itruediv", "ipow"))
+# These read only the shape of their second tensor, so the record takes them with that shape.
+_BY_SHAPE = {Tensor.view_as: Tensor.view, Tensor.reshape_as: Tensor.reshape, Tensor.expand_as: Tensor.expand}
 # So many of the latest layers keep their weights, which may be temporary copies and large.
 _RECENT_LAYERS = 16
+
+# The steps that have written to one piece of memory. All views of that memory share the list.
+Writes = list[Step]
 
 
 class Notes(Generic[_T]):
@@ -50,70 +53,7 @@ class Notes(Generic[_T]):
         return entry and entry[1]
 
 
-@dataclass(eq=False, slots=True)
-class Step:
-    """How one tensor was made. One without `parents` is a layer's result, or else has no `func`.
-
-    Attributes:
-        arguments: those of `func`, with a Step for each tensor that is on the tape.
-        item: which of the tensors that `func` returns it is.
-        error: an engine's refusal of this step or of one before it.
-        value: the tensor itself, if it is given and not computed: an input, or a constant that is written to.
-        is_mask: whether it is a boolean tensor that was computed, such as `x > 0`.
-    """
-
-    shape: tuple[int, ...]
-    order: int
-    func: Callable | None = None
-    arguments: tuple[tuple, dict[str, Any]] = ((), {})
-    parents: list["Step"] = field(default_factory=list)
-    item: int = 0
-    error: UnsupportedOpError | None = None
-    value: Tensor | None = None
-    is_mask: bool = False
-
-    @property
-    def is_move(self) -> bool:
-        """Whether it only moves, copies or casts the elements of its first argument."""
-        return self.func in _KEEP_VALUES
-
-    @property
-    def name(self) -> str:
-        return getattr(self.func, "__name__", "")
-
-    def moved(self, x: Tensor) -> Tensor:
-        """This move, of another tensor."""
-        args, kwargs = self.arguments
-        # Only the shape or the dtype of the other tensor counts.
-        if (self.name.endswith("_as") or self.name == "to") and (like := find(Step, (args[1:], kwargs))):
-            return x if self.func in CASTS else getattr(x, self.name[:-3])(like[0].shape)
-        return self._run(*replace(Step, lambda _: x, (args, kwargs)))
-
-    def on_probes(self, probes: dict["Step", Tensor]) -> Tensor:
-        """This step in float32 on the CPU, with `probes` for its parents. An in-place step writes to them."""
-        if self.func in CASTS:
-            return probes[self.parents[0]].clone()
-        arguments = replace(torch.SymInt, concrete, replace(Tensor, stand_in, self.arguments))
-        args, kwargs = replace(Step, lambda x: probes.get(x, torch.empty(()).expand(x.shape)), arguments)
-        return stand_in(self._run(args, kwargs))
-
-    def forget_operands(self) -> None:
-        """Frees a layer's weights, which become None, and the steps before it."""
-        args = replace(Tensor, lambda _: None, self.arguments[0])
-        self.arguments = replace(Step, lambda x: Step(x.shape, x.order), args), {}
-
-    def _run(self, args: tuple, kwargs: dict[str, Any]) -> Tensor:
-        assert self.func is not None
-        # Another tensor need not have the strides that a view asks for.
-        result = (Tensor.reshape if self.func is Tensor.view else self.func)(*args, **kwargs)
-        return args[0] if result is None else find(Tensor, [result])[self.item]
-
-
-# The steps that have written to one piece of memory, which its views share.
-Writes = list[Step]
-
-
-class Link(NamedTuple):
+class ChainLink(NamedTuple):
     """A step, with its tensor unless it is a move, and how many `writes` its `memory` had seen by then."""
 
     step: Step
@@ -126,120 +66,141 @@ class Link(NamedTuple):
         return self.value is not None and len(self.memory) == self.writes
 
 
+# The line of tensors of which the last is a fixed function: no parameter, mask or other branch enters it.
+Chain = tuple[ChainLink, ...]
+
+
 class _Note(NamedTuple):
+    """`chain` leads up to the tensor. `writes` counts the recorded writes, and `version` all of them."""
+
     step: Step
-    chain: tuple[Link, ...]
+    chain: Chain
     memory: Writes
     writes: int
+    version: int
 
 
 class Recorder(TorchFunctionMode):
-    """Records steps while it is entered. A layer's result starts afresh, so little is kept.
+    """Records steps while it is entered.
 
-    A tensor's chain is the line of tensors of which it is a fixed function: no parameter, mask or other
-    branch enters there. If the tape `keeps_chains`, it holds them, and puts off an engine's refusal of a step
-    in a chain until that step turns out to be needed. `refusal` is the first of those.
+    If it `keeps_chains`, the logits before a softmax can be had afterwards. An engine need then have no rule
+    for that softmax, so its refusal of a step in a chain is put off until the step turns out to be needed.
+
+    Attributes:
+        refusal: the first that was put off.
     """
 
-    def __init__(self, inputs: Iterable[Tensor], keeps_chains: bool) -> None:
+    def __init__(self, inputs: Iterable[Tensor] = (), keeps_chains: bool = False) -> None:
         super().__init__()
-        self._notes, self._keeps_chains, self._order = Notes[_Note](), keeps_chains, 0
         self.refusal: UnsupportedOpError | None = None
-        self._layers = deque[Step]()
+        self._keeps_chains = keeps_chains
+        self._notes = Notes[_Note]()
         # Integer and boolean inputs, and the tensors of those types that are made of them.
         self._discrete = Notes[bool]()
+        self._layers = deque[Step]()
+        self._order = 0
         self._note_inputs(inputs)
 
     def step_of(self, x: Tensor) -> Step:
         return (self._note(x) or self._start(x)).step
 
-    def chain(self, output: Tensor) -> tuple[Link, ...]:
-        """That of `output`, with itself at the end. This ends the tape."""
+    def finish(self, output: Tensor) -> Chain:
+        """The chain that ends with `output`. All else that was recorded is freed."""
         note = self._note(output) or self._start(output)
         self._notes.by_id.clear()
-        return *note.chain, _link(note, output)
+        return _with_itself(note, output)
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in _QUERIES:
+        if func in QUERIES:
             return func(*args, **kwargs)
         tensors = find(Tensor, (args, kwargs))
-        name = getattr(func, "__name__", "")
+        if func in _BY_SHAPE:
+            func, args, kwargs = _BY_SHAPE[func], (tensors[0], tensors.pop().shape), {}
         notes = {id(x): note for x in tensors if (note := self._note(x))}
-        if func in _KEEP_VALUES or name == "__setitem__":
-            # A mask that selects elements decides a shape, so it stays as it was.
+        if func in KEEP_VALUES or func is Tensor.__setitem__:
+            # A mask that selects elements decides a shape, so it counts as a constant.
             notes = {key: note for key, note in notes.items() if not note.step.is_mask}
-        if not notes and func not in _LAYERS:
-            result = func(*args, **kwargs)
-            if any(map(self._discrete.get, tensors)):  # Such as `table[ids]` or `mask.float()`.
-                self._note_inputs(find(Tensor, [result]))
-            return result
-        is_write = bool(args) and isinstance(args[0], Tensor) and _writes(name, kwargs)
-        if is_write and id(args[0]) not in notes and args[0].is_floating_point():
-            notes[id(args[0])] = self._start(args[0], args[0].clone())
-        others = [x for x in tensors if id(x) not in notes]
-        is_layer = func in _LAYERS and bool(others)
-        if func in _KEEP_VALUES:
-            tensors, others = tensors[:1], []
-        elif func in _BOUNDS:
-            others = [x for x in others if x.dim() or isinstance(x, (Traced, nn.Parameter))]
-        taped = [(notes[id(x)], x) for x in tensors if id(x) in notes]
-        roots = {note.chain[0].step if note.chain else note.step for note, _ in taped}
-        is_fixed = not others and func not in _LAYERS and not any(note.step.is_mask for note, _ in taped)
-        is_chained = self._keeps_chains and len(roots) == 1 and is_fixed
-        error = next((note.step.error for note, _ in taped if note.step.error), None)
+        if notes or func in LAYERS:
+            return self._record(func, args, kwargs, tensors, notes)
+        result = func(*args, **kwargs)
+        if any(map(self._discrete.get, tensors)):  # Such as `table[ids]` or `mask.float()`.
+            self._note_inputs(find(Tensor, [result]))
+        return result
+
+    def _record(
+        self,
+        func: Callable,
+        args: tuple,
+        kwargs: dict[str, Any],
+        tensors: list[Tensor],
+        notes: dict[int, _Note],
+    ) -> Any:
+        """Runs a call and notes its results. `notes` has those of its recorded `tensors`, by their ids."""
+        target = None
+        if args and isinstance(args[0], Tensor) and _is_in_place(func, kwargs):
+            if id(args[0]) not in notes and args[0].is_floating_point():
+                notes[id(args[0])] = self._start(args[0], args[0].clone())
+            target = notes.get(id(args[0]))
+        tensors = tensors[:1] if func in KEEP_VALUES else tensors
+        operands = [(notes[id(x)], x) for x in tensors if id(x) in notes]
+        constants = [x for x in tensors if id(x) not in notes]
+        parents = [note.step for note, _ in operands]
+        is_layer = func in LAYERS and bool(constants)
+
+        is_chained = self._keeps_chains and _continues_chain(func, operands, constants)
+        error = next((x.error for x in parents if x.error), None)
         if error and not is_chained:
             raise error
-
-        target = notes.get(id(args[0])) if is_write else None
-        is_chained &= not (target and "relu" in name)  # No ending has one, and it would cost a copy.
-        chains = [(*note.chain, _link(note, x)) for note, x in taped] if is_chained else []
+        chains = [_with_itself(note, x) for note, x in operands] if is_chained else []
         if target and chains:
-            chains = [_saved(chains[0], target.memory)]
+            # No ending has a ReLU, so it is not worth the copy.
+            is_chained = "relu" not in func.__name__
+            chains = [_with_copies(chains[0], target.memory)] if is_chained else []
+
         try:
             result = func(*args, **kwargs)
         except UnsupportedOpError as refusal:
             if not is_chained:
                 raise
-            plain = replace(Traced, lambda x: x.value.mean.detach(), (args, kwargs))
-            result, error = args[0] if target else func(*plain[0], **plain[1]), refusal
-            self.refusal = self.refusal or refusal
+            error, self.refusal = refusal, self.refusal or refusal
+            plain_args, plain_kwargs = replace(Traced, lambda x: x.value.mean.detach(), (args, kwargs))
+            result = args[0] if target else func(*plain_args, **plain_kwargs)
         results = [args[0]] if target else find(Tensor, [result])
         if error and not results:
             raise error
+        if not (operands or is_layer):
+            return result
 
-        for item, x in enumerate(results):
-            is_new = target or id(x) not in notes
-            # Masks are followed for piecewise functions, and indices only so that a refusal is not lost.
-            dtype = x.dtype
-            is_followed = error or dtype.is_floating_point or dtype is torch.bool
-            if not (is_new and is_followed and (taped or is_layer)):
-                continue
-            step = self._step(x)
-            step.func, step.item, step.error = func, item, error
-            step.is_mask = dtype is torch.bool and not error
-            step.arguments = replace(Tensor, lambda x: _step_or(notes, x), (args, kwargs))
-            if is_layer:
-                self._note_layer(step)
-            else:
-                step.parents = [note.step for note, _ in taped]
-            chain = next((each for each in chains if each[-1].step.shape == step.shape), (*chains, ())[0])
-            memory = target.memory if target else taped[0][0].memory if func in VIEWS else []
-            memory += [step] if target else []
-            self._notes.set(x, note := _Note(step, chain, memory, len(memory)))
-            if target and isinstance(result, Tensor):  # An engine may return another object for the target.
-                self._notes.set(result, note)
+        arguments = replace(Tensor, lambda x: notes[id(x)].step if id(x) in notes else x, (args, kwargs))
+        with unobserved():  # An engine would dispatch each question about a result.
+            for item, x in enumerate(results):
+                # Masks are followed for piecewise functions, and indices only so that a refusal is not lost.
+                is_followed = error or x.dtype.is_floating_point or x.dtype is torch.bool
+                if not is_followed or (id(x) in notes and not target):
+                    continue
+                step = self._step(x, func, arguments, [] if is_layer else parents, item, error)
+                step.is_mask = x.dtype is torch.bool and not error
+                if is_layer:
+                    self._note_layer(step)
+                memory = target.memory if target else operands[0][0].memory if func in VIEWS else []
+                if target:
+                    memory.append(step)
+                note = _Note(step, _chain_to(step, chains), memory, len(memory), version_of(x))
+                self._notes.set(x, note)
+                if target and isinstance(result, Tensor):  # An engine may return another object for it.
+                    self._notes.set(result, note._replace(version=version_of(result)))
         return result
 
     def _note(self, x: Tensor) -> _Note | None:
+        """That of `x` as it is now. It may have been written through another view, or with `out=`."""
         note = self._notes.get(x)
-        if note is None or note.writes == len(note.memory):
+        if note is None or (note.writes == len(note.memory) and note.version == version_of(x)):
             return note
-        # It was written through another view. Its step is the old tensor, read after those writes.
-        step = self._step(x)
-        step.func, step.arguments, step.error = Tensor.detach, ((note.step,), {}), self.refusal
-        step.parents = [note.step, *note.memory[note.writes :]]
-        self._notes.set(x, note := _Note(step, (), note.memory, len(note.memory)))
+        parents = [note.step, *note.memory[note.writes :]]
+        step = self._step(x, overwritten, ((note.step,), {}), parents, 0, self.refusal)
+        note = _Note(step, (), note.memory, len(note.memory), version_of(x))
+        self._notes.set(x, note)
         return note
 
     def _note_inputs(self, inputs: Iterable[Tensor]) -> None:
@@ -255,46 +216,58 @@ class Recorder(TorchFunctionMode):
             self._layers.popleft().forget_operands()
 
     def _start(self, x: Tensor, value: Tensor | None = None) -> _Note:
-        step = self._step(x)
-        step.value = value
-        self._notes.set(x, note := _Note(step, (), [], 0))
+        """Notes a tensor that no recorded step has made."""
+        note = _Note(self._step(x), (), [], 0, version_of(x))
+        note.step.value = value
+        self._notes.set(x, note)
         return note
 
-    def _step(self, x: Tensor) -> Step:
+    def _step(self, x: Tensor, *fields: Any) -> Step:
         self._order += 1
-        return Step(() if x.is_nested else tuple(map(concrete, x.shape)), self._order)
+        return Step(() if x.is_nested else tuple(map(concrete, x.shape)), self._order, *fields)
 
 
-def value_of(x: Tensor) -> Tensor:
-    """The ordinary tensor that `x` is, or whose uncertainty it carries."""
-    return x.value.mean if isinstance(x, Traced) else x
+def version_of(x: Tensor) -> int:
+    """The number of writes that autograd has counted, which is 0 for an uncertain or inference tensor."""
+    if type(x) is Traced:
+        return 0
+    with unobserved():
+        return 0 if x.is_inference() else writes_to(x)
 
 
-def _writes(name: str, kwargs: dict[str, Any]) -> bool:
-    return name in _OPERATORS or (name[-1:] == "_" and name[-2:] != "__") or bool(kwargs.get("inplace"))
+def _is_in_place(func: Callable, kwargs: dict[str, Any]) -> bool:
+    name = getattr(func, "__name__", "")
+    has_underscore = name.endswith("_") and not name.endswith("__")
+    return has_underscore or name in _IN_PLACE_OPERATORS or bool(kwargs.get("inplace"))
 
 
-def _link(note: _Note, x: Tensor) -> Link:
-    return Link(note.step, None if note.step.is_move and note.chain else x, note.memory, note.writes)
+def _continues_chain(func: Callable, operands: list[tuple[_Note, Tensor]], constants: list[Tensor]) -> bool:
+    """Whether the result is a fixed function of the start of one chain. A bound may be a constant scalar."""
+    if func in _BOUNDS:
+        constants = [x for x in constants if x.dim() or isinstance(x, (Traced, nn.Parameter))]
+    if constants or func in LAYERS or any(note.step.is_mask for note, _ in operands):
+        return False
+    return len({note.chain[0].step if note.chain else note.step for note, _ in operands}) == 1
 
 
-def _saved(chain: tuple[Link, ...], memory: Writes) -> tuple[Link, ...]:
-    """`chain`, with a copy of what lies in `memory`, which is about to be written."""
-    return tuple(
-        Link(x.step, x.value.clone(), [], 0)
-        if x.memory is memory and x.is_intact and x.value is not None
-        else x
-        for x in chain
-    )
+def _chain_to(step: Step, chains: list[Chain]) -> Chain:
+    """Of the chains of a step's operands, the first with its shape: that of `x` in `x - x.max()`."""
+    for chain in chains:
+        if chain[-1].step.shape == step.shape:
+            return chain
+    return chains[0] if chains else ()
 
 
-def _step_or(notes: dict[int, _Note], x: Tensor) -> Any:
-    return notes[id(x)].step if id(x) in notes else x
+def _with_itself(note: _Note, x: Tensor) -> Chain:
+    value = None if note.step.is_move and note.chain else x
+    return *note.chain, ChainLink(note.step, value, note.memory, note.writes)
 
 
-def stand_in(x: Tensor) -> Tensor:
-    """`x` on the CPU, in float32 if it is floating. A fake tensor becomes ones, or zeros as an index."""
-    x = value_of(x)
-    if is_fake(x):
-        return torch.full(tuple(map(concrete, x.shape)), x.is_floating_point(), dtype=x.dtype)
-    return x.detach().to("cpu", torch.float32 if x.is_floating_point() else x.dtype)
+def _with_copies(chain: Chain, memory: Writes) -> Chain:
+    """`chain`, with a copy of each tensor that lies in `memory`, which is about to be written."""
+    links = []
+    for link in chain:
+        if link.value is not None and link.memory is memory and link.is_intact:
+            link = ChainLink(link.step, link.value.clone(), [], 0)
+        links.append(link)
+    return tuple(links)

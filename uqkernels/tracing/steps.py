@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from uqkernels._core.torch_internals import storage_id
 from uqkernels._core.trees import find
-from uqkernels.structure.record import PRODUCTS
+from uqkernels.structure.products import PRODUCTS
 from uqkernels.tracing.errors import UnsupportedOpError, running_modules, unsupported
 from uqkernels.tracing.names import canonical_parameters
 from uqkernels.tracing.rules.tables import LIKE_ANOTHER, spellings

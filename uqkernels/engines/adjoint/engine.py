@@ -12,8 +12,9 @@ from uqkernels._core.trees import find
 from uqkernels.engines.adjoint import autograd, lstm, picks, products, views, zeros
 from uqkernels.engines.adjoint.gradients import Gradient, PerExampleGrad, total
 from uqkernels.engines.adjoint.graph import Node, Recorded, record, sweep
-from uqkernels.engines.adjoint.last_steps import LastSteps, last_steps, note, noting
+from uqkernels.engines.adjoint.last_steps import last_steps, note, noting
 from uqkernels.engines.linearization import LinearizedTrace, differentiating
+from uqkernels.structure.paths import LastSteps
 from uqkernels.tracing.call import Call
 from uqkernels.tracing.quantized import dequantized
 from uqkernels.tracing.rules.composites import norm_then_affine

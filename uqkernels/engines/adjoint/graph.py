@@ -30,7 +30,7 @@ _CLOCK = itertools.count(1)
 class Node:
     """How a tensor was made. It does not hold the tensor. A leaf is a parameter or an input."""
 
-    step: Any = None  # What `last_steps.py` has noted of the function that made it.
+    operation: Any = None  # The move, function or product that made it, as `last_steps.py` notes.
 
     def __init__(self, mean: Tensor, parents: Sequence["Node"] = (), pull: Pull | None = None) -> None:
         self.shape, self.dtype, self.device = mean.shape, mean.dtype, mean.device
@@ -117,7 +117,7 @@ def sweep(
         for parent, gradient in zip(node.parents, _pulled(node, g), strict=True):
             send(parent, gradient)
         if release:
-            node.parents, node.pull, node.step = (), None, None
+            node.parents, node.pull, node.operation = (), None, None
 
     while queue:
         node = heapq.heappop(queue)[1]
@@ -178,7 +178,7 @@ def _pulled(node: Node, g: Owned) -> Sequence[Any]:
     if not unknown:
         return pulled
     if isinstance(g, PerExampleGrad) and torch_internals.is_fake(g.grad):
-        name = getattr(getattr(node.step, "func", node.step), "__name__", "a step")
+        name = getattr(getattr(node.operation, "func", node.operation), "__name__", "a step")
         found = assumed(node.pull, g, {i: node.parents[i].shape for i in unknown}, name)
     else:
         found = probed(node.pull, g, unknown)

@@ -11,12 +11,12 @@ from torch import Tensor
 from uqkernels._core.precision import has_float64, widened, without_autocast
 from uqkernels.backends.reference.softmax import MASKED
 from uqkernels.covariances import Covariance
-from uqkernels.engines.adjoint.last_steps import LastSteps
 from uqkernels.estimators.margin.directions import DirectionCounts, Directions, directions, whitening
 from uqkernels.estimators.margin.template import TemplateCovariance
 from uqkernels.forms.base import Form
 from uqkernels.jacobians.jacobian import Jacobian
 from uqkernels.prediction.estimate import Estimate
+from uqkernels.structure.paths import LastSteps
 
 # ρ over the mean diagonal of WWᵀ. It gives the template full rank, also with more classes than features.
 _RIDGE = 1e-3
