@@ -10,10 +10,16 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from uqkernels._core import torch_internals
+from uqkernels._core.graphs import is_in_graph
 from uqkernels._core.memory import parts
 from uqkernels._core.precision import in_float64
+from uqkernels.backends.selection import requested
+
+# What may be added to a matrix's diagonal so that it factors, as shares of its largest element.
+_JITTERS = 1e-10, 2e-7, 3e-6, 1e-4, 1e-2
 
 # Tables with a row per decision, and the function from some of their rows to those rows' noise.
 Sampler = tuple[tuple[Tensor, ...], Callable[..., Tensor]]
@@ -106,12 +112,11 @@ class Blocks(Covariance):
         return self.table.diagonal(dim1=1, dim2=2).clamp_min(0)
 
     def root(self) -> Tensor:
-        return torch.cat(
-            [
-                _cholesky(self.table[part])
-                for part in parts(torch.sym_max(self.table.shape[0], 1), self.table.shape[1] ** 2 // 4)
-            ]
-        )
+        if is_in_graph(self.table):
+            # A portable graph is traced with the reference backend.
+            return _cholesky_by_columns(self.table) if requested() == "reference" else _cholesky(self.table)
+        rows, size = self.table.shape[:2]
+        return torch.cat([_cholesky(self.table[part]) for part in parts(max(rows, 1), size**2)])
 
     def noise(self, root: Tensor, normals: Tensor) -> Tensor:
         return root @ normals
@@ -158,19 +163,44 @@ def deviation(var: Tensor) -> Tensor:
 def _cholesky(cov: Tensor) -> Tensor:
     """A factor with finite gradients, also where `cov` is singular or rounds to just below that."""
     wide = in_float64(cov)
-    is_finite = wide.isfinite().flatten(1).all(1)[:, None, None]
     eye = torch.eye(cov.shape[-1], dtype=wide.dtype, device=wide.device)
-    wide = wide.where(is_finite, eye)
-    values = torch.linalg.eigvalsh(wide.detach())[..., None]
-    lowest, highest = values[:, :1], values[:, -1:]
-    shift = (1e-10 * highest - lowest).clamp(min=0)
-    factor = torch.linalg.cholesky_ex((wide + shift * eye).where(highest > 0, eye)).L
-    return (
-        factor.where(highest > 0, 0)
-        .where(is_finite, math.nan)
-        .to(cov.dtype)
-        .to(cov.device, non_blocking=not cov.is_cpu)
-    )
+    is_finite = wide.isfinite().flatten(1).all(1)[:, None, None]
+    largest = wide.detach().abs().amax((1, 2), keepdim=True)
+    has_factor = is_finite & (largest > 0)
+    wide = wide.where(has_factor, eye)
+
+    # Each matrix takes the least jitter that lets it factor. Its lowest eigenvalue would tell that too, but
+    # `eigvalsh` waits for a GPU.
+    tried = torch.stack([largest.where(has_factor, 1) * share for share in (*_JITTERS, 2 * cov.shape[-1])])
+    has_failed = torch.linalg.cholesky_ex(wide.detach() + tried[:-1] * eye).info != 0
+    jitter = tried.gather(0, has_failed.sum(0)[None, :, None, None])[0]
+
+    factor = torch.linalg.cholesky_ex(wide + jitter * eye).L
+    factor = factor.where(has_factor, 0).where(is_finite, math.nan)
+    return factor.to(cov.dtype).to(cov.device, non_blocking=not cov.is_cpu)
+
+
+def _cholesky_by_columns(cov: Tensor) -> Tensor:
+    """`_cholesky` in elementwise ops and in the dtype of `cov`, for runtimes that have no linear algebra."""
+    size, limits = cov.shape[-1], torch.finfo(cov.dtype)
+    eye = torch.eye(size, dtype=cov.dtype, device=cov.device)
+    variances = (cov * eye).sum(2, keepdim=True).clamp(min=0)
+    # A jitter of about the rounding error makes a singular matrix definite, and so the steps stable.
+    jitter = variances * (2 * size**0.5 * limits.eps)
+    cov, variances = cov + jitter * eye, variances + jitter
+    floors = jitter + limits.tiny
+
+    columns = []
+    for done in range(size):
+        # `cov` and `variances` are those of the remaining outputs, given the first `done`.
+        sds = variances.maximum(floors[:, done:]).sqrt()
+        # A correlation cannot pass ±1. The limit keeps a matrix that is not quite definite from blowing up.
+        column = (cov[:, :, :1] / sds[:, :1]).clamp(-sds, sds)
+        columns.append(F.pad(column, (0, 0, done, 0)))
+        below = column[:, 1:]
+        cov = cov[:, 1:, 1:] - below * below.mT
+        variances = variances[:, 1:] - below.square()
+    return torch.cat(columns, 2)
 
 
 # So that an exported program can return them.

@@ -238,7 +238,10 @@ class Regression(Likelihood):
     def split(self, output: Tensor, noise_var: Noise = None) -> tuple[Tensor, Tensor]:
         """The mean and the variance of each decision's Gaussian."""
         mean = widened(output)
-        noise = torch.as_tensor(1.0 if noise_var is None else noise_var, dtype=mean.dtype, device=mean.device)
+        if isinstance(noise_var, Tensor):
+            noise = noise_var.to(mean)
+        else:
+            noise = mean.new_full((), 1.0 if noise_var is None else noise_var)
         sizes = zip(reversed(noise.shape), reversed(mean.shape), strict=False)
         if noise.ndim > mean.ndim or any(size not in (1, wanted) for size, wanted in sizes):
             raise ValueError(f"noise_var {list(noise.shape)} does not expand to output {list(mean.shape)}")

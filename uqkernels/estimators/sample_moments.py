@@ -8,6 +8,7 @@ from torch import Tensor
 
 from uqkernels._core.memory import require
 from uqkernels._core.precision import widened, without_autocast
+from uqkernels._core.sizes import surely
 from uqkernels.covariances import Blocks, Independent
 from uqkernels.estimators.base import Request, Sink
 from uqkernels.prediction.estimate import MAX_JOINT_OUTPUTS, Estimate, deviations, examples_and_outputs
@@ -25,7 +26,7 @@ def gaussian_moments(pieces: Iterable[tuple[Tensor, Tensor]], count: int, reques
         if first == 0:
             likelihood = request.applied
             size = 1 if likelihood is None or mean.dim() < 2 else likelihood.decisions(mean[:0]).shape[-1]
-            is_joint = examples_and_outputs(mean)[1] <= MAX_JOINT_OUTPUTS
+            is_joint = surely(examples_and_outputs(mean)[1] <= MAX_JOINT_OUTPUTS)
             # The choice must not depend on the length of a sequence, or padding would change the result.
             is_gaussian = size <= _LARGEST_BLOCK or (is_joint and mean.dim() == 2)
             sums = _Sums(
@@ -34,13 +35,13 @@ def gaussian_moments(pieces: Iterable[tuple[Tensor, Tensor]], count: int, reques
             )
             most = _KEPT if size < _VOCABULARY else min(_KEPT, _KEPT_OF_WORDS)
             sink = None if is_gaussian else _sink(mean, count, request, most)
-            is_wanted = likelihood is not None and not is_joint and count * mean.numel() <= most
+            is_wanted = likelihood is not None and not is_joint and not surely(count * mean.numel() > most)
             samples = _room(mean, count) if is_wanted or not (is_gaussian or sink) else None
         sums.add(piece)
         if sink:
             sink.add(piece)
         if samples is not None:
-            torch.add(mean, piece.to(samples.dtype), out=samples[first : first + len(piece)])
+            samples[first : first + len(piece)].copy_(piece).add_(mean)
         first += len(piece)
         del piece  # Or it would stand beside the next one.
     estimate = sums.estimate(mean, count)._replace(samples=samples)
@@ -76,7 +77,8 @@ def sample_moments(
 
 
 def _sink(mean: Tensor, count: int, request: Request, most: int) -> Sink | None:
-    return request.sink(mean) if request.sink and request.applied and count * mean.numel() > most else None
+    is_needed = request.applied is not None and surely(count * mean.numel() > most)
+    return request.sink(mean) if request.sink and is_needed else None
 
 
 def _room(mean: Tensor, count: int) -> Tensor:
@@ -93,7 +95,8 @@ class _Sums:
         if decisions:
             self._shape = (like.numel() // (size := decisions(like).shape[-1]), size)
         self._products = None
-        if (size := self._shape[1]) <= MAX_JOINT_OUTPUTS:
+        size = self._shape[1]
+        if surely(size <= MAX_JOINT_OUTPUTS):
             require(like.numel() * size * 8, like.device, f"the covariances of an output {list(like.shape)}")
             self._products = self._squares.new_zeros(*self._shape, size)
 

@@ -1,8 +1,7 @@
-"""Expectations over uncertain class probabilities.
+"""Expectations over uncertain class probabilities, from draws of the logits or by quadrature.
 
-A source of draws turns some rows into log-probabilities [rows, S, C] and log-weights [rows, S, 1]. All rows
-share one set of standard draws, so that a row's result does not depend on the others. The draws
-are innermost in memory, as loops over a few classes would not vectorize.
+All rows share one set of standard normal draws, so a row's result does not depend on the other rows. The
+draws are the innermost dimension in memory, because a loop over a few classes would not vectorize.
 """
 
 import functools
@@ -20,54 +19,132 @@ from uqkernels.covariances import Blocks, Certain, Covariance, Independent, devi
 from uqkernels.ops.fused import is_observed
 from uqkernels.prediction.pieces import in_pieces
 
+# The quadrature's nodes, how many standard deviations they span, and the logit within which they are densest.
 _NODES, _REACH, _KNEE = 64, 8.0, 4.0
-_MOST_DRAWS, _FEWEST_DRAWS, _MOST_SOBOL = 512, 64, 128
+_MOST_DRAWS, _FEWEST_DRAWS = 512, 64
+# Draws of up to this many dimensions come from a Sobol sequence.
+_MOST_SOBOL = 128
+# Stands for a log-probability of −inf, whose product with a probability of zero would be NaN.
+_LOG_ZERO = -1e4
 
-Draws = tuple[Tensor, Tensor]
+
+class ClassDraws:
+    """Log-probabilities [rows, S, C] with log-weights [rows or 1, S, 1]. Each statistic is one per row."""
+
+    def __init__(self, log_probs: Tensor, log_weights: Tensor | None = None) -> None:
+        """Without `log_weights`, all draws weigh the same."""
+        if log_weights is None:
+            count = log_probs.shape[1]
+            log_weights = log_probs.new_full((1, count, 1), -math.log(count))
+        self._log_probs, self._log_weights = log_probs, log_weights
+        # Several statistics start from these, so each is computed once.
+        self._probs: Tensor | None = None
+        self._log_mean: Tensor | None = None
+
+    def probs(self) -> Tensor:
+        return self._mean_probs().clone()
+
+    def max_prob(self) -> Tensor:
+        return self._mean_probs().amax(-1)
+
+    def decision(self) -> Tensor:
+        return self._mean_probs().argmax(-1)
+
+    def entropy(self) -> Tensor:
+        return _entropy(self._log_mean_probs())[:, 0]
+
+    def expected_entropy(self) -> Tensor:
+        return self._average(_entropy(self._log_probs))
+
+    def mutual_information(self) -> Tensor:
+        """The mean KL from the mean, as terms of one sign. A difference of entropies would cancel."""
+        gap = self._log_ratios()
+        ratio = gap.exp()
+        terms = self._log_mean_probs().exp() * (ratio * gap - _expm1(gap, ratio))
+        return self._average(terms.sum(-1)).clamp(min=0)
+
+    def probs_var(self) -> Tensor:
+        gap = self._log_ratios()
+        change = self._log_mean_probs().exp() * _expm1(gap, gap.exp())
+        return (change.square() * self._log_weights.exp()).sum(1)
+
+    def log_likelihood(self, labels: Tensor, shares: Tensor) -> Tensor:
+        """The sum over [rows, J] labels of each one's share times the log of its expected probability."""
+        chosen = self._log_probs.gather(2, labels[:, None].expand(-1, self._log_probs.shape[1], -1))
+        chosen = chosen.where(shares[:, None] > 0, 0)
+        return (shares * (chosen + self._log_weights).logsumexp(1)).sum(1)
+
+    def scores(self, labels: Tensor, shares: Tensor) -> Tensor:
+        """[rows, 3]: `max_prob`, `decision` and `log_likelihood`."""
+        top, place = self._mean_probs().max(-1)
+        return torch.stack([top, place.to(top.dtype), self.log_likelihood(labels, shares)], 1)
+
+    def _average(self, values: Tensor) -> Tensor:
+        """Over the draws, of [rows, S]."""
+        return (values * self._log_weights[..., 0].exp()).sum(1)
+
+    def _mean_probs(self) -> Tensor:
+        if self._probs is None:
+            total = (self._log_probs + self._log_weights).exp().sum(1)
+            self._probs = total / total.sum(-1, keepdim=True)
+        return self._probs
+
+    def _log_mean_probs(self) -> Tensor:
+        """[rows, 1, C]."""
+        if self._log_mean is None:
+            weighted = self._log_probs.clamp(min=_LOG_ZERO) + self._log_weights
+            self._log_mean = weighted.logsumexp(1, keepdim=True).log_softmax(-1)
+        return self._log_mean
+
+    def _log_ratios(self) -> Tensor:
+        """The log of each draw's probabilities over their mean. It is exactly zero if all draws agree."""
+        log_probs = self._log_probs.clamp(min=_LOG_ZERO)
+        differs = log_probs.amax(1, keepdim=True) != log_probs.amin(1, keepdim=True)
+        return (log_probs - self._log_mean_probs()) * differs
 
 
-class Source(NamedTuple):
-    """`draw(*tables)` gives the draws, which have `width` elements for each row."""
+class DrawSource(NamedTuple):
+    """`draw` makes the draws of any rows of the `tables`. They take `width` elements for each row."""
 
-    draw: Callable[..., Draws]
+    draw: Callable[..., ClassDraws]
     width: int
     tables: tuple[Tensor, ...]
 
-    def each(self, statistic: Callable[..., Tensor], *extras: Tensor) -> Tensor:
-        """`statistic(log_probs, log_weights, *extras)` for every row."""
+    def statistic(self, name: str, *extras: Tensor) -> Tensor:
+        """A method of `ClassDraws` for every row, with the draws of a few rows at a time."""
         count = len(self.tables)
 
         def work(*piece: Tensor) -> Tensor:
-            return statistic(*self.draw(*piece[:count]), *piece[count:])
+            return getattr(self.draw(*piece[:count]), name)(*piece[count:])
 
         return in_pieces(work, self.width, *self.tables, *extras)
 
 
-def from_samples(samples: Tensor, shape: Sequence[int]) -> Source:
+def from_samples(samples: Tensor, shape: Sequence[int]) -> DrawSource:
     """S draws of logits of the shape [rows, C]. A single logit is that of the second of two classes."""
-    logits = widened(samples).reshape(len(samples), *shape).transpose(0, 1)
+    logits = widened(samples).reshape(samples.shape[0], *shape).transpose(0, 1)
 
-    def draw(logits: Tensor) -> Draws:
+    def draw(logits: Tensor) -> ClassDraws:
         if logits.shape[-1] == 1:
-            return _equal(_both(logits))
+            return ClassDraws(_two_classes(logits))
         are_few = logits.shape[2] < logits.shape[1]
-        return _equal(logits.mT.log_softmax(1).mT if are_few else logits.log_softmax(-1))
+        return ClassDraws(logits.mT.log_softmax(1).mT if are_few else logits.log_softmax(-1))
 
-    return Source(draw, math.prod(logits.shape[1:]), (logits,))
+    return DrawSource(draw, math.prod(logits.shape[1:]), (logits,))
 
 
-def from_margin(mean: Tensor, var: Tensor) -> Source:
+def from_margin(mean: Tensor, var: Tensor) -> DrawSource:
     """Two classes, with a Gaussian logit [rows] for the second. This is quadrature, and needs no seed."""
 
-    def draw(mean: Tensor, var: Tensor) -> Draws:
+    def draw(mean: Tensor, var: Tensor) -> ClassDraws:
         sd = deviation(var.where(mean.isfinite(), 0))
         nodes, log_weights = _quadrature(mean.detach()[:, None, None], sd.detach()[:, None, None])
-        return _both(mean[:, None, None] + sd[:, None, None] * nodes), log_weights
+        return ClassDraws(_two_classes(mean[:, None, None] + sd[:, None, None] * nodes), log_weights)
 
-    return Source(draw, 2 * _NODES, (mean, var))
+    return DrawSource(draw, 2 * _NODES, (mean, var))
 
 
-def from_gaussian(mean: Tensor, covariance: Covariance, indices: Tensor | None, seed: int) -> Source:
+def from_gaussian(mean: Tensor, covariance: Covariance, indices: Tensor | None, seed: int) -> DrawSource:
     """Logits [rows, C]. `indices` [rows, K] names those that `covariance` is of. With None, it is of all."""
     classes = mean.shape[1]
     if isinstance(covariance, Certain):
@@ -78,25 +155,20 @@ def from_gaussian(mean: Tensor, covariance: Covariance, indices: Tensor | None, 
         return from_margin(mean[:, 1] - mean[:, 0], var)
     count = draw_count(classes)
 
-    def normals(size: int) -> Tensor:
-        if is_observed((mean,)):
-            return standard_normals(count, size, seed).to(mean)
-        return shared_normals(count, size, seed, mean.device, mean.dtype).T
-
     with without_autocast(mean.device):
         is_live = (mean if indices is None else mean.gather(1, indices)) != -math.inf
-        tables, sampled = covariance.sampler(normals, is_live)
+        tables, sampled = covariance.sampler(lambda size: normals_like(mean, count, size, seed), is_live)
 
-    def draw(mean: Tensor, places: Tensor, *tables: Tensor) -> Draws:
+    def draw(mean: Tensor, places: Tensor, *tables: Tensor) -> ClassDraws:
         with without_autocast(mean.device):
             noise = sampled(*(x.to(mean.dtype) for x in tables))
         if indices is not None:
-            noise = noise.new_zeros(len(mean), classes, count).scatter(
+            noise = noise.new_zeros(mean.shape[0], classes, count).scatter(
                 1, places[..., None].expand_as(noise), noise
             )
-        return _equal((mean[..., None] + noise).log_softmax(1).mT)
+        return ClassDraws((mean[..., None] + noise).log_softmax(1).mT)
 
-    return Source(draw, count * classes, (mean, mean if indices is None else indices, *tables))
+    return DrawSource(draw, count * classes, (mean, mean if indices is None else indices, *tables))
 
 
 def draw_count(classes: int) -> int:
@@ -104,9 +176,15 @@ def draw_count(classes: int) -> int:
     return min(max(2**18 >> (classes - 1).bit_length(), _FEWEST_DRAWS), _MOST_DRAWS)
 
 
+def normals_like(like: Tensor, count: int, size: int, seed: int) -> Tensor:
+    """`standard_normals` with the dtype and device of `like`. They may be cached, so do not write to them."""
+    if is_observed((like,)):
+        return standard_normals(count, size, seed).to(like)
+    return _placed_normals(count, size, seed, like.device, like.dtype).T
+
+
 @functools.lru_cache(maxsize=4)
-def shared_normals(count: int, size: int, seed: int, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """`standard_normals` transposed, outside any graph. They are kept, so nothing may write to them."""
+def _placed_normals(count: int, size: int, seed: int, device: torch.device, dtype: torch.dtype) -> Tensor:
     with torch.inference_mode(False):
         return _normals(count, size, seed % 2**63).to(device, dtype)
 
@@ -116,77 +194,22 @@ def standard_normals(count: int, size: int, seed: int) -> Tensor:
     return torch.ops.uqkernels.normals(count, size, seed % 2**63)
 
 
-def probs(log_probs: Tensor, log_weights: Tensor) -> Tensor:
-    total = (log_probs + log_weights).exp().sum(1)
-    return total / total.sum(-1, keepdim=True)
-
-
-def max_prob(log_probs: Tensor, log_weights: Tensor) -> Tensor:
-    return probs(log_probs, log_weights).amax(-1)
-
-
-def entropy(log_probs: Tensor, log_weights: Tensor) -> Tensor:
-    return _entropy(_log_mean(log_probs, log_weights))[:, 0]
-
-
-def expected_entropy(log_probs: Tensor, log_weights: Tensor) -> Tensor:
-    return (_entropy(log_probs) * log_weights[..., 0].exp()).sum(1)
-
-
-def mutual_information(log_probs: Tensor, log_weights: Tensor) -> Tensor:
-    """The mean KL from the mean, as terms of one sign. A difference of entropies would cancel."""
-    mean, gap = _gaps(log_probs, log_weights)
-    terms = mean * (gap.exp() * gap - gap.expm1())
-    return (terms.sum(-1) * log_weights[..., 0].exp()).sum(1).clamp(min=0)
-
-
-def probs_var(log_probs: Tensor, log_weights: Tensor) -> Tensor:
-    mean, gap = _gaps(log_probs, log_weights)
-    return ((mean * gap.expm1()).square() * log_weights.exp()).sum(1)
-
-
-def log_likelihood(log_probs: Tensor, log_weights: Tensor, labels: Tensor, shares: Tensor) -> Tensor:
-    """The sum over [rows, J] labels of each one's share times the log of its expected probability."""
-    chosen = log_probs.gather(2, labels[:, None].expand(-1, log_probs.shape[1], -1))
-    return (shares * (chosen.where(shares[:, None] > 0, 0) + log_weights).logsumexp(1)).sum(1)
-
-
-def likeliest(log_probs: Tensor, log_weights: Tensor, labels: Tensor, shares: Tensor) -> Tensor:
-    """[rows, 3] from one set of draws: the largest probability, its class, and `log_likelihood`."""
-    top, place = probs(log_probs, log_weights).max(-1)
-    return torch.stack([top, place.to(top.dtype), log_likelihood(log_probs, log_weights, labels, shares)], 1)
-
-
-def _log_mean(log_probs: Tensor, log_weights: Tensor) -> Tensor:
-    return (log_probs + log_weights).logsumexp(1, keepdim=True).log_softmax(-1)
-
-
-def _gaps(log_probs: Tensor, log_weights: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean probabilities, and the log of each draw's ratio to them: exactly zero if all draws agree."""
-    log_probs = _finite(log_probs)
-    log_mean = _log_mean(log_probs, log_weights)
-    differs = log_probs.amax(1, keepdim=True) != log_probs.amin(1, keepdim=True)
-    return log_mean.exp(), (log_probs - log_mean) * differs
-
-
 def _entropy(log_probs: Tensor) -> Tensor:
-    return -(log_probs.exp() * _finite(log_probs)).sum(-1)
+    return -(log_probs.exp() * log_probs.clamp(min=_LOG_ZERO)).sum(-1)
 
 
-def _finite(log_probs: Tensor) -> Tensor:
-    return log_probs.clamp(min=-1e4)
+def _expm1(x: Tensor, exp: Tensor) -> Tensor:
+    """eˣ − 1, given eˣ. Inductor and ONNX turn torch's `expm1` into that subtraction, which cancels."""
+    return (x / 2).tanh() * (exp + 1)
 
 
-def _both(logit: Tensor) -> Tensor:
-    return F.logsigmoid(torch.cat([-logit.mT, logit.mT], 1)).mT
+def _two_classes(logit: Tensor) -> Tensor:
+    """The log-probabilities [rows, S, 2], from the second class's logit [rows, S, 1]."""
+    # ONNX has `logsigmoid` only as the log of a sigmoid, which is −inf from a logit of −18.
+    return -F.softplus(torch.cat([logit.mT, -logit.mT], 1), threshold=40).mT
 
 
-def _equal(log_probs: Tensor) -> Draws:
-    count = log_probs.shape[1]
-    return log_probs, log_probs.new_full((1, count, 1), -math.log(count))
-
-
-def _quadrature(mean: Tensor, sd: Tensor) -> Draws:
+def _quadrature(mean: Tensor, sd: Tensor) -> tuple[Tensor, Tensor]:
     """Standard nodes and log-weights for functions of mean + sd·z that bend only near zero.
 
     The trapezoid rule in asinh(x / knee) resolves both the Gaussian and the bend at any sd. Gauss-Hermite

@@ -34,7 +34,8 @@ class Mixture(NamedTuple):
         def work(*piece: Tensor) -> Tensor:
             mean, var = self.parts(*piece)
             mean, sd = side * mean, deviation(var)
-            low, high = (mean - NormalDist().inv_cdf(share) * sd).aminmax(dim=1, keepdim=True)
+            of_parts = mean - NormalDist().inv_cdf(share) * sd
+            low, high = of_parts.amin(1, keepdim=True), of_parts.amax(1, keepdim=True)
             # The mixture's quantile lies between those of its parts, which may be many octaves apart.
             for _ in range(64 if mean.shape[1] > 1 else 0):
                 middle = (low + high) / 2

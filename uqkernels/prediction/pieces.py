@@ -6,12 +6,16 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from uqkernels._core.graphs import is_in_graph
+
 # Elements of draws: in one piece, which then stays in cache, and the most that autograd may keep.
 _PIECE, _KEPT = 2**19, 2**25
 
 
 def in_pieces(work: Callable[..., Tensor], width: int, *tables: Tensor) -> Tensor:
     """`work(*tables)`, a few rows at a time. It makes `width` elements of draws for each row."""
+    if is_in_graph(tables[0]):  # A graph serves any number of rows, so it cannot loop over them.
+        return work(*tables)
     step = max((_PIECE if tables[0].is_cpu else _KEPT) // width, 1)  # A GPU needs far more work in a launch.
     pieces = list(zip(*(table.split(step) for table in tables), strict=True))
     has_graph = torch.is_grad_enabled() and any(table.requires_grad for table in tables)

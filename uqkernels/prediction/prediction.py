@@ -1,21 +1,20 @@
 """What a Predictor returns."""
 
-import weakref
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from uqkernels._core import torch_internals
+from uqkernels._core.graphs import is_in_graph
 from uqkernels._core.precision import without_autocast
+from uqkernels._core.sizes import surely
 from uqkernels.likelihoods import Multilabel, as_tensor, likelihood_named, with_classes_last
 from uqkernels.prediction.conformal import Quantiles
 from uqkernels.prediction.estimate import Estimate
 from uqkernels.prediction.predictives import Gaussian, Predictive, Swept, predictive
 from uqkernels.prediction.risks import NEEDS_TOLERANCE, RiskCurve, with_counts
-
-# Each living Prediction's sweep over its draws, which all its methods share until a field is written to.
-_SWEPT: "weakref.WeakKeyDictionary[Prediction, tuple[list, Predictive]]" = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +50,9 @@ class Prediction:
             guarantee then raises. On a GPU or in a compiled graph it is a tensor.
         is_overfitted: whether the model overfits its real targets, so that its noise is unknown.
     """
+
+    # `_held` is for `_shared`. As a slot it is no field, and no part of a copy.
+    __slots__ = ("__dict__", "__weakref__", "_held")
 
     mean: Tensor
     var: Tensor
@@ -156,7 +158,7 @@ class Prediction:
         self._require_same_model("abstain")
         if is_real and tolerance is None:
             raise ValueError(NEEDS_TOLERANCE)
-        if risks.counts is None and not is_real and own.shape[1:].numel() == 1:
+        if risks.counts is None and not is_real and all(surely(n == 1) for n in own.shape[1:]):
             risks = with_counts(risks)
         return ~(own >= risks.threshold(risk, confidence, tolerance))
 
@@ -182,19 +184,24 @@ class Prediction:
         found = predictive(self.likelihood, output, self.noise_var, self.seed, temperature)
         if self.is_overfitted and isinstance(found, Gaussian):
             return replace(found, is_overfitted=True)
-        if not isinstance(found, Swept) or not is_tempered:
-            return found
-        tensors = [x for x in output[:5] if x is not None]
-        # A tensor made in inference mode counts no writes. Its sum stands in, unless that means a wait.
-        if any(x.is_inference() and not x.is_cpu for x in tensors):
-            return found
-        state = [
-            float(x.nan_to_num(0, 0, 0).sum()) if x.is_inference() else torch_internals.writes_to(x)
-            for x in tensors
-        ]
-        if (kept := _SWEPT.get(self)) is None or kept[0] != state:
-            kept = _SWEPT[self] = state, found
-        return kept[1]
+        is_worth_holding = isinstance(found, Swept) or is_in_graph(self.mean)
+        return self._shared(found, output) if is_worth_holding and is_tempered else found
+
+    def _shared(self, new: Predictive, output: Estimate) -> Predictive:
+        """An earlier method's predictive, which has its draws already, unless a field was written to."""
+        if torch.compiler.is_dynamo_compiling():
+            return new
+        writes = [_write_mark(x) for x in output[:5] if x is not None]
+        if None in writes:
+            return new
+        held = getattr(self, "_held", None)
+        if held is None or held[0] != writes:
+            held = writes, new
+            object.__setattr__(self, "_held", held)
+        return held[1]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
 
     def _laid_out(self, x: Tensor) -> Tensor:
         return x.movedim(-1, self.class_dim) if self.class_dim and x.dim() == self.mean.dim() else x
@@ -221,6 +228,14 @@ class FactoredPrediction(Prediction):
 
     def __repr__(self) -> str:
         return repr(Prediction(**vars(self)))
+
+
+def _write_mark(x: Tensor) -> float | None:
+    """A number that changes when `x` is written to, or None if finding one would wait for a device."""
+    if not x.is_inference():
+        return torch_internals.writes_to(x)
+    # Torch counts no writes to a tensor that was made in inference mode, so its sum stands in.
+    return float(x.nan_to_num(0, 0, 0).sum()) if x.is_cpu and not is_in_graph(x) else None
 
 
 def _check_level(level: float) -> None:

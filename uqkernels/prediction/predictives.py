@@ -4,15 +4,17 @@ import math
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from uqkernels._core.graphs import is_in_graph
 from uqkernels._core.locks import cached_property
 from uqkernels._core.precision import widened
 from uqkernels._core.torch_internals import transform_active
+from uqkernels.backends.selection import requested
 from uqkernels.covariances import Blocks, Certain
 from uqkernels.likelihoods import Classification, Heteroscedastic, Multilabel, Regression, likelihood_named
 from uqkernels.ops.fused import is_observed, needs_grad
@@ -99,11 +101,30 @@ class Predictive(ABC):
     def loss(self, targets: Tensor) -> Tensor: ...
 
 
-class Categorical(Predictive):
+@dataclass(frozen=True)
+class DrawnPredictive(Predictive):
+    """Of classes or labels, whose statistics are averages over draws of their probabilities."""
+
+    _draws: list[class_draws.ClassDraws] = field(default_factory=list, init=False, repr=False)
+
+    @abstractmethod
+    def _source(self) -> class_draws.DrawSource: ...
+
+    def _by_row(self, name: str, *extras: Tensor) -> Tensor:
+        """A method of `ClassDraws`. A graph draws for all rows at once, so its statistics share the draws."""
+        if not is_in_graph(self.output.mean):
+            return self._source().statistic(name, *extras)
+        if not self._draws:
+            source = self._source()
+            self._draws.append(source.draw(*source.tables))
+        return getattr(self._draws[0], name)(*extras)
+
+
+class Categorical(DrawnPredictive):
     likelihood = Classification()
 
     def statistic(self, name: str) -> Tensor:
-        return self._each(getattr(class_draws, name))
+        return self._each(name)
 
     def mutual_information(self) -> Tensor:
         """S draws can show no more than log S, and within a nat of that they show too little."""
@@ -129,15 +150,15 @@ class Categorical(Predictive):
         )
 
     def decision(self) -> Tensor:
-        return self._each(lambda *draws: class_draws.probs(*draws).argmax(-1))
+        return self._each("decision")
 
     def log_likelihood(self, targets: Tensor) -> Tensor:
         if targets.is_floating_point():
             shares = targets.flatten(0, -2)
             labels = torch.arange(shares.shape[1], device=shares.device).expand_as(shares)
-            return self._each(class_draws.log_likelihood, labels, shares)
+            return self._each("log_likelihood", labels, shares)
         column = targets.reshape(-1, 1)
-        return self._each(class_draws.log_likelihood, column.clamp(min=0), self.likelihood.counted(column))
+        return self._each("log_likelihood", column.clamp(min=0), self.likelihood.counted(column))
 
     def loss(self, targets: Tensor) -> Tensor:
         if targets.is_floating_point():
@@ -146,22 +167,21 @@ class Categorical(Predictive):
 
     def scores(self, targets: Tensor) -> Scores:
         column = targets.reshape(-1, 1)
-        found = self._each(class_draws.likeliest, column.clamp(min=0), self.likelihood.counted(column))
+        found = self._each("scores", column.clamp(min=0), self.likelihood.counted(column))
         confidence, decision, log_likelihood = found.unbind(-1)
         return Scores(confidence, (decision != targets).to(found.dtype), -log_likelihood, -log_likelihood)
 
-    def _each(self, statistic: Callable[..., Tensor], *extras: Tensor) -> Tensor:
+    def _each(self, name: str, *extras: Tensor) -> Tensor:
+        result = self._by_row(name, *extras)
+        return result.view(*self.output.mean.shape[:-1], *result.shape[1:])
+
+    def _source(self) -> class_draws.DrawSource:
         output = self.output
         mean = widened(output.mean).reshape(-1, self.likelihood.classes(output.mean))
         if self.samples is not None:
-            source = class_draws.from_samples(self.samples, mean.shape)
-        else:
-            indices = None if output.indices is None else output.indices.flatten(0, -2)
-            source = class_draws.from_gaussian(
-                mean, output.factors or output.within_rows(), indices, self.seed
-            )
-        result = source.each(statistic, *extras)
-        return result.view(output.mean.shape[:-1] + result.shape[1:])
+            return class_draws.from_samples(self.samples, mean.shape)
+        indices = None if output.indices is None else output.indices.flatten(0, -2)
+        return class_draws.from_gaussian(mean, output.factors or output.within_rows(), indices, self.seed)
 
 
 class Summarized(Categorical):
@@ -209,22 +229,21 @@ class Swept(Summarized):
         return SoftmaxSummary.of_gaussian(mean, covariance, self.seed, self.temperature)
 
     def log_likelihood(self, targets: Tensor) -> Tensor:
-        if (
-            not targets.is_floating_point()
-            and ((found := super().log_likelihood(targets)) > _LEAST_SUMMED).all()
-        ):
-            return found
+        if not targets.is_floating_point() and not is_in_graph(targets):
+            found = super().log_likelihood(targets)
+            if (found > _LEAST_SUMMED).all():
+                return found
         return Categorical(self.output.tempered(self.temperature), None, self.seed).log_likelihood(targets)
 
 
-class Bernoulli(Predictive):
+class Bernoulli(DrawnPredictive):
     """Each label is a pair of classes, of which the second is "yes"."""
 
     likelihood = Multilabel()
 
     def statistic(self, name: str) -> Tensor:
-        result = self._each(getattr(class_draws, name))
-        return result if result.shape == self.output.mean.shape else result[..., 1]
+        result = self._each(name)
+        return result if result.dim() == self.output.mean.dim() else result[..., 1]
 
     def decision(self) -> Tensor:
         # Outside `top_k` the probability is NaN, but a Gaussian logit's mean still says which side wins.
@@ -232,9 +251,9 @@ class Bernoulli(Predictive):
 
     def log_likelihood(self, targets: Tensor) -> Tensor:
         column = targets.reshape(-1, 1)
-        labels = torch.arange(2, device=column.device).expand(len(column), 2)
+        labels = torch.arange(2, device=column.device).expand(column.shape[0], 2)
         shares = torch.cat([1 - column, column], 1) * self.likelihood.counted(column)
-        return self._each(class_draws.log_likelihood, labels, shares)
+        return self._each("log_likelihood", labels, shares)
 
     def loss(self, targets: Tensor) -> Tensor:
         return (self.decision().byte() - targets).abs().where(self.likelihood.counted(targets), math.nan)
@@ -242,14 +261,15 @@ class Bernoulli(Predictive):
     def nonconformity(self, targets: Tensor) -> Tensor:
         return -self.log_likelihood(torch.ones_like(targets)).where(targets > 0.5, math.nan)
 
-    def _each(self, statistic: Callable[..., Tensor], *extras: Tensor) -> Tensor:
-        mean, samples = widened(self.output.mean).flatten(), self.samples
-        if samples is not None:
-            source = class_draws.from_samples(samples, (len(mean), 1))
-        else:
-            source = class_draws.from_margin(mean, self.output.var.to(mean.dtype).flatten())
-        result = source.each(statistic, *extras)
+    def _each(self, name: str, *extras: Tensor) -> Tensor:
+        result = self._by_row(name, *extras)
         return result.view(self.output.mean.shape + result.shape[1:])
+
+    def _source(self) -> class_draws.DrawSource:
+        mean = widened(self.output.mean).flatten()
+        if self.samples is not None:
+            return class_draws.from_samples(self.samples, (mean.shape[0], 1))
+        return class_draws.from_margin(mean, self.output.var.to(mean.dtype).flatten())
 
 
 @dataclass(frozen=True)
@@ -361,13 +381,15 @@ def predictive(
 
 
 def _may_sweep(output: Estimate) -> bool:
-    tensors = output.mean, output.var, output.cov, output.samples, getattr(output.factors, "table", None)
-    if (
-        is_observed(tensors)
-        or needs_grad(tensors)
-        or transform_active()
-        or isinstance(output.factors, Certain)
-    ):
-        return False
     mean = output.mean
-    return output.indices is None and mean.dim() > 1 and mean.shape[-1] > _FEW_CLASSES and mean.numel() > 0
+    if mean.dim() < 2 or mean.shape[-1] <= _FEW_CLASSES or mean.numel() == 0:
+        return False
+    if output.indices is not None or isinstance(output.factors, Certain):
+        return False
+    tensors = mean, output.var, output.cov, output.samples, getattr(output.factors, "table", None)
+    if needs_grad(tensors) or transform_active():
+        return False
+    if is_in_graph(mean):
+        # A portable graph has no kernel, and the reference would unroll its loop over the draws.
+        return requested() != "reference"
+    return not is_observed(tensors)

@@ -150,6 +150,7 @@ class RiskCurve:
         return lowest
 
 
+@torch_internals.without_modes()
 def with_counts(curve: RiskCurve) -> RiskCurve:
     """A curve of format 1, of independent classes or labels. Each threshold keeps at least one more."""
     counts = torch.arange(1.0, len(curve.risks) + 1, dtype=torch.float64, device=curve.risks.device)

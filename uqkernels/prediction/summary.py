@@ -1,12 +1,13 @@
 """A softmax's statistics from one sweep over its draws, which are never held together."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from uqkernels._core.graphs import is_in_graph
 from uqkernels._core.precision import widened, without_autocast
-from uqkernels.backends.reference.softmax import MASKED, divergence_terms
+from uqkernels.backends.reference.softmax import MASKED
 from uqkernels.covariances import Covariance, Independent, deviation
 from uqkernels.engines.adjoint.transposing import transposed
 from uqkernels.ops.softmax import softmax_sums
@@ -31,8 +32,8 @@ class SoftmaxSummary:
     ) -> None:
         self._mean, self._sd, self._temperature = mean.flatten(0, -2), scale**0.5, temperature
         self._sums = torch.zeros_like(widened(self._mean))
-        self._squares = torch.zeros_like(self._sums if has_probs_var else self._sums[:0])
-        self._totals = self._sums.new_zeros(len(self._mean), 2)
+        self._squares = torch.zeros_like(self._sums) if has_probs_var else None
+        self._totals = self._sums.new_zeros(self._mean.shape[0], 2)
         self.count, self.needs_mean = 0, scale != 1
 
     @classmethod
@@ -53,15 +54,14 @@ class SoftmaxSummary:
         like = self._sums
 
         def normals(size: int) -> Tensor:
-            return class_draws.shared_normals(count, size, seed, like.device, like.dtype)
+            return class_draws.normals_like(like, count, size, seed)
 
         if isinstance(covariance, Independent):
-            self._add(
-                count, 1, lambda rows: (normals(mean.shape[1])[:, None], deviation(covariance.table[rows]))
-            )
+            shared = normals(mean.shape[1]).T.contiguous()[:, None]
+            self._add(count, 1, lambda rows: (shared, deviation(covariance.table[rows])))
             return self
         with without_autocast(mean.device):
-            tables, sampled = covariance.sampler(lambda size: normals(size).T, mean != -torch.inf)
+            tables, sampled = covariance.sampler(normals, mean != -torch.inf)
 
             def draws(rows: slice) -> tuple[Tensor, None]:
                 noise = sampled(*(x[rows].to(like.dtype) for x in tables))
@@ -87,9 +87,10 @@ class SoftmaxSummary:
                 continue
             log_q = self._log_q(rows)
             if name == "probs_var":
+                assert self._squares is not None
                 out[rows] = self._squares[rows] / self.count - (probs - log_q.exp()).square()
             else:
-                shift = divergence_terms(probs, log_q.exp(), probs.log().clamp_min_(MASKED) - log_q)[0]
+                shift = _divergence_terms(probs, log_q)
                 out[rows] = self._totals[rows, 0] / self.count - shift.sum(1)
         return out.clamp_min_(0)
 
@@ -102,15 +103,26 @@ class SoftmaxSummary:
             )
             self._sums[rows] += probs
             self._totals[rows] += totals
-            if len(self._squares):
+            if self._squares is not None:
                 self._squares[rows] += squares
 
-    def _pieces(self, cost: int) -> Iterator[slice]:
+    def _pieces(self, cost: int) -> list[slice]:
+        if is_in_graph(self._mean):
+            return [slice(None)]
         # A GPU needs far more work in each launch.
         step = max((_PIECE if self._mean.is_cpu else 32 * _PIECE) // (cost * self._mean.shape[1]), 2)
-        return (slice(first, first + step) for first in range(0, len(self._mean), step))
+        return [slice(first, first + step) for first in range(0, len(self._mean), step)]
 
     def _log_q(self, rows: slice) -> Tensor:
         logits = widened(self._mean[rows]) / self._temperature
         # Over a vocabulary, `log_softmax` loses a digit more of the sum.
         return logits.sub_(logits.amax(1, True)).sub_(logits.exp().sum(1, True).log_()).clamp_min_(MASKED)
+
+
+def _divergence_terms(p: Tensor, log_q: Tensor) -> Tensor:
+    """p·log(p/q) − (p − q), which sum to KL(p ‖ q). Each is of second order in p − q, so none cancels."""
+    q = log_q.exp()
+    gap = p.log().clamp_min_(MASKED) - log_q
+    # This is p − q, with all its digits where the two are close.
+    change = (gap / 2).tanh() * (p + q)
+    return p * gap - change
