@@ -287,16 +287,61 @@ def test_what_cannot_be_known_is_refused_until_it_is_named(end):
     assert_close(named(x).probs(), model(x))
 
 
-def test_export_does_not_guess_at_values_that_it_cannot_see():
-    class Grouped(nn.Linear):
-        def forward(self, x):
-            return super().forward(x).softmax(1) @ self.groups
+class Weighed(nn.Linear):
+    """Its `end` takes the logits and a buffer."""
 
-    model, x = Grouped(3, 4).eval(), torch.randn(5, 3)
-    model.register_buffer("groups", GROUPS)
-    posterior = uq.DiagonalPosterior.relative(model, 0.1)
-    with pytest.raises(ValueError, match="Call the Predictor once"):
-        torch.export.export(uq.Predictor(model, posterior, "moments", likelihood="classification"), (x,))
+    def __init__(self, end, buffer):
+        super().__init__(3, 4)
+        self.end = end
+        self.register_buffer("buffer", buffer)
+        self.eval()
+
+    def forward(self, x):
+        return self.end(super().forward(x), self.buffer)
+
+
+def averaged():
+    model = nn.Sequential(nn.Linear(3, 4), nn.Sigmoid(), nn.Linear(4, 1)).eval()
+    nn.init.constant_(model[2].weight, 0.25), nn.init.zeros_(model[2].bias)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "make", "is_logits"),
+    [
+        ("classification", lambda: Weighed(lambda z, g: z.softmax(1) @ g, GROUPS), False),
+        (
+            "classification",
+            lambda: Weighed(lambda z, g: z.softmax(1) @ g[1:].T, F.pad(GROUPS, (1, 0)).T),
+            False,
+        ),
+        ("classification", lambda: Weighed(lambda z, g: z.softmax(1) @ g, 5 * GROUPS - 2.5), True),
+        ("multilabel", averaged, False),
+        ("multilabel", lambda: nn.Sequential(nn.Linear(3, 4), nn.Sigmoid(), nn.Linear(4, 9)).eval(), True),
+    ],
+    ids=["groups", "a view of them", "a layer after a softmax", "an average", "a layer after sigmoids"],
+)
+@pytest.mark.parametrize("way", ["export", "freeze"])
+def test_a_trace_reads_the_weights_that_decide_the_ending(likelihood, make, is_logits, way):
+    model, x = make(), torch.randn(5, 3)
+    posterior = uq.DiagonalPosterior.relative(model, 1e-5)
+    predictor = uq.Predictor(model, posterior, "adjoint", likelihood=likelihood)
+    if way == "export":
+        probs = torch.export.export(predictor, (x,)).module()(x).probs()
+    else:
+        probs = predictor.freeze()(x)["probs"]
+    squash = torch.sigmoid if likelihood == "multilabel" else nn.Softmax(1)
+    assert_close(probs, squash(model(x)) if is_logits else model(x), rtol=0, atol=1e-4)
+
+
+def test_export_does_not_guess_at_values_that_it_cannot_see():
+    model, x = Weighed(lambda z, g: z.softmax(1) @ F.one_hot(g, 3).float(), GROUP), torch.randn(5, 3)
+    posterior = uq.DiagonalPosterior.relative(model, 1e-5)
+    predictor = uq.Predictor(model, posterior, "adjoint", likelihood="classification")
+    with pytest.raises(ValueError, match="call the Predictor once"):
+        torch.export.export(predictor, (x,))
+    predictor(x)
+    assert_close(torch.export.export(predictor, (x,)).module()(x).probs(), model(x), rtol=0, atol=1e-4)
 
 
 def test_an_average_over_separate_heads():

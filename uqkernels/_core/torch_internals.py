@@ -36,6 +36,8 @@ TRACING = ForkSafeLock()
 WEIGHT_NORM, GROUPED_MM = torch._weight_norm, torch._grouped_mm
 PACK, UNPACK = torch._pack_padded_sequence, torch._pad_packed_sequence
 DUALS = frozenset({torch._make_dual, torch._unpack_dual})
+# Where `trace_graph` leaves, on its fake mode, the pairs of a fake weight and the tensor that it stands for.
+_STAND_INS = "uqkernels_stand_ins"
 _APPLY = torch.autograd.Function.apply.__code__
 
 
@@ -190,6 +192,26 @@ def is_fake(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, (FakeTensor, FunctionalTensor))
 
 
+def real_values(tensor: torch.Tensor) -> torch.Tensor | None:
+    """`tensor`, or if it is fake, the same view of the real weight that it stands for.
+
+    None for a fake tensor that was computed. Call it `without_modes`.
+    """
+    if not isinstance(tensor, FakeTensor):
+        return None if is_fake(tensor) else tensor
+    pairs = vars(tensor.fake_mode).get(_STAND_INS)
+    if pairs is None:  # Export or the compiler has made it.
+        converter = tensor.fake_mode.fake_tensor_converter.meta_converter
+        pairs = [(converter.tensor_memo.get(key), x) for x, key in converter.describer.lookup_tensor.items()]
+    for fake, source in pairs:
+        is_behind = fake is not None and (storage_id(fake), fake.dtype) == (storage_id(tensor), tensor.dtype)
+        if is_behind and tensor.layout is torch.strided and (real := real_values(source)) is not None:
+            offset = real.storage_offset() + concrete(tensor.storage_offset() - fake.storage_offset())
+            shape, strides = (list(map(concrete, x)) for x in (tensor.shape, tensor.stride()))
+            return real.detach().as_strided(shape, strides, offset)
+    return None
+
+
 def require_later(condition: torch.Tensor, message: str) -> None:
     """Makes the program that is being recorded raise a RuntimeError unless `condition` holds."""
     torch._assert_async(condition, message)
@@ -253,6 +275,9 @@ def trace_graph(
 
     with TRACING, without_modes(), tracing(None), known_as_compiling():
         fakes = [fake(*pair) for pair in enumerate(examples)]
+        vars(mode)[_STAND_INS] = [
+            pair for n, pair in enumerate(zip(fakes, examples, strict=True)) if not dynamic[n]
+        ]
         with mode, enable_python_dispatcher():
             graph = make_fx(func, decompositions)(*fakes)
         code = compile(

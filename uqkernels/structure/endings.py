@@ -18,7 +18,7 @@ from uqkernels._core.trees import find
 from uqkernels.structure import probes
 from uqkernels.structure.products import PRODUCTS
 from uqkernels.structure.record import Chain
-from uqkernels.structure.steps import Step, value_of
+from uqkernels.structure.steps import Step, known_values, value_of
 from uqkernels.tracing.errors import UnsupportedOpError
 from uqkernels.tracing.traced import Deferred
 
@@ -44,8 +44,8 @@ _NO_RULE = (
     'this method cannot take their logarithm. Use method="auto".'
 )
 _NEEDS_VALUES = (
-    "whether the output is logits or probabilities depends on the values of a tensor in the model's last "
-    "steps, which are unknown while it is compiled or exported. Call the Predictor once before that."
+    "whether the output is logits or probabilities depends on a tensor that the model computes for its "
+    "last steps, whose values are unknown in a trace. Keep it in a buffer, or call the Predictor once first."
 )
 
 
@@ -124,7 +124,7 @@ def find_ending(chain: Chain, output: Tensor, is_softmax: bool) -> Ending | None
         try:
             _follow_mixtures(last)
             ending = _by_construction(last, is_softmax)
-            needs_values = (ending is None or ending.objection) and _depends_on_fakes(last)
+            needs_values = (ending is None or ending.objection) and _depends_on_unknowns(last)
         except _CANNOT_RUN:
             return _by_values(values, is_softmax)
     if needs_values:
@@ -218,8 +218,8 @@ def _follow_mixtures(last: Step) -> None:
         if not operands or not weights or any(map(_is_learned, weights)):
             continue
         for operand in operands:
-            # Fake weights cannot show that they are learned, so the search would go on through every layer.
-            if operand.func in PRODUCTS or not _fake_constants(step):
+            # Unknown weights cannot show that they are learned. Without this, every layer would be probed.
+            if operand.func in PRODUCTS or not _unknown_constants(step):
                 _follow_mixtures(operand)
         if all(_bounds(probes.extremes(x)) for x in operands):
             step.parents = operands
@@ -231,31 +231,31 @@ def _follow_mixtures(last: Step) -> None:
 
 def _is_learned(weight: Tensor) -> bool:
     """Whether its least element is a negative fraction. No sum, average or difference has one."""
-    weight = value_of(weight)
-    if is_fake(weight) or weight.layout is not torch.strided:
+    values = known_values(weight)
+    if values is None or values.layout is not torch.strided:
         return False
-    least = float(weight.min())
+    least = float(values.min())
     return least < 0 and not least.is_integer()
 
 
 def _is_mixture(product: Step) -> bool:
     """For a product of values from 0 to 1. A layer after sigmoid units is none, even with small weights."""
     takes_distribution = any(probes.summing_dim(x) is not None for x in product.parents)
-    if fakes := _fake_constants(product):
-        return takes_distribution or len(fakes) == 1  # It may be one. A second tensor is a layer's bias.
+    if unknown := _unknown_constants(product):
+        return takes_distribution or len(unknown) == 1  # It may be one. A second tensor is a layer's bias.
     bounds = _bounds(probes.extremes(product))
     return bounds is not None and (takes_distribution or bounds[1] > 1 - _TOLERANCE)
 
 
-def _depends_on_fakes(last: Step) -> bool:
+def _depends_on_unknowns(last: Step) -> bool:
     """Whether some step weighs probabilities by a tensor whose values are unknown."""
-    weighing = (x for x in probes.ancestors(last) if x.parents and not x.is_move and _fake_constants(x))
+    weighing = (x for x in probes.ancestors(last) if x.parents and not x.is_move and _unknown_constants(x))
     return any(all(_bounds(probes.extremes(x)) for x in step.parents) for step in weighing)
 
 
-def _fake_constants(step: Step) -> list[Tensor]:
+def _unknown_constants(step: Step) -> list[Tensor]:
     constants = map(value_of, find(Tensor, step.arguments))
-    return [x for x in constants if is_fake(x) and x.is_floating_point()]
+    return [x for x in constants if x.is_floating_point() and known_values(x) is None]
 
 
 def _bounds(outcomes: Iterable[Tensor]) -> tuple[float, float] | None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from uqkernels._core.torch_internals import concrete, is_fake
+from uqkernels._core.torch_internals import concrete, real_values
 from uqkernels._core.trees import find, replace
 from uqkernels.tracing.errors import UnsupportedOpError
 from uqkernels.tracing.rules.shapes import COPIES, VIEWS, Move
@@ -94,9 +94,15 @@ def value_of(x: Tensor) -> Tensor:
     return x.value.mean if isinstance(x, Traced) else x
 
 
+def known_values(x: Tensor) -> Tensor | None:
+    """Those of a constant of a step. In a trace, only weights and their views have any."""
+    return real_values(value_of(x))
+
+
 def stand_in(x: Tensor) -> Tensor:
-    """`x` on the CPU, in float32 if it is floating. A fake tensor becomes ones, or zeros as an index."""
-    x = value_of(x)
-    if is_fake(x):
-        return torch.full(tuple(map(concrete, x.shape)), x.is_floating_point(), dtype=x.dtype)
-    return x.detach().to("cpu", torch.float32 if x.is_floating_point() else x.dtype)
+    """`x` on the CPU, in float32 if it is floating. Unknown values become ones, or zeros as an index."""
+    values = known_values(x)
+    if values is None:
+        like = value_of(x)
+        return torch.full(tuple(map(concrete, like.shape)), like.is_floating_point(), dtype=like.dtype)
+    return values.detach().to("cpu", torch.float32 if values.is_floating_point() else values.dtype)
