@@ -34,6 +34,9 @@ RULES = fused.RULES | products.RULES | lookups.RULES
 RULES |= {func: cast_rule(func, lambda x, mean: Dual(mean, x.tangent)) for func in CASTS}
 RULES |= {func: deferring(RULES[func]) for func in (*CASTS, *spellings("add sub mul div tanh"))}
 
+_CONCATENATIONS = frozenset(spellings("cat concat concatenate"))
+_GATHERS = frozenset(spellings("gather index_select"))
+
 
 @deferring
 def _moved(move: Move, operands: Sequence[Any]) -> Any:
@@ -45,8 +48,22 @@ def _moved(move: Move, operands: Sequence[Any]) -> Any:
     if move.func in IDENTITIES:
         return Dual(mean, operands[0].tangent)
     count = count_of(*operands)
-    tangent = torch.vmap(move)(*(tangent_or_zeros(x, count) for x in operands))
+    tangent = _move_each(move, [tangent_or_zeros(x, count) for x in operands])
     return Dual(mean, tangent) if isinstance(mean, Tensor) else tuple(map(Dual, mean, tangent))
+
+
+def _move_each(move: Move, tangents: list[Tensor]) -> Any:
+    """`torch.vmap(move)`. Torch's own rules for a few moves would tie a graph to its example's sizes."""
+    if torch_internals.is_fake(tangents[0]):
+        if move.func in _CONCATENATIONS:
+            args, kwargs = move.settings
+            dim = next(iter([*args, *kwargs.values()]), 0)
+            # `cat` skips an empty vector, whatever the shape of the other operands.
+            most = max(x.dim() for x in tangents)
+            return torch.cat([x for x in tangents if x.dim() == most], dim if dim < 0 else dim + 1)
+        if move.func in _GATHERS:
+            return torch.stack([move(x) for x in tangents[0]])
+    return torch.vmap(move)(*tangents)
 
 
 class TangentsTrace(LinearizedTrace):
@@ -70,6 +87,9 @@ class TangentsTrace(LinearizedTrace):
             tangents = reverse.by_own_jvp(bound, given)
         elif is_foreign(func):
             tangents = reverse.by_foreign_backward(bound, given)
+        elif torch_internals.is_fake(means[0]):
+            # Torch's forward mode would tie a graph to its example's sizes.
+            tangents = reverse.by_double_backward(bound, given)
         else:
             tangents = _by_torch(bound, given)
         return with_values(result, list(map(Dual, means, tangents)))

@@ -32,10 +32,20 @@ def by_double_backward(bound: Bound, tangents: Sequence[Tensor]) -> list[Tensor]
     leaves = bound.leaves()
     outputs = continuous_results(bound(*leaves))
     cotangents = [torch.zeros_like(x, requires_grad=True) for x in outputs]
-    pulled = torch.autograd.grad(outputs, leaves, [x.clone() for x in cotangents], create_graph=True)
-    each = (
-        torch.autograd.grad(pulled, cotangents, x, retain_graph=True) for x in zip(*tangents, strict=True)
-    )
+    copies = [x.clone() for x in cotangents]  # A backward may write to its gradient.
+    pulled = torch.autograd.grad(outputs, leaves, copies, create_graph=True, allow_unused=True)
+    # An operand with a slope of zero, as that of `round`, adds nothing.
+    used = [n for n, x in enumerate(pulled) if x is not None and x.requires_grad]
+    each = [
+        torch.autograd.grad(
+            [pulled[n] for n in used],
+            cotangents,
+            [direction[n] for n in used],
+            retain_graph=True,
+            materialize_grads=True,
+        )
+        for direction in zip(*tangents, strict=True)
+    ]
     return [torch.stack(x) for x in zip(*each, strict=True)]
 
 
