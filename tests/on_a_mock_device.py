@@ -129,7 +129,7 @@ def test_every_method_with_a_diagonal_posterior(float64, method):
 
 @pytest.mark.parametrize("kind", ["last layer", "signs", "rank one"])
 def test_language_models(like_apple, kind, monkeypatch):
-    monkeypatch.setattr("uqkernels.forms.signs._LARGEST_DRAWN", 0)
+    monkeypatch.setattr("uqkernels.estimators.perturbations._LARGEST_DRAWN", 0)
     monkeypatch.setattr(signs.rounded, "backend_for", lambda *_: None)
 
     def work(model, to):

@@ -154,7 +154,7 @@ class Pipeline:
             # Tensors made in inference mode could not serve a later call that wants gradients, and those made
             # while export runs would have no values.
             with without_modes(), differentiating(), without_autocast(device):
-                placed = self.derived.placed = place, self._form(place[0]).beside(parameters)
+                placed = self.derived.placed = place, self._form(place[0]).to(parameters)
         return placed[1]
 
     def _form(self, prior_precision: float | None) -> Form:

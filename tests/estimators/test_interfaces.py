@@ -38,9 +38,9 @@ def test_a_toy_estimator():
         def estimate(self, request):
             call = request.call
             mean, squares = call.run(call.model, {}), 0
-            draws = request.form.perturbations(call, self.seed, 0, 200)
+            draws = request.form.subspace.by_parameter(request.form.draw(self.seed, 0, 200))
             for n in range(200):
-                moved = {name: x.mean + x.draw(n, 1)[0] for name, x in draws.items()}
+                moved = {name: x + draws[name][n] for name, x in call.parameters.items()}
                 run = lambda *args: torch.func.functional_call(call.model, moved, args)  # noqa: B023, E731
                 squares += (call.run(run, {}) - mean).square()
             return Estimate(mean, squares / 200)

@@ -11,14 +11,14 @@ from torch.testing import assert_close
 
 import uqkernels as uq
 from tests.engines.zoo import Net
-from uqkernels.forms import signs
+from uqkernels.estimators import perturbations
 from uqkernels.ops import signs as ops
 from uqkernels.ops.variances import RankOne
 
 
 @pytest.fixture(autouse=True)
 def _every_weight_is_large(monkeypatch):
-    monkeypatch.setattr(signs, "_LARGEST_DRAWN", 0)
+    monkeypatch.setattr(perturbations, "_LARGEST_DRAWN", 0)
 
 
 def every_sign(monkeypatch, size):
@@ -91,7 +91,8 @@ def test_every_use_of_a_weight_sees_the_same_draw(kind, build):
     model, x = model.double().eval(), x.double() if x.is_floating_point() else x
     predictor = uq.Predictor(model, posterior_of(kind, model, x), "tangents", num_samples=3)
     request = predictor.pipeline.request(model, (x,), {})
-    draws = {k: d.tangent for k, d in request.form.signs.perturbations(request.call, 0, 0, 3).items()}
+    ((duals, _, _),) = perturbations.perturbations(request.form, request.call, 0, 3, may_use_signs=True)
+    draws = {name: x.tangent for name, x in duals.items()}
     weights = dict(model.named_parameters())
     want = torch.vmap(
         lambda t: torch.func.jvp(lambda w: torch.func.functional_call(model, w, x), (weights,), (t,))[1]

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from uqkernels._core.data import Batch
 from uqkernels._core.precision import float64_device, widened
-from uqkernels.jacobians.hosted import beside_float64
+from uqkernels.jacobians.hosted import with_float64
 from uqkernels.jacobians.jacobian import Head, Jacobian, jacobian_at
 from uqkernels.jacobians.subspace import Subspace
 from uqkernels.likelihoods import HessianRoot, Likelihood
@@ -90,7 +90,7 @@ class LinearModel:
         """`head` is the batch's Jacobian, if a pass of its `call` has found that already."""
         call = call or self.call(batch)
         call.parameters = self.parameters
-        jacobian = beside_float64(head or jacobian_at(self.subspace, call))
+        jacobian = with_float64(head or jacobian_at(self.subspace, call))
         if jacobian.mean.dim() == 0:
             raise ValueError(
                 "the output needs a first dimension for the examples. Does the model squeeze it?"

@@ -193,7 +193,8 @@ def _deviations(form: Form, jacobian: Jacobian, mean: Tensor, rows: Tensor) -> T
     """Draws of these rows' deviations, [S, rows, C]: from their covariance, or else from drawn weights."""
     shape, width, covariance = jacobian.mean.shape, mean.shape[1], None
     if isinstance(jacobian, Head):
-        covariance = form.factors(jacobian) if jacobian.features.shape[1] == 1 else None
+        closed_form = form.closed_form(jacobian)
+        covariance = closed_form.factors() if closed_form else None
     elif form.has_covariance and (outputs := shape[1:].numel()) <= _DRAWS:
         units = torch.eye(outputs, dtype=mean.dtype, device=mean.device)[:, None].repeat(1, shape[0], 1)
         covariance = Blocks.within(form.covariance(jacobian, units.view(outputs, *shape)), width)

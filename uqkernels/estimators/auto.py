@@ -11,6 +11,7 @@ from uqkernels.estimators.base import Estimator, Request
 from uqkernels.estimators.margin.method import Margin, is_one_decision
 from uqkernels.estimators.moments import MomentPropagation
 from uqkernels.estimators.monte_carlo import MonteCarlo, draws_noise, is_linear_in_inputs, ordinary_pass
+from uqkernels.estimators.reverse_mode import ReverseMode
 from uqkernels.estimators.tangents import Tangents
 from uqkernels.forms.base import Form
 from uqkernels.hf.caches import GivenCaches
@@ -44,13 +45,15 @@ class Auto(Estimator):
     def for_output(self, request: Request) -> tuple[Estimator, Request]:
         """The method that suits the call's output, and the request with the pass that showed that output."""
         call = request.call
-        if (estimator := self.for_model(call.model, request.form)) is not self:
+        estimator = self.for_model(call.model, request.form)
+        if estimator is not self:
             return estimator, request
-        if recording := _recorded(request):
+        recording = _recorded(request)
+        if recording:
             estimator = self._by_shape(recording.mean, request)
-            return estimator, replace(
-                request, recording=recording if isinstance(estimator, Adjoint) else None
-            )
+            if isinstance(estimator, ReverseMode):
+                request = replace(request, recording=recording)
+            return estimator, request
         with ordinary_pass(call) as run:
             output = run()
             # Noise that no module declares, such as that of `F.dropout`, shows in a second pass.
@@ -76,7 +79,7 @@ class Auto(Estimator):
 
 
 def _recorded(request: Request) -> Recording | None:
-    """A pass that "margin" and "adjoint" need not repeat, so that choosing them costs nothing."""
+    """Records the call. "margin" and "adjoint" reuse the record, so choosing them costs no extra pass."""
     if not request.call.parameters or isinstance(request.call.caches, GivenCaches):
         return None
     try:
@@ -94,7 +97,7 @@ def for_output(estimator: Estimator, request: Request) -> tuple[Estimator, Reque
 
 def for_input_noise(estimator: Estimator, request: Request) -> Estimator:
     """The last step of the rule: "mc" in place of a linearized method, if the input's noise is too large."""
-    is_linearized = isinstance(estimator, (Adjoint, Tangents)) and estimator.top_k is None
+    is_linearized = isinstance(estimator, (ReverseMode, Tangents)) and estimator.top_k is None
     is_tested = estimator.is_chosen and is_linearized and request.call.inputs
     if is_tested and not is_linear_in_inputs(request.call, estimator.seed):
         return MonteCarlo(**asdict(estimator))
@@ -123,8 +126,6 @@ def estimator_for(method: str | Estimator, form: Form, precision: str | None, **
         raise ValueError(f'num_samples is for method="tangents" or "mc": "{estimator.name}" draws no samples')
     if estimator.directions is not None and (estimator.top_k or not isinstance(estimator, (Auto, Margin))):
         raise ValueError('directions is for method="margin", which takes no top_k')
-    if estimator.top_k is not None and (
-        estimator.name == Margin.name or not isinstance(estimator, (Auto, Adjoint))
-    ):
+    if estimator.top_k is not None and not isinstance(estimator, (Auto, Adjoint)):
         raise ValueError(f'top_k is for method="adjoint": "{estimator.name}" gives all outputs at one cost')
     return estimator

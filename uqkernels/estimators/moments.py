@@ -13,7 +13,9 @@ from uqkernels.prediction.estimate import Estimate
 
 
 class MomentPropagation(Estimator):
-    name, has_layer_scales, variant = "moments", True, Variant()
+    name = "moments"
+    has_layer_scales = True
+    variant = Variant()
 
     def serves(self, form: Form) -> bool:
         return form.independent() is not None
@@ -26,7 +28,8 @@ class MomentPropagation(Estimator):
             return run()
 
     def estimate(self, request: Request) -> Estimate:
-        call, by_name = request.call, request.form.independent() or {}
+        call = request.call
+        by_name = request.form.independent() or {}
         variances = {id(x): by_name[name] for name, x in call.parameters.items()}
         options = self.variant, request.layer_scales, self.is_fast, request.kept
         with self.rounding(request):

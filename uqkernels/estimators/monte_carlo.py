@@ -19,8 +19,9 @@ from uqkernels.engines.linearization import differentiating, ordinary
 from uqkernels.engines.tangents.dual import LazyDual
 from uqkernels.estimators.base import Estimator, Request
 from uqkernels.estimators.dropout import DROPOUTS
+from uqkernels.estimators.perturbations import perturbations
 from uqkernels.estimators.sample_moments import sample_moments
-from uqkernels.estimators.tangents import perturbations
+from uqkernels.forms.drawn import Drawn
 from uqkernels.hf.caches import GivenCaches
 from uqkernels.nn.variational import Variational
 from uqkernels.ops.noise import gaussian_noise
@@ -57,7 +58,9 @@ class MonteCarlo(Estimator):
     @differentiating()
     def estimate(self, request: Request) -> Estimate:
         call = request.call.with_model(self.sampled_model(request.call.model))
-        form = request.form if self.num_samples is None else request.form.unlimited()
+        form = request.form
+        if isinstance(form, Drawn) and self.num_samples is not None:
+            form = form.unlimited()
         # A head that is tied to an embedding is uncertain as the head alone.
         run = _Passes(call, F.linear if form.subspace.is_tied else None, half := _half_dtype(call))
 

@@ -7,18 +7,17 @@ from dataclasses import asdict
 from torch import Tensor
 
 from uqkernels.engines.linearization import differentiating
-from uqkernels.engines.tangents.dual import LazyDual
 from uqkernels.estimators.base import Estimator, Request
+from uqkernels.estimators.perturbations import perturbations
 from uqkernels.estimators.sample_moments import gaussian_moments
 from uqkernels.forms.base import Form
-from uqkernels.forms.signs import Signs
 from uqkernels.jacobians.jacobian import jacobian_at
 from uqkernels.prediction.estimate import Estimate
-from uqkernels.tracing.call import Call
 
 
 class Tangents(Estimator):
-    name, keeps_mean = "tangents", True
+    name = "tangents"
+    keeps_mean = True
 
     def for_generation(self, form: Form) -> Estimator:
         return _OfTokens(**asdict(self))
@@ -26,14 +25,14 @@ class Tangents(Estimator):
     @differentiating()
     def estimate(self, request: Request) -> Estimate:
         jacobian = jacobian_at(request.form.subspace, request.call)
-        source = (self.is_fast and request.form.signs) or request.form
+        passes = perturbations(request.form, request.call, self.seed, self.count, may_use_signs=self.is_fast)
 
         def pieces() -> Iterator[tuple[Tensor, Tensor]]:
-            for parameters, inputs, count in perturbations(source, request.call, self.seed, self.count):
+            for parameters, inputs, count in passes:
                 output = jacobian.tangents(parameters, inputs, count, repeats=count < self.count)
                 for _, piece in output.pieces():
                     yield output.mean, piece
-                    del piece
+                    del piece  # Free each before the next is computed.
                 del output
 
         with self.rounding(request):
@@ -42,20 +41,10 @@ class Tangents(Estimator):
 
 
 class _OfTokens(Tangents):
-    """Rounded tangents would differ with the tokens that share a pass, and so with and without a cache."""
+    """For generation, which must give the same result with and without a cache.
+
+    Products with the weights stay unrounded, as their rounding depends on which tokens share a pass.
+    """
 
     def rounding(self, request: Request, *, of_weights: bool = True) -> AbstractContextManager:
         return super().rounding(request, of_weights=False)
-
-
-def perturbations(
-    form: Form | Signs, call: Call, seed: int, total: int
-) -> Iterator[tuple[dict[str, LazyDual], dict[int, LazyDual], int]]:
-    """Draws of the parameters and of the inputs, and their number, for one pass after another."""
-    for first in range(0, total, form.draws_per_pass):
-        count = min(form.draws_per_pass, total - first)
-        inputs = {
-            key: LazyDual.gaussian(*x, seed, call.streams[key], first, count)
-            for key, x in call.inputs.items()
-        }
-        yield form.perturbations(call, seed, first, count), inputs, count

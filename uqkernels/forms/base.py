@@ -3,24 +3,62 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
+import torch
 from torch import Tensor
 
-from uqkernels._core.locks import cached_property
-from uqkernels._core.precision import has_float64, without_autocast
+from uqkernels._core.precision import has_float64
 from uqkernels._core.trees import find, replace
-from uqkernels.covariances import Covariance
-from uqkernels.engines.tangents.dual import SAMPLES_PER_PASS, LazyDual
-from uqkernels.forms.signs import Block, Signs
+from uqkernels.covariances import Covariance, Factors, Independent
 from uqkernels.jacobians.jacobian import Head, Jacobian
 from uqkernels.jacobians.subspace import Subspace
-from uqkernels.ops.variances import Variance
-from uqkernels.structure.paths import LastProduct
-from uqkernels.tracing.call import Call
+from uqkernels.ops.variances import RankOne, Variance
 
-# Draws are made about this many elements at a time, and so many are kept for the next call.
-_DRAWN = 1 << 26
+
+class Block(NamedTuple):
+    """A parameter that is U·Z·Vᵀ, for independent Z with the variances `var`. A basis of None is I."""
+
+    var: Variance
+    left: Tensor | None = None
+    right: Tensor | None = None
+
+    def from_bases(self, z: Tensor) -> Tensor:
+        """UZVᵀ."""
+        x = z if self.right is None else z @ self.right.T
+        return x if self.left is None else (x.mT @ self.left.T).mT
+
+    def of_product(self, features: Tensor) -> Covariance:
+        """The covariance of the parameter's product with each row of `features`."""
+        var = self.var
+        if isinstance(var, RankOne):
+            return Independent(torch.outer(features.to(var.rows).square() @ var.columns, var.rows))
+        table = in_basis(features.to(var), self.right).square() @ var.reshape(len(var), -1).T
+        return Independent(table) if self.left is None else Factors(table, self.left)
+
+
+class ClosedForm(ABC):
+    """The covariance of a head's outputs, from its features. Each step is differentiable in those."""
+
+    def __init__(self, form: Any, head: Head) -> None:
+        self.form = form
+        self.head = head
+
+    @abstractmethod
+    def among(self, chosen: Tensor) -> Tensor:
+        """[B, K, K], of the outputs at the `chosen` positions, [B, K]."""
+
+    @abstractmethod
+    def variances(self) -> Tensor:
+        """Those of all outputs, for a head with one row per example."""
+
+    @abstractmethod
+    def by_prior(self, rows: Tensor, chosen: Tensor, priors: Sequence[float]) -> list[Covariance]:
+        """`among` for some `rows` of such a head, under each of several prior precisions."""
+
+    def factors(self) -> Covariance | None:
+        """The covariance of each example's outputs, if it has a smaller form than a whole matrix."""
+        return None
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,13 +68,14 @@ class Form(ABC):
     A new form needs `draw` and `covariance`. The other methods are shortcuts, or have defaults that serve.
 
     Attributes:
-        has_closed_form: whether it has `of_head`, `head_variances` and `by_prior`, in differentiable steps.
+        has_covariance: False for a form that has only draws.
+        closed_form_type: what gives its covariance through a head without backward passes, if anything.
         holds_examples: whether training examples can be read from its fields.
     """
 
     name: ClassVar[str]
     has_covariance: ClassVar[bool] = True
-    has_closed_form: ClassVar[bool] = False
+    closed_form_type: ClassVar[type[ClosedForm] | None] = None
     holds_examples: ClassVar[bool] = False
     subspace: Subspace
 
@@ -46,7 +85,12 @@ class Form(ABC):
 
     @abstractmethod
     def covariance(self, jacobian: Jacobian, cotangents: Tensor) -> Tensor:
-        """[B, K, K]: that of each example's products of its output with K cotangents."""
+        """[B, K, K]: the covariance of the products of each example's output with K cotangents."""
+
+    def closed_form(self, jacobian: Jacobian) -> ClosedForm | None:
+        if self.closed_form_type is None or not isinstance(jacobian, Head):
+            return None
+        return self.closed_form_type(self, jacobian)
 
     def with_prior(self, precision: float) -> "Form | None":
         """The posterior of the same curvature under another prior, if the form knows its curvature."""
@@ -56,28 +100,12 @@ class Form(ABC):
         """`covariance` under each of several prior precisions, if that costs little more than under one."""
         return None
 
-    def of_head(self, head: Head, chosen: Tensor) -> Tensor:
-        """[B, K, K]: the covariance of a head's outputs at the `chosen` positions, [B, K]."""
-        raise NotImplementedError
-
-    def head_variances(self, head: Head) -> Tensor:
-        """Those of all its outputs."""
-        raise NotImplementedError
-
-    def by_prior(self, head: Head, chosen: Tensor, priors: Sequence[float]) -> list[Covariance]:
-        """`of_head` under each of several prior precisions, for a head with one row per example."""
-        raise NotImplementedError
-
-    def factors(self, head: Head) -> Covariance | None:
-        """The covariance of all outputs of such a head, if it has a smaller form than whole blocks."""
-        return None
-
-    def of_product(self, product: LastProduct) -> list[Covariance]:
-        """The terms that a last layer's own weight and bias add, if the other parameters are independent."""
-        return []
-
     def independent(self) -> Mapping[str, Variance] | None:
         """The variance of each parameter by name, if all elements are independent."""
+        return None
+
+    def independent_blocks(self) -> Mapping[str, Block] | None:
+        """Each parameter by name, if the parameters are independent of one another."""
         return None
 
     def unseen_inputs(self, precision: float) -> int:
@@ -89,38 +117,6 @@ class Form(ABC):
                 most = max(most, int(is_unseen.all(0).sum()), int(is_unseen.all(1).sum()))
         return most
 
-    def unlimited(self) -> "Form":
-        """A form with this covariance that can make any number of draws, from any seed."""
-        return self
-
-    def independent_blocks(self) -> Mapping[str, Block] | None:
-        """Each parameter by name, if they are independent of one another, and each is in some bases."""
-        return None
-
-    @cached_property
-    def signs(self) -> Signs | None:
-        """Cheaper perturbations with this covariance, if it has large weights in independent blocks."""
-        blocks = None if self.subspace.is_head else self.independent_blocks()
-        signs = Signs(blocks or {}, self.subspace.shapes)
-        return signs if signs.names else None
-
-    @property
-    def draws_per_pass(self) -> int:
-        return max(min(_DRAWN // self.subspace.size, SAMPLES_PER_PASS), 1)
-
-    def perturbations(self, call: Call, seed: int, first: int, count: int) -> dict[str, LazyDual]:
-        """Each of the call's uncertain parameters by name, with those draws as its tangents."""
-        if seed not in self._kept_draws:
-            self._kept_draws.clear()
-        kept = self._kept_draws.setdefault(seed, {})
-        if (draws := kept.get((first, count))) is None:
-            with without_autocast(self.tensors()[0].device):
-                draws = self.draw(seed, first, count).to(next(iter(call.parameters.values())).device)
-            if (sum(map(len, list(kept.values()))) + count) * self.subspace.size <= _DRAWN:
-                kept[first, count] = draws
-        by_name = self.subspace.by_parameter(draws)
-        return {name: LazyDual.of(x, by_name[name]) for name, x in call.parameters.items()}
-
     def state(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)[1:]}
 
@@ -128,23 +124,29 @@ class Form(ABC):
         return find(Tensor, self.state())
 
     def mapped(self, func: Callable[[Tensor], Tensor]) -> "Form":
+        """A copy with `func` applied to each of its `tensors`."""
         return type(self)(self.subspace, **replace(Tensor, func, self.state()))
 
-    def beside(self, parameters: Mapping[str, Tensor]) -> "Form":
+    def to(self, parameters: Mapping[str, Tensor]) -> "Form":
         """This form on the device of its parameters."""
         device = next(iter(parameters.values())).device
         if self.tensors()[0].device == device:
             return self
-        return self.mapped(
-            lambda x: (x.float() if x.is_floating_point() and not has_float64(device) else x).to(device)
-        )
 
-    @cached_property
-    def _kept_draws(self) -> dict[int, dict[tuple[int, int], Tensor]]:
-        return {}
+        def moved(x: Tensor) -> Tensor:
+            if x.is_floating_point() and not has_float64(device):
+                x = x.float()
+            return x.to(device)
+
+        return self.mapped(moved)
 
     def __getstate__(self) -> dict[str, Any]:
+        """A copy leaves out what a form has cached."""
         return {"subspace": self.subspace, **self.state()}
+
+
+def in_basis(rows: Tensor, basis: Tensor | None) -> Tensor:
+    return rows if basis is None else rows @ basis
 
 
 def under_prior(var: Tensor, precision: Any, other: float) -> Tensor:

@@ -25,9 +25,12 @@ class Drawn(Form):
         raise TypeError("draws give a covariance only as tangents")
 
     def unlimited(self) -> Form:
+        """A form with this covariance that can make any number of draws, from any seed."""
         return _Combinations(self.subspace, self.draws)
 
 
 class _Combinations(Drawn):
+    """Each of its draws is a Gaussian combination of the stored ones."""
+
     def draw(self, seed: int, first: int, count: int) -> Tensor:
         return normals(self.draws[:, 0], seed, 0, first, count) @ self.draws / len(self.draws) ** 0.5

@@ -21,7 +21,7 @@ from uqkernels.engines.tangents.dual import Dual, LazyDual
 from uqkernels.jacobians.jacobian import Head, Jacobian, Piece
 
 
-def beside_float64(jacobian: Jacobian) -> Jacobian:
+def with_float64(jacobian: Jacobian) -> Jacobian:
     """`jacobian`, with all that it takes and gives on a device that has float64."""
     if has_float64(jacobian.mean.device):
         return jacobian
@@ -30,7 +30,11 @@ def beside_float64(jacobian: Jacobian) -> Jacobian:
 
 class _Hosted(Jacobian):
     def __init__(self, inner: Jacobian) -> None:
-        self._inner, self.mean = inner, inner.mean.cpu()
+        self._inner = inner
+        self.mean = inner.mean.cpu()
+
+    def releasing(self, releases: bool = True) -> Jacobian:
+        return _Hosted(self._inner.releasing(releases))
 
     @property
     def widest(self) -> int:
@@ -42,20 +46,18 @@ class _Hosted(Jacobian):
         return Dual(self.mean, self._inner.tangents(parameters, inputs, count, repeats=repeats).tangent)
 
     def push(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
-        return self.mean, self._inner.push(self._there(vectors))[1].cpu()
+        return self.mean, self._inner.push(self._on_device(vectors))[1].cpu()
 
     def pull(self, cotangents: Tensor, out: Tensor) -> None:
-        self._inner.is_last_sweep = self.is_last_sweep
         sums = torch.zeros(out.shape, dtype=torch.float32, device=self._inner.mean.device)
-        self._inner.pull(self._there(cotangents), sums)
+        self._inner.pull(self._on_device(cotangents), sums)
         out += sums.cpu()
 
     def gradients(self, cotangents: Tensor) -> Iterator[Piece]:
-        self._inner.is_last_sweep = self.is_last_sweep
-        for name, gradients, first, examples in self._inner.gradients(self._there(cotangents)):
+        for name, gradients, first, examples in self._inner.gradients(self._on_device(cotangents)):
             yield name, list(map(_on_host, gradients)), first, examples
 
-    def _there(self, x: Tensor) -> Tensor:
+    def _on_device(self, x: Tensor) -> Tensor:
         return x.float().to(self._inner.mean.device)
 
 

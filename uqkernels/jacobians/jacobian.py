@@ -11,6 +11,7 @@ from torch import Tensor
 
 from uqkernels._core.locks import cached_property
 from uqkernels._core.precision import widened, without_autocast
+from uqkernels._core.sizes import numel
 from uqkernels._core.torch_internals import is_fake
 from uqkernels.engines.adjoint.engine import Recording
 from uqkernels.engines.adjoint.gradients import Gradient, Outer, Stacked, total, whole
@@ -47,17 +48,23 @@ class Jacobian(ABC):
 
     Attributes:
         inputs: the call's uncertain inputs. `gradients` gives theirs too, under their keys.
-        is_last_sweep: set it before the last use of `gradients`, which then frees memory as it goes.
     """
 
     mean: Tensor
     inputs: Mapping[int, Moments] = MappingProxyType({})
-    is_last_sweep = False
 
     @property
     def widest(self) -> int:
         """The most elements that a cotangent's gradient has on its way back."""
         return self.mean.numel()
+
+    def releasing(self, releases: bool = True) -> "Jacobian":
+        """This Jacobian for its last backward pass, which then frees the recorded pass as it goes."""
+        return self
+
+    def by_decision(self) -> "Jacobian":
+        """This Jacobian with each row of its output as an example, if it can tell the rows apart."""
+        return self
 
     def last_steps(self) -> LastSteps:
         """How an output of one row per example follows from the product that all parameters pass through."""
@@ -86,7 +93,9 @@ class Head(Jacobian):
     """The output is `features`, [B, T, D], times the block. No product here runs the model again."""
 
     def __init__(self, subspace: Subspace, mean: Tensor, features: Tensor) -> None:
-        self.mean, self.features, self._is_transposed = mean, features, subspace.is_transposed
+        self.mean = mean
+        self.features = features
+        self._is_transposed = subspace.is_transposed
         ((self.name, self.shape),) = subspace.blocks.items()
 
     @classmethod
@@ -107,14 +116,10 @@ class Head(Jacobian):
         return LazyDual(self.mean, count, draw)
 
     def by_decision(self) -> "Head":
-        """This head, with each row of its output as an example."""
         return self._with(self.mean.reshape(-1, self.shape[0]), self.features.flatten(0, 1)[:, None])
 
     def on_host(self) -> "Head":
         return self._with(self.mean.cpu(), self.features.cpu())
-
-    def of_rows(self, examples: Tensor) -> "Head":
-        return self._with(self.mean[:0], self.features[examples])
 
     def _with(self, mean: Tensor, features: Tensor) -> "Head":
         head = copy.copy(self)
@@ -138,13 +143,24 @@ class Head(Jacobian):
 class Network(Jacobian):
     """Any parameters, through the tangents and adjoint engines."""
 
-    def __init__(self, subspace: Subspace, call: Call, recording: Recording | None = None) -> None:
-        self._subspace, self._call, self.inputs = subspace, call, call.inputs
+    def __init__(
+        self, subspace: Subspace, call: Call, recording: Recording | None = None, has_graph: bool = False
+    ) -> None:
+        self.inputs = call.inputs
+        self._subspace = subspace
+        self._call = call
         self._given = recording
+        self._has_graph = has_graph
+        self._releases = False
 
     @cached_property
     def _recording(self) -> Recording:
-        return self._given or Recording(self._call)
+        return self._given or Recording(self._call, repeats=self._has_graph, has_graph=self._has_graph)
+
+    def releasing(self, releases: bool = True) -> "Network":
+        network = Network(self._subspace, self._call, self._recording)
+        network._releases = releases
+        return network
 
     def last_steps(self) -> LastSteps:
         return self._recording.last_steps()
@@ -178,12 +194,9 @@ class Network(Jacobian):
         if not self._subspace.is_head:
             yield from self._sweep(cotangents, apart=True)
             return
-        # A head whose result is worked on further. Its weight and bias come apart, and must be joined.
-        ((block, shape),), count, size = (
-            self._subspace.blocks.items(),
-            len(cotangents),
-            self.mean.shape[:1].numel(),
-        )
+        # The model works on the head's result, so its weight and bias come apart, and must be joined.
+        ((block, shape),) = self._subspace.blocks.items()
+        count, size = len(cotangents), numel(self.mean.shape[:1])
         joined = widened(self.mean).new_zeros(count * size, self._subspace.size)
         for name, gradients, first, examples in self._sweep(cotangents, apart=True):
             grads = torch.cat(list(whole(gradients, examples)), 1)
@@ -192,9 +205,7 @@ class Network(Jacobian):
         yield block, [Stacked(joined.view(count, size, *shape))], 0, size
 
     def _sweep(self, cotangents: Tensor, *, apart: bool) -> Iterator[Piece]:
-        return self._recording.gradients(
-            cotangents.to(self.mean.dtype), release=self.is_last_sweep, apart=apart
-        )
+        return self._recording.gradients(cotangents.to(self.mean.dtype), release=self._releases, apart=apart)
 
 
 def full_rows(subspace: Subspace, jacobian: Jacobian, cotangents: Tensor, dtype: torch.dtype) -> Tensor:
@@ -210,19 +221,26 @@ def full_rows(subspace: Subspace, jacobian: Jacobian, cotangents: Tensor, dtype:
     return rows.view(count, size, -1)
 
 
-def jacobian_at(subspace: Subspace, call: Call, recording: Recording | None = None) -> Jacobian:
-    """If gradients are enabled, a `Head` has them in the call's inputs. `recording` spares a pass."""
+def jacobian_at(
+    subspace: Subspace, call: Call, recording: Recording | None = None, *, has_graph: bool = False
+) -> Jacobian:
+    """The call's Jacobian. A `recording` of the call spares a pass.
+
+    With `has_graph` it is differentiable in the call's inputs. A `Head` is whenever gradients are enabled.
+    """
     if not subspace.is_head:
-        return Network(subspace, call, recording)
-    weight, bias = (*call.parameters.values(), None)[:2]
+        return Network(subspace, call, recording, has_graph)
+    weight, *others = call.parameters.values()
+    bias = others[0] if others else None
     output, linear = last_layer.run_to_head(call, weight)
     if linear and linear.product.bias is bias and linear.product.is_transposed == subspace.is_transposed:
         return Head.of(subspace, output, linear)
-    network = Network(subspace, call)
+    # The model works on the head's result in this call, so the engines must carry it through those steps.
+    network = Network(subspace, call, None, has_graph)
     with torch.no_grad():
-        is_refused = subspace.is_tied or is_fake(output)
-        is_refused = is_refused or not torch.allclose(network.mean, output, 1e-2, 1e-2, equal_nan=True)
-    if is_refused:
+        can_compare = not subspace.is_tied and not is_fake(output)
+        is_same = can_compare and torch.allclose(network.mean, output, 1e-2, 1e-2, equal_nan=True)
+    if not is_same:
         raise UnsupportedOpError(
             f"this output is not the result of {next(iter(call.parameters))!r}, as it was in the fit. "
             "Pass the same output= here as there."

@@ -31,7 +31,8 @@ def chosen_parameters(model: nn.Module, subset: Subset) -> dict[str, Tensor]:
         if parameters and not wanted:
             raise ValueError('every parameter of the model is frozen. Pass subset="all", or a list of names.')
     else:
-        modules, wanted = dict(canonical_modules(model, remove_duplicate=False)), set()
+        wanted = set()
+        modules = dict(canonical_modules(model, remove_duplicate=False))
         modules |= model.named_modules(remove_duplicate=False)
         for name in subset:
             if not isinstance(name, str):
@@ -42,13 +43,15 @@ def chosen_parameters(model: nn.Module, subset: Subset) -> dict[str, Tensor]:
                 wanted.update(map(id, modules[name].parameters()))
             else:
                 wanted.add(id(named_parameters(model, [name], "subset")[name]))
-    if not (chosen := {name: x for name, x in parameters.items() if id(x) in wanted}):
+    chosen = {name: x for name, x in parameters.items() if id(x) in wanted}
+    if not chosen:
         raise ValueError("subset holds no floating-point parameter")
     return chosen
 
 
 def within(chosen: Iterable[str], known: Container[str], source: str) -> list[str]:
     """Those of the `chosen` names that `source` has a variance for."""
-    if not (names := [name for name in chosen if name in known]):
+    names = [name for name in chosen if name in known]
+    if not names:
         raise ValueError(f"{source} holds none of the parameters in subset")
     return names

@@ -11,8 +11,12 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from uqkernels._core.locks import cached_property
+from uqkernels.engines.tangents.dual import SAMPLES_PER_PASS
 from uqkernels.tracing.call import named_parameters
 from uqkernels.tracing.replica import refuse_offloaded
+
+# Draws are made about this many elements at a time.
+_WORKSPACE = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,11 @@ class Subspace:
     def size(self) -> int:
         return sum(map(math.prod, self.blocks.values()))
 
+    @property
+    def draws_at_once(self) -> int:
+        """How many vectors to draw at a time: one pass's worth, if they fit the workspace."""
+        return min(max(_WORKSPACE // self.size, 1), SAMPLES_PER_PASS)
+
     def split(self, vectors: Tensor) -> dict[str, Tensor]:
         """Views of the blocks, [S, rows, columns]."""
         views, start = {}, 0
@@ -63,7 +72,8 @@ class Subspace:
             pieces = [pieces[0][..., :-1], pieces[0][..., -1]]
         if self.is_transposed:
             pieces[0] = pieces[0].mT
-        return {name: x.view(len(x), *self.shapes[name]) for name, x in zip(self.shapes, pieces, strict=True)}
+        pairs = zip(self.shapes.items(), pieces, strict=True)
+        return {name: x.view(x.shape[0], *shape) for (name, shape), x in pairs}
 
     def parameters(self, model: nn.Module) -> dict[str, Tensor]:
         parameters = named_parameters(model, self.shapes, "the posterior")

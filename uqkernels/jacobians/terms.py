@@ -12,6 +12,8 @@ from torch import Tensor
 
 from uqkernels._core.memory import parts
 from uqkernels._core.precision import widened
+from uqkernels._core.sizes import numel
+from uqkernels._core.torch_internals import concrete, is_fake
 from uqkernels.engines.adjoint.gradients import Gradient, Outer, factored, outers, whole
 from uqkernels.jacobians.jacobian import Jacobian
 from uqkernels.jacobians.subspace import Subspace
@@ -49,7 +51,7 @@ def rows_of(jacobian: Jacobian, cotangents: Tensor) -> Rows:
 
 
 def joined(batches: Iterable[tuple[Rows, int]], device: torch.device) -> tuple[Rows, int]:
-    """Sets of so many rows, one after another. They are emptied on the way."""
+    """Several sets of rows, each with its number of rows, as one. They are emptied, to save memory."""
     kinds: dict[str, dict[tuple, list[Terms]]] = {}
     size = 0
     for rows, count in batches:
@@ -64,20 +66,28 @@ def joined(batches: Iterable[tuple[Rows, int]], device: torch.device) -> tuple[R
 
 
 def window(rows: Rows, start: int, stop: int) -> Rows:
+    """The rows from `start` to `stop`, numbered from 0."""
+
     def cut(x: Terms) -> Terms:
-        return x.part(slice(*torch.searchsorted(x.row, x.row.new_tensor([start, stop])).tolist()), -start)
+        first, last = torch.searchsorted(x.row, x.row.new_tensor([start, stop])).tolist()
+        return x.part(slice(first, last), -start)
 
     return {name: list(map(cut, each)) for name, each in rows.items()}
 
 
 class Tile(NamedTuple):
-    """Some terms, the rows that they span, and each one's place there, or None if they go one to a row."""
+    """Some terms, and the `span` of rows that they add to.
+
+    Attributes:
+        places: each term's row within the span. None if there is one term for each row.
+    """
 
     terms: Terms
     span: slice
     places: Tensor | None
 
     def summed(self, x: Tensor, dim: int) -> Tensor:
+        """`x`, which has an entry for each term along `dim`, with one for each row of the span."""
         if self.places is None:
             return x
         rows = x.movedim(dim, 0)
@@ -88,16 +98,42 @@ class Tile(NamedTuple):
 Tiles = dict[str, list[Tile]]
 
 
-def tiled(rows: Rows) -> Tiles:
-    def tile(x: Terms) -> Tile:
-        row = x.row.tolist()
-        is_plain = row == list(range(row[0], row[0] + len(row)))
-        return Tile(x, slice(row[0], row[-1] + 1), None if is_plain else x.row - row[0])
+def tiled(rows: Rows, size: int | None = None) -> Tiles:
+    """A graph cannot read which rows a tile spans, so there each spans all `size` rows."""
 
-    return {
-        name: [tile(x.part(slice(first, first + TILE))) for x in each for first in range(0, len(x.row), TILE)]
-        for name, each in rows.items()
-    }
+    def tile(x: Terms) -> Tile:
+        if is_fake(x.row):
+            return Tile(x, slice(0, size), x.row)
+        row = x.row.tolist()
+        is_one_to_one = row == list(range(row[0], row[0] + len(row)))
+        return Tile(x, slice(row[0], row[-1] + 1), None if is_one_to_one else x.row - row[0])
+
+    def tiles(x: Terms) -> list[Tile]:
+        count = x.row.shape[0]
+        if not isinstance(count, int):
+            return [tile(x)]
+        return [tile(x.part(slice(first, first + TILE))) for first in range(0, count, TILE)]
+
+    return {name: [y for x in each for y in tiles(x)] for name, each in rows.items()}
+
+
+def within_examples(each: list[Terms], examples: int, count: int) -> Tensor:
+    """One block's share of the products among each example's `count` rows, [B, K, K].
+
+    All rows must have equally many terms, as they have in a graph.
+    """
+
+    def by_example(x: Tensor) -> Tensor:
+        x = x.unflatten(0, (examples, -1))
+        return x.double() if x.is_floating_point() else x
+
+    shares = []
+    for x, y in itertools.product(each, repeat=2):
+        products = _inner(by_example(x.left), by_example(y.left))
+        if x.right is not None and y.right is not None:
+            products = products * (by_example(x.right) @ by_example(y.right).mT)
+        shares.append(products.unflatten(2, (count, -1)).sum(3).unflatten(1, (count, -1)).sum(2))
+    return torch.stack(shares).sum(0)
 
 
 def add_products(out: Tensor, a: Tiles, b: Tiles, subspace: Subspace) -> Tensor:
@@ -143,6 +179,7 @@ def pull(tiles: Tiles, subspace: Subspace, weights: Tensor, out: Tensor) -> Tens
 
 
 def _product(a: Tile, b: Tile, shape: tuple[int, int]) -> Tensor:
+    """What two tiles add to the products of their rows."""
     x, y = a.terms, b.terms
     if y.right is None:
         products = _applied(x, y.left.double().unflatten(1, shape)).T
@@ -154,9 +191,12 @@ def _product(a: Tile, b: Tile, shape: tuple[int, int]) -> Tensor:
 
 
 def _inner(a: Tensor, b: Tensor) -> Tensor:
-    if a.dim() == 1:
-        return a[:, None] == b if b.dim() == 1 else b[:, a].T
-    return a[:, b] if b.dim() == 1 else a.double() @ b.double().T
+    """[..., m, n]: the inner products of m with n vectors. An integer stands for a unit vector."""
+    if a.is_floating_point() and b.is_floating_point():
+        return a.double() @ b.double().mT
+    if a.is_floating_point():
+        return a.gather(-1, b.long().unsqueeze(-2).expand(*a.shape[:-1], -1))
+    return _inner(b, a).mT if b.is_floating_point() else a.unsqueeze(-1) == b.unsqueeze(-2)
 
 
 def _applied(x: Terms, blocks: Tensor) -> Tensor:
@@ -164,50 +204,63 @@ def _applied(x: Terms, blocks: Tensor) -> Tensor:
     if x.right is None:
         return (x.left.double() @ blocks.flatten(1).T).T
     results = []
-    for part in parts(len(blocks), x.right.numel()):
+    for part in parts(blocks.shape[0], x.right.numel()):
         rows = blocks[part, x.left] if x.left.dim() == 1 else x.left.double() @ blocks[part]
         results.append(rows.mul_(x.right).sum(-1))
     return torch.cat(results)
 
 
 def terms_of(gradients: Sequence[Gradient], first: int, examples: int) -> Iterator[Terms]:
-    """Those of one block, whose rows are numbered from `first`."""
+    """The terms of one block's gradients, whose rows are numbered from `first`."""
     outer, lookup = factored(gradients)
     if lookup:
         ids = lookup.ids.expand(lookup.grads.shape[:3])
         yield _live(ids, lookup.grads, lookup.grads, first)
-    factors = [outer] * bool(outer) if lookup else outers(gradients)
+        if outer:
+            yield _factored_terms(outer, first)
+        return
+    factors = outers(gradients)
     if factors is None:
         for grads in whole(gradients, examples):
             yield _whole_terms(grads, first)
-            first += grads.shape[:2].numel()
+            first += numel(grads.shape[:2])
         return
     for x in factors:
-        assert x is not None
-        if not lookup and _is_cheaper_whole(x):
-            yield _whole_terms(torch.cat(list(whole([x], len(x.inputs))), 1), first)
+        if _is_cheaper_whole(x):
+            yield _whole_terms(torch.cat(list(whole([x], x.inputs.shape[0])), 1), first)
         else:
-            left, right = x.grads, x.inputs.expand(len(x.grads), -1, -1, -1)
-            yield _live(*((right, left) if x.transposed else (left, right)), x.grads, first)
-        first += x.grads.shape[:2].numel()
+            yield _factored_terms(x, first)
+        first += numel(x.grads.shape[:2])
 
 
 def _is_cheaper_whole(x: Outer) -> bool:
-    tokens, rows, columns = *x.grads.shape[2:], x.inputs.shape[-1]
-    size, terms = rows * columns, tokens * (rows + columns)
-    return size <= terms or size <= min(_SMALL_BLOCK, tokens * terms)
+    tokens, rows = map(concrete, x.grads.shape[2:])
+    columns = x.inputs.shape[-1]
+    size, size_of_factors = rows * columns, tokens * (rows + columns)
+    return size <= size_of_factors or size <= min(_SMALL_BLOCK, tokens * size_of_factors)
+
+
+def _factored_terms(x: Outer, first: int) -> Terms:
+    inputs = x.inputs.expand(len(x.grads), -1, -1, -1)
+    left, right = (inputs, x.grads) if x.transposed else (x.grads, inputs)
+    return _live(left, right, x.grads, first)
 
 
 def _whole_terms(grads: Tensor, first: int) -> Terms:
     left = widened(grads).transpose(0, 1).flatten(0, 1)
-    return Terms(left, None, torch.arange(first, first + len(left), device=left.device))
+    return Terms(left, None, torch.arange(first, first + left.shape[0], device=left.device))
 
 
 def _live(left: Tensor, right: Tensor, grads: Tensor, first: int) -> Terms:
-    """From [K, B, T, ...], without the tokens that have no gradient, such as padding."""
-    b, k, t = grads.any(-1).transpose(0, 1).nonzero().unbind(1)
-    left, row = left[k, b, t], first + b * len(grads) + k
-    return Terms(left if left.dim() == 1 else widened(left), widened(right[k, b, t]), row)
+    """From [K, B, T, ...]. Tokens that have no gradient, such as padding, are left out, except in a graph."""
+    if is_fake(grads):
+        left, right = (x.transpose(0, 1).flatten(0, 2) for x in (left, right))
+        row = first + torch.arange(left.shape[0], device=left.device) // grads.shape[2]
+    else:
+        b, k, t = grads.any(-1).transpose(0, 1).nonzero().unbind(1)
+        left, right = left[k, b, t], right[k, b, t]
+        row = first + b * len(grads) + k
+    return Terms(left if left.dim() == 1 else widened(left), widened(right), row)
 
 
 def _concatenated(each: list[Terms]) -> Terms:

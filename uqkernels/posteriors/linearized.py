@@ -169,7 +169,7 @@ class LinearizedPosterior(Posterior):
         check_count("num_samples", num_samples)
         count, step, seed = (
             num_samples or self.num_samples,
-            self.form.draws_per_pass,
+            self.form.subspace.draws_at_once,
             int(checks.count("seed", seed)),
         )
         with differentiating(), without_autocast(self.form.tensors()[0].device):

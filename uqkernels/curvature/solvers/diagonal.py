@@ -45,8 +45,7 @@ class DiagonalSolver(Solver):
             random = batch.random_columns(self.operator.likelihood, per_sweep, most, seed)
             for columns in batch.columns(per_sweep) if is_exact else random:
                 left -= len(columns)
-                batch.jacobian.is_last_sweep = not left
-                for name, gradients, _, examples in batch.jacobian.gradients(columns):
+                for name, gradients, _, examples in batch.jacobian.releasing(not left).gradients(columns):
                     add_squares(sums[name], gradients, examples)
         for name, x in sums.items():
             if not x.copy_(self.operator.total(x)).clamp_min_(0).isfinite().all():

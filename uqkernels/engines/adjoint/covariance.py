@@ -36,15 +36,14 @@ def summed_covariance(jacobian: Any, cotangents: Tensor, variances: Mapping[Any,
     total, amplification = cotangents.new_zeros(size, count, count), None
     rounded.restart_count()
     # A sweep that may be redone must not free the record.
-    is_last = jacobian.is_last_sweep
-    jacobian.is_last_sweep = is_last and not (rounded.is_allowed() and cotangents.is_cpu)
-    for name, gradients, first, examples in jacobian.gradients(cotangents):
+    may_be_redone = rounded.is_allowed() and cotangents.is_cpu
+    swept = jacobian.releasing(False) if may_be_redone else jacobian
+    for name, gradients, first, examples in swept.gradients(cotangents):
         cov, own = covariance(gradients, variances[name], examples, grams), slice(first, first + examples)
         total[own] += cov.to(total)
         if rounded.products_in_bytes() and cov.is_cpu:
             amplification = amplification or Amplification(cotangents)
             amplification.add(gradients, variances[name], cov, own)
-    jacobian.is_last_sweep = is_last
     if amplification and amplification.is_too_large(total):
         with rounded.allowed(None):
             return summed_covariance(jacobian, cotangents, variances)

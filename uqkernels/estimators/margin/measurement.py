@@ -10,13 +10,13 @@ from torch import Tensor
 
 from uqkernels._core.precision import has_float64, widened, without_autocast
 from uqkernels.backends.reference.softmax import MASKED
-from uqkernels.covariances import Covariance
+from uqkernels.covariances import Covariance, Independent
 from uqkernels.estimators.margin.directions import DirectionCounts, Directions, directions, whitening
 from uqkernels.estimators.margin.template import TemplateCovariance
 from uqkernels.forms.base import Form
 from uqkernels.jacobians.jacobian import Jacobian
 from uqkernels.prediction.estimate import Estimate
-from uqkernels.structure.paths import LastSteps
+from uqkernels.structure.paths import LastProduct, LastSteps
 
 # ρ over the mean diagonal of WWᵀ. It gives the template full rank, also with more classes than features.
 _RIDGE = 1e-3
@@ -130,13 +130,9 @@ def measure(
         size = torch.linalg.vector_norm(weight).square() / len(weight)
         ridge = (_RIDGE * size).where(size > 0, 1)
         found = directions(logits, slopes, weight, ridge, counts, seed)
-        head = (
-            ()
-            if product is None
-            else tuple(x.of_outputs(product.classes).to(logits) for x in form.of_product(product))
-        )
+        head = () if product is None else _last_layer_terms(form, product, logits)
 
-        jacobian.is_last_sweep = True
+        jacobian = jacobian.releasing()
         cotangents = found.cotangents[:, :count].transpose(0, 1).reshape(count, *mean.shape)
         each = form.covariances(jacobian, cotangents, priors) if priors else None
         totals = [form.covariance(jacobian, cotangents)] if each is None else list(each)
@@ -145,6 +141,17 @@ def measure(
     for table in tables:  # Rounding, or a weight that is also an embedding, may leave less than nothing.
         table.diagonal(dim1=1, dim2=2).clamp_min_(0)
     return [Measurement(mean, x, counts, found, weight, ridge, head, slopes) for x in tables]
+
+
+def _last_layer_terms(form: Form, product: LastProduct, like: Tensor) -> tuple[Covariance, ...]:
+    """What the last layer's own weight and bias add, if they are independent of the other parameters."""
+    blocks = form.independent_blocks()
+    if blocks is None:
+        return ()
+    terms = [blocks[name].of_product(x) for name, x in product.features.items()]
+    if len(terms) == 2 and form.independent() is not None:
+        terms = [Independent(terms[0].table + terms[1].table)]
+    return tuple(x.of_outputs(product.classes).to(like) for x in terms)
 
 
 def fitted_lines(sums: Tensor) -> Tensor:

@@ -16,7 +16,8 @@ from uqkernels.estimators.adjoint import Adjoint
 from uqkernels.estimators.base import Family, Request
 from uqkernels.estimators.margin.directions import DirectionCounts
 from uqkernels.estimators.margin.measurement import measure
-from uqkernels.jacobians.jacobian import Head, Jacobian
+from uqkernels.estimators.reverse_mode import ReverseMode
+from uqkernels.jacobians.jacobian import Jacobian
 from uqkernels.prediction.estimate import Estimate, examples_and_outputs
 
 # Up to so many classes, every difference between two logits is measured, so the probabilities are exact.
@@ -32,24 +33,24 @@ def is_one_decision(mean: Tensor) -> bool:
 
 
 @dataclass(frozen=True)
-class Margin(Adjoint):
+class Margin(ReverseMode):
     """Where a closed form or its passes cover every direction, it gives the adjoint's exact covariance."""
 
     name = "margin"
 
-    def _estimate(self, request: Request, jacobian: Jacobian) -> Estimate:
+    def from_jacobian(self, request: Request, jacobian: Jacobian) -> Estimate:
         if not self._needs_template(request, jacobian):
-            return super()._estimate(request, jacobian)
+            return Adjoint(seed=self.seed).from_jacobian(request, jacobian)
         steps, classes = jacobian.last_steps(), jacobian.mean.shape[-1]
         counts = self._counts(classes, steps.product is not None, request.bulk)
         if counts.passes >= classes:
-            return super()._estimate(request, jacobian)
+            return Adjoint(seed=self.seed).from_jacobian(request, jacobian)
         return measure(request.form, jacobian, steps, counts, self.seed, ())[0].estimate(request.bulk)
 
-    def _by_prior(self, request: Request, jacobian: Jacobian, priors: Sequence[float]) -> Family:
+    def from_jacobian_by_prior(self, request: Request, jacobian: Jacobian, priors: Sequence[float]) -> Family:
         mean = jacobian.mean
         if not self._needs_template(request, jacobian) or (self.directions or 0) >= mean.shape[-1]:
-            return super()._by_prior(request, jacobian, priors)
+            return Adjoint(seed=self.seed).from_jacobian_by_prior(request, jacobian, priors)
         steps = jacobian.last_steps()
         has_product = steps.product is not None
         counts = self._counts(mean.shape[-1], has_product, None).every()
@@ -92,4 +93,4 @@ class Margin(Adjoint):
                 f'method="margin" is for one decision among classes per example, but the output is '
                 f'{list(mean.shape)}, under the likelihood {likelihood and likelihood.name!r}. Use "auto".'
             )
-        return mean.numel() > 0 and not isinstance(jacobian, Head)
+        return mean.numel() > 0 and request.form.closed_form(jacobian) is None

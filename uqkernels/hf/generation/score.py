@@ -10,7 +10,7 @@ from uqkernels._core.data import Batch
 from uqkernels._core.precision import widened, without_autocast
 from uqkernels.engines.linearization import differentiating
 from uqkernels.estimators.base import Request
-from uqkernels.estimators.tangents import perturbations
+from uqkernels.estimators.perturbations import perturbations
 from uqkernels.hf.generation.generate import checked_pipeline
 from uqkernels.hf.generation.passes import for_tokens
 from uqkernels.hf.generation.steps import arguments_of
@@ -113,8 +113,7 @@ def _log_probability(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
 
 def _variance(request: Request, jacobian: Jacobian, gradient: Tensor, count: int) -> Tensor:
     if request.form.has_covariance:
-        jacobian.is_last_sweep = True
-        return request.form.covariance(jacobian, gradient[None])[:, 0, 0].clamp_min(0)
+        return request.form.covariance(jacobian.releasing(), gradient[None])[:, 0, 0].clamp_min(0)
     # A posterior that is known only through its draws takes them forward instead.
     changes = [
         (piece * gradient).sum((2, 3))
