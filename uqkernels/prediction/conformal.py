@@ -30,14 +30,13 @@ class Quantiles:
         ranks = (len(scores) - thinned(len(scores), _MOST_SCORES)).flip(0)
         return cls(scores[ranks - 1], ranks.double() / (len(scores) + most_per_example))
 
-    @torch_internals.without_modes()  # Also while a graph is traced, its tables have values.
     def at(self, level: float) -> float:
         if (covering := self.scores[self.levels >= level - 1e-12]).numel():
             return float(covering[0])
         warnings.warn(
             f"a level of {level:g} takes at least {math.ceil(level / (1 - level) - 1e-9):,} held-out "
             "examples, which the calibration did not have. No target is ruled out.",
-            stacklevel=4,
+            stacklevel=5,
         )
         return math.inf
 

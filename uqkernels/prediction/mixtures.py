@@ -8,11 +8,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from uqkernels._core.graphs import specialized
+from uqkernels._core.torch_internals import constant_when_compiled
 from uqkernels.covariances import deviation
 from uqkernels.likelihoods import normal_log_prob
 from uqkernels.prediction.pieces import in_pieces
 
+# The quadrature over an uncertain log-variance: its nodes, and how many standard deviations they span.
 _NODES, _REACH = 65, 8.0
+# More than a float has digits, because the quantiles of the parts may differ by orders of magnitude.
+_BISECTIONS = 64
 
 
 class Mixture(NamedTuple):
@@ -30,24 +35,33 @@ class Mixture(NamedTuple):
 
     def quantile(self, share: float, side: int) -> Tensor:
         """The point with this share of the mass beyond it: above for side 1, below for side −1."""
+        standard = _normal_quantile(specialized(share))
 
         def work(*piece: Tensor) -> Tensor:
             mean, var = self.parts(*piece)
             mean, sd = side * mean, deviation(var)
-            of_parts = mean - NormalDist().inv_cdf(share) * sd
+            # The mixture's quantile lies between those of its parts, and bisection finds it.
+            of_parts = mean - standard * sd
             low, high = of_parts.amin(1, keepdim=True), of_parts.amax(1, keepdim=True)
-            # The mixture's quantile lies between those of its parts, which may be many octaves apart.
-            for _ in range(64 if mean.shape[1] > 1 else 0):
+            if mean.shape[1] == 1:
+                return side * high[:, 0]
+            weights = self.log_weights.exp()
+            for _ in range(_BISECTIONS):
                 middle = (low + high) / 2
-                beyond = (torch.special.ndtr((mean - middle) / sd) * self.log_weights.exp()).sum(1, True)
-                low, high = middle.where(beyond > share, low), high.where(beyond > share, middle)
+                is_too_low = (torch.special.ndtr((mean - middle) / sd) * weights).sum(1, True) > share
+                low, high = middle.where(is_too_low, low), high.where(is_too_low, middle)
             return side * high[:, 0]
 
         return in_pieces(work, len(self.log_weights), *self.tables)
 
 
+@constant_when_compiled
+def _normal_quantile(share: float) -> float:
+    return NormalDist().inv_cdf(share)
+
+
 def equal_parts(mean: Tensor, var: Tensor) -> Mixture:
-    """Both are [S, ...]."""
+    """A mixture of S equally likely Gaussians. `mean` and `var` are [S, ...]."""
     tables = tuple(x[..., None].flatten(1).T for x in (mean, var))
     return Mixture(lambda *piece: piece, mean.new_full((len(mean),), -math.log(len(mean))), tables)
 

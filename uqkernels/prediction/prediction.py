@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from uqkernels._core import torch_internals
-from uqkernels._core.graphs import is_in_graph
+from uqkernels._core.graphs import is_in_graph, look_up
 from uqkernels._core.precision import without_autocast
 from uqkernels._core.sizes import surely
 from uqkernels.likelihoods import Multilabel, as_tensor, likelihood_named, with_classes_last
@@ -110,7 +110,7 @@ class Prediction:
         _check_level(level)
         if noise and self.quantiles and isinstance(real := self._predictive("interval"), Gaussian):
             self._require_same_model("interval")
-            low, high = real.conformal_interval(self.quantiles.at(level))
+            low, high = real.conformal_interval(look_up(self.quantiles, "at", level))
             return self._laid_out(low), self._laid_out(high)
         # The interval of the output itself is the same for every likelihood.
         own = replace(self, likelihood=Multilabel.name) if self.likelihood is None and not noise else self
@@ -127,7 +127,7 @@ class Prediction:
                 "prediction_set needs scores from held-out data: call predictor.calibrate(loader)"
             )
         self._require_same_model("prediction_set")
-        return self._laid_out(predictive.conformal_set(self.quantiles.at(level)))
+        return self._laid_out(predictive.conformal_set(look_up(self.quantiles, "at", level)))
 
     def log_likelihood(self, targets: Any) -> Tensor:
         """The log of each target's predictive probability or density, differentiably. Ignored ones get 0."""
@@ -160,14 +160,18 @@ class Prediction:
             raise ValueError(NEEDS_TOLERANCE)
         if risks.counts is None and not is_real and all(surely(n == 1) for n in own.shape[1:]):
             risks = with_counts(risks)
-        return ~(own >= risks.threshold(risk, confidence, tolerance))
+        return ~(own >= look_up(risks, "threshold", risk, confidence, tolerance))
 
     def _require_same_model(self, method: str) -> None:
-        if self.is_stale:
-            raise ValueError(
-                f"{method} has no guarantee, because the model's weights, buffers or layers are not those "
-                "that were calibrated. Call predictor.calibrate(loader) again, or restore the model"
-            )
+        message = (
+            f"{method} has no guarantee, because the model's weights, buffers or layers are not those "
+            "that were calibrated. Call predictor.calibrate(loader) again, or restore the model"
+        )
+        if isinstance(self.is_stale, Tensor) and is_in_graph(self.is_stale):
+            # The check runs on the host, because one that fails on a GPU ends all work there.
+            torch_internals.require_later(~self.is_stale.cpu(), message)
+        elif self.is_stale:
+            raise ValueError(message)
 
     def _predictive(self, method: str, is_tempered: bool = True) -> Predictive:
         if self.likelihood is None and self.objection:

@@ -81,7 +81,6 @@ class RiskCurve:
         errors = (is_counted & is_wrong).double().cumsum(0)[last_kept]
         return cls(thresholds[chosen], risks[chosen], counts[chosen], errors[chosen])
 
-    @torch_internals.without_modes()  # Also while a graph is traced, its tables have values.
     def threshold(self, risk: float, confidence: float = 0.9, tolerance: float | None = None) -> float:
         """The lowest confidence to accept, so that with this `confidence` at most `risk` of the answers err.
 
@@ -103,7 +102,7 @@ class RiskCurve:
                 f"a risk of {risk:g} with confidence {confidence:g} takes at least {needed:,.0f} independent "
                 f"held-out examples, and the calibration had {have:,}. Every decision is withheld. One "
                 "input's tokens count as one example, as does a batch whose rows cannot be told apart.",
-                stacklevel=4,
+                stacklevel=5,
             )
             return math.inf
         found = self._found[key] = self._lowest(counts, errors, risk, chance)
