@@ -285,7 +285,9 @@ def test_a_noise_for_each_output_does_not_spoil_the_bound():
 
 @pytest.mark.parametrize("method", ["tangents", "mc", "moments"])
 def test_flattened_tokens_of_an_object_with_sampled_or_layered_methods(method, monkeypatch):
-    monkeypatch.setattr("uqkernels.estimators.sample_moments._KEPT", 0)  # The draws are summed as they come.
+    monkeypatch.setattr(
+        "uqkernels.estimators.sample_moments._MOST_HELD", 0
+    )  # The draws are summed as they come.
     model = nn.Sequential(sharp(8), nn.Tanh(), sharp(40), nn.Flatten(0, 1)).eval()
     model.register_forward_pre_hook(lambda _, args: args[0].x)
     predictor = uq.Predictor(model, relative(model, 0.1), method, **CLASSES)

@@ -217,7 +217,7 @@ def test_masked_padding_changes_nothing(form, method):
 def test_draws_that_are_too_many_to_keep_change_nothing(kind, method, monkeypatch):
     x, predict = fitted(kind, "diagonal")[2], predictor(kind, "diagonal", method)
     y, kept = targets(kind, x), predict(x)
-    monkeypatch.setattr(sample_moments, "_KEPT", 0)
+    monkeypatch.setattr(sample_moments, "_MOST_HELD", 0)
     for got, want in zip(readings(predict(x), y), readings(kept, y), strict=True):
         assert off(got, want) < 1e-6
 

@@ -112,3 +112,39 @@ def test_the_portable_factor_of_singular_covariances(size, rank):
     factor = _cholesky_by_columns(cov).double()
     sd = cov.diagonal(0, 1, 2).double().sqrt()
     assert ((factor @ factor.mT - cov).abs() <= 1e-5 * sd[:, None] * sd[..., None]).all()
+
+
+class Service(torch.nn.Module):
+    def __init__(self, predictor):
+        super().__init__()
+        self.predictor = predictor
+
+    def forward(self, x, risk=0.2):
+        p = self.predictor(x)
+        found = [p.decision(), p.entropy(), p.mutual_information(), *p.interval(0.9)]
+        if p.likelihood == "regression":
+            return [*found, p.abstain(risk, tolerance=1.0)]
+        return [*found, p.probs(), p.prediction_set(0.9), p.abstain(risk)]
+
+
+@pytest.mark.parametrize(("likelihood", "outputs"), [("classification", 3), ("regression", 1)])
+def test_a_users_module_compiles_and_exports_with_its_guarantees(likelihood, outputs):
+    torch.compiler.reset()
+    model, x = torch.nn.Linear(4, outputs).eval(), 3 * torch.randn(400, 4)
+    noisy = model(x).detach() + 0.7 * torch.randn(400, outputs)
+    data = [(x, noisy if likelihood == "regression" else noisy.argmax(1))]
+    posterior = uq.LinearizedPosterior.fit(model, data, likelihood=likelihood, prior_precision=1.0)
+    service = Service(uq.Predictor(model, posterior).calibrate(data))
+    assert not torch.equal(service(x, 0.02)[-1], service(x, 0.5)[-1])
+
+    compiled = torch.compile(service, fullgraph=True, backend="eager")
+    for risk in 0.02, 0.5:
+        assert_close(compiled(x, risk), service(x, risk), rtol=1e-3, atol=1e-6)
+    program = torch.export.export(service, (x[:3],), dynamic_shapes=[{0: torch.export.Dim("batch")}])
+    assert_close(program.module()(x), service(x), rtol=1e-3, atol=1e-6)
+
+    model.weight.data += 1
+    with pytest.raises(RuntimeError, match="has no guarantee"):
+        compiled(x, 0.5)
+    with pytest.raises(ValueError, match="has no guarantee"):
+        torch.export.export(service, (x,))

@@ -70,7 +70,7 @@ def test_a_prediction_reads_it_as_it_would_read_the_draws(method, scale, tempera
     calibration = uq.Calibration(scale=scale, temperature=temperature)
     predictor.pipeline = replace(predictor.pipeline, calibration=calibration)
     kept = predictor(x)
-    monkeypatch.setattr(sample_moments, "_KEPT", 0)
+    monkeypatch.setattr(sample_moments, "_MOST_HELD", 0)
     got = predictor(x)
     assert kept.samples is not None
     assert got.samples is None

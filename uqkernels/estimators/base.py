@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
+from uqkernels._core.sizes import surely
 from uqkernels.covariances import Covariance
 from uqkernels.engines.adjoint.engine import Recording
 from uqkernels.engines.moments.scales import Scales
@@ -15,7 +16,7 @@ from uqkernels.forms.base import Form
 from uqkernels.likelihoods import Likelihood
 from uqkernels.ops import rounded
 from uqkernels.ops.kept import Kept
-from uqkernels.prediction.estimate import Estimate
+from uqkernels.prediction.estimate import MAX_JOINT_OUTPUTS, Estimate, examples_and_outputs
 from uqkernels.tracing.call import Call
 
 # These are estimates anyway, so they take shortcuts unless they are told not to.
@@ -45,6 +46,7 @@ class Request:
         sink: from the mean, makes what takes the draws if they are too many to keep.
         bulk: that of a calibration, for "margin".
         recording: the pass from which "auto" chose its method, which that method need not repeat.
+        needs_joint: whether the covariance between an example's decisions may be read.
     """
 
     call: Call
@@ -55,11 +57,18 @@ class Request:
     sink: Callable[..., Sink] | None = None
     bulk: Tensor | None = None
     recording: Recording | None = None
+    needs_joint: bool = True
 
     @property
     def applied(self) -> Likelihood | None:
         """After a pass: the likelihood, if it applies to the output that the call has."""
         return None if self.call.reading.objection else self.likelihood
+
+    def is_joint(self, output: Tensor) -> bool:
+        """Whether each example gets one covariance of all its outputs."""
+        is_small = examples_and_outputs(output)[1] <= MAX_JOINT_OUTPUTS
+        # Where nobody reads it, a graph is not tied to one side of the limit.
+        return bool(is_small) if self.needs_joint else surely(is_small)
 
 
 class Family(NamedTuple):

@@ -11,11 +11,13 @@ from uqkernels._core.precision import widened, without_autocast
 from uqkernels._core.sizes import surely
 from uqkernels.covariances import Blocks, Independent
 from uqkernels.estimators.base import Request, Sink
-from uqkernels.prediction.estimate import MAX_JOINT_OUTPUTS, Estimate, deviations, examples_and_outputs
+from uqkernels.prediction.estimate import Estimate, deviations, examples_and_outputs
 
-# So many elements of draws are kept for the asking, and of the tangents of a vocabulary so many.
-_KEPT, _VOCABULARY, _KEPT_OF_WORDS = 1 << 26, 4096, 1 << 22
-# Up to this many classes, a block for each decision is no larger than its draws.
+# The most elements of draws that a prediction holds. Beyond that, a softmax gets only their summary.
+_MOST_HELD = 1 << 26
+# From this many classes on, the tangents have the lower limit: their summary costs no second pass.
+_VOCABULARY, _MOST_HELD_OF_VOCABULARY = 4096, 1 << 22
+# Up to this many classes, a covariance for each decision is no larger than its draws.
 _LARGEST_BLOCK = 32
 
 
@@ -24,28 +26,17 @@ def gaussian_moments(pieces: Iterable[tuple[Tensor, Tensor]], count: int, reques
     first = 0
     for mean, piece in pieces:
         if first == 0:
-            likelihood = request.applied
-            size = 1 if likelihood is None or mean.dim() < 2 else likelihood.decisions(mean[:0]).shape[-1]
-            is_joint = surely(examples_and_outputs(mean)[1] <= MAX_JOINT_OUTPUTS)
-            # The choice must not depend on the length of a sequence, or padding would change the result.
-            is_gaussian = size <= _LARGEST_BLOCK or (is_joint and mean.dim() == 2)
-            sums = _Sums(
-                mean,
-                likelihood.decisions if likelihood and is_gaussian and size > 1 and not is_joint else None,
-            )
-            most = _KEPT if size < _VOCABULARY else min(_KEPT, _KEPT_OF_WORDS)
-            sink = None if is_gaussian else _sink(mean, count, request, most)
-            is_wanted = likelihood is not None and not is_joint and not surely(count * mean.numel() > most)
-            samples = _room(mean, count) if is_wanted or not (is_gaussian or sink) else None
+            sums, sink, samples = _collectors(mean, count, request)
         sums.add(piece)
         if sink:
             sink.add(piece)
         if samples is not None:
             samples[first : first + len(piece)].copy_(piece).add_(mean)
         first += len(piece)
-        del piece  # Or it would stand beside the next one.
+        del piece  # Frees it before the next one is made.
     estimate = sums.estimate(mean, count)._replace(samples=samples)
-    if size == 1 and samples is not None:
+    if samples is not None and _decision_size(mean, request) == 1:
+        # With `factors`, the statistics use the exact Gaussian and not the few draws.
         return estimate._replace(factors=Independent(estimate.var.reshape(-1, 1)))
     return estimate._replace(factors=sink) if sink else estimate
 
@@ -59,8 +50,10 @@ def sample_moments(
     """
     for n, y in enumerate(outputs()):
         if n == 0:
-            mean, sums, first, sink = widened(y).clone(), _Sums(y, None), y, _sink(y, count, request, _KEPT)
-            samples = _room(y, count) if request.applied and not sink else None
+            first, mean = y, widened(y).clone()
+            sums = _SecondMoments(y, request.is_joint(y))
+            sink = _sink(y, count, request, _MOST_HELD)
+            samples = _empty_samples(y, count) if request.applied and not sink else None
         else:
             # Welford's update, in which nothing large cancels.
             deviation = deviations(y, mean)
@@ -70,10 +63,37 @@ def sample_moments(
             samples[n] = y
         elif sink and not sink.needs_mean:
             sink.add(deviations(widened(y), first)[None])
-    if sink and sink.needs_mean and (sink := _sink(mean, count, request, _KEPT)):
+    if sink and sink.needs_mean:  # The mean is only known now, so the model runs again.
+        sink = _sink(mean, count, request, _MOST_HELD)
+        assert sink is not None
         for y in outputs():
             sink.add(deviations(widened(y), mean)[None])
     return sums.estimate(mean.to(y.dtype), count - correction)._replace(samples=samples, factors=sink)
+
+
+def _collectors(
+    mean: Tensor, count: int, request: Request
+) -> tuple["_SecondMoments", Sink | None, Tensor | None]:
+    """What takes the Gaussian deviations: their moments, and if needed a summary or the draws themselves."""
+    likelihood, size, is_joint = request.applied, _decision_size(mean, request), request.is_joint(mean)
+    # This choice must not depend on the length of a sequence, or padding would change the result.
+    has_covariance = size <= _LARGEST_BLOCK or (is_joint and mean.dim() == 2)
+    if likelihood and has_covariance and size > 1 and not is_joint:
+        sums = _SecondMoments(mean, False, likelihood.decisions)
+    else:
+        sums = _SecondMoments(mean, is_joint)
+
+    most = _MOST_HELD if size < _VOCABULARY else min(_MOST_HELD, _MOST_HELD_OF_VOCABULARY)
+    sink = None if has_covariance else _sink(mean, count, request, most)
+    are_draws_needed = not has_covariance and not sink
+    are_draws_offered = likelihood is not None and not is_joint and not surely(count * mean.numel() > most)
+    return sums, sink, _empty_samples(mean, count) if are_draws_needed or are_draws_offered else None
+
+
+def _decision_size(mean: Tensor, request: Request) -> int:
+    """The number of outputs that make one decision."""
+    likelihood = request.applied
+    return 1 if likelihood is None or mean.dim() < 2 else likelihood.decisions(mean).shape[-1]
 
 
 def _sink(mean: Tensor, count: int, request: Request, most: int) -> Sink | None:
@@ -81,24 +101,29 @@ def _sink(mean: Tensor, count: int, request: Request, most: int) -> Sink | None:
     return request.sink(mean) if request.sink and is_needed else None
 
 
-def _room(mean: Tensor, count: int) -> Tensor:
+def _empty_samples(mean: Tensor, count: int) -> Tensor:
     require(count * mean.numel() * 4, mean.device, f"{count} draws of an output {list(mean.shape)}")
     return widened(mean).new_empty(count, *mean.shape)
 
 
-class _Sums:
-    """Squares of deviations, and their products within each small example, or within each of `decisions`."""
+class _SecondMoments:
+    """Sums of squared deviations, and of their products within each example or each decision.
 
-    def __init__(self, like: Tensor, decisions: Callable[[Tensor], Tensor] | None) -> None:
-        self._squares, self._decisions = torch.zeros_like(widened(like)), decisions
-        self._shape = examples_and_outputs(like)
-        if decisions:
-            self._shape = (like.numel() // (size := decisions(like).shape[-1]), size)
+    Args:
+        is_joint: take the products within each example.
+        decisions: `Likelihood.decisions`, to take them within each decision.
+    """
+
+    def __init__(
+        self, like: Tensor, is_joint: bool, decisions: Callable[[Tensor], Tensor] | None = None
+    ) -> None:
+        self._squares = torch.zeros_like(widened(like))
+        self._decisions = decisions
         self._products = None
-        size = self._shape[1]
-        if surely(size <= MAX_JOINT_OUTPUTS):
+        rows, size = decisions(like).flatten(0, -2).shape if decisions else examples_and_outputs(like)
+        if is_joint or decisions:
             require(like.numel() * size * 8, like.device, f"the covariances of an output {list(like.shape)}")
-            self._products = self._squares.new_zeros(*self._shape, size)
+            self._products = self._squares.new_zeros(rows, size, size)
 
     def add(self, deviations: Tensor) -> None:
         """`deviations` is [S, *shape]."""
@@ -110,16 +135,12 @@ class _Sums:
                 self._squares += deviations.square().sum(0)
             if self._products is not None:
                 rows = self._decisions(deviations) if self._decisions else deviations
-                rows = rows.reshape(len(deviations), *self._shape).transpose(0, 1)
+                rows = rows.reshape(len(deviations), *self._products.shape[:2]).transpose(0, 1)
                 self._products.baddbmm_(rows.mT, rows)
 
     def estimate(self, mean: Tensor, divisor: int) -> Estimate:
-        var, cov = (
-            self._squares.div_(divisor),
-            None if self._products is None else self._products.div_(divisor),
-        )
-        return (
-            Estimate(mean, var, factors=Blocks(cov))
-            if cov is not None and self._decisions
-            else Estimate(mean, var, cov)
-        )
+        var = self._squares.div_(divisor)
+        if self._products is None:
+            return Estimate(mean, var)
+        cov = self._products.div_(divisor)
+        return Estimate(mean, var, factors=Blocks(cov)) if self._decisions else Estimate(mean, var, cov)
