@@ -398,6 +398,32 @@ def test_finding_out_takes_no_pass_and_is_done_once(monkeypatch):
     assert (len(passes), len(tapes)) == (3, 1)
 
 
+@pytest.mark.parametrize("name", ENDINGS)
+def test_later_calls_record_only_the_ending(name, monkeypatch):
+    likelihood, end, logits = ENDINGS[name]
+    shared, x = body(5), torch.randn(5, 3)
+    posterior = uq.DiagonalPosterior.relative(Ended(shared, end), 0.1)
+    ended, bare = (
+        uq.Predictor(Ended(shared, f), posterior, "adjoint", likelihood=likelihood) for f in (end, logits)
+    )
+    want = bare(x)
+    ended(x)
+    monkeypatch.setattr("uqkernels.structure.readout.Recorder", None)
+    assert_same(ended(x), want)
+
+
+@pytest.mark.parametrize("other", [F.logsigmoid, same, F.hardsigmoid])
+def test_an_ending_that_changes_is_followed(other):
+    ends, x = [torch.sigmoid], torch.randn(5, 3)
+    model = Ended(body(30), lambda x: ends[0](x))
+    posterior = uq.DiagonalPosterior.relative(model, 0.1)
+    used, fresh = (uq.Predictor(model, posterior, "adjoint", likelihood="multilabel") for _ in range(2))
+    used(x), used(x)
+    ends[0] = other
+    for _ in range(2):
+        assert_same(used(x), fresh(x))
+
+
 @pytest.mark.parametrize("name", ["Softmax", "stable", "in place"])
 def test_an_exported_program_describes_the_logits(name):
     likelihood, end, _ = ENDINGS[name]

@@ -44,6 +44,15 @@ def features_overwritten(m, h):
     return output
 
 
+def written_with_out(m, h):
+    output = m.head(h)
+    return (
+        output * 3
+        if output.requires_grad or type(output) is not torch.Tensor
+        else torch.mul(output, 3, out=output)
+    )
+
+
 OTHER = ("other.weight", "other.bias")
 # How the model ends, the parameters of its last layer, and whether that is the fast path.
 ENDINGS = {
@@ -57,6 +66,7 @@ ENDINGS = {
     ),
     "sequence first": (lambda m, h: m.head(torch.stack([h, h.cos()])).transpose(0, 1), HEAD, True),
     "dropout": (lambda m, h: F.dropout(m.head(h), training=False).contiguous(), HEAD, True),
+    "dropout in place": (lambda m, h: F.dropout(m.head(h), training=False, inplace=True), HEAD, True),
     "classes flipped": (lambda m, h: m.head(h).flip(1), HEAD, False),
     "one column": (lambda m, h: m.head(h)[:, 1], HEAD, False),
     "scaled": (lambda m, h: m.head(h) * 3, HEAD, False),
@@ -71,6 +81,8 @@ ENDINGS = {
     "bias after a move": (lambda m, h: (h @ m.head.weight.T).flip(1) + m.head.bias, HEAD, False),
     "two heads": (lambda m, h: torch.cat([m.head(h), m.other(h)], 1), (*HEAD, *OTHER), False),
     "written through a view": (through_a_view, HEAD, False),
+    "written with out=": (written_with_out, HEAD, False),
+    "one of two chunks": (lambda m, h: m.head(torch.stack([h, h.cos()], 1)).unbind(1)[1], HEAD, True),
     "used twice": (lambda m, h: m.head(m.head(h).repeat(1, 2)), HEAD, False),
 }
 

@@ -4,9 +4,10 @@ An output is probabilities if it lies from 0 to 1 whatever the model's last laye
 happen to lie there do not. So the steps after those layers are judged by what they make of random numbers.
 """
 
+import contextlib
 import itertools
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -53,7 +54,7 @@ class Ending(NamedTuple):
     """How to get logits from a chain that ends in probabilities.
 
     Attributes:
-        start: the link that holds the logits over `scale`. With None, they are computed from the output.
+        start: the link that, times `scale`, gives the logits. With None, they are computed from the output.
         dim: the dimension that sums to 1, or None for independent labels.
         is_log: whether the output is the logarithm of the probabilities.
         objection: why the output cannot be read at all.
@@ -67,7 +68,8 @@ class Ending(NamedTuple):
 
     def logits(self, chain: Chain, output: Tensor) -> Tensor:
         """In the layout of `output`, which is the chain's last tensor."""
-        if error := chain[-1 if self.start is None else self.start].step.error:
+        error = chain[-1 if self.start is None else self.start].step.error
+        if error:
             raise error
         if self.objection:
             return output
@@ -82,9 +84,17 @@ class Ending(NamedTuple):
             logits = link.step.applied(logits) if link.step.is_move else logits
         return logits if self.scale == 1 else self.scale * logits
 
+    def first_functions(self, chain: Chain) -> frozenset[Callable]:
+        """Those that were applied to the logits themselves."""
+        if self.start is None:
+            return frozenset()
+        logits = chain[self.start].step
+        return frozenset(x.func for x in probes.ancestors(chain[-1].step) if x.func and logits in x.parents)
+
     def _inverted(self, output: Tensor) -> Tensor:
         """The logarithm of a distribution, or the log-odds of labels. Both stay finite at 0 and at 1."""
-        own, output = torch.finfo(output.dtype), widened(output)
+        own = torch.finfo(output.dtype)
+        output = widened(output)
         wide = torch.finfo(output.dtype)
         # The slope of the logarithm, 1 / p, must fit the model's dtype, and its square the wide one.
         least = max(own.tiny, wide.tiny**0.5)
@@ -107,29 +117,39 @@ def spelling(chain: Chain) -> Hashable:
 
 
 def find_ending(chain: Chain, output: Tensor, is_softmax: bool) -> Ending | None:
-    """The earliest logits of a softmax or else of a sigmoid. None if the output is no probabilities."""
-    last, values = chain[-1].step, _values(output, chain[-1].step)
+    """How to read an output as a softmax, or else as sigmoids. None if it is no probabilities."""
+    last = chain[-1].step
+    values = _values(output, last)
     # Most outputs show at once that they are neither probabilities nor their logarithms.
     if values is not None and not (_lies_in(values, -0.01, 1.01) or _lies_in(values, -math.inf, 0.01)):
         return None
     if not all(last.shape):
         return None
-    with torch.random.fork_rng([]), torch.autocast("cpu", enabled=False), torch.no_grad():
-        torch.default_generator.manual_seed(0)
-        for start, link in enumerate(chain[:-1]):
-            if link.is_intact and (ending := _from_logits(chain, start, is_softmax)):
-                return ending
-        if last.func is None and last.value is None:  # Native code made it.
-            return _by_values(values, is_softmax)
-        try:
+    if ending := find_logits(chain, is_softmax):
+        return ending
+    if last.func is None and last.value is None:  # Native code made it.
+        return _by_values(values, is_softmax)
+    try:
+        with _probing():
             _follow_mixtures(last)
             ending = _by_construction(last, is_softmax)
             needs_values = (ending is None or ending.objection) and _depends_on_unknowns(last)
-        except _CANNOT_RUN:
-            return _by_values(values, is_softmax)
+    except _CANNOT_RUN:
+        return _by_values(values, is_softmax)
     if needs_values:
         raise ValueError(_NEEDS_VALUES)
     return ending
+
+
+def find_logits(chain: Chain, is_softmax: bool) -> Ending | None:
+    """The ending that starts at the earliest link of which the output is a softmax, or else a sigmoid."""
+    if not all(chain[-1].step.shape):
+        return None
+    with _probing():
+        for start, link in enumerate(chain[:-1]):
+            if link.is_intact and (ending := _from_logits(chain, start, is_softmax)):
+                return ending
+    return None
 
 
 def was_found_by_format_2(ending: Ending, last: Step) -> bool:
@@ -142,6 +162,14 @@ def was_found_by_format_2(ending: Ending, last: Step) -> bool:
     return not (ending.is_log or has_mixing_matrix) and (ending.dim is not None or is_squashed)
 
 
+@contextlib.contextmanager
+def _probing() -> Iterator[None]:
+    """The same random numbers each time, with no effect on the user's generator."""
+    with torch.random.fork_rng([]), torch.autocast("cpu", enabled=False), torch.no_grad():
+        torch.default_generator.manual_seed(0)
+        yield
+
+
 def _values(output: Tensor, step: Step) -> Tensor | None:
     """The output's values, unless they are unknown."""
     values = value_of(output)
@@ -152,13 +180,15 @@ def _values(output: Tensor, step: Step) -> Tensor | None:
 def _from_logits(chain: Chain, start: int, is_softmax: bool) -> Ending | None:
     """The ending, if the output is a softmax or a sigmoid of the link `start`."""
     first, last = chain[start].step, chain[-1].step
-    links, steps = [x.step for x in chain[start:]], probes.ancestors(last)
+    links = [x.step for x in chain[start:]]
+    steps = probes.ancestors(last)
     if any(not b.is_move and a.shape != b.shape for a, b in itertools.pairwise(links)):
         return None
     dims = probes.class_dims(last.shape) if is_softmax else [None]
     # A scale of 2 is that of (tanh(z) + 1) / 2.
     readings = itertools.product((1, -1, 2, -2), dims, (False, True))
     endings = [Ending(start, *reading) for reading in readings]
+    # Each try rules some of them out. A tiny output takes several, so that none is left by chance.
     for _ in range(math.ceil(16 / math.prod(last.shape))):
         logits = 3 * torch.randn(first.shape, dtype=torch.float32)
         try:
@@ -176,7 +206,9 @@ def _from_logits(chain: Chain, start: int, is_softmax: bool) -> Ending | None:
 
 
 def _agrees(output: Tensor, logits: Tensor, ending: Ending) -> bool:
-    probs, logits = output.exp() if ending.is_log else output, ending.scale * logits
+    """Whether `output` is what this `ending` makes of `logits`, apart from a clamp near 0 and 1."""
+    probs = output.exp() if ending.is_log else output
+    logits = ending.scale * logits
     expected = logits.sigmoid() if ending.dim is None else logits.softmax(ending.dim)
     low, high = min(float(probs.min()), _CLAMP), max(float(probs.max()), 1 - _CLAMP)
     return torch.allclose(probs, expected.clamp(low, high), _TOLERANCE, _TOLERANCE)
@@ -209,7 +241,7 @@ def _by_values(values: Tensor | None, is_softmax: bool) -> Ending | None:
 def _follow_mixtures(last: Step) -> None:
     """Gives parents to each product before `last` that only sums or averages probabilities.
 
-    The tape takes every product with a fixed matrix for a layer, also `softmax(z) @ groups`.
+    The record takes every product with a fixed matrix for a layer, also `softmax(z) @ groups`.
     """
     for step in probes.ancestors(last):
         if step.parents or step.func not in PRODUCTS:
@@ -230,7 +262,7 @@ def _follow_mixtures(last: Step) -> None:
 
 
 def _is_learned(weight: Tensor) -> bool:
-    """Whether its least element is a negative fraction. No sum, average or difference has one."""
+    """Whether its least element is a negative fraction, as in no matrix that sums, averages or subtracts."""
     values = known_values(weight)
     if values is None or values.layout is not torch.strided:
         return False
@@ -239,10 +271,14 @@ def _is_learned(weight: Tensor) -> bool:
 
 
 def _is_mixture(product: Step) -> bool:
-    """For a product of values from 0 to 1. A layer after sigmoid units is none, even with small weights."""
+    """Whether a product of values from 0 to 1 sums or averages them.
+
+    A layer after sigmoid units does not, even if its weights are so small that it stays from 0 to 1.
+    """
     takes_distribution = any(probes.summing_dim(x) is not None for x in product.parents)
     if unknown := _unknown_constants(product):
-        return takes_distribution or len(unknown) == 1  # It may be one. A second tensor is a layer's bias.
+        # Where it may be one, the caller raises. Two computed tensors are a layer's weight and bias.
+        return takes_distribution or len(unknown) == 1
     bounds = _bounds(probes.extremes(product))
     return bounds is not None and (takes_distribution or bounds[1] > 1 - _TOLERANCE)
 
@@ -259,7 +295,7 @@ def _unknown_constants(step: Step) -> list[Tensor]:
 
 
 def _bounds(outcomes: Iterable[Tensor]) -> tuple[float, float] | None:
-    """The least and the greatest element, if all lie from 0 to 1. A NaN shows nothing."""
+    """The least and the greatest element, if all lie from 0 to 1. NaN is passed over."""
     low, high = 1.0, 0.0
     for outcome in outcomes:
         least, greatest = map(float, outcome.nan_to_num(0.5).aminmax())

@@ -1,5 +1,6 @@
 """Where the last layer's features lie in the output, after all that was done to them."""
 
+import itertools
 import math
 
 from uqkernels.structure.paths import numbers_along
@@ -11,14 +12,10 @@ from uqkernels.tracing.rules.tables import CASTS
 def feature_dims(last: Step) -> tuple[int, ...]:
     """The dimensions, counted from the end, that they may lie in. There are none if no layer says."""
     path = [last]
-    while path[-1].parents and path[-1].func not in PRODUCTS:
-        # Where branches join, the largest gives the layout, and an input says nothing.
-        parents = (
-            path[-1].parents[:1] if path[-1].is_move or path[-1].func is overwritten else path[-1].parents
-        )
-        path.append(max(parents, key=lambda x: (bool(x.func), math.prod(x.shape), x.order)))
-    dims = _of_layer(path[-1])
-    for before, step in zip(path[:0:-1], path[-2::-1], strict=True):
+    while path[0].parents and path[0].func not in PRODUCTS:
+        path.insert(0, _main_parent(path[0]))
+    dims = _of_layer(path[0])
+    for before, step in itertools.pairwise(path):
         dims = _followed(dims, before, step) if dims else ()
     return tuple(dim for dim in dims if -dim < len(last.shape))
 
@@ -30,15 +27,22 @@ def squeezes_channels(last: Step) -> bool:
     return bool(last.parents) and feature_dims(last.parents[0]) not in ((), (-1,))
 
 
+def _main_parent(step: Step) -> Step:
+    """Where branches join, the largest gives the layout, and an input says nothing."""
+    if step.func is overwritten:
+        return step.parents[0]
+    return max(step.parents, key=lambda x: (bool(x.func), math.prod(x.shape), x.order))
+
+
 def _of_layer(step: Step) -> tuple[int, ...]:
     if step.func is None:
         return ()
     if step.func in CONVOLUTIONS:
         return (channel_dim(step.func),)
-    is_taped = [isinstance(x, Step) for x in step.arguments[0][:2]]
+    is_recorded = [isinstance(x, Step) for x in step.arguments[0][:2]]
     if step.name == "einsum":
         return _of_einsum(step)
-    is_weight_first = step.name in ("matmul", "__matmul__", "mm", "bmm") and is_taped == [False, True]
+    is_weight_first = step.name in ("matmul", "__matmul__", "mm", "bmm") and is_recorded == [False, True]
     return (-2,) if is_weight_first else (-1,)
 
 
@@ -55,12 +59,16 @@ def _of_einsum(step: Step) -> tuple[int, ...]:
 
 
 def _followed(dims: tuple[int, ...], before: Step, step: Step) -> tuple[int, ...]:
+    """Where `step` takes the dimensions `dims` of its parent `before`."""
     args, kwargs = step.arguments
-    rank, dims = len(before.shape), tuple(dim for dim in dims if -dim <= len(before.shape))
+    rank = len(before.shape)
+    dims = tuple(dim for dim in dims if -dim <= rank)
+    # A pixel shuffle spreads the channels over the pixels, but the classes stay where the channels were.
     if step.is_move and step.func not in CASTS and "pixel" not in step.name:
         return tuple(sorted({moved for dim in dims for moved in _moved(dim, before, step)}))
     if step.name != "stack" and len(step.shape) >= rank:
         return dims
+    # What remains is a stack or a reduction, along the dimensions that its arguments name.
     named = kwargs.get("dim", kwargs.get("axis", args[1] if len(args) > 1 else 0))
     named = list(named) if isinstance(named, (tuple, list)) else [named]
     if not all(isinstance(x, int) for x in named) or len(named) != abs(len(step.shape) - rank):
@@ -72,9 +80,10 @@ def _followed(dims: tuple[int, ...], before: Step, step: Step) -> tuple[int, ...
 
 
 def _moved(dim: int, before: Step, step: Step) -> list[int]:
-    """Moves each element's place along `dim`, and sees in which dimensions that varies."""
-    size, everywhere = before.shape[dim], range(-len(step.shape), 0)
-    if size == 1:
+    """Moves each element's index along `dim`, and sees in which dimensions that varies."""
+    size = before.shape[dim]
+    everywhere = range(-len(step.shape), 0)
+    if size == 1:  # Nothing varies, so it is taken to be a dimension of size 1, unless one was dropped.
         if len(step.shape) < len(before.shape):
             return []
         singles = [x for x in everywhere[1:] if step.shape[x] == 1]

@@ -41,7 +41,8 @@ def extremes(last: Step) -> Iterator[Tensor]:
 
 def summing_dim(last: Step) -> int | None:
     """The dimension along which `last` always sums to 1, except in rows that are masked to 0."""
-    steps, dims = ancestors(last), class_dims(last.shape)
+    steps = ancestors(last)
+    dims = class_dims(last.shape)
     for scale in 1, 2, 3:
         outcome = _outcome(steps, scale, "equal")
         dims = [dim for dim in dims if sums_to_one(outcome, dim)]
@@ -60,7 +61,7 @@ def class_dims(shape: tuple[int, ...]) -> list[int]:
 
 
 def _outcome(steps: list[Step], scale: float, pattern: str) -> Tensor:
-    """Inputs, such as masks, keep their values, unless there is no layer to vary."""
+    """The last step's result on probes. Inputs, such as masks, keep their values if a layer can vary."""
     starts = [x for x in steps if not x.parents]
     has_layer = any(x.value is None for x in starts)
     probes = {

@@ -12,11 +12,13 @@ from torch import Tensor
 
 from uqkernels._core.arguments import tensors_of
 from uqkernels._core.torch_internals import without_modes
-from uqkernels.likelihoods import LIKELIHOODS
+from uqkernels.likelihoods import LIKELIHOODS, Likelihood
 from uqkernels.structure import signatures
-from uqkernels.structure.endings import Ending, find_ending, spelling, was_found_by_format_2
+from uqkernels.structure.endings import Ending, find_ending, find_logits, spelling, was_found_by_format_2
 from uqkernels.structure.layouts import feature_dims, squeezes_channels
-from uqkernels.structure.record import Chain, Recorder
+from uqkernels.structure.record import Chain, EndingRecorder, Recorder
+from uqkernels.structure.steps import Step
+from uqkernels.tracing.errors import UnsupportedOpError
 from uqkernels.tracing.traced import Traced
 
 Output = Callable[[Any], Tensor] | None
@@ -84,13 +86,40 @@ class Facts(NamedTuple):
 
 
 class _Finding(NamedTuple):
-    """What the first pass showed: where the classes may lie, and whether later passes need a tape."""
+    """What the first pass showed.
+
+    Attributes:
+        dims: those in which the classes may lie, counted from the end.
+        is_certain: whether that is one dimension, which the targets may not overrule.
+        has_ending: whether the output is probabilities, so that later passes must be recorded too.
+        objection: as for `Reading`.
+        squeezes: whether the model squeezes an output that has its channels first.
+        first_functions: those that the ending applies to its logits. Empty if it has none.
+    """
 
     dims: tuple[int, ...] = ()
     is_certain: bool = False
     has_ending: bool = False
     objection: str | None = None
     squeezes: bool = False
+    first_functions: frozenset[Callable] = frozenset()
+
+
+class _RecordedPass(NamedTuple):
+    """The model's `result`, the `output` and its `chain`, and an engine's `refusal` that was put off."""
+
+    result: Any
+    output: Tensor
+    chain: Chain
+    squeezes: bool
+    refusal: UnsupportedOpError | None
+
+    def logits(self, ending: Ending | None) -> Tensor:
+        if ending:
+            return ending.logits(self.chain, self.output)
+        if self.refusal:
+            raise self.refusal
+        return self.output
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,8 +127,8 @@ class Readout:
     """Takes the tensor to describe from a model's result, and learns on the first pass what that means.
 
     Attributes:
-        class_dim: that which the user named.
-        fit: those of the posterior's fit, whose output must be this one. None for a fit's own readout.
+        class_dim: the dimension that the user named.
+        fit: the facts of the posterior's fit, whose output must be this one. None for a fit's own readout.
         is_literal: takes the output for logits with the classes last, as an old calibration did.
         learned: the "class_dim" that targets have shown. For a fit, all of its `facts`.
         is_known: whether the output is known to be logits with the classes last, without a search.
@@ -115,7 +144,7 @@ class Readout:
     is_known: bool = False
     knows_mixtures: bool = True
     _findings: dict[Hashable, _Finding] = field(default_factory=dict, init=False)
-    _endings: dict[Hashable, Ending | None] = field(default_factory=dict, init=False)
+    _endings: dict[Hashable, Ending] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         if self.class_dim is None:
@@ -149,6 +178,7 @@ class Readout:
         return {name: torch.tensor(x, device="cpu") for name, x in state.items()}
 
     def restored(self, state: Mapping[str, Tensor]) -> "Readout":
+        """This readout, as it was when a calibration stored its `state`."""
         dim = int(state.get("class_dim", 0))
         return replace(
             self,
@@ -158,86 +188,132 @@ class Readout:
         )
 
     def facts(self) -> Facts:
-        """Of a fit's readout, once it has read a batch."""
+        """What a fit's readout knows once it has read a batch."""
         return Facts(self.output is not None, **self.learned, knows_mixtures=True)
 
     def read(
         self, run: Callable[[], Any], inputs: tuple, key: Hashable, targets: Tensor | None
     ) -> tuple[Tensor, Reading]:
         """The output of one pass, `run`. Passes with the same `key` take the same way through the model."""
-        result, found = None, self._findings.get(key) if self.likelihood else _Finding()
-        found = _Finding((-1,), True) if self.is_known else found
-        if found is not None and not found.has_ending:
-            output = self._with_examples(_selected(self.output, run()), inputs, targets, found.squeezes)
+        if self.is_known:
+            found: _Finding | None = _Finding((-1,), is_certain=True)
         else:
-            with Recorder(tensors_of(inputs), LIKELIHOODS[str(self.likelihood)].has_logits) as tape:
-                output = _selected(self.output, result := run())
-                with without_modes():
-                    squeezes = squeezes_channels(tape.step_of(output))
-                output = self._with_examples(output, inputs, targets, squeezes)
-            chain = tape.finish(output)
-            # If a plain tensor took uncertain values in place, only the trace knows what it holds.
-            current = output if isinstance(output, Traced) else output.detach()
-            with without_modes():
-                ending = self._ending(chain, current, key)
-                if found is None:
-                    found = self._find(chain, ending, result)._replace(squeezes=squeezes)
-                    if all(chain[-1].step.shape):  # An empty output shows nothing.
-                        self._findings[key] = found
-            if ending and found.has_ending:
-                output = ending.logits(chain, output)
-            elif tape.refusal:
-                raise tape.refusal
+            found = self._findings.get(key) if self.likelihood else _Finding()
+        if found is None:
+            output, found = self._first_pass(run, inputs, key, targets)
+        elif found.has_ending:
+            output = self._logits_of_pass(run, inputs, key, targets)
+        else:
+            output = self._with_examples(_selected(self.output, run()), inputs, targets, found.squeezes)
         reading = self._reading(found, output.shape, targets)
-        if self.fit is None and self.output and result is not None and "signature" not in self.learned:
-            self._sign(result, reading.class_dim)
         return output if reading.class_dim == -1 else output.movedim(reading.class_dim, -1), reading
+
+    @property
+    def _family(self) -> Likelihood:
+        return LIKELIHOODS[str(self.likelihood)]
+
+    def _first_pass(
+        self, run: Callable[[], Any], inputs: tuple, key: Hashable, targets: Tensor | None
+    ) -> tuple[Tensor, _Finding]:
+        recorded = self._record(Recorder(tensors_of(inputs), self._family.has_logits), run, inputs, targets)
+        ending = self._ending(recorded.chain, recorded.output, key)
+        last = recorded.chain[-1].step
+        with without_modes(), torch.no_grad():
+            found = self._find(last, ending, recorded.result)._replace(squeezes=recorded.squeezes)
+            if ending:
+                found = found._replace(first_functions=ending.first_functions(recorded.chain))
+        if all(last.shape):  # An empty output shows nothing.
+            self._findings[key] = found
+        output = recorded.logits(ending if found.has_ending else None)
+        if self.fit is None and self.output and "signature" not in self.learned:
+            self._sign(recorded.result, self._reading(found, output.shape, targets).class_dim)
+        return output, found
+
+    def _logits_of_pass(
+        self, run: Callable[[], Any], inputs: tuple, key: Hashable, targets: Tensor | None
+    ) -> Tensor:
+        """For a model that is known to end in probabilities. Each pass must show that again."""
+        found = self._findings[key]
+        if found.first_functions:
+            recorded = self._record(
+                EndingRecorder(found.first_functions), run, inputs, targets, found.squeezes
+            )
+            ending = self._ending(recorded.chain, recorded.output, key, is_whole=False)
+            if ending or not all(recorded.chain[-1].step.shape):
+                return recorded.logits(ending)
+            # The model has ended in another way, so this pass and all later ones are recorded whole.
+            self._findings[key] = found._replace(first_functions=frozenset())
+        recorded = self._record(Recorder(tensors_of(inputs), keeps_chains=True), run, inputs, targets)
+        return recorded.logits(self._ending(recorded.chain, recorded.output, key))
+
+    def _record(
+        self,
+        recorder: Recorder,
+        run: Callable[[], Any],
+        inputs: tuple,
+        targets: Tensor | None,
+        squeezes: bool = False,
+    ) -> _RecordedPass:
+        with recorder:
+            result = run()
+            output = _selected(self.output, result)
+            with without_modes():
+                squeezes = squeezes or squeezes_channels(recorder.step_of(output))
+            output = self._with_examples(output, inputs, targets, squeezes)
+        return _RecordedPass(result, output, recorder.finish(output), squeezes, recorder.refusal)
 
     def _with_examples(self, output: Tensor, inputs: tuple, targets: Tensor | None, squeezes: bool) -> Tensor:
         """Gives a batch of one its first dimension back, if the model has squeezed that away.
 
-        Targets show it. Without them it is given back only where the classes would otherwise be misread.
+        Targets show the size of the batch. Without them, the inputs are asked, but only where the classes
+        would otherwise be misread.
         """
+        is_one_row = output.dim() == 1 and self.likelihood is not None and self._family.is_along_classes
         if targets is not None:
-            is_lost = targets.shape[:1].numel() == 1
-        elif squeezes or (
-            output.dim() == 1 and self.likelihood and LIKELIHOODS[self.likelihood].is_along_classes
-        ):
-            is_lost = next((x.shape[0] == 1 for x in tensors_of(inputs) if x.dim()), False)
+            has_one_example = targets.shape[:1].numel() == 1
+        elif squeezes or is_one_row:
+            has_one_example = next((x.shape[0] == 1 for x in tensors_of(inputs) if x.dim()), False)
         else:
-            is_lost = False
-        return output[None] if is_lost and output.shape[:1] != (1,) else output
+            return output
+        return output[None] if has_one_example and output.shape[:1] != (1,) else output
 
-    def _ending(self, chain: Chain, output: Tensor, key: Hashable) -> Ending | None:
-        family = LIKELIHOODS[str(self.likelihood)]
-        if not family.has_logits:
+    def _ending(self, chain: Chain, output: Tensor, key: Hashable, is_whole: bool = True) -> Ending | None:
+        """A record that is not whole can show only an ending that has logits."""
+        if not self._family.has_logits:
             return None
-        if (spelled := (key, spelling(chain))) in self._endings:
+        spelled, is_softmax = (key, is_whole, spelling(chain)), self._family.couples_outputs
+        if spelled in self._endings:
             return self._endings[spelled]
-        ending = find_ending(chain, output, family.couples_outputs)
+        # If a plain tensor took uncertain values in place, only the trace knows what it holds.
+        output = output if isinstance(output, Traced) else output.detach()
+        with without_modes():
+            ending = find_ending(chain, output, is_softmax) if is_whole else find_logits(chain, is_softmax)
         if ending:
             self._endings[spelled] = ending
         return ending
 
-    def _find(self, chain: Chain, ending: Ending | None, result: Any) -> _Finding:
-        rank, fit = len(chain[-1].step.shape), self.fit or Facts()
-        family = LIKELIHOODS[str(self.likelihood)]
+    def _find(self, last: Step, ending: Ending | None, result: Any) -> _Finding:
+        """What the model's `last` step shows, with what the user, the fit and the calibration say."""
+        rank, fit, family = len(last.shape), self.fit or Facts(), self._family
         if ending and ending.dim is not None:
-            found = _Finding((ending.dim,), True, True)
+            found = _Finding((ending.dim,), is_certain=True, has_ending=True)
         elif self.output is None and _has_spans(result):
-            found = _Finding((-1,), True)
+            found = _Finding((-1,), is_certain=True)
         else:
-            dims = feature_dims(chain[-1].step) if rank > 2 else ()
-            dims = tuple(dim for dim in dims if family.may_lie_in(chain[-1].step.shape[dim]))
-            found = _Finding(dims, False, ending is not None, ending and ending.objection)
+            dims = feature_dims(last) if rank > 2 else ()
+            dims = tuple(dim for dim in dims if family.may_lie_in(last.shape[dim]))
+            found = _Finding(dims, has_ending=ending is not None, objection=ending and ending.objection)
 
-        is_new = ending is not None and not was_found_by_format_2(ending, chain[-1].step)
+        # Files from earlier releases hold for the way in which those read the output.
+        is_new = ending is not None and not was_found_by_format_2(ending, last)
         if self.is_literal or (is_new and not self.knows_mixtures):
             if ending or (family.is_along_classes and found.dims and -1 not in found.dims):
                 warnings.warn(_MISREAD_CALIBRATION, stacklevel=2)
-            return _Finding((-1,), True) if self.is_literal else _Finding()
-        if ending and (fit.is_literal or (is_new and fit.had_output is not None and not fit.knows_mixtures)):
+            return _Finding((-1,), is_certain=True) if self.is_literal else _Finding()
+        is_fit_of_format_2 = fit.had_output is not None and not fit.knows_mixtures
+        if ending and (fit.is_literal or (is_new and is_fit_of_format_2)):
             found = found._replace(objection=_MISREAD_FIT)
+
         if self.class_dim is not None:
             named = self._named(rank) % rank - rank
             if found.is_certain and named != found.dims[0]:
@@ -247,68 +323,75 @@ class Readout:
             found = found._replace(dims=(named,), is_certain=True)
         if rank > 2 and not found.is_certain and fit.is_literal and family.is_along_classes:
             found = found._replace(dims=(-1,), is_certain=True)
-        with torch.no_grad():
-            return self._like_the_fit(found, fit, result, rank)
+        return self._like_the_fit(found, fit, result, rank)
 
     def _like_the_fit(self, found: _Finding, fit: Facts, result: Any, rank: int) -> _Finding:
-        """`found`, with the fit's dimension of classes, or an objection if the output is another."""
-        own = [dim + rank if dim != -1 else dim for dim in found.dims or (-1,)]
+        """`found`, with the fit's dimension of classes, or with an objection if the output is another."""
+        is_unsigned = fit.had_output and fit.signature is None
+        if fit.had_output is None or (is_unsigned and self.output):
+            return found  # There is nothing to compare.
+        own = [dim if dim == -1 else dim + rank for dim in found.dims or (-1,)]
         fitted = -1 if fit.class_dim is None else fit.class_dim
-        # Noise is stored in the layout of the fit's output.
-        dims = own if found.is_certain else [fitted] + own * (not LIKELIHOODS[str(self.likelihood)].has_noise)
-        if fit.had_output is None or (fit.had_output and fit.signature is None and self.output):
-            return found
-        if not fit.had_output and self.output is None:
+        # Noise is stored in the layout of the fit's output, so no other dimension would do.
+        candidates = [fitted] if self._family.has_noise else [fitted, *own]
+        dims = own if found.is_certain else candidates
+
+        if is_unsigned:
+            same = []
+        elif not fit.had_output and self.output is None:
             same = [dim for dim in dims if fit.class_dim in (None, dim) or rank <= 2]
-        elif fit.had_output and fit.signature is None:
-            same = []
         else:
-            same = []
-            for shapes in [fit.shapes] if fit.shapes else signatures.probe_shapes(result):
-                with contextlib.suppress(Exception):  # A function that fails on the fit's probe is another.
-                    wanted = fit.signature or signatures.signature(self._probe(None, result, shapes), fitted)
-                    probe = self._probe(self.output, result, shapes)
-                    same = [dim for dim in dims if signatures.agree(signatures.signature(probe, dim), wanted)]
-                    break
+            same = self._dims_with_the_signature(fit, fitted, result, dims)
         if not same:
-            named = found.dims if self.class_dim is not None else (-1,)
-            return _Finding(named, True, False, _OTHER_OUTPUT)
+            dims_in_use = (-1,) if self.class_dim is None else found.dims
+            return _Finding(dims_in_use, is_certain=True, objection=_OTHER_OUTPUT)
         if fit.class_dim is None or rank <= 2 or not -rank < same[0] < rank:
             return found
         return found._replace(dims=(same[0] % rank - rank,), is_certain=True)
 
+    def _dims_with_the_signature(self, fit: Facts, fitted: int, result: Any, dims: list[int]) -> list[int]:
+        """Those of `dims` that, as the classes, make this `output` the fit's, whose classes were `fitted`."""
+        for shapes in [fit.shapes] if fit.shapes else signatures.probe_shapes(result):
+            with contextlib.suppress(Exception):  # A function that fails on the fit's probe is another.
+                wanted = fit.signature or signatures.signature(self._probe(None, result, shapes), fitted)
+                probe = self._probe(self.output, result, shapes)
+                return [dim for dim in dims if signatures.agree(signatures.signature(probe, dim), wanted)]
+        return []
+
     def _sign(self, result: Any, dim: int) -> None:
+        """Learns the signature of a fit's `output`, unless that fails on every probe."""
         self.learned["signature"] = None
         with without_modes(), torch.no_grad():
             for shapes in signatures.probe_shapes(result):
-                with contextlib.suppress(Exception):  # Then only `had_output` is known.
-                    found = signatures.signature(self._probe(self.output, result, shapes), dim)
-                    self.learned.update(shapes=shapes, signature=found)
-                    break
+                with contextlib.suppress(Exception):
+                    signature = signatures.signature(self._probe(self.output, result, shapes), dim)
+                    self.learned.update(shapes=shapes, signature=signature)
+                    return
 
     def _probe(self, output: Output, result: Any, shapes: signatures.Shapes) -> Tensor:
         """What `output` makes of a fixed random result, without any ending of its own."""
         result, probes = signatures.probed(result, shapes)
-        with Recorder(probes, True) as tape:
+        with Recorder(probes, keeps_chains=True) as recorder:
             selected = _selected(output, result)
-        chain = tape.finish(selected)
+        chain = recorder.finish(selected)
         ending = self._ending(chain, selected, None)
         return ending.logits(chain, selected) if ending else selected
 
     def _reading(self, found: _Finding, shape: torch.Size, targets: Tensor | None) -> Reading:
-        rank = len(shape)
+        """Where `found` leaves a choice, these targets or earlier ones make it."""
+        rank, objection = len(shape), found.objection
         if self.likelihood is None and self.class_dim is not None:
-            found = _Finding((self._named(rank),), True)
+            found = _Finding((self._named(rank),), is_certain=True)
         if rank <= 2:
-            return Reading(shape, -1, found.objection)
-        dims, objection = [dim % rank for dim in found.dims] or [rank - 1], found.objection
+            return Reading(shape, -1, objection)
+        dims = [dim % rank for dim in found.dims] or [rank - 1]
         if self.likelihood is not None and not found.is_certain:
-            family = LIKELIHOODS[self.likelihood]
-            if -rank < (known := self.learned.get("class_dim") or rank) < rank:
-                dims = [known % rank]
-            elif targets is not None and (fitting := family.class_dims(shape, targets)):
+            learned = self.learned.get("class_dim")
+            if learned and -rank < learned < rank:
+                dims = [learned % rank]
+            elif targets is not None and (fitting := self._family.class_dims(shape, targets)):
                 dims = [dim for dim in dims if dim in fitting] or fitting
-            if len(dims) > 1 and family.is_along_classes:
+            if len(dims) > 1 and self._family.is_along_classes:
                 objection = objection or _AMBIGUOUS.format(list(shape))
         dim = dims[0] if len(dims) == 1 and dims[0] < rank - 1 else -1
         if targets is not None and objection is None:
@@ -316,6 +399,7 @@ class Readout:
         return Reading(shape, dim, objection)
 
     def _named(self, rank: int) -> int:
+        """The user's `class_dim`, if the output has that dimension."""
         assert self.class_dim is not None
         if not -rank < self.class_dim < rank and (self.class_dim, rank) != (-1, 1):
             raise ValueError(f"class_dim is {self.class_dim}, but the output has {rank} dimensions")

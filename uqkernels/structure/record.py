@@ -227,6 +227,22 @@ class Recorder(TorchFunctionMode):
         return Step(() if x.is_nested else tuple(map(concrete, x.shape)), self._order, *fields)
 
 
+class EndingRecorder(Recorder):
+    """Records no layer, but only an ending that is known to begin with one of the `first_functions`."""
+
+    def __init__(self, first_functions: frozenset[Callable]) -> None:
+        super().__init__(keeps_chains=True)
+        self._first_functions = first_functions
+
+    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in self._first_functions:
+            for x in find(Tensor, (args, kwargs))[:1]:
+                self.step_of(x)
+        elif func in LAYERS or not self._notes.by_id:
+            return func(*args, **(kwargs or {}))
+        return super().__torch_function__(func, types, args, kwargs)
+
+
 def version_of(x: Tensor) -> int:
     """The number of writes that autograd has counted, which is 0 for an uncertain or inference tensor."""
     if type(x) is Traced:
@@ -237,6 +253,8 @@ def version_of(x: Tensor) -> int:
 
 def _is_in_place(func: Callable, kwargs: dict[str, Any]) -> bool:
     name = getattr(func, "__name__", "")
+    if "dropout" in name and not kwargs.get("training", True):
+        return False
     has_underscore = name.endswith("_") and not name.endswith("__")
     return has_underscore or name in _IN_PLACE_OPERATORS or bool(kwargs.get("inplace"))
 

@@ -40,7 +40,10 @@ def probed(result: Any, shapes: Shapes) -> tuple[Any, list[Tensor]]:
 
 
 def signature(x: Tensor, dim: int) -> dict[str, Any]:
-    """Of what a function made of the probes, with its classes in `dim`. Dimensions of size 1 do not count."""
+    """The shape and eight random projections of `x`, which a function made of the probes.
+
+    Its classes lie in `dim`. Dimensions of size 1 do not count.
+    """
     x = x.detach().movedim(dim, -1) if -x.dim() <= dim < x.dim() else x.detach()
     flat = x.flatten().cpu().double().nan_to_num(0.5, 7, -7)
     sums = F.pad(flat, (0, -len(flat) % _SUMS)).view(-1, _SUMS).sum(0)
@@ -52,7 +55,8 @@ def signature(x: Tensor, dim: int) -> dict[str, Any]:
 
 
 def agree(a: Mapping[str, Any], b: Mapping[str, Any]) -> bool:
-    error, sums = max(a["error"], b["error"]), zip(a["sums"], b["sums"], strict=True)
+    error = max(a["error"], b["error"])
+    sums = zip(a["sums"], b["sums"], strict=True)
     return a["shape"] == b["shape"] and all(abs(x - y) <= error for x, y in sums)
 
 
@@ -63,5 +67,6 @@ def _normals(seed: int, *shape: int) -> Tensor:
 def _tensors(x: Any, path: str) -> Iterator[tuple[str, Tensor]]:
     if isinstance(x, Tensor) and value_of(x).is_floating_point():
         yield path, x
-    for name, part in () if is_cache(x) else parts_of(x):
-        yield from _tensors(part, f"{path}.{name}")
+    if not is_cache(x):
+        for name, part in parts_of(x):
+            yield from _tensors(part, f"{path}.{name}")
