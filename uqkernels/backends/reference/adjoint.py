@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from uqkernels._core.precision import widened, without_autocast
+from uqkernels._core.torch_internals import concrete
 from uqkernels.backends.interface import Covariance, Gram, Squares
 
 _TILE = 2**21  # elements of the per-example gradients that exist at a time
@@ -31,6 +32,9 @@ def gradient_squares(a: Squares) -> tuple[Tensor]:
 def weighted_gram(a: Gram) -> tuple[Tensor]:
     """Each band of rows stops at the diagonal."""
     x, tokens = _within(a.x, a.spans), a.x.shape[1]
+    if not isinstance(tokens, int):  # A graph serves any length.
+        with without_autocast(x.device):
+            return ((x * widened(a.weights)) @ x.mT,)
     height, bands = max(-(-tokens // _BANDS), _LEAST_BAND), []
     with without_autocast(x.device):
         for top in range(0, max(tokens, 1), height):
@@ -43,7 +47,8 @@ def weighted_gram(a: Gram) -> tuple[Tensor]:
 def _tiles(a: Covariance | Squares) -> Iterator[tuple[slice, Tensor]]:
     """A few rows of G at a time, [B, K, rows, I]."""
     g, x = _within(a.grads, a.spans).transpose(0, 1), _within(a.inputs, a.spans)
-    height = max(_TILE // max(g.shape[0] * g.shape[1] * x.shape[-1], 1), 1)
+    # In a graph the batch may be symbolic, and the size of the example stands for it.
+    height = max(_TILE // max(concrete(g.shape[0] * g.shape[1] * x.shape[-1]), 1), 1)
     for top in range(0, max(g.shape[-1], 1), height):
         rows = slice(top, top + height)
         yield rows, torch.einsum("bkto,bti->bkoi", g[..., rows], x)
