@@ -12,12 +12,7 @@ from uqkernels._core.precision import variance_dtype
 from uqkernels.backends.buffers import dense, strided_rows
 from uqkernels.backends.interface import Backend, Reparam, ReparamGrads
 from uqkernels.backends.reference import reparam as reference
-from uqkernels.backends.selection import active_backend, kernels
-from uqkernels.ops.fused import Outputs, fused_op, is_observed, is_trusted, needs_grad
-
-_FIRST, _ZERO, _ONE, _BAND = 0, 0.0, 1.0, (-1.0, 1.0)
-# The fields of `Reparam` after the seed, for one draw with those defaults.
-_DEFAULTS = 1, _ZERO, _ONE, -math.inf, math.inf, *_BAND, False
+from uqkernels.ops.fused import Outputs, fused_op
 
 
 class Activity(NamedTuple):
@@ -50,12 +45,12 @@ def reparam_kl(  # type: ignore[misc]
     *,
     num_samples: int | None = None,
     generator: torch.Generator | None = None,
-    stream: int = _FIRST,
-    prior_mean: Tensor | float = _ZERO,
-    prior_var: Tensor | float = _ONE,
+    stream: int = 0,
+    prior_mean: Tensor | float = 0.0,
+    prior_var: Tensor | float = 1.0,
     log_var_bounds: tuple[float, float] | None = None,
     diagnostics: bool = False,
-    band: tuple[float, float] = _BAND,
+    band: tuple[float, float] = (-1.0, 1.0),
 ) -> tuple[Any, ...]:
     """Draw z from q = N(mean, exp(log_var)), and give KL(q ‖ prior) summed over the last dimension.
 
@@ -71,10 +66,6 @@ def reparam_kl(  # type: ignore[misc]
     Returns:
         z in the mean's dtype, the KL in float32 or wider, and the diagnostics if they were asked for.
     """
-    is_default = not torch.compiler.is_compiling() and diagnostics is False
-    is_default = is_default and prior_mean is _ZERO and prior_var is _ONE and band is _BAND
-    if is_default and num_samples is log_var_bounds is None and stream is _FIRST and _is_plain(mean, log_var):
-        return _draw_once(mean, log_var, _seed(generator, mean.device))
     checks.floating("mean", mean)
     mean, log_var = checks.broadcast(mean, "log_var", checks.beside("log_var", log_var, mean, widen=False))
     if mean.dim() == 0:
@@ -102,68 +93,6 @@ def reparam_kl(  # type: ignore[misc]
         return z, kl
     per_example, per_unit = sums[0].detach() / mean.shape[-1], sums[1].detach() / kl.numel()
     return z, kl, Diagnostics(Activity(*per_example.unbind()), Activity(*per_unit.unbind()))
-
-
-def _is_plain(mean: Any, log_var: Any) -> bool:
-    """Two float32 matrices that need no check, for a call that nothing records."""
-    if is_observed((mean, log_var)) or mean is None or log_var is None or torch_internals.transform_active():
-        return False
-    is_alike = mean.dtype is log_var.dtype is torch.float32 and mean.layout is log_var.layout is torch.strided
-    is_alike = is_alike and not (mean.is_nested or log_var.is_nested) and mean.shape == log_var.shape
-    return (
-        is_alike
-        and mean.dim() == 2
-        and mean.device == log_var.device
-        and active_backend(mean) != "reference"
-        and is_trusted("noise", mean)
-    )
-
-
-def _draw_once(mean: Tensor, log_var: Tensor, seed: Tensor) -> tuple[Tensor, Tensor]:
-    """A VAE's call at every step. At its sizes, the op's general route takes longer than the kernel."""
-    if needs_grad((mean, log_var)):
-        return _DrawOnce.apply(mean, log_var, seed)
-    return _DrawOnce.launch(active_backend(mean), mean, log_var, seed)
-
-
-class _DrawOnce(torch.autograd.Function):
-    @staticmethod
-    def launch(backend: str, mean: Tensor, log_var: Tensor, seed: Tensor) -> tuple[Tensor, Tensor]:
-        a = Reparam(strided_rows(mean), strided_rows(log_var), seed, *_DEFAULTS)
-        z, kl = torch.empty_like(mean, memory_format=torch.contiguous_format), mean.new_empty(len(mean))
-        kernels(backend).reparam_forward(a, z, kl, None)
-        return z, kl
-
-    @staticmethod
-    def forward(ctx: Any, mean: Tensor, log_var: Tensor, seed: Tensor) -> tuple[Tensor, Tensor]:
-        ctx.backend = active_backend(mean)
-        ctx.save_for_backward(mean, log_var, seed)
-        return _DrawOnce.launch(ctx.backend, mean, log_var, seed)
-
-    @staticmethod
-    def backward(ctx: Any, grad_z: Tensor, grad_kl: Tensor) -> Outputs:
-        given, (mean, log_var, seed) = (grad_z, grad_kl), ctx.saved_tensors
-        is_batched = torch_internals.any_batched(given)
-        if is_batched or torch.is_grad_enabled() or is_observed(given) or torch_internals.transform_active():
-            assert _OP.backward
-            unused = [grad_kl.new_zeros(0)] * 2
-            arguments = (
-                grad_z[None],
-                grad_kl,
-                *unused,
-                mean,
-                log_var,
-                seed,
-                *_DEFAULTS,
-                list(ctx.needs_input_grad),
-            )
-            return _OP.backward.run("reference" if is_batched else ctx.backend, arguments)
-        grad_z = dense(grad_z)
-        grads = ReparamGrads(grad_z, dense(grad_kl), torch.empty_like(grad_z), torch.empty_like(grad_z))
-        kernels(ctx.backend).reparam_backward(
-            Reparam(strided_rows(mean), strided_rows(log_var), seed, *_DEFAULTS), grads
-        )
-        return grads.mean, grads.log_var, None
 
 
 def _standardized_kl(
