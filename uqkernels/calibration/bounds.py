@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from uqkernels._core.data import Data
-from uqkernels.calibration.held_out import Kept
+from uqkernels.calibration.held_out import HeldBatch
 from uqkernels.likelihoods import Likelihood
 from uqkernels.prediction.conformal import Quantiles
 from uqkernels.prediction.predictives import Predictive
@@ -19,7 +19,7 @@ _ROUNDING = 1e-5
 
 
 def bounds(
-    batches: Iterable[tuple[Predictive, Kept]],
+    batches: Iterable[tuple[Predictive, HeldBatch]],
     optimism: tuple[Tensor, Tensor],
     likelihood: Likelihood,
     data: Data,
@@ -37,27 +37,27 @@ def bounds(
         columns = *predictive.scores(targets.values), targets.example, targets.number, is_seen
         own.append([x[counted].cpu() for x in columns])
     everyone = [x for each in data.gathered(own) for x in each]
-    confidence, loss, nll, nonconformity, example, number, is_seen = map(
-        torch.cat, zip(*everyone, strict=True)
-    )
+    joined = [torch.cat(column) for column in zip(*everyone, strict=True)]
+    confidence, loss, nll, nonconformity, example, number, is_seen = joined
     if not nll.isfinite().all():
         raise ValueError("the held-out log-likelihood is not finite")
 
-    # The confidences stay as a call gives them. Moved by their labels, ties would be sorted by error.
+    # The confidences get no jackknife correction. It depends on the labels, so it would sort ties by error.
     independent = _one_per_example(example, confidence, ~is_seen)
     risks = RiskCurve.fit(confidence, loss, independent=independent, is_real=not likelihood.has_logits)
     risks = replace(risks, thresholds=_below_rounding(risks.thresholds))
     if noises > 1:
         # An output whose held-out errors were small by luck gets a small noise, and so is answered first.
-        # That flatters a test by up to half a standard error, which half the chance of error makes up for.
+        # That biases a test by up to half a standard error. Half the chance of a false rejection offsets it.
         risks = replace(risks, chance_factor=0.5)
 
+    # The decisions that the search saw have scores that are too low, by these factors.
     searched, factors = optimism
     ordered, order = number.sort()
     nonconformity[order[torch.searchsorted(ordered, searched)]] *= factors
     is_scored = ~is_seen & ~nonconformity.isnan()
-    most = max(example[is_scored].unique(return_counts=True)[1].tolist(), default=1)
-    return float(nll.double().mean()), risks, Quantiles.fit(nonconformity[is_scored], most)
+    most_per_example = max(example[is_scored].unique(return_counts=True)[1].tolist(), default=1)
+    return float(nll.double().mean()), risks, Quantiles.fit(nonconformity[is_scored], most_per_example)
 
 
 def _below_rounding(thresholds: Tensor) -> Tensor:
@@ -69,17 +69,17 @@ def _below_rounding(thresholds: Tensor) -> Tensor:
 def _one_per_example(example: Tensor, confidence: Tensor, is_allowed: Tensor) -> Tensor:
     """Marks independent decisions, each as likely as any other, since those of one example may err together.
 
-    An example takes a place at random among as many as the longest has, and gives none if that one is empty.
-    The lots follow the confidences' order, so that they do not depend on the loader's.
+    Each example draws a position below the length of the longest, and gives the decision there if it has one.
+    The draws are dealt in the order of the confidences, so that they do not depend on the loader's order.
     """
     by_confidence = confidence.argsort(stable=True)
     order = by_confidence[example[by_confidence].argsort(stable=True)]
     counts = example[order].unique_consecutive(return_counts=True)[1]
     firsts = counts.cumsum(0) - counts
-    lots = torch.randint(
-        int(counts.max()), counts.shape, generator=torch.Generator().manual_seed(0), device="cpu"
-    )
-    places = lots[confidence[order[firsts]].argsort(stable=True).argsort()]
+    generator = torch.Generator().manual_seed(0)
+    draws = torch.randint(int(counts.max()), counts.shape, generator=generator, device="cpu")
+    rank_of_example = confidence[order[firsts]].argsort(stable=True).argsort()
+    places = draws[rank_of_example]
     is_marked = torch.zeros_like(is_allowed)
     is_marked[order[(firsts + places)[places < counts]]] = True
     return is_marked & is_allowed

@@ -1,7 +1,7 @@
 """The held-out decisions on which the parameters are searched, in a small form and a bounded number."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,12 +10,12 @@ from uqkernels._core.data import Data
 from uqkernels._core.precision import widened
 from uqkernels.calibration import tails
 from uqkernels.covariances import Blocks, Covariance, Independent
-from uqkernels.estimators.base import Family
+from uqkernels.estimators.base import EstimatesByPrior
 from uqkernels.likelihoods import Likelihood
 from uqkernels.prediction.estimate import Estimate, deviations
 
-# The elements that all ranks keep together, and the fewest that one decision counts for. With more decisions
-# than that allows, a random share serves: at least 5,000, for a few parameters.
+# The elements that all ranks keep together, and the fewest that one decision counts for. Of more decisions, a
+# random share is kept. That is at least 5,000, which is plenty for a few unknowns.
 _BUDGET, _LEAST_SIZE = 1 << 26, 1 << 10
 
 
@@ -53,126 +53,149 @@ class Targets(NamedTuple):
 
 
 class Selection:
-    """Some rows of a batch's last dimension, and the outputs chosen in each. It is a `Sink` too."""
+    """Some rows of a batch's output, with the outputs that the search reads in each.
+
+    It is also a `Sink`, which keeps only the draws of those outputs.
+
+    Attributes:
+        targets: those of the whole batch.
+        rows: indices into the output, seen as a matrix with its last dimension for the columns.
+    """
 
     needs_mean = True
 
     def __init__(
-        self, mean: Tensor, batch: Targets, likelihood: Likelihood, rows: Tensor, lots: Tensor
+        self, mean: Tensor, targets: Targets, likelihood: Likelihood, rows: Tensor, lots: Tensor
     ) -> None:
+        self.targets, self.rows = targets, rows
+        self._likelihood, self._lots = likelihood, lots
+        self._draws: list[Tensor] = []
         self._matrix = mean.reshape(-1, mean.shape[-1] if mean.dim() > 1 else 1)
-        self._tail: Tensor | None
-        self._likelihood, self._draws, self.rows, self._lots = likelihood, list[Tensor](), rows, lots
-        self._batch = Targets(*(x.reshape(len(self._matrix), -1)[rows] for x in batch))
+        self._own = Targets(*(x.reshape(len(self._matrix), -1)[rows] for x in targets))
+        self._tail: Tensor | None = None
         if likelihood.couples_outputs and mean.shape[-1] > tails.TOP + tails.BINS:
-            self._chosen, self._mean, targets, self._tail = tails.cut(
-                self._matrix, rows, self._batch.values[:, 0]
-            )
-            self._batch = self._batch._replace(values=targets[:, None])
+            cut = tails.cut(self._matrix, rows, self._own.values[:, 0])
+            self._chosen, self._mean, self._tail = cut.chosen, cut.logits, cut.tail
+            self._own = self._own._replace(values=cut.targets[:, None])
         else:
             self._chosen = torch.arange(self._matrix.shape[1], device=mean.device).expand(len(rows), -1)
-            self._mean, self._tail = widened(self._matrix[rows]), None
+            self._mean = widened(self._matrix[rows])
 
-    def afresh(self) -> "Selection":
+    def without_draws(self) -> "Selection":
         self._draws = []
         return self
 
     def add(self, deviations: Tensor) -> None:
-        self._draws.append(self._of(deviations))
+        self._draws.append(self._selected(deviations))
 
-    def _noise(self, family: Family) -> tuple[Tensor, bool]:
-        likelihood = self._likelihood
-        if family.covariances is not None:
-            return torch.stack(
-                [self._split(x) for x in family.covariances(self.rows, self._chosen)], 1
-            ), False
-        estimate: Estimate = family.only()
-        factors = estimate.factors
-        if self._draws or (estimate.samples is not None and factors is None):
-            samples: Any = estimate.samples
-            draws = (
-                torch.cat(self._draws) if self._draws else deviations(widened(self._of(samples)), self._mean)
-            )
-            return likelihood.decisions(draws).flatten(1, -2).transpose(0, 1)[:, None], True
-        if not likelihood.couples_outputs and factors is not None and factors.table.dim() == 3:
-            return factors.table.view(len(self._matrix), -1, 2, 2)[self.rows].flatten(0, 1)[:, None], False
-        covariance = factors if likelihood.couples_outputs and factors is not None else estimate.within_rows()
-        chosen = self._chosen
-        if estimate.indices is None:
-            return self._split(covariance.select(self.rows, chosen))[:, None], False
-        is_known, places = (chosen[..., None] == estimate.indices.flatten(0, -2)[self.rows, None]).max(-1)
-        blocks = covariance.select(self.rows, places).table * (is_known[:, :, None] & is_known[:, None])
-        return self._split(Blocks(blocks))[:, None], False
-
-    def decisions(self, family: Family | None) -> tuple[Decisions, bool]:
-        """With the noise of a family, if any, and whether that is sampled."""
-        targets, example, number = self._batch
+    def decisions(self, estimates: EstimatesByPrior | None) -> tuple[Decisions, bool]:
+        """Those that have a target, with the noise of the `estimates`, and whether that noise is sampled."""
+        targets, example, number = self._own
         mean = self._likelihood.decisions(self._mean).flatten(0, -2)
-        noise, is_sampled = (mean[:, None, :0], False) if family is None else self._noise(family)
-        column = torch.arange(targets.shape[1], device=mean.device).expand_as(targets)
-        tail = mean[:, :0] if self._tail is None else self._tail
-        lot = self._lots[:, None].expand_as(targets)
-        whole = Decisions(
-            mean,
-            noise.to(mean),
-            targets.flatten(),
-            tail,
-            *(x.flatten() for x in (column, example, number, lot)),
+        noise, is_sampled = (mean[:, None, :0], False) if estimates is None else self._noise(estimates)
+        found = Decisions(
+            mean=mean,
+            noise=noise.to(mean),
+            targets=targets.flatten(),
+            tail=mean[:, :0] if self._tail is None else self._tail,
+            column=torch.arange(targets.shape[1], device=mean.device).repeat(len(targets)),
+            example=example.flatten(),
+            number=number.flatten(),
+            lot=self._lots.repeat_interleave(targets.shape[1]),
         )
-        return Decisions(*(x.detach().cpu() for x in whole)).take(
-            self._likelihood.counted(targets).flatten().cpu()
-        ), is_sampled
+        has_target = self._likelihood.counted(targets).flatten().cpu()
+        return Decisions(*(x.detach().cpu()[has_target] for x in found)), is_sampled
 
-    def _of(self, draws: Tensor) -> Tensor:
+    def _noise(self, estimates: EstimatesByPrior) -> tuple[Tensor, bool]:
+        """`Decisions.noise`, and whether it is sampled."""
+        if estimates.covariances is not None:
+            each = estimates.covariances(self.rows, self._chosen)
+            return torch.stack([self._by_decision(x) for x in each], 1), False
+        estimate = estimates.only()
+        if self._draws:
+            draws = torch.cat(self._draws)
+        elif estimate.samples is not None and estimate.factors is None:
+            draws = deviations(widened(self._selected(estimate.samples)), self._mean)
+        else:
+            return self._covariance(estimate)[:, None], False
+        return self._likelihood.decisions(draws).flatten(1, -2).transpose(0, 1)[:, None], True
+
+    def _covariance(self, estimate: Estimate) -> Tensor:
+        """The variances or the covariance matrix of each decision."""
+        factors, is_softmax = estimate.factors, self._likelihood.couples_outputs
+        if not is_softmax and isinstance(factors, Blocks):  # Each is of a mean and its log-variance.
+            return factors.table.view(len(self._matrix), -1, 2, 2)[self.rows].flatten(0, 1)
+        covariance = factors if is_softmax and factors is not None else estimate.within_rows()
+        if estimate.indices is None:
+            return self._by_decision(covariance.select(self.rows, self._chosen))
+        # Outside `top_k`, an output has no noise.
+        top = estimate.indices.flatten(0, -2)[self.rows]
+        is_known, places = (self._chosen[..., None] == top[:, None]).max(-1)
+        blocks = covariance.select(self.rows, places).table * (is_known[:, :, None] & is_known[:, None])
+        return self._by_decision(Blocks(blocks))
+
+    def _selected(self, draws: Tensor) -> Tensor:
         return draws.reshape(len(draws), *self._matrix.shape)[:, self.rows[:, None], self._chosen]
 
-    def _split(self, covariance: Covariance) -> Tensor:
-        """A row's table as those of its decisions."""
-        places = self._likelihood.decisions(
-            torch.arange(self._chosen.shape[1], device=self.rows.device)[None]
-        )
-        places = places.flatten(0, -2)
+    def _by_decision(self, covariance: Covariance) -> Tensor:
+        """Splits each row's covariance into those of the decisions in that row."""
+        outputs = torch.arange(self._chosen.shape[1], device=self.rows.device)
+        places = self._likelihood.decisions(outputs[None]).flatten(0, -2)
         if isinstance(covariance, Independent) or places.shape[1] == 1:
             return covariance.variances()[:, places].flatten(0, 1)
         return covariance.table[:, places[:, :, None], places[:, None]].flatten(0, 1)
 
 
-class Sample:
-    """Gathers `Decisions` batch by batch. Those of one shape and one kind of noise make a group."""
+class DecisionSample:
+    """Gathers `Decisions` batch by batch. Those of one shape and one kind of noise make a group.
+
+    Each row draws a random lot, and is kept while that is below a share. The share falls as the budget fills.
+
+    Attributes:
+        columns: the numbers of decisions that a row has had.
+    """
 
     def __init__(self, likelihood: Likelihood, data: Data, priors: int) -> None:
         self._likelihood, self._data, self._priors = likelihood, data, priors
         self._groups: dict[tuple, list[Decisions]] = {}
-        self._lots, self._share, self._size = torch.Generator().manual_seed(data.rank), 1.0, 0
+        self._generator = torch.Generator().manual_seed(data.rank)
+        self._share = 1.0
+        self._size = 0
         self.columns: set[int] = set()
 
-    def select(self, mean: Tensor, batch: Targets) -> Selection:
-        counted = self._likelihood.counted(batch.values).reshape(
-            mean.shape[: max(mean.dim() - 1, 1)].numel(), -1
-        )
-        rows, size = counted.any(1).nonzero()[:, 0], counted.shape[1] * _LEAST_SIZE
+    def select(self, mean: Tensor, targets: Targets) -> Selection:
+        """Makes room for some rows of a batch, which `add` then takes."""
+        row_count = mean.shape[: max(mean.dim() - 1, 1)].numel()
+        counted = self._likelihood.counted(targets.values).reshape(row_count, -1)
+        rows = counted.any(1).nonzero()[:, 0]
         self.columns.add(counted.shape[1])
+        row_size = counted.shape[1] * _LEAST_SIZE
         if self._likelihood.couples_outputs:
-            size = max(size, self._priors * min(mean.shape[-1], tails.TOP + tails.BINS) ** 2)
-        lots = torch.rand(len(rows), generator=self._lots, dtype=torch.float64, device="cpu")
-        # A wide row is never too large to be kept a few dozen times.
-        size = min(size, _BUDGET >> 6)
-        while self._size + size * int((lots < self._share).sum()) > _BUDGET / self._data.ranks:
-            self._share, self._size = self._share * 0.8, int(self._size * 0.8)
+            row_size = max(row_size, self._priors * min(mean.shape[-1], tails.TOP + tails.BINS) ** 2)
+        row_size = min(row_size, _BUDGET // 64)  # However wide they are, a few dozen rows are kept.
+
+        lots = torch.rand(len(rows), generator=self._generator, dtype=torch.float64, device="cpu")
+        while self._size + row_size * int((lots < self._share).sum()) > _BUDGET / self._data.ranks:
+            self._share *= 0.8
+            self._size = int(self._size * 0.8)
             for pieces in self._groups.values():
                 pieces[:] = [x.take(x.lot < self._share) for x in pieces]
         is_kept = lots < self._share
-        self._size += size * int(is_kept.sum())
-        return Selection(mean, batch, self._likelihood, rows[is_kept], lots[is_kept])
+        self._size += row_size * int(is_kept.sum())
+        return Selection(mean, targets, self._likelihood, rows[is_kept], lots[is_kept])
 
-    def add(self, decisions: Decisions, is_sampled: bool) -> None:
-        key = is_sampled, *(tuple(x.shape[1:]) for x in decisions)
-        self._groups.setdefault(key, []).append(decisions)
+    def add(self, selection: Selection, estimates: EstimatesByPrior | None) -> None:
+        """Without `estimates`, the decisions have no noise."""
+        if len(selection.rows):
+            decisions, is_sampled = selection.decisions(estimates)
+            key = is_sampled, *(tuple(x.shape[1:]) for x in decisions)
+            self._groups.setdefault(key, []).append(decisions)
 
     def groups(self) -> Iterator[tuple[Decisions, bool]]:
         """Those of all ranks, each with whether its noise is sampled. All ranks must call this."""
         everyone = self._data.gathered(self._groups)
         for key in sorted({key for groups in everyone for key in groups}):
             pieces = [x for groups in everyone for x in groups.get(key, ())]
-            if len((whole := Decisions(*map(torch.cat, zip(*pieces, strict=True)))).mean):
+            whole = Decisions(*map(torch.cat, zip(*pieces, strict=True)))
+            if len(whole.mean):
                 yield whole, key[0]

@@ -28,7 +28,8 @@ def examples_of_rows(batch: Batch, rows: int, run: Callable[[Batch], Tensor]) ->
     args, kwargs = map_leaves(lambda x: x.mean if isinstance(x, Moments) else x, batch[:2], Moments)
     batch = Batch(args, kwargs, None)
     inputs = [x for x in tensors_of(batch[:2]) if x.dim()]
-    for packed in (x for x in leaves(batch[:2], PackedSequence) if isinstance(x, PackedSequence)):
+    packed = next((x for x in leaves(batch[:2], PackedSequence) if isinstance(x, PackedSequence)), None)
+    if packed is not None:
         if rows != len(packed.data):
             return _up_to(rows)
         return torch.cat([_up_to(size) for size in packed.batch_sizes.tolist()])
@@ -37,11 +38,12 @@ def examples_of_rows(batch: Batch, rows: int, run: Callable[[Batch], Tensor]) ->
             return torch.repeat_interleave(offsets.diff().cpu().long()).unique(return_inverse=True)[1]
     if not inputs or rows < 2 or (rows == len(inputs[0]) and not any(_selects(x, rows) for x in inputs)):
         return _up_to(rows)
-    if (found := _from_single_examples(batch, inputs, run)) is not None and len(found) == rows:
+    found = _from_single_examples(batch, inputs, run)
+    if found is not None and len(found) == rows:
         return found.unique(return_inverse=True)[1]
 
-    # The model pools an input, as over the nodes of graphs. Or the examples are a list's, a later input's, or
-    # along the first input's second dimension.
+    # Each row may still be one example: the model may pool its input, as over the nodes of graphs, or find
+    # its examples in a list, in a later input, or along the first input's second dimension.
     most_examples = max(len(inputs), len(inputs[0]), *(len(x) for x in inputs if x.dim() > 1))
     if rows <= most_examples or rows in inputs[0].shape[1:2]:
         return _up_to(rows)
@@ -84,7 +86,8 @@ def _from_single_examples(
 
 def _matching_order(whole: Tensor, singles: list[Tensor]) -> Tensor | None:
     """The example of each row of `whole`, if it holds the rows of `singles` in one of the usual orders."""
-    lengths, rows = torch.tensor([len(x) for x in singles], device="cpu"), torch.cat(singles)
+    lengths = torch.tensor([len(x) for x in singles], device="cpu")
+    rows = torch.cat(singles)
     if rows.shape != whole.shape:
         return None
     example = torch.repeat_interleave(lengths)

@@ -1,6 +1,7 @@
 """The steps of `Predictor.calibrate`: a pass over the data, the search, and the bounds."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
@@ -8,10 +9,9 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from uqkernels._core.data import Data
-from uqkernels._core.precision import without_autocast
 from uqkernels.calibration.bounds import bounds
-from uqkernels.calibration.decisions import Sample
-from uqkernels.calibration.held_out import HeldOut
+from uqkernels.calibration.decisions import DecisionSample
+from uqkernels.calibration.held_out import HeldBatch, HeldOut
 from uqkernels.calibration.layers import fit_layers
 from uqkernels.calibration.result import Calibration
 from uqkernels.calibration.search import Search
@@ -19,92 +19,91 @@ from uqkernels.calibration.watch import model_fingerprint
 from uqkernels.engines.linearization import differentiating
 from uqkernels.engines.moments.scales import Scales
 from uqkernels.estimators.auto import most_general
-from uqkernels.estimators.margin.measurement import fitted_lines
 from uqkernels.likelihoods import likelihood_named
 from uqkernels.pipeline import Derived, Pipeline
-from uqkernels.prediction.predictives import predictive
+from uqkernels.prediction.predictives import Predictive, predictive
 
 
 @differentiating()
 def calibrate(pipeline: Pipeline, model: nn.Module, data: Data, layer_steps: int) -> Pipeline:
-    """With its method chosen and a new calibration. Neither the data's order nor the ranks change that."""
-    likelihood, sites = likelihood_named(pipeline.likelihood), dict[str, None]()
+    """The pipeline with its method chosen and a new calibration, whatever the data's order and the ranks."""
+    likelihood = likelihood_named(pipeline.likelihood)
     pipeline = replace(pipeline, calibration=None, derived=Derived())
-    first = held_out = _first_pass(pipeline, model, data, sites.setdefault if layer_steps else None)
-    pipeline, (count, plain_total) = first.pipeline, data.total(first.totals.clone()).tolist()
+    # The first pass asks this dict for the scale of each layer, and so leaves the layers' names in it.
+    sites: dict[str, None] = {}
+    first = _first_pass(pipeline, model, data, sites.setdefault if layer_steps else None)
+    pipeline, estimator = first.pipeline, first.pipeline.estimator
+    count, plain_total = data.total(first.totals.clone()).tolist()
     if not count:
         raise ValueError("loader holds no targets: every one is -100 or NaN")
-    # Outputs whose last dimension varies, such as sequences, share one noise.
+    # Each output gets its own noise, unless their number varies, as it does along a sequence.
     widths = set().union(*data.gathered(first.sample.columns))
-    columns = widths.pop() if likelihood.has_noise and len(widths) == 1 else 1
+    noises = widths.pop() if likelihood.has_noise and len(widths) == 1 else 1
 
-    def searched(
-        sample: Sample, has_variance: bool, start: Tensor | None = None
-    ) -> tuple[Search, int | None, Tensor]:
-        has_temperature = pipeline.estimator.has_temperature or sample is first.plain
-        search = Search(
-            list(sample.groups()), likelihood, pipeline.estimator.seed, columns, has_variance, has_temperature
-        )
-        with without_autocast(torch.device("cpu")):
-            return search, *search.run(start)
+    def searched(sample: DecisionSample, start: Tensor | None = None) -> Search:
+        is_plain = sample is first.plain
+        has_variance = estimator.has_variance and not is_plain
+        has_temperature = estimator.has_temperature or is_plain
+        groups = list(sample.groups())
+        return Search(groups, likelihood, estimator.seed, noises, has_variance, has_temperature, start)
 
-    plain, _, alone = searched(first.plain, False)
-    if pipeline.estimator.has_variance or not pipeline.estimator.has_temperature:
-        search, place, logs = searched(
-            first.sample,
-            pipeline.estimator.has_variance,
-            alone if likelihood.has_logits and pipeline.estimator.has_temperature else None,
-        )
-    else:
-        search, place, logs = plain, None, alone
-    layer_scales: dict[str, float] = {}
-    if names := list({site: None for each in data.gathered(sites) for site in each}):
-        layer_scales, logs, held_out = fit_layers(first, search, logs, names, model, data, layer_steps)
-        search, place, logs = searched(held_out.sample, True, logs)
+    # The plain model's temperature or noise is reported for comparison, and the main search starts from it.
+    search = plain = searched(first.plain)
+    if estimator.has_variance or not estimator.has_temperature:
+        shares_temperature = likelihood.has_logits and estimator.has_temperature
+        search = searched(first.sample, plain.logs if shares_temperature else None)
+    held_out, layer_scales = first, dict[str, float]()
+    names = list({site: None for each in data.gathered(sites) for site in each})
+    if names:
+        layer_scales, logs, held_out = fit_layers(first, search, names, model, data, layer_steps)
+        search = searched(held_out.sample, logs)
 
-    sums = [x[(place or 0) % len(x)] for each in data.gathered(first.bulk_sums) for x in each]
+    plain_nll, temperature_nll = plain.mean_nll(plain.logs), math.nan
+    if likelihood.has_logits:
+        # The search saw only a sample, so its gain is taken off the NLL of all decisions.
+        gain = plain.mean_nll(torch.zeros_like(plain.logs)) - plain_nll
+        temperature_nll = plain_total / count - gain
     found = Calibration(
-        float(logs[0].exp()),
-        layer_scales,
-        float(logs[1].exp()) if likelihood.has_logits else 1.0,
-        search.noise_var(logs),
-        prior_precision=None if place is None else held_out.priors[place],
-        bulk=fitted_lines(torch.stack(sums).sum(0)) if sums else None,
-        plain_nll=plain.mean_nll(alone) if likelihood.has_noise else plain_total / count,
+        scale=float(search.logs[0].exp()),
+        layer_scales=layer_scales,
+        temperature=float(search.logs[1].exp()) if likelihood.has_logits else 1.0,
+        noise_var=search.noise_var(search.logs),
+        prior_precision=held_out.priors[search.prior] if search.has_priors else None,
+        plain_nll=plain_nll if likelihood.has_noise else plain_total / count,
+        temperature_nll=temperature_nll,
+        bulk=first.fitted_state(search.prior),
     )
-    pipeline = replace(pipeline, calibration=found)
-    batches = (
-        (
-            predictive(
-                likelihood.name, estimate, found.noise_var, pipeline.estimator.seed, pipeline.temperature
-            ),
-            kept,
-        )
-        for estimate, kept in held_out.estimates(pipeline, place)
-    )
+
+    batches = _predictives(replace(pipeline, calibration=found), held_out, search.prior)
     shown = tqdm(batches, "score", held_out.batches, leave=False, disable=True if data.rank else None)
-    with without_autocast(torch.device("cpu")):
-        optimism, gain = search.optimism(), plain.mean_nll(0 * alone) - plain.mean_nll(alone)
-    nll, risks, quantiles = bounds(shown, optimism, likelihood, data, columns)
-    tempered = found.plain_nll - gain if likelihood.has_logits else math.nan
+    nll, risks, quantiles = bounds(shown, search.optimism(), likelihood, data, noises)
     fingerprint = model_fingerprint(model)
     pipeline.derived.watch.accept(model, fingerprint)
-    found = replace(found, risks=risks, nll=nll, quantiles=quantiles, temperature_nll=tempered)
-    return replace(pipeline, calibration=replace(found, fingerprint=fingerprint))
+    found = replace(found, risks=risks, nll=nll, quantiles=quantiles, fingerprint=fingerprint)
+    return replace(pipeline, calibration=found)
 
 
 def _first_pass(pipeline: Pipeline, model: nn.Module, data: Data, scales: Scales | None) -> HeldOut:
     """All batches through one method. If "auto" chooses several, the data are read again with one for all."""
     held_out = HeldOut(pipeline, model, data)
     for batch in data.batches("calibrate"):
-        held_out.offer(batch, scales)
+        held_out.choose_and_add(batch, scales)
     # A rank that got no batch has neither chosen a method nor seen the output.
     estimator = most_general(data.gathered(held_out.pipeline.estimator))
     pipeline = replace(pipeline, estimator=estimator, readout=pipeline.readout.agreed(data.gathered))
-    is_other = held_out.batches > 0 and estimator.name != held_out.pipeline.estimator.name
-    if any(data.gathered(held_out.is_mixed or is_other)):
+    used_another = held_out.batches > 0 and estimator.name != held_out.pipeline.estimator.name
+    if any(data.gathered(held_out.is_mixed or used_another)):
         held_out = HeldOut(pipeline, model, data)
         for batch in data.batches("calibrate"):
             held_out.add(batch, scales)
     held_out.pipeline = pipeline
     return held_out
+
+
+def _predictives(pipeline: Pipeline, held_out: HeldOut, prior: int) -> Iterator[tuple[Predictive, HeldBatch]]:
+    """What the calibrated `pipeline` predicts for each held-out batch."""
+    assert pipeline.likelihood is not None
+    assert pipeline.calibration is not None
+    noise_var, seed = pipeline.calibration.noise_var, pipeline.estimator.seed
+    for estimate, batch in held_out.estimates(pipeline, prior):
+        yield predictive(pipeline.likelihood, estimate, noise_var, seed, pipeline.temperature), batch

@@ -13,27 +13,27 @@ from torch import Tensor, nn
 from uqkernels._core.arguments import tensors_of
 from uqkernels._core.data import Batch, Data
 from uqkernels._core.precision import in_float64
-from uqkernels.calibration.decisions import Sample, Selection, Targets
+from uqkernels.calibration.decisions import DecisionSample, Selection, Targets
 from uqkernels.calibration.examples import examples_of_rows
 from uqkernels.calibration.search import PRIOR_FACTORS
 from uqkernels.engines.moments.scales import Fitted, Scales
 from uqkernels.estimators.auto import for_input_noise, for_output, most_general
-from uqkernels.estimators.base import Family, Request
+from uqkernels.estimators.base import EstimatesByPrior, Request
 from uqkernels.estimators.monte_carlo import ordinary_pass
 from uqkernels.likelihoods import likelihood_named
 from uqkernels.pipeline import Pipeline
 from uqkernels.prediction.estimate import Estimate
 
-# So many elements of estimates are kept. Past that, inputs are kept if smaller, and run again.
-_KEPT = 1 << 26
-# For the draws from soft labels. It is no seed with which a user would have made the data.
+# The most elements of estimates that are held. Beyond that a batch is run again, if its inputs are smaller.
+_MOST_HELD = 1 << 26
+# For the draws from soft labels. A common seed, such as 0, could be the one that made the user's data.
 _LABEL_SEED = 0x5EED1ABE
 
 
-class Kept(NamedTuple):
-    """A batch's estimates or its inputs, its targets, and which of those the layers' scales see."""
+class HeldBatch(NamedTuple):
+    """A batch's estimates or its inputs, its targets, and which of those the layers' scales are fitted to."""
 
-    source: Family | Batch
+    source: EstimatesByPrior | Batch
     targets: Targets
     is_seen: Tensor
 
@@ -47,34 +47,30 @@ class HeldOut:
         priors: the prior precisions to choose from, if the form knows its own.
         sample, plain: the decisions with their noise, and those of the model alone.
         totals: the number of decisions, and the sum of the plain model's NLL.
-        bulk_sums: those of each batch's `Family`.
     """
 
     def __init__(self, pipeline: Pipeline, model: nn.Module, data: Data) -> None:
         self.pipeline, self._model, self._data = pipeline, model, data
-        self._likelihood, precision = (
-            likelihood_named(pipeline.likelihood),
-            getattr(pipeline.posterior.form, "precision", None),
-        )
+        self._likelihood = likelihood_named(pipeline.likelihood)
+        self._requested = pipeline.estimator
+        self.is_mixed = False
+        precision = getattr(pipeline.posterior.form, "precision", None)
         self.priors = [precision * x for x in PRIOR_FACTORS] if precision else []
-        self.sample, self.plain = (
-            Sample(self._likelihood, data, len(self.priors)),
-            Sample(self._likelihood, data, 1),
-        )
+        self.sample = DecisionSample(self._likelihood, data, len(self.priors))
+        self.plain = DecisionSample(self._likelihood, data, 1)
         self.totals = torch.zeros(2, dtype=torch.float64, device="cpu")
-        self.bulk_sums: list[Tensor] = []
-        self._kept: list[Kept] = []
+        self._state_sums: list[Tensor] = []
+        self._held: list[HeldBatch] = []
         self._size = self._examples = self._decisions = 0
-        self._requested, self.is_mixed = pipeline.estimator, False
         self._label_draws = torch.Generator().manual_seed(_LABEL_SEED + data.rank)
         self._repeats = Counter[int]()
 
     @property
     def batches(self) -> int:
-        return len(self._kept)
+        return len(self._held)
 
-    def offer(self, batch: Batch, scales: Scales | None) -> None:
-        """`add`, after "auto" has seen the batch. Once the methods are mixed, it only goes on choosing."""
+    def choose_and_add(self, batch: Batch, scales: Scales | None) -> None:
+        """Lets "auto" choose a method for the batch, and adds it unless the methods are mixed by then."""
         request = self.pipeline.request(self._model, *batch.copied(None))
         wanted, request = for_output(self._requested, request)
         estimator = most_general([self.pipeline.estimator, wanted])
@@ -83,69 +79,73 @@ class HeldOut:
         if not self.is_mixed:
             self._add(batch, request, scales, with_plain=True)
 
-    def add(self, batch: Batch, scales: Scales | None = None, *, with_plain: bool = True) -> Kept:
-        """With `Fitted` scales, the estimate that is returned has its graph."""
+    def add(self, batch: Batch, scales: Scales | None = None, *, with_plain: bool = True) -> HeldBatch:
+        """With `Fitted` scales, the estimate that is returned is differentiable in them."""
         request = self.pipeline.request(self._model, *batch.copied(None))
         return self._add(batch, request, scales, with_plain)
 
-    def _add(self, batch: Batch, request: Request, scales: Scales | None, with_plain: bool) -> Kept:
+    def fitted_state(self, prior: int) -> Tensor | None:
+        """The method's own state under the prior with that index, if it has one. All ranks must call this."""
+        sums = [x[prior % len(x)] for each in self._data.gathered(self._state_sums) for x in each]
+        return self.pipeline.estimator.fit_state(torch.stack(sums).sum(0)) if sums else None
+
+    def estimates(self, pipeline: Pipeline, prior: int) -> Iterator[tuple[Estimate, HeldBatch]]:
+        """Those of the calibrated `pipeline`, whose prior has that index. Each is freed once it is read."""
+        while self._held:
+            held = self._held.pop()
+            if isinstance(held.source, Batch):
+                request = pipeline.request(self._model, *held.source)
+                if request.sink:
+                    request = replace(request, sink=partial(request.sink, has_probs_var=False))
+                used, request = pipeline.for_call(request)
+                yield used.estimate(request), held
+            else:
+                request = pipeline.request(self._model, (), {})
+                yield pipeline.calibrated(held.source.estimate(prior, request)), held
+
+    def _add(self, batch: Batch, request: Request, scales: Scales | None, with_plain: bool) -> HeldBatch:
         estimator = for_input_noise(self.pipeline.estimator, request)
-        found: list[tuple[Targets, Selection]] = []
+        selection: Selection | None = None
 
         def select(mean: Tensor) -> Selection:
-            targets = found[0][0] if found else self._targets(batch, request, mean)
-            found[:] = [
-                (targets, found[0][1].afresh() if found else self.sample.select(mean.detach(), targets))
-            ]
-            return found[0][1]
+            # If the draws are too many to keep, the estimator calls this for a sink, maybe twice.
+            nonlocal selection
+            if selection is None:
+                selection = self.sample.select(mean.detach(), self._targets(batch, request, mean))
+            return selection.without_draws()
 
-        request = replace(request, layer_scales=scales, sink=request.sink and select)
-        family = estimator.by_prior(request, self.priors)
-        self.bulk_sums += [] if family.bulk_sums is None else [family.bulk_sums]
-        is_summarized, mean = bool(found), family.mean.detach()
-        selection, targets = found[0][1] if found else select(mean), found[0][0]
-        if (
-            estimator.top_k is not None
-            and estimator.top_k < mean.shape[-1]
-            and not self._likelihood.couples_outputs
-        ):
+        request = replace(request, layer_scales=scales, sink=select if request.sink else None)
+        estimates = estimator.by_prior(request, self.priors)
+        if estimates.state_sums is not None:
+            self._state_sums.append(estimates.state_sums)
+        mean = estimates.mean.detach()
+        is_summarized = selection is not None
+        selection = selection or select(mean)
+        targets = selection.targets
+        if estimator.top_k and estimator.top_k < mean.shape[-1] and not self._likelihood.couples_outputs:
             raise ValueError(
                 f'top_k leaves outputs without a variance, which "{self._likelihood.name}" needs. '
                 "Calibrate a Predictor without top_k."
             )
+
         with torch.no_grad():
             self.totals[0] += int(self._likelihood.counted(targets.values).sum())
-            if len(selection.rows):
-                self.sample.add(*selection.decisions(family))
+            self.sample.add(selection, estimates)
             if with_plain and mean.numel():
                 plain = estimator.plain(request, mean)
                 self.totals[1] -= float(in_float64(self._likelihood.log_prob(plain, targets.values)).sum())
-                if len((own := selection if plain is mean else self.plain.select(plain, targets)).rows):
-                    self.plain.add(*own.decisions(None))
-        is_seen = torch.zeros_like(targets.values, dtype=torch.bool)
-        kept = Kept(family, targets, self._half(batch, targets) if isinstance(scales, Fitted) else is_seen)
-        inputs = sum(x.numel() for x in tensors_of(batch[:2]))
-        if is_summarized or (self._size + family.size > _KEPT and inputs < family.size):
-            self._kept.append(kept._replace(source=batch))
-        else:
-            self._size += family.size
-            self._kept.append(
-                kept._replace(source=_detached(family) if isinstance(scales, Fitted) else family)
-            )
-        return kept
+                self.plain.add(selection if plain is mean else self.plain.select(plain, targets), None)
 
-    def estimates(self, pipeline: Pipeline, place: int | None) -> Iterator[tuple[Estimate, Kept]]:
-        """Those of the calibrated `pipeline`, whose prior has that place. Each is given up as it is read."""
-        while self._kept:
-            kept = self._kept.pop()
-            if isinstance(kept.source, Batch):
-                request = pipeline.request(self._model, *kept.source)
-                request = replace(request, sink=request.sink and partial(request.sink, has_probs_var=False))
-                used, request = pipeline.for_call(request)
-                yield used.estimate(request), kept
-            else:
-                request = pipeline.request(self._model, (), {})
-                yield pipeline.calibrated(kept.source.estimate(place or 0, request)), kept
+        is_fitted = isinstance(scales, Fitted)
+        is_seen = self._half(batch, targets) if is_fitted else torch.zeros_like(targets.values).bool()
+        input_size = sum(x.numel() for x in tensors_of(batch[:2]))
+        is_too_large = self._size + estimates.size > _MOST_HELD and input_size < estimates.size
+        if is_summarized or is_too_large:
+            self._held.append(HeldBatch(batch, targets, is_seen))
+        else:
+            self._size += estimates.size
+            self._held.append(HeldBatch(_detached(estimates) if is_fitted else estimates, targets, is_seen))
+        return HeldBatch(estimates, targets, is_seen)
 
     def _targets(self, batch: Batch, request: Request, mean: Tensor) -> Targets:
         """The batch's targets, numbered across all batches and ranks. A soft label gives one draw."""
@@ -157,6 +157,7 @@ class HeldOut:
         number = self._decisions + torch.arange(values.numel(), device=values.device).view(values.shape)
         self._examples += len(example.flatten())
         self._decisions += values.numel()
+        # The ranks take turns with the numbers.
         ranks, rank = self._data.ranks, self._data.rank
         return Targets(values, example.expand(values.shape) * ranks + rank, number * ranks + rank)
 
@@ -176,11 +177,13 @@ class HeldOut:
         examples, places = targets.example.unique(return_inverse=True)
         is_by_example = targets.values.shape[:1] == examples.shape
         is_seen = []
-        for key in batch._replace(targets=targets.values if is_by_example else None).keys(len(examples), 0):
+        batch = batch._replace(targets=targets.values if is_by_example else None)
+        for key in batch.keys(len(examples), 0):
             self._repeats[key] += 1
             is_seen.append(hashlib.sha256(b"%d %d" % (key, self._repeats[key])).digest()[0] < 128)
         return torch.tensor(is_seen, dtype=torch.bool, device=places.device)[places]
 
 
-def _detached(family: Family) -> Family:
-    return Family.of([Estimate._make(x.detach() if isinstance(x, Tensor) else x for x in family.only())])
+def _detached(estimates: EstimatesByPrior) -> EstimatesByPrior:
+    fields = (x.detach() if isinstance(x, Tensor) else x for x in estimates.only())
+    return EstimatesByPrior.of([Estimate(*fields)])

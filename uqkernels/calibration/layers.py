@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from uqkernels._core.data import Data
+from uqkernels._core.data import Batch, Data
 from uqkernels._core.precision import has_float64, in_float64
-from uqkernels.calibration.descent import Point, descend
 from uqkernels.calibration.held_out import HeldOut
+from uqkernels.calibration.optimizer import Evaluation, minimize
 from uqkernels.calibration.search import PRIOR_WIDTH, Search, penalty
 from uqkernels.engines.moments.scales import Fitted
+from uqkernels.estimators.base import EstimatesByPrior
 from uqkernels.likelihoods import likelihood_named
 from uqkernels.prediction.predictives import predictive
 
@@ -24,43 +25,52 @@ _TOLERANCE = 1e-4
 
 
 def fit_layers(
-    first: HeldOut, search: Search, logs: Tensor, sites: list[str], model: nn.Module, data: Data, steps: int
+    first: HeldOut, search: Search, sites: list[str], model: nn.Module, data: Data, steps: int
 ) -> tuple[dict[str, float], Tensor, HeldOut]:
-    """The scales, the output's logarithms beside them, and the pass that they gave. Each step is one pass."""
-    pipeline, outputs = first.pipeline, len(logs)
-    likelihood, count = likelihood_named(pipeline.likelihood), float(data.total(first.totals.clone())[0]) / 2
-    widths = torch.cat([search.widths, logs.new_full((len(sites),), PRIOR_WIDTH)])
+    """The layers' scales, the unknowns of `search` that were fitted with them, and the pass that they gave.
+
+    Each of the `steps` is one pass over the data, forward and backward.
+    """
+    pipeline = first.pipeline
+    likelihood, seed = likelihood_named(pipeline.likelihood), pipeline.estimator.seed
+    count = float(data.total(first.totals.clone())[0]) / 2
+    # The unknowns are the logarithms of `search`, and then that of each layer's scale.
+    of_search = len(search.logs)
+    start = torch.cat([search.logs, search.logs.new_zeros(len(sites))])
+    widths = torch.cat([search.widths, start.new_full((len(sites),), PRIOR_WIDTH)])
+
+    def batch_nll(held_out: HeldOut, batch: Batch, logs: Tensor) -> Tensor:
+        scales = logs.exp() if has_float64(data.device) else logs.exp().float()
+        scales = scales.to(data.device)
+        of_layers = Fitted(zip(sites, scales[of_search:].unbind(), strict=True))
+        held = held_out.add(batch, of_layers, with_plain=False)
+        assert isinstance(held.source, EstimatesByPrior)
+        estimate = held.source.only()
+        scale, temperature = scales[:2].to(estimate.var)
+        estimate = estimate.scaled(scale).tempered(temperature if likelihood.has_logits else None)
+        found = predictive(likelihood.name, estimate, search.noise_var(logs[:of_search]), seed)
+        return -in_float64(found.log_likelihood(held.targets.values)[held.is_seen]).sum()
 
     @torch.enable_grad()
-    def evaluate(logs: Tensor) -> Point[HeldOut]:
-        logs, held_out, sums = (
-            logs.clone().requires_grad_(),
-            HeldOut(pipeline, model, data),
-            logs.new_zeros(1 + len(logs)),
-        )
+    def evaluate(logs: Tensor) -> Evaluation:
+        logs = logs.clone().requires_grad_()
+        held_out = HeldOut(pipeline, model, data)
+        sums = logs.new_zeros(1 + len(logs))  # The NLL and its gradient.
         for batch in data.batches():
-            scales = (logs.exp() if has_float64(data.device) else logs.exp().float()).to(data.device)
-            kept = held_out.add(
-                batch, Fitted(zip(sites, scales[outputs:].unbind(), strict=True)), with_plain=False
-            )
-            estimate, targets = kept.source.only(), kept.targets.values  # type: ignore[union-attr]
-            scale, temperature = scales[:2].to(estimate.var)
-            estimate = estimate.scaled(scale).tempered(temperature if likelihood.has_logits else None)
-            found = predictive(
-                likelihood.name, estimate, search.noise_var(logs[:outputs]), pipeline.estimator.seed
-            )
-            nll = -in_float64(found.log_likelihood(targets)[kept.is_seen]).sum()
+            nll = batch_nll(held_out, batch, logs)
             sums[0] += nll.item()
             sums[1:] += torch.autograd.grad(nll, logs)[0]
         progress.update()
-        sums, prior = data.total(sums), penalty(logs, widths)
+        sums = data.total(sums)
+        prior = penalty(logs, widths)
+        loss = float(sums[0] + prior.detach())
         gradient = sums[1:] + torch.autograd.grad(prior, logs)[0]
-        return Point(logs.detach(), float(sums[0] + prior.detach()) / count, gradient / count, held_out)
+        return Evaluation(logs.detach(), loss / count, gradient / count, held_out)
 
-    with tqdm(
-        total=steps, desc="calibrate layers", disable=True if data.rank else None, leave=False
-    ) as progress:
-        best = descend(evaluate, torch.cat([logs, logs.new_zeros(len(sites))]), steps, _TOLERANCE)
+    is_hidden = True if data.rank else None
+    with tqdm(total=steps, desc="calibrate layers", disable=is_hidden, leave=False) as progress:
+        best, _ = minimize(evaluate, start, steps, _TOLERANCE)
     if not best.grad.isfinite().all():
         warnings.warn("calibration stopped short: the gradient of the NLL is not finite", stacklevel=4)
-    return dict(zip(sites, best.x[outputs:].exp().tolist(), strict=True)), best.x[:outputs], best.extra
+    layer_scales = dict(zip(sites, best.x[of_search:].exp().tolist(), strict=True))
+    return layer_scales, best.x[:of_search], best.extra

@@ -32,8 +32,8 @@ class Calibration:
         quantiles: the held-out scores, which `Prediction.interval` and `prediction_set` read.
         plain_nll: that of the model alone. For "regression" it has the best constant noise.
         temperature_nll: for classes and labels, that of the model with the best temperature.
-        bulk: for "margin", two lines a + b·x, which give the logarithm of the variance away from the margin
-            and of a shift of all logits, where x is that of the variance along the margin.
+        bulk: the method's own state. For "margin" it is a and b of two lines a + b·x, where x is the log of
+            the variance along the margin. They give the log-variance off it, and of a shift of all logits.
         fingerprint: of the calibrated model, for which alone the guarantees hold. Its form is private.
     """
 
@@ -52,18 +52,14 @@ class Calibration:
     fingerprint: Mapping[str, Any] | None = None
 
     def __repr__(self) -> str:
-        found = {
-            "prior_precision": self.prior_precision,
-            "scale": self.scale,
-            "temperature": self.temperature,
-        }
-        facts = [f"{name}={x:.3g}" for name, x in found.items() if x is not None]
-        if (noise := self.noise_var) is not None:
-            facts.append(
-                f"noise_var={', '.join(f'{x:.3g}' for x in noise.flatten()[:4].tolist())}"
-                + ", …" * (noise.numel() > 4)
-            )
-        facts += [f"{len(self.layer_scales)} layer_scales"] * bool(self.layer_scales)
+        facts = [f"scale={self.scale:.3g}", f"temperature={self.temperature:.3g}"]
+        if self.prior_precision is not None:
+            facts.insert(0, f"prior_precision={self.prior_precision:.3g}")
+        if self.noise_var is not None:
+            shown = ", ".join(f"{x:.3g}" for x in self.noise_var.flatten()[:4].tolist())
+            facts.append(f"noise_var={shown}, …" if self.noise_var.numel() > 4 else f"noise_var={shown}")
+        if self.layer_scales:
+            facts.append(f"{len(self.layer_scales)} layer_scales")
         nlls = {
             "calibrated": self.nll,
             "one temperature": self.temperature_nll,
@@ -94,9 +90,11 @@ def from_tensors(flat: Mapping[str, Tensor]) -> Calibration:
         return {key.removeprefix(prefix): x.clone() for key, x in flat.items() if key.startswith(prefix)}
 
     found: dict[str, Any] = {name: float(flat[name]) for name in _NUMBERS if name in flat}
-    found |= {name: kind(**table) for name, kind in _TABLES.items() if (table := under(f"{name}."))}
+    found |= {name: flat[name].clone() for name in _TENSORS if name in flat}
+    for name, kind in _TABLES.items():
+        if table := under(f"{name}."):
+            found[name] = kind(**table)
     layer_scales = {site: float(x) for site, x in under("layer_scales.").items()}
-    found |= {name: under(name).get("") for name in _TENSORS}
     if "fingerprint" in flat:
         found["fingerprint"] = json.loads(flat["fingerprint"].cpu().byte().numpy().tobytes())
     return Calibration(**found, layer_scales=layer_scales)

@@ -3,7 +3,6 @@
 Only the search for the parameters sees this. What `calibrate` reports and stores comes from all classes.
 """
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -11,7 +10,8 @@ from torch import Tensor
 
 from uqkernels._core.precision import widened
 
-# The classes that are kept, with the target. The bins of the others widen, three to a doubling of depth.
+# The number of classes that are kept, which include the target, and of bins for the others. The bins widen
+# with the distance from the top: three of them cover each doubling of it.
 TOP, BINS, _BINS_PER_OCTAVE = 16, 16, 3
 _PIECE = 1 << 18
 
@@ -20,8 +20,8 @@ class Cut(NamedTuple):
     """For R rows of logits.
 
     Attributes:
-        chosen: [R, TOP + BINS], the classes kept, and then one that has the noise of each bin.
-        logits: theirs, with the mean logit of each bin.
+        chosen: [R, TOP + BINS], the classes kept, and then a member of each bin, whose noise stands for all.
+        logits: [R, TOP + BINS], those of the classes kept, and then the mean logit of each bin.
         targets: [R], among the `chosen`.
         tail: [R, 2, BINS], the number of logits in each bin, and their variance.
     """
@@ -33,43 +33,40 @@ class Cut(NamedTuple):
 
 
 def cut(logits: Tensor, rows: Tensor, targets: Tensor) -> Cut:
-    """Of these `rows`, which have these `targets`."""
+    """Cuts these `rows` of the logits, which have these `targets`, a few at a time."""
+    step = max(_PIECE // logits.shape[1], 1)
+    pairs = zip(rows.split(step), targets[:, None].split(step), strict=True)
+    pieces = [_cut_in_place(widened(logits[some]), target) for some, target in pairs]
+    return Cut(*map(torch.cat, zip(*pieces, strict=True)))
 
-    def pieces() -> Iterator[Cut]:
-        step = max(_PIECE // logits.shape[1], 1)
-        for some, target in zip(rows.split(step), targets[:, None].split(step), strict=True):
-            x = widened(logits[some])
-            top = x.topk(TOP).indices
-            top[:, -1:] = top[:, -1:].where((top == target).any(1, keepdim=True), target)
-            kept = x.gather(1, top)
-            edge = x.scatter_(1, top, -torch.inf).amax(1, keepdim=True).clamp_min(-1e4)
-            # A last, extra bin takes the classes that are kept or masked.
-            depth = x.neg_().add_(edge).clamp_max_(1e4)
-            bins = (
-                depth.add(1)
-                .log2_()
-                .mul_(_BINS_PER_OCTAVE)
-                .clamp_(0, BINS - 1)
-                .add_(depth > 1e3)
-                .nan_to_num_()
-                .long()
-            )
-            count, first, second = (
-                x.new_zeros(len(x), BINS + 1).scatter_add_(1, bins, y)[:, :-1]
-                for y in (x.new_ones(()).expand_as(x), depth, depth.square())
-            )
-            classes = torch.arange(x.shape[1], device=x.device).expand_as(bins)
-            members = top.new_zeros(len(x), BINS + 1).scatter_reduce_(1, bins, classes, "amax")[:, :-1]
-            mean = first / count.clamp_min(1)
-            tail = torch.stack([count, (second / count.clamp_min(1) - mean.square()).clamp_min(0)], 1)
-            yield Cut(
-                torch.cat([top, members], 1),
-                torch.cat([kept, edge - mean], 1),
-                (top == target).byte().argmax(1),
-                tail,
-            )
 
-    return Cut(*map(torch.cat, zip(*pieces(), strict=True)))
+def _cut_in_place(logits: Tensor, target: Tensor) -> Cut:
+    top = logits.topk(TOP).indices
+    has_target = (top == target).any(1, keepdim=True)
+    top[:, -1:] = top[:, -1:].where(has_target, target)
+    top_logits = logits.gather(1, top)
+
+    # A class's depth is how far its logit lies below the largest in the tail.
+    largest = logits.scatter_(1, top, -torch.inf).amax(1, keepdim=True).clamp_min(-1e4)
+    depth = logits.neg_().add_(largest).clamp_max_(1e4)
+    bins = depth.add(1).log2_().mul_(_BINS_PER_OCTAVE).clamp_(0, BINS - 1)
+    # The top classes and the masked ones go to an extra bin, which is dropped.
+    bins = bins.add_(depth > 1e3).nan_to_num_().long()
+
+    def by_bin(values: Tensor) -> Tensor:
+        return depth.new_zeros(len(depth), BINS + 1).scatter_add_(1, bins, values)[:, :-1]
+
+    count = by_bin(depth.new_ones(()).expand_as(depth))
+    mean = by_bin(depth) / count.clamp_min(1)
+    var = (by_bin(depth.square()) / count.clamp_min(1) - mean.square()).clamp_min(0)
+    classes = torch.arange(depth.shape[1], device=depth.device).expand_as(bins)
+    members = top.new_zeros(len(top), BINS + 1).scatter_reduce_(1, bins, classes, "amax")[:, :-1]
+    return Cut(
+        chosen=torch.cat([top, members], 1),
+        logits=torch.cat([top_logits, largest - mean], 1),
+        targets=(top == target).byte().argmax(1),
+        tail=torch.stack([count, var], 1),
+    )
 
 
 def centred(logits: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
@@ -88,6 +85,7 @@ def tail_logit(logits: Tensor, tail: Tensor, var: Tensor, temperature: Tensor) -
     beyond (Derrida's random energy model, 1981).
     """
     count, spread = tail.unbind(1)
-    var, limit = (spread + var) / temperature.square(), 2 * count.clamp_min(2).log()
+    var = (spread + var) / temperature.square()
+    limit = 2 * count.clamp_min(2).log()
     gain = torch.where(var <= limit, var / 2, (var.maximum(limit) * limit).sqrt() - limit / 2)
     return (logits[:, TOP:] / temperature + gain + count.log().clamp_min(-1e4)).logsumexp(1, keepdim=True)

@@ -12,7 +12,7 @@ from uqkernels._core.precision import widened, without_autocast
 from uqkernels._core.sizes import surely
 from uqkernels.covariances import Blocks
 from uqkernels.engines.tangents.dual import SAMPLES_PER_PASS
-from uqkernels.estimators.base import Family, Request
+from uqkernels.estimators.base import EstimatesByPrior, Request
 from uqkernels.estimators.reverse_mode import ReverseMode
 from uqkernels.estimators.tangents import Tangents
 from uqkernels.forms.base import Form
@@ -40,12 +40,14 @@ class Adjoint(ReverseMode):
                 return Estimate(mean, torch.zeros_like(widened(mean)))
             return self._by_decision(request, jacobian)
 
-    def from_jacobian_by_prior(self, request: Request, jacobian: Jacobian, priors: Sequence[float]) -> Family:
+    def from_jacobian_by_prior(
+        self, request: Request, jacobian: Jacobian, priors: Sequence[float]
+    ) -> EstimatesByPrior:
         form, mean = request.form, jacobian.mean
         if priors and self.top_k is None and mean.numel():
             closed_form = form.closed_form(jacobian.by_decision())
             if closed_form:
-                return Family(
+                return EstimatesByPrior(
                     mean,
                     lambda rows, chosen: closed_form.by_prior(rows, chosen, priors),
                     lambda _, calibrated: self.from_jacobian(
@@ -57,8 +59,8 @@ class Adjoint(ReverseMode):
                 with without_autocast(mean.device):
                     each = form.covariances(jacobian, _units(mean, _positions(mean)), priors)
                 if each is not None:
-                    return Family.of([_joint(mean, cov) for cov in each])
-        return Family.of([self.from_jacobian(request, jacobian)])
+                    return EstimatesByPrior.of([_joint(mean, cov) for cov in each])
+        return EstimatesByPrior.of([self.from_jacobian(request, jacobian)])
 
     def _by_decision(self, request: Request, jacobian: Jacobian) -> Estimate:
         """For too many outputs to share one covariance. Each decision gets its own."""

@@ -24,9 +24,10 @@ _FAST_BY_DEFAULT = ("margin", "tangents", "moments", "auto")
 
 
 class Sink(Protocol):
-    """Takes deviations, [S, *shape], and becomes the estimate's `factors`.
+    """Summarizes draws that are too many to keep, and becomes the estimate's `factors`.
 
-    Unless it `needs_mean`, they may be from any point that it was made with.
+    It is made with a point, and takes the draws' deviations from that point, [S, *shape]. If it `needs_mean`,
+    the point must be the mean of the draws.
     """
 
     needs_mean: bool
@@ -42,9 +43,9 @@ class Request:
         form: on the device of the call's parameters. Without a posterior it is an empty diagonal.
         likelihood: says which outputs belong to one decision, and so need their covariance.
         kept: holds what is derived from the weights, from call to call.
-        layer_scales: those of a calibration.
-        sink: from the mean, makes what takes the draws if they are too many to keep.
-        bulk: that of a calibration, for "margin".
+        layer_scales: the calibration's factors on the variances inside the model.
+        sink: makes a `Sink` from the mean.
+        fitted_state: what `Estimator.fit_state` gave the calibration.
         recording: the pass from which "auto" chose its method, which that method need not repeat.
         needs_joint: whether the covariance between an example's decisions may be read.
     """
@@ -55,7 +56,7 @@ class Request:
     kept: Kept
     layer_scales: Scales | None = None
     sink: Callable[..., Sink] | None = None
-    bulk: Tensor | None = None
+    fitted_state: Tensor | None = None
     recording: Recording | None = None
     needs_joint: bool = True
 
@@ -71,36 +72,35 @@ class Request:
         return bool(is_small) if self.needs_joint else surely(is_small)
 
 
-class Family(NamedTuple):
-    """A call's estimate under each of several prior precisions, from one pass. Or under its own alone.
+class EstimatesByPrior(NamedTuple):
+    """A call's estimates under several prior precisions, from one pass. A method may give just one estimate.
 
     Attributes:
-        covariances: for some rows of the last dimension, those of the outputs chosen in each, for each
-            prior. It is None for a single estimate.
-        estimate: for the number of a prior, and a request of the calibrated predictor, which has that prior.
-        size: the elements that all this holds.
-        bulk_sums: for "margin", a row for each prior, from whose totals the bulk is fitted.
+        covariances: from some rows and the outputs chosen in each, their covariance under each prior. It is
+            None for a single estimate.
+        estimate: from the index of a prior, and a request of the calibrated predictor if there is one yet.
+        size: the number of elements that all this holds.
+        state_sums: a row for each prior. `Estimator.fit_state` gets its total over the held-out data.
     """
 
     mean: Tensor
     covariances: Callable[[Tensor, Tensor], list[Covariance]] | None
     estimate: Callable[[int, Any], Estimate]
     size: int
-    bulk_sums: Tensor | None = None
+    state_sums: Tensor | None = None
 
     def only(self) -> Estimate:
         return self.estimate(0, None)
 
     @classmethod
-    def of(cls, each: list[Estimate]) -> "Family":
+    def of(cls, each: list[Estimate]) -> "EstimatesByPrior":
         def covariances(rows: Tensor, chosen: Tensor) -> list[Covariance]:
             return [x.within_rows().select(rows, chosen) for x in each]
 
-        tensors = [y for x in each for y in (*x, getattr(x.factors, "table", None)) if isinstance(y, Tensor)]
-        size = sum(x.numel() for x in tensors)
-        return cls(
-            each[0].mean, covariances if len(each) > 1 else None, lambda n, _: each[n % len(each)], size
-        )
+        size = sum(tensor.numel() for x in each for tensor in x.tensors())
+        if len(each) == 1:
+            return cls(each[0].mean, None, lambda *_: each[0], size)
+        return cls(each[0].mean, covariances, lambda index, _: each[index], size)
 
 
 @dataclass(frozen=True)
@@ -144,16 +144,19 @@ class Estimator(ABC):
 
     def rounding(self, request: Request, *, of_weights: bool = True) -> AbstractContextManager:
         """Allows rounded products. In a correlated form large terms cancel, and rounding would show."""
-        return rounded.allowed(
-            request.kept if self.is_fast and request.form.independent() is not None else None, of_weights
-        )
+        may_round = self.is_fast and request.form.independent() is not None
+        return rounded.allowed(request.kept if may_round else None, of_weights)
 
     @abstractmethod
     def estimate(self, request: Request) -> Estimate:
         """The distribution of the call's output, before any calibration of it."""
 
-    def by_prior(self, request: Request, priors: Sequence[float]) -> Family:
-        return Family.of([self.estimate(request)])
+    def by_prior(self, request: Request, priors: Sequence[float]) -> EstimatesByPrior:
+        return EstimatesByPrior.of([self.estimate(request)])
+
+    def fit_state(self, sums: Tensor) -> Tensor:
+        """A few numbers of the method's own, from the `state_sums` that it gave for the held-out data."""
+        raise NotImplementedError
 
     def plain(self, request: Request, mean: Tensor) -> Tensor:
         """The model's ordinary output, given the mean of this call's estimate."""

@@ -8,7 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from uqkernels.covariances import Covariance
 from uqkernels.engines.linearization import differentiating
-from uqkernels.estimators.base import Estimator, Family, Request
+from uqkernels.estimators.base import EstimatesByPrior, Estimator, Request
 from uqkernels.estimators.input_gradients import with_input_gradients
 from uqkernels.estimators.tangents import Tangents
 from uqkernels.forms.base import Form
@@ -26,7 +26,9 @@ class ReverseMode(Estimator):
         """`estimate`, once the Jacobian is known."""
 
     @abstractmethod
-    def from_jacobian_by_prior(self, request: Request, jacobian: Jacobian, priors: Sequence[float]) -> Family:
+    def from_jacobian_by_prior(
+        self, request: Request, jacobian: Jacobian, priors: Sequence[float]
+    ) -> EstimatesByPrior:
         """`by_prior`, once the Jacobian is known."""
 
     def serves(self, form: Form) -> bool:
@@ -63,7 +65,7 @@ class ReverseMode(Estimator):
         return estimate
 
     @differentiating()
-    def by_prior(self, request: Request, priors: Sequence[float]) -> Family:
+    def by_prior(self, request: Request, priors: Sequence[float]) -> EstimatesByPrior:
         with self.rounding(request):
             jacobian = jacobian_at(request.form.subspace, request.call, request.recording)
             return self.from_jacobian_by_prior(request, jacobian, priors)

@@ -24,6 +24,10 @@ class Estimate(NamedTuple):
     samples: Tensor | None = None
     factors: Any = None
 
+    def tensors(self) -> list[Tensor]:
+        """The fields that are tensors, and the table of the `factors`."""
+        return [x for x in (*self, getattr(self.factors, "table", None)) if isinstance(x, Tensor)]
+
     def within_rows(self) -> Covariance:
         """The covariance along the last dimension, or among its `indices`. The `factors` are not read."""
         var = self.var if self.indices is None else self.var.gather(-1, self.indices)

@@ -13,7 +13,7 @@ from uqkernels._core.sizes import surely
 from uqkernels.likelihoods import Multilabel, as_tensor, likelihood_named, with_classes_last
 from uqkernels.prediction.conformal import Quantiles
 from uqkernels.prediction.estimate import Estimate
-from uqkernels.prediction.predictives import Gaussian, Predictive, Swept, predictive
+from uqkernels.prediction.predictives import Normal, Predictive, Swept, predictive
 from uqkernels.prediction.risks import NEEDS_TOLERANCE, RiskCurve, with_counts
 
 
@@ -108,7 +108,7 @@ class Prediction:
         Gaussian. Logits have no noise, so for classes and labels it is that of the logits either way.
         """
         _check_level(level)
-        if noise and self.quantiles and isinstance(real := self._predictive("interval"), Gaussian):
+        if noise and self.quantiles and isinstance(real := self._predictive("interval"), Normal):
             self._require_same_model("interval")
             low, high = real.conformal_interval(look_up(self.quantiles, "at", level))
             return self._laid_out(low), self._laid_out(high)
@@ -186,7 +186,7 @@ class Prediction:
         output = output.with_classes_at(-1, self.class_dim) if self.class_dim else output
         temperature = self.temperature if is_tempered else None
         found = predictive(self.likelihood, output, self.noise_var, self.seed, temperature)
-        if self.is_overfitted and isinstance(found, Gaussian):
+        if self.is_overfitted and isinstance(found, Normal):
             return replace(found, is_overfitted=True)
         is_worth_holding = isinstance(found, Swept) or is_in_graph(self.mean)
         return self._shared(found, output) if is_worth_holding and is_tempered else found

@@ -273,7 +273,7 @@ class Bernoulli(DrawnPredictive):
 
 
 @dataclass(frozen=True)
-class Gaussian(Predictive):
+class Normal(Predictive):
     is_overfitted: bool = False
     likelihood = Regression()
 
@@ -341,7 +341,7 @@ class Gaussian(Predictive):
             )
 
 
-class HeteroscedasticGaussian(Gaussian):
+class HeteroscedasticNormal(Normal):
     likelihood: Heteroscedastic = Heteroscedastic()
 
     def aleatoric(self) -> Tensor:
@@ -364,8 +364,8 @@ class HeteroscedasticGaussian(Gaussian):
 _PREDICTIVES: dict[str, Callable[..., Predictive]] = {
     Classification.name: Categorical,
     Multilabel.name: Bernoulli,
-    Regression.name: Gaussian,
-    Heteroscedastic.name: HeteroscedasticGaussian,
+    Regression.name: Normal,
+    Heteroscedastic.name: HeteroscedasticNormal,
 }
 
 

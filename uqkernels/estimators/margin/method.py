@@ -13,9 +13,9 @@ from torch import Tensor
 
 from uqkernels.covariances import Covariance
 from uqkernels.estimators.adjoint import Adjoint
-from uqkernels.estimators.base import Family, Request
+from uqkernels.estimators.base import EstimatesByPrior, Request
 from uqkernels.estimators.margin.directions import DirectionCounts
-from uqkernels.estimators.margin.measurement import measure
+from uqkernels.estimators.margin.measurement import fitted_lines, measure
 from uqkernels.estimators.reverse_mode import ReverseMode
 from uqkernels.jacobians.jacobian import Jacobian
 from uqkernels.prediction.estimate import Estimate, examples_and_outputs
@@ -42,12 +42,14 @@ class Margin(ReverseMode):
         if not self._needs_template(request, jacobian):
             return Adjoint(seed=self.seed).from_jacobian(request, jacobian)
         steps, classes = jacobian.last_steps(), jacobian.mean.shape[-1]
-        counts = self._counts(classes, steps.product is not None, request.bulk)
+        counts = self._counts(classes, steps.product is not None, request.fitted_state)
         if counts.passes >= classes:
             return Adjoint(seed=self.seed).from_jacobian(request, jacobian)
-        return measure(request.form, jacobian, steps, counts, self.seed, ())[0].estimate(request.bulk)
+        return measure(request.form, jacobian, steps, counts, self.seed, ())[0].estimate(request.fitted_state)
 
-    def from_jacobian_by_prior(self, request: Request, jacobian: Jacobian, priors: Sequence[float]) -> Family:
+    def from_jacobian_by_prior(
+        self, request: Request, jacobian: Jacobian, priors: Sequence[float]
+    ) -> EstimatesByPrior:
         mean = jacobian.mean
         if not self._needs_template(request, jacobian) or (self.directions or 0) >= mean.shape[-1]:
             return Adjoint(seed=self.seed).from_jacobian_by_prior(request, jacobian, priors)
@@ -62,15 +64,19 @@ class Margin(ReverseMode):
             measurement = each[place % len(each)]
             if calibrated is None:
                 return measurement.estimate(None)
-            count = self._counts(mean.shape[-1], has_product, calibrated.bulk).passes
-            return measurement.first(min(count, counts.passes)).estimate(calibrated.bulk)
+            lines = calibrated.fitted_state
+            count = self._counts(mean.shape[-1], has_product, lines).passes
+            return measurement.first(min(count, counts.passes)).estimate(lines)
 
         def covariances(rows: Tensor, chosen: Tensor) -> list[Covariance]:
             return [x.covariance(None).select(rows, chosen) for x in each]
 
         sums = torch.stack([x.sums() for x in each])
         size = mean.numel() * (4 + 3 * counts.passes)
-        return Family(mean, covariances if len(each) > 1 else None, estimate, size, sums)
+        return EstimatesByPrior(mean, covariances if len(each) > 1 else None, estimate, size, sums)
+
+    def fit_state(self, sums: Tensor) -> Tensor:
+        return fitted_lines(sums)
 
     def _counts(self, classes: int, has_product: bool, lines: Tensor | None) -> DirectionCounts:
         """A calibration's `lines` replace the passes for the random direction and the shift."""
