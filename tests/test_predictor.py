@@ -131,7 +131,10 @@ def test_a_call_frees_its_memory_without_the_cycle_collector():
     gc.disable()
     try:
         predictor(Moments(X, X.abs()))
-        assert [ref() for ref in seen] == [None, None]
+        replica, activation = seen
+        assert activation() is None
+        predictor.refresh()
+        assert replica() is None
     finally:
         gc.enable()
 

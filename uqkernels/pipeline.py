@@ -25,6 +25,7 @@ from uqkernels.prediction.prediction import FactoredPrediction, Prediction
 from uqkernels.prediction.summary import SoftmaxSummary
 from uqkernels.structure.readout import Reading, Readout
 from uqkernels.tracing.call import Call
+from uqkernels.tracing.tree import ModelTree
 
 
 @dataclass
@@ -35,6 +36,7 @@ class Derived:
     kept: Kept = field(default_factory=Kept)
     compiled: dict[int, Any] = field(default_factory=dict)  # What `torch.compile` has made of it.
     watch: Watch = field(default_factory=Watch)
+    tree: ModelTree | None = None  # That of the latest call's model.
 
     def __reduce__(self) -> tuple:
         """A copy has other parameters, maybe on other devices, so it starts afresh."""
@@ -55,15 +57,24 @@ class Pipeline:
     def likelihood(self) -> str | None:
         return self.readout.likelihood
 
+    def tree_of(self, model: nn.Module | ModelTree) -> ModelTree:
+        """The model's tree, which is built again only if the model has changed since the last call."""
+        if isinstance(model, ModelTree):
+            return model
+        tree = self.derived.tree
+        if tree is None or tree.model is not model or not tree.is_current():
+            tree = self.derived.tree = ModelTree(model)
+        return tree
+
     def request(
-        self, model: nn.Module, args: tuple, kwargs: dict[str, Any], targets: Tensor | None = None
+        self, model: nn.Module | ModelTree, args: tuple, kwargs: dict[str, Any], targets: Tensor | None = None
     ) -> Request:
         """`targets` help to find the classes. After a pass, `call.targets` lays them out."""
-        parameters = self.posterior.form.subspace.parameters(model)
+        tree = self.tree_of(model)
+        parameters = tree.derived(self.posterior.form.subspace.parameters)
         found, likelihood = self.calibration or Calibration(), LIKELIHOODS.get(self.likelihood or "")
         form = self._placed_form(parameters)
-        model = without_own_noise(model, set(map(id, parameters.values())))
-        call = Call(model, args, kwargs, self.readout, parameters, targets)
+        call = Call(without_own_noise(tree, parameters), args, kwargs, self.readout, parameters, targets)
         if call.inputs and form.independent() is None:
             raise TypeError(
                 "a LinearizedPosterior takes certain inputs, not Moments. A DiagonalPosterior carries both."
@@ -137,11 +148,11 @@ class Pipeline:
             is_overfitted=self.posterior.is_overfitted and self.calibration is None,
         )
 
-    def is_stale(self, model: nn.Module) -> bool | Tensor | None:
+    def is_stale(self, model: nn.Module | ModelTree) -> bool | Tensor | None:
         """Whether `model` is another than the calibrated one. Without a calibration it is None."""
         if self.calibration is None or self.calibration.fingerprint is None:
             return None
-        return self.derived.watch.is_stale(model, self.calibration.fingerprint)
+        return self.derived.watch.is_stale(self.tree_of(model), self.calibration.fingerprint)
 
     def _place(self, parameters: dict[str, Tensor]) -> list[Any]:
         prior = self.calibration and self.calibration.prior_precision

@@ -273,10 +273,11 @@ class Predictor(nn.Module):
 
     def _eagerly(self, args: tuple, kwargs: dict[str, Any]) -> Prediction:
         pipeline = self.pipeline
-        request = pipeline.request(self.model, *arguments_of(self.model, args, kwargs))
+        tree = pipeline.tree_of(self.model)
+        request = pipeline.request(tree, *arguments_of(self.model, args, kwargs))
         pipeline, request = pipeline.for_call(request)
         estimate = pipeline.estimate(request)
-        prediction = pipeline.prediction(estimate, request.call.reading, pipeline.is_stale(self.model))
+        prediction = pipeline.prediction(estimate, request.call.reading, pipeline.is_stale(tree))
         if pipeline.estimator.name != self._latest:  # Setting an attribute of a module is slow.
             self._latest = pipeline.estimator.name
         return prediction

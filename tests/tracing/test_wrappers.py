@@ -166,7 +166,7 @@ def test_only_prefixes_may_be_left_out_of_a_name():
 def test_a_replica_is_freed_without_the_garbage_collector(request):
     gc.disable()
     request.addfinalizer(gc.enable)
-    replica = replicate(compiled(its_forward(network())), lambda x: x)
+    replica = replicate(compiled(its_forward(network())))
     references = [weakref.ref(module) for module in replica.modules()]
     del replica
     assert not any(reference() is not None for reference in references)

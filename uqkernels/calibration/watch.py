@@ -24,6 +24,7 @@ from uqkernels.posteriors.fingerprint import (
     shared_difference,
     weights_fingerprint,
 )
+from uqkernels.tracing.tree import ModelTree
 
 # The sample has all of a tensor up to the first size, and about the second number of a larger one's elements.
 _WHOLE, _SAMPLED = 1 << 14, 1 << 10
@@ -52,17 +53,18 @@ class Watch:
 
     def accept(self, model: nn.Module, fingerprint: Fingerprint) -> None:
         """For a fingerprint that was just taken of `model`, so that the next call need not compare it."""
-        stamp, tensors = _stamp(model)
+        stamp, tensors = _stamp(ModelTree(model))
         self._verdict = _Verdict(fingerprint, stamp, *_samples(tensors), False)
         self._tensors = weakref.WeakValueDictionary(named_tensors(model))
 
-    def is_stale(self, model: nn.Module, fingerprint: Fingerprint) -> bool | Tensor:
-        """Whether `model` lacks that fingerprint. On a GPU this is a tensor there, so that nothing waits."""
+    def is_stale(self, tree: ModelTree, fingerprint: Fingerprint) -> bool | Tensor:
+        """Whether the model lacks that fingerprint. On a GPU this is a tensor, so that nothing waits."""
         if torch_internals.dispatch_mode_active():  # Under such a mode, the samples might have no values.
             with torch_internals.without_modes():
-                return self.is_stale(model, fingerprint)
-        stamp, tensors = _stamp(model)
-        if any(map(torch_internals.is_fake, tensors)):
+                return self.is_stale(tree, fingerprint)
+        model = tree.model
+        stamp, tensors = _stamp(tree)
+        if tree.derived(_Watched).has_fakes:
             # Export has put stand-ins in the model, so the tensors that it had at the last comparison decide.
             has_changed = shared_difference(fingerprint["weights"], dict(self._tensors)) is not None
             return has_changed or not has_layers(fingerprint["layers"], model)
@@ -85,14 +87,49 @@ class Watch:
         return torch.stack([x.to(changes[0].device) for x in changes]).any()
 
 
-def _stamp(model: nn.Module) -> tuple[list[Any], list[Tensor]]:
+class _Watched:
+    """Where in a model's tree the cheap signs are to be read.
+
+    Attributes:
+        fixed: the signs that cannot change unless the tree does.
+        tensors: the ordinary tensors that have elements.
+        unusual: the modules with other tensors, such as torchao's, whose parts may be replaced unseen.
+        adapted: the layers that have adapters.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        modules = torch_internals.modules_of(model)
+        self.has_fakes = any(torch_internals.is_fake(x) for x in _tensors_of(modules))
+        self.unusual = [x for x in modules if _has_unusual_tensor(x)]
+        self.tensors = _tensors_of([x for x in modules if not _has_unusual_tensor(x)])
+        self.adapted = [x for x in modules if adapters_of(x)]
+        self.fixed: list[Any] = [(x, id(torch_internals.packed_weights(x))) for x in modules]
+        self.fixed += [(x.dtype, x.shape) for x in self.tensors]
+
+
+def _tensors_of(modules: list[nn.Module]) -> list[Tensor]:
+    return [x for module in modules for _, x in own_tensors(module) if not x.is_meta]
+
+
+def _has_unusual_tensor(module: nn.Module) -> bool:
+    own = *torch_internals.own_parameters(module).values(), *torch_internals.own_buffers(module).values()
+    return any(
+        type(x) not in (Tensor, nn.Parameter) or x.layout != torch.strided for x in own if x is not None
+    )
+
+
+def _stamp(tree: ModelTree) -> tuple[list[Any], list[Tensor]]:
     """The signs that need no element to be read, and the tensors that have elements."""
-    modules = torch_internals.modules_of(model)
-    tensors = [x for module in modules for _, x in own_tensors(module) if not x.is_meta]
-    stamp: list[Any] = [(x, id(torch_internals.packed_weights(x)), adapters_of(x)) for x in modules]
-    for x in tensors:
-        writes = 0 if x.is_inference() else torch_internals.writes_to(x)
-        stamp.append((torch_internals.storage_id(x), x.dtype, x.shape, writes))
+    watched = tree.derived(_Watched)
+    unusual = _tensors_of(watched.unusual)
+    tensors = watched.tensors + unusual
+    stamp = [
+        watched.fixed,
+        [(x.dtype, x.shape) for x in unusual],
+        list(map(adapters_of, watched.adapted)),
+        list(map(torch_internals.storage_id, tensors)),
+        [0 if x.is_inference() else torch_internals.writes_to(x) for x in tensors],
+    ]
     return stamp, tensors
 
 
@@ -103,14 +140,16 @@ def _samples(tensors: list[Tensor]) -> tuple[list[bytes], list[Tensor]]:
     for x in tensors:
         if x.is_quantized:
             x = x.int_repr()
-        if not x.is_contiguous():  # In the order of its memory, it flattens without a copy.
-            x = x.permute(sorted(range(x.dim()), key=x.stride, reverse=True))
-        flat = x.flatten()
-        if (size := flat.numel()) > _WHOLE:
-            flat = flat[:: (size // _SAMPLED - 1) | 1]  # An odd step does not stay in a few columns.
-        groups.setdefault((x.device, x.dtype), []).append(flat)
+        groups.setdefault((x.device, x.dtype), []).append(x if x.numel() <= _WHOLE else _sample(x))
     joined = []
     for (device, _), group in groups.items():
         with without_autocast(device):
-            joined.append(torch.cat(group).view(torch.uint8))
+            joined.append(torch_internals.joined_flat(group).view(torch.uint8))
     return [x.numpy().tobytes() for x in joined if x.is_cpu], [x for x in joined if not x.is_cpu]
+
+
+def _sample(x: Tensor) -> Tensor:
+    if not x.is_contiguous():  # In the order of its memory, it flattens without a copy.
+        x = x.permute(sorted(range(x.dim()), key=x.stride, reverse=True))
+    step = (x.numel() // _SAMPLED - 1) | 1  # An odd step does not stay in a few columns.
+    return x.flatten()[::step]

@@ -19,7 +19,7 @@ class WithDropout(nn.Module):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.model, self.training = replicate(model, lambda x: x, may_draw=True), model.training
+        self.model, self.training = replicate(model, may_draw=True), model.training
         self._has_rate = any(map(_has_rate, model.modules()))
         for module in self.model.modules():
             # Attention layers read their dropout's rate, and apply it if they themselves are training.
@@ -33,7 +33,7 @@ class WithDropout(nn.Module):
             # The dropout may stand under `if self.training`. A new replica protects the model's buffers.
             for module in filter(_may_hide_dropout, self.model.modules()):
                 module.training = True
-            result = replicate(self.model, lambda x: x, may_draw=True)(*args, **kwargs)
+            result = replicate(self.model, may_draw=True)(*args, **kwargs)
         if not dropping.has_dropped:
             raise ValueError(_NO_DROPOUT)
         return result

@@ -28,8 +28,8 @@ from uqkernels.ops.noise import gaussian_noise
 from uqkernels.prediction.estimate import Estimate, deviations, examples_and_outputs
 from uqkernels.tracing.aliases import Aliases
 from uqkernels.tracing.call import Call
-from uqkernels.tracing.replica import replicate
 from uqkernels.tracing.rules.derivatives import BACKWARD
+from uqkernels.tracing.tree import ModelTree
 
 # Dropout draws from torch's global generators, so seeded passes must take turns.
 _GENERATORS = ForkSafeLock()
@@ -72,7 +72,7 @@ class MonteCarlo(Estimator):
 
         def seeded() -> Generator[Tensor, None, None]:
             # At each step of generation, a sample has the same weights but dropout draws anew.
-            with _seeded(call.model, self.seed + call.caches.step):
+            with _seeded(call.tree, self.seed + call.caches.step):
                 yield from passes()
 
         with ExitStack() as stack:
@@ -93,7 +93,7 @@ def draws_noise(model: nn.Module) -> bool:
 @contextmanager
 def ordinary_pass(call: Call) -> Iterator[Callable[[], Tensor]]:
     """Gives a function that runs the call at the means, and changes no model, argument or generator."""
-    with _seeded(call.model, 0), differentiating():
+    with _seeded(call.tree, 0), differentiating():
         yield lambda: _Passes(call, None)([], {})
 
 
@@ -116,7 +116,7 @@ def is_linear_in_inputs(call: Call, seed: int) -> bool:
         x = (x.abs() - rounding).clamp_min(0).nan_to_num(math.inf).where(centre.isfinite(), 0)
         return x.square().reshape(examples_and_outputs(centre)).sum(1)
 
-    with _seeded(call.model, 0):
+    with _seeded(call.tree, 0):
         centre = run([], {key: x.clone() for key, x in means.items()})
         rounding = 16 * torch.finfo(centre.dtype).eps * centre.abs().nan_to_num(0, 0)
         zero = torch.zeros_like(centre)
@@ -185,8 +185,8 @@ class _Passes(TorchFunctionMode):
     def _run(self, parameters: list[tuple[Tensor, Tensor]], inputs: Mapping[int, Tensor]) -> Tensor:
         self._samples, self._aliases = {id(x): y for x, y in parameters}, Aliases(x for x, _ in parameters)
         try:
-            replica = replicate(self._call.model, (lambda x: x) if self._only else self._swap, may_draw=True)
-            with self, ExitStack() as stack:
+            substitutes = {} if self._only else self._samples
+            with self._call.tree.replica(substitutes, may_draw=True) as replica, self, ExitStack() as stack:
                 for device in (
                     {x.device for x in (*self._samples.values(), *inputs.values())} if self._half else ()
                 ):
@@ -224,8 +224,8 @@ class _Passes(TorchFunctionMode):
 
 
 @contextmanager
-def _seeded(model: nn.Module, seed: int) -> Iterator[None]:
-    devices = list({x.device for x in (*model.parameters(), *model.buffers())} - {torch.device("cpu")})
+def _seeded(tree: ModelTree, seed: int) -> Iterator[None]:
+    devices = list({x.device for x in tree.parameters + tree.buffers} - {torch.device("cpu")})
     seed %= 2**63
     kind = devices[0].type if devices else "cpu"
     with (

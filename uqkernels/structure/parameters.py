@@ -16,7 +16,6 @@ from uqkernels.tracing.aliases import Aliases
 from uqkernels.tracing.call import Call
 from uqkernels.tracing.errors import Refusal, running_modules, unsupported
 from uqkernels.tracing.quantized import is_quantized
-from uqkernels.tracing.replica import replicate
 from uqkernels.tracing.rules.composites import COMPOSITES, RANDOM
 from uqkernels.tracing.rules.derivatives import BACKWARD, NO_GRAPH, lacks_graph
 from uqkernels.tracing.rules.randomness import DRAWS
@@ -78,7 +77,7 @@ class ParameterRecorder(Recorder):
         self.tables: set[int] = set()
         self.quantized: dict[int, nn.Module] = {}
         self.transformed: set[int] = set()
-        self.models = [call.model, replicate(call.model, lambda x: x)]
+        self.models = [call.model]
         self._call, self._awaited = call, weight
         parameters = call.all_parameters if weight is None else [weight]
         self._aliases = Aliases(parameters)
@@ -91,8 +90,9 @@ class ParameterRecorder(Recorder):
 
     def run(self) -> tuple[Tensor, Step, Provenance]:
         """The call's output, and what is known of it."""
-        with self:
-            output = self._call.run(self.models[1], {})
+        with self._call.tree.replica({}) as replica, self:
+            self.models.append(replica)
+            output = self._call.run(replica, {})
         provenance = self._provenance.get(output) or Provenance()
         self._provenance.by_id.clear()
         return output, self.finish(output)[-1].step, provenance

@@ -18,7 +18,7 @@ from uqkernels.ops.operands import check_moments
 from uqkernels.structure.readout import Output, Reading, Readout
 from uqkernels.tracing.names import find_parameters
 from uqkernels.tracing.quantized import may_vary, refuse_quantized
-from uqkernels.tracing.replica import refuse_offloaded
+from uqkernels.tracing.tree import ModelTree, tree_of
 
 
 class Call:
@@ -29,7 +29,7 @@ class Call:
     `targets` are evidence.
 
     Attributes:
-        all_parameters: the model's parameters, in its order.
+        tree: what is known of the model's modules. It lends each pass its replica.
         parameters: the uncertain parameters, by name.
         inputs: the uncertain inputs, by the id of the `Moments` that was passed.
         caches: gives each pass its key-value caches.
@@ -37,7 +37,7 @@ class Call:
 
     def __init__(
         self,
-        model: nn.Module,
+        model: nn.Module | ModelTree,
         args: Any,
         kwargs: Mapping[str, Any] | None,
         output: Output | Readout,
@@ -45,8 +45,9 @@ class Call:
         targets: Tensor | None = None,
     ) -> None:
         self.readout = output if isinstance(output, Readout) else Readout(output)
-        check_model(model, self.readout.output)
-        self.model, self._targets = model, targets
+        check_model(model.model if isinstance(model, ModelTree) else model, self.readout.output)
+        self.tree = tree_of(model)
+        self._targets = targets
         self._readings = [Reading()]  # A list, so that `with_model` shares it.
         self._arguments = (args,) if isinstance(args, Tensor) else tuple(args), dict(kwargs or {})
         leaves = torch_internals.leaves(self._arguments, Moments)
@@ -57,11 +58,8 @@ class Call:
         self._leaves = leaves if self._is_flat else contents([x for x in leaves if not is_cache(x)])
         # A model may end in another way for a flag, in training mode, or for inputs of another rank.
         switches = [x.dim() if isinstance(x, Tensor) else x is True for x in self._leaves]
-        self._key: tuple = model.training, *self._arguments[1], *switches
+        self._key: tuple = self.model.training, *self._arguments[1], *switches
 
-        self.all_parameters = torch_internals.parameters_of(model)
-        if any(x.is_meta for x in self.all_parameters):
-            refuse_offloaded(model)
         self.parameters = dict(parameters or {})
         self.inputs: dict[int, Moments] = {}
         self._means: dict[int, Tensor] = {}
@@ -76,6 +74,14 @@ class Call:
             GivenCaches(self._given_caches, bool(self.parameters)) if self._given_caches else Caches()
         )
 
+    @property
+    def model(self) -> nn.Module:
+        return self.tree.model
+
+    @property
+    def all_parameters(self) -> list[Tensor]:
+        return self.tree.parameters
+
     @cached_property
     def streams(self) -> dict[int, int]:
         """A stream of random numbers for each parameter and input, whatever else the posterior covers."""
@@ -83,7 +89,7 @@ class Call:
 
     def with_model(self, replica: nn.Module) -> "Call":
         call = copy.copy(self)
-        call.model = replica
+        call.tree = self.tree.of(replica)
         if type(self.model) is nn.ModuleList:  # Each member of an ensemble has its own ending.
             call._key = *self._key, *(member is replica for member in self.model)
         return call
@@ -117,7 +123,7 @@ class Call:
             copies = {key: x.clone() for key, x in tensors.items() if key not in inputs}
             # A copied generator would give every pass the same noise.
             generators = (x for x in self._leaves if isinstance(x, torch.Generator))
-            own = *torch_internals.modules_of(self.model), *self.all_parameters
+            own = *self.tree.modules, *self.all_parameters
             shared = {id(x): x for x in (*own, *generators, *self._given_caches)}
             args, kwargs = copy.deepcopy(self._arguments, given | copies | shared)
         elif (

@@ -11,35 +11,39 @@ import torch
 from torch import Tensor, nn
 
 from uqkernels._core import torch_internals
+from uqkernels.hf.accelerate import HOOKED_FORWARD, is_offloaded
 from uqkernels.tracing.aliases import Aliases
 from uqkernels.tracing.errors import UnsupportedOpError, describe, paths_in
 from uqkernels.tracing.names import is_wrapper
 from uqkernels.tracing.overrides import override_for
 from uqkernels.tracing.quantized import is_quantized_layer
 
-# Where every module keeps its buffers, children and hooks.
+# The attributes in which every module keeps its parameters, buffers, children and hooks.
 _REGISTRIES = tuple(name for name, x in vars(nn.Module()).items() if isinstance(x, (dict, set)))
 _NOISY = (nn.Dropout.__mro__[1], nn.RReLU)
-# Where a hook of accelerate keeps the `forward` that it wraps.
-_HOOKED_FORWARD = "_old_forward"
 _OFFLOADED = (
     "is offloaded by accelerate, so its weights exist only while it runs. Load the model with a device_map "
     "that offloads nothing, quantized if it would not fit."
 )
 
 
-def replicate(model: nn.Module, lift: Callable[[Tensor], Tensor], *, may_draw: bool = False) -> nn.Module:
-    """`copy_tree`, after checking that the model can run. Only a pass that `may_draw` can run dropout.
+def replicate(model: nn.Module, *, may_draw: bool = False, is_sampled: bool = False) -> nn.Module:
+    """`copy_tree`, after checking that the model can run.
 
-    No trace sees a branch on `self.training`, so the model's own classes run as in evaluation. Only where
-    training mode is plainly there for its noise does a pass that may draw keep it.
+    A trace cannot see a branch on `self.training`, so the replica's modules are put in evaluation mode. They
+    stay in training mode only where the model's own noise is plainly what the user wants.
+
+    Args:
+        may_draw: whether the pass may draw noise, as dropout does.
+        is_sampled: whether the pass runs on sampled parameters.
     """
     modules = torch_internals.modules_of(model)
-    is_mixed = may_draw and model.training and any(lift(x) is not x for x in model.parameters())
+    # A model that is in training mode as a whole was more likely left so than meant to add noise to a sample.
+    is_left_training = is_sampled and model.training
     for module in modules:
-        if reason := _objection(module, may_draw, is_mixed):
-            raise UnsupportedOpError(f"{describe(paths_in(model)[id(module)], module)} {reason}")
-    return copy_tree(modules, lift, evaluates=is_mixed or not may_draw)
+        if reason := _why_it_cannot_run(module, may_draw, is_left_training):
+            raise _refusal(model, module, reason)
+    return copy_tree(modules, lambda x: x, evaluates=is_left_training or not may_draw)
 
 
 def copy_tree(
@@ -47,9 +51,8 @@ def copy_tree(
 ) -> nn.Module:
     """A tree of new modules with the attributes of a model's `modules`, and `lift` applied to parameters.
 
-    Whatever a forward pass sets on its modules, hooks included, stays with the replica. No tensor is copied
-    but the buffers of modules in training mode, which may write to them, as spectral normalization does.
-    A buffer that is a view of a parameter stays one.
+    Whatever a forward pass sets on its modules, hooks included, stays with the replica. Tensors are shared,
+    except for the buffers of modules in training mode: those may be written to, as by spectral normalization.
     The replica runs eagerly and on this process alone, however the model was compiled or distributed.
     """
     replicas = {id(module): object.__new__(type(module)) for module in modules}
@@ -60,22 +63,31 @@ def copy_tree(
         # This leaves out what `module.compile()` has stored.
         state.update(nn.Module.__getstate__(module))
         for name in _REGISTRIES:
-            state[name] = table.copy() if (table := state[name]) else type(table)()
-        parameters, children = torch_internals.own_parameters(replica), torch_internals.own_children(replica)
+            state[name] = state[name].copy()
+        parameters = torch_internals.own_parameters(replica)
         for name, x in parameters.items():
             parameters[name] = None if x is None else lift(x)
+        children = torch_internals.own_children(replica)
         for name, child in children.items():
             children[name] = replicas.get(id(child))
-        for name, buffer in module.named_buffers(recurse=False) if module.training else ():
-            aliases = aliases or Aliases(torch_internals.parameters_of(modules[0]))
-            setattr(replica, name, buffer if aliases.behind(buffer) else buffer.clone())
-        if evaluates and module.training and not _keeps_mode(module):
-            replica.training = False
+        if module.training:
+            for name, buffer in module.named_buffers(recurse=False):
+                aliases = aliases or Aliases(torch_internals.parameters_of(modules[0]))
+                # A buffer that is a view of a parameter must stay one.
+                setattr(replica, name, buffer if aliases.behind(buffer) else buffer.clone())
+            if evaluates and not _keeps_mode(module):
+                replica.training = False
         if isinstance(module, nn.RNNBase):
-            # Setting one of its weights writes to a list of them.
+            # Setting one of its weights also writes to its list of them.
             state.update({name: x.copy() for name, x in state.items() if type(x) is list})
         state.update(_rebound(module, replica))
     return replicas[id(modules[0])]
+
+
+def registries_of(module: nn.Module) -> list[dict | set]:
+    """The live tables of a module's parameters, buffers, children and hooks."""
+    state = vars(module)
+    return [state[name] for name in _REGISTRIES]
 
 
 class _Method:
@@ -114,7 +126,7 @@ def _rebound(module: nn.Module, replica: nn.Module) -> dict[str, Callable]:
             functions[name] = _Method(_without_first_argument(func), replica)
     if override := override_for(cls):
         name, func = override
-        name = _HOOKED_FORWARD if name == "forward" and _HOOKED_FORWARD in functions else name
+        name = HOOKED_FORWARD if name == "forward" and HOOKED_FORWARD in functions else name
         # A method that was replaced on this one module may compute something else.
         own = getattr(functions.get(name), "__wrapped__", None)
         if name not in vars(module) or own is _uncompiled(getattr(cls, override[0])):
@@ -149,7 +161,7 @@ def _uncompiled(func: Any) -> Any:
     return _uncompiled(func.__wrapped__) if is_compiled else func
 
 
-def _objection(module: nn.Module, may_draw: bool, is_mixed: bool) -> str | None:
+def _why_it_cannot_run(module: nn.Module, may_draw: bool, is_left_training: bool) -> str | None:
     if isinstance(module, torch.jit.ScriptModule):
         return "is TorchScript, whose calls cannot be seen. Pass the Python module."
     if isinstance(module, nn.DataParallel):
@@ -163,7 +175,7 @@ def _objection(module: nn.Module, may_draw: bool, is_mixed: bool) -> str | None:
     if not may_draw and _has_own_dropout(module):
         return "has active dropout, so the result would be one random draw. Call model.eval() first."
     is_noisy = isinstance(module, _NOISY) and getattr(module, "p", 1) > 0
-    if is_mixed and (is_noisy or _has_own_dropout(module)):
+    if is_left_training and (is_noisy or _has_own_dropout(module)):
         return (
             "is in training mode with the rest of the model, and would add its noise to the posterior's. "
             "Call model.eval() first. To sample both, then put only the dropout layers back in training mode."
@@ -171,16 +183,15 @@ def _objection(module: nn.Module, may_draw: bool, is_mixed: bool) -> str | None:
     return None
 
 
-def is_offloaded(module: nn.Module) -> bool:
-    """Whether accelerate keeps its weights elsewhere, and loads them for each call."""
-    hook = vars(module).get("_hf_hook")
-    return hook is not None and any(getattr(x, "offload", False) for x in getattr(hook, "hooks", [hook]))
+def _refusal(model: nn.Module, module: nn.Module, reason: str) -> UnsupportedOpError:
+    return UnsupportedOpError(f"{describe(paths_in(model)[id(module)], module)} {reason}")
 
 
 def refuse_offloaded(model: nn.Module) -> None:
     """For code that reads a model's weights before it runs the model."""
-    for module in filter(is_offloaded, torch_internals.modules_of(model)):
-        raise UnsupportedOpError(f"{describe(paths_in(model)[id(module)], module)} {_OFFLOADED}")
+    for module in torch_internals.modules_of(model):
+        if is_offloaded(module):
+            raise _refusal(model, module, _OFFLOADED)
 
 
 def _keeps_mode(module: nn.Module) -> bool:

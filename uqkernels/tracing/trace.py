@@ -23,7 +23,6 @@ from uqkernels.tracing import aliases, functions, steps, straight_through
 from uqkernels.tracing.call import Call
 from uqkernels.tracing.errors import Refusal, UnsupportedOpError, unsupported
 from uqkernels.tracing.quantized import is_quantized
-from uqkernels.tracing.replica import replicate
 from uqkernels.tracing.rules import derivatives, rms_norm
 from uqkernels.tracing.rules.composites import COMPOSITES, RANDOM, SPARSE
 from uqkernels.tracing.rules.ragged import RAGGED
@@ -105,7 +104,8 @@ class Trace(TorchFunctionMode, ABC):
         self._overwritten: dict[int | None, tuple[Tensor, Traced]] = {}
         # Other tensors that are lifted by identity, as parameters are. No tensor may take over their ids.
         self._lifted: list[Tensor] = []
-        self._models = [model, replicate(model, self.lift)]
+        # The model, and during the pass also its replica.
+        self._models = [model]
 
     def run(self, call: Call, inputs: Mapping[int, Value], *, repeats: bool = False) -> Any:
         """The value of the call's output, or a bare tensor if it is certain. A trace runs once.
@@ -115,13 +115,16 @@ class Trace(TorchFunctionMode, ABC):
         numbered = enumerate(inputs.items(), len(self._source_ids))
         traced = {key: Traced(self, x, Memory(1 << bit)) for bit, (key, x) in numbered}
         call.caches.hand_over(self)
+        substitutes = {id(x): lifted for x in call.all_parameters if (lifted := self.lift(x)) is not x}
         try:
-            with self:
-                result = call.run(self._models[-1], traced, repeats=repeats)
-            self._functions.check(self._models)
-            result = self.lift(result)
-            self.dependence.check(result, self._models, self._source_ids)
-            return result.read() if isinstance(result, Traced) else result
+            with call.tree.replica(substitutes) as replica:
+                self._models.append(replica)
+                with self:
+                    result = call.run(replica, traced, repeats=repeats)
+                self._functions.check(self._models)
+                result = self.lift(result)
+                self.dependence.check(result, self._models, self._source_ids)
+                return result.read() if isinstance(result, Traced) else result
         except Refusal as refusal:
             raise UnsupportedOpError(f"the model's output: {refusal}") from None
         finally:

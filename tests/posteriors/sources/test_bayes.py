@@ -7,6 +7,7 @@ from uqkernels.nn import BayesConv2d, BayesLinear, to_bayes
 from uqkernels.posteriors.diagonal import DiagonalPosterior
 from uqkernels.posteriors.sources.bayes import without_own_noise
 from uqkernels.predictor import Predictor
+from uqkernels.tracing.tree import ModelTree
 
 
 def test_each_mean_gets_its_layers_variance():
@@ -43,9 +44,11 @@ def test_a_converted_transformer_predicts_what_its_own_sampling_gives():
 
 def test_only_layers_that_the_posterior_covers_stop_drawing():
     model = nn.Sequential(BayesLinear(2, 2), BayesLinear(2, 2))
-    replica = without_own_noise(model, {id(model[0].weight), id(model[0].bias), id(model[1].weight)})
+    replica = without_own_noise(
+        ModelTree(model), dict(enumerate([model[0].weight, model[0].bias, model[1].weight]))
+    ).model
     assert [layer.mode for layer in (*replica, *model)] == ["mean", "sample", "sample", "sample"]
-    assert without_own_noise(model, {}) is model
+    assert without_own_noise(ModelTree(model), {}).model is model
 
 
 def test_refusals_name_their_cause():

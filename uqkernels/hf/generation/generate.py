@@ -142,7 +142,7 @@ def _members(pipeline: Pipeline, model: nn.Module) -> list[nn.Module]:
     """A replica of the model, or of each member of an ensemble, which rounds exactly as the original does."""
     model = _unwrapped(pipeline.request(model, (), {}).call.model)
     members = list(map(_unwrapped, model)) if type(model) is nn.ModuleList else [model]
-    replicas = [replicate(x, lambda x: x, may_draw=not pipeline.estimator.keeps_mean) for x in members]
+    replicas = [replicate(x, may_draw=not pipeline.estimator.keeps_mean) for x in members]
     for member, replica in zip(members, replicas, strict=True):
         for name in _fused(member):
             vars(replica.get_submodule(name)).pop("forward", None)

@@ -37,6 +37,8 @@ class Passes:
         self._use_cache = any(plan.step.use_cache for plan in plans)
         # A last layer's closed form reads its rows as they lie.
         is_head = pipeline.posterior.form.subspace.is_head
+        # The tree of these replicas holds their state, so it must not stay with the Predictor.
+        pipeline = replace(pipeline, derived=replace(pipeline.derived, tree=None))
         self._pipeline = for_tokens(pipeline, models[0], None if is_head else lambda x: x.flatten(0, 1))
         self._rounding = _rounding(self._model)
 

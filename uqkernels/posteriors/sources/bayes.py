@@ -1,14 +1,16 @@
 """The variances that Bayes-by-Backprop layers have learned."""
 
-from collections.abc import Container
+from collections.abc import Mapping
 
 from torch import Tensor, nn
 
 from uqkernels._core.precision import widened
+from uqkernels._core.torch_internals import own_buffers
 from uqkernels.jacobians.subsets import Subset, chosen_parameters
 from uqkernels.nn.bayes import BayesLayer
 from uqkernels.tracing.names import canonical_modules
-from uqkernels.tracing.replica import replicate
+from uqkernels.tracing.replica import copy_tree
+from uqkernels.tracing.tree import ModelTree
 
 
 def bayes_variances(model: nn.Module, subset: Subset) -> dict[str, Tensor]:
@@ -27,19 +29,31 @@ def bayes_variances(model: nn.Module, subset: Subset) -> dict[str, Tensor]:
     return variances
 
 
-def without_own_noise(model: nn.Module, uncertain: Container[int]) -> nn.Module:
-    """`model`, or a replica of it in which a Bayes layer leaves its noise to the posterior.
+def without_own_noise(tree: ModelTree, uncertain: Mapping[str, Tensor]) -> ModelTree:
+    """`tree`, or that of a replica in which a Bayes layer leaves its noise to the posterior.
 
-    That is each layer whose weight and bias both have their ids among the `uncertain`.
+    That is each layer whose weight and bias are both among the `uncertain` parameters.
     """
+    if not tree.derived(_noisy_layers):
+        return tree
+    ids = frozenset(map(id, uncertain.values()))
+    return tree.derived(_with_means, ids) or tree
 
-    def noisy(tree: nn.Module) -> list[BayesLayer]:
-        layers = (x for x in tree.modules() if isinstance(x, BayesLayer) and x.mode != "mean")
-        return [x for x in layers if all(id(mean) in uncertain for mean, _ in x.gaussians())]
 
-    if not noisy(model):
-        return model
-    replica = replicate(model, lambda x: x, may_draw=True)
-    for layer in noisy(replica):
+def _with_means(model: nn.Module, uncertain: frozenset[int]) -> ModelTree | None:
+    def is_covered(layer: BayesLayer) -> bool:
+        return all(id(mean) in uncertain for mean, _ in layer.gaussians())
+
+    if not any(map(is_covered, _noisy_layers(model))):
+        return None
+    replica = copy_tree(list(model.modules()), lambda x: x)
+    for module, copy in zip(model.modules(), replica.modules(), strict=True):
+        # This replica serves many calls, so it must see what is written to the model's buffers.
+        own_buffers(copy).update(own_buffers(module))
+    for layer in filter(is_covered, _noisy_layers(replica)):
         layer.mode = "mean"
-    return replica
+    return ModelTree(replica)
+
+
+def _noisy_layers(model: nn.Module) -> list[BayesLayer]:
+    return [x for x in model.modules() if isinstance(x, BayesLayer) and x.mode != "mean"]
