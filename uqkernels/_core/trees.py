@@ -28,16 +28,25 @@ def find(kind: type, tree: Any) -> list[Any]:
 
 def replace(kind: type, func: Callable, tree: Any) -> Any:
     """A copy of nested tuples, lists and dicts, with `func` applied to each instance of `kind`."""
-    if isinstance(tree, kind):
-        return func(tree)
-    if isinstance(tree, dict):
-        return {name: x if type(x) in _PLAIN else replace(kind, func, x) for name, x in tree.items()}
-    if not isinstance(tree, _CONTAINERS) or type(tree) in _PLAIN:
-        return tree
-    items = [x if type(x) in _PLAIN else func(x) if type(x) is kind else replace(kind, func, x) for x in tree]
-    if type(tree) is tuple:
+    cls = type(tree)
+    if cls is not tuple and cls is not list:
+        if isinstance(tree, kind):
+            return func(tree)
+        if isinstance(tree, dict):
+            return {name: x if type(x) in _PLAIN else replace(kind, func, x) for name, x in tree.items()}
+        if not isinstance(tree, _CONTAINERS) or cls in _PLAIN:
+            return tree
+    items = []
+    for x in tree:
+        if type(x) not in _PLAIN:
+            if isinstance(x, kind):
+                x = func(x)
+            elif isinstance(x, _CONTAINERS):
+                x = replace(kind, func, x)
+        items.append(x)
+    if cls is tuple:
         return tuple(items)
     if isinstance(tree, list):
         return items
     # Results such as that of `max(dim)` have named fields.
-    return type(tree)(items) if hasattr(tree, "n_fields") else tuple(items)
+    return cls(items) if hasattr(tree, "n_fields") else tuple(items)

@@ -6,11 +6,17 @@ Classes are listed by name, so that their packages need not be imported.
 import functools
 from collections.abc import Callable
 
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from uqkernels.hf.overrides import TRANSFORMERS_OVERRIDES
 from uqkernels.tracing import quantized
 from uqkernels.tracing.names import class_name
+
+
+def _dropout(self: nn.Dropout, input: Tensor) -> Tensor:
+    """In evaluation it makes no call, which would cost a trace as much as a product does."""
+    return F.dropout(input, self.p, True, self.inplace) if self.training else input
 
 
 def _flatten_parameters(self: nn.RNNBase) -> None:
@@ -20,6 +26,7 @@ def _flatten_parameters(self: nn.RNNBase) -> None:
 # By a class or its full name: the name of the method, and the function that replaces it.
 OVERRIDES: dict[str | type, tuple[str, Callable]] = {
     **TRANSFORMERS_OVERRIDES,
+    nn.Dropout: ("forward", _dropout),
     nn.RNNBase: ("flatten_parameters", _flatten_parameters),
     **dict.fromkeys(quantized.LAYERS, ("forward", quantized.forward)),
 }

@@ -6,7 +6,7 @@ Classes are listed by name, so that their packages need not be imported.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -69,6 +69,10 @@ def is_quantized(x: Any) -> bool:
     """Whether it is a quantized weight. One can report a floating-point dtype, as torchao's do."""
     cls: type = type(x)
     return _is_quantized_type(cls)
+
+
+def has_quantized(arguments: Iterable[Any]) -> bool:
+    return any(map(_is_quantized_type, map(type, arguments)))
 
 
 def may_vary(parameter: Tensor) -> bool:

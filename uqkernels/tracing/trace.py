@@ -19,17 +19,18 @@ from uqkernels._core.torch_internals import storage_id, transform_level
 from uqkernels._core.trees import find, replace
 from uqkernels.structure.products import PRODUCTS
 from uqkernels.structure.steps import value_of
-from uqkernels.tracing import aliases, functions, steps, straight_through
+from uqkernels.tracing import functions, steps
 from uqkernels.tracing.call import Call
 from uqkernels.tracing.errors import Refusal, UnsupportedOpError, unsupported
-from uqkernels.tracing.quantized import is_quantized
-from uqkernels.tracing.rules import derivatives, rms_norm
+from uqkernels.tracing.lifting import StandIns
+from uqkernels.tracing.quantized import has_quantized, is_quantized
+from uqkernels.tracing.rules import derivatives, rms_norm, straight_through
 from uqkernels.tracing.rules.composites import COMPOSITES, RANDOM, SPARSE
 from uqkernels.tracing.rules.ragged import RAGGED
 from uqkernels.tracing.rules.randomness import DRAWS, gaussian_draw
 from uqkernels.tracing.rules.shapes import MAY_COPY, MOVES, VIEWS, Move, bind_move
-from uqkernels.tracing.rules.tables import CASTS, LIKE_ANOTHER, METADATA
-from uqkernels.tracing.rules.writes import ASSIGNMENTS, IN_PLACE, written
+from uqkernels.tracing.rules.tables import CASTS, LIKE_ANOTHER, METADATA, getters, spellings
+from uqkernels.tracing.rules.writes import ASSIGNMENTS, IN_PLACE
 from uqkernels.tracing.traced import Memory, Traced, Value
 
 _LEFT_OVER = (
@@ -43,6 +44,10 @@ _NOISE = (
 )
 # These pass on nothing of a step that made their operand. `new_tensor` reads the values of its second one.
 _SHAPE_ONLY = METADATA - {Tensor.new_tensor}
+# What models ask of nearly every tensor.
+_SIZES = frozenset(getters("shape ndim dtype device") + spellings("size dim"))
+# The functions that `dispatch` treats apart from the rest.
+_EXCEPTIONS = METADATA | derivatives.DERIVATIVES | derivatives.MARKS | LIKE_ANOTHER | IN_PLACE.keys()
 
 
 def mean_of(x: Any) -> Any:
@@ -70,9 +75,9 @@ def cast_rule(func: Callable, with_mean: Callable[[Any, Tensor], Value]) -> Call
 class Trace(TorchFunctionMode, ABC):
     """One pass of an engine through a model. While it is entered, this thread's torch calls come to it.
 
-    The pass runs on a replica of the model that holds a `Traced` for each uncertain parameter. Code that
-    reaches the original parameter instead, through a closure or a bound method, is caught by its identity,
-    and a view of it by its storage.
+    The pass runs on a replica of the model that holds a `Traced` for each uncertain parameter. A call goes
+    through three steps. `__torch_function__` sees the model's own calls, and runs those on certain tensors as
+    they are. `dispatch` takes the others, and also the calls that a rewrite makes. `_apply` finds the rule.
 
     A rule has the signature of its torch function, takes a `Value` for each uncertain tensor, and returns
     a `Value`, or NotImplemented to leave the call to its rewrite, or else to `without_rule`.
@@ -80,7 +85,8 @@ class Trace(TorchFunctionMode, ABC):
 
     # Functions that are written in terms of others, unless the engine has a rule for them.
     rewrites: Mapping[Callable, Callable] = RAGGED
-    # Whether the engine carries slopes. Only then is a choice a constant, and a backward of any use.
+    # Whether the engine carries derivatives. Only such an engine can take a comparison for a constant, or use
+    # the backward of an `autograd.Function`.
     is_first_order = False
 
     def __init__(
@@ -88,22 +94,17 @@ class Trace(TorchFunctionMode, ABC):
     ) -> None:
         """`parameters` holds the value of each uncertain parameter, by the parameter's id."""
         super().__init__()
-        self._rules, self._has_ended, self._defers = rules, False, True
-        self._level, self._has_complex = transform_level(), False
+        self._rules = rules
+        self._level = transform_level()
+        self._has_ended = False
+        self._has_complex = False
+        # Whether the steps of an RMSNorm are deferred. They are not while a deferred one is computed.
+        self._defers = True
         self.dependence = steps.Dependence(self.is_first_order)
         self._functions = functions.FunctionWatch(Trace.run.__code__)
         # Each uncertain parameter has the bit of its place in this list. The inputs' bits follow.
         self._source_ids = list(parameters)
-        self._parameters = {
-            key: Traced(self, x, Memory(1 << bit, is_parameter=True))
-            for bit, (key, x) in enumerate(parameters.items())
-        }
-        self._weights = {id(x.value.mean): x for x in self._parameters.values()}
-        self._aliases = aliases.Aliases(x.mean for x in parameters.values())
-        # By storage: the certain tensor that covers all that took an uncertain value in place, and its value.
-        self._overwritten: dict[int | None, tuple[Tensor, Traced]] = {}
-        # Other tensors that are lifted by identity, as parameters are. No tensor may take over their ids.
-        self._lifted: list[Tensor] = []
+        self._stand_ins = StandIns(self, parameters)
         # The model, and during the pass also its replica.
         self._models = [model]
 
@@ -128,9 +129,9 @@ class Trace(TorchFunctionMode, ABC):
         except Refusal as refusal:
             raise UnsupportedOpError(f"the model's output: {refusal}") from None
         finally:
-            # Traced tensors refer back to their trace. Without that cycle, memory is freed at once.
-            self._parameters, self._models, self._has_ended = {}, self._models[:1], True
-            self._weights, self._overwritten, self._lifted = {}, {}, []
+            self._has_ended = True
+            self._models = self._models[:1]
+            self._stand_ins.clear()
             self.dependence.stepped.clear()
             self._functions.refused.clear()
 
@@ -148,47 +149,45 @@ class Trace(TorchFunctionMode, ABC):
 
     def lift(self, tensor: Tensor) -> Tensor:
         """The `Traced` that stands for a parameter or for a view of uncertain memory, or else `tensor`."""
-        if id(tensor) in self._parameters:
-            return self._parameters[id(tensor)]
-        if type(tensor) is Traced or not self._is_alias(tensor):
-            return tensor
-        if self._is_overwritten(tensor):
-            return self._cover(tensor)
-        view: Any = self._aliases.rebuilt(tensor, lambda weight: self._weights[id(weight)])
-        sources = sum(self._weights[id(weight)].memory.sources for weight in self._aliases.behind(tensor))
-        return self._keep(tensor, Traced(self, view.value, Memory(sources, is_parameter=True)))
+        return self._stand_ins.lift(tensor)
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _SIZES and type(args[0]) is Traced and args[0].owner is self:
+            return func(args[0].value.mean, *args[1:], **kwargs)
         if func is functions.in_trace:
             return args[0]()
-        kwargs = kwargs or {}
-        is_uncertain = has_parameter = has_sparse = False
+        is_uncertain = needs_lifting = has_sparse = False
         if func in DRAWS and DRAWS[func](*args, **kwargs):
             if func is not gaussian_draw or func not in self._rules:
                 raise unsupported(func, _NOISE, self._models)
             is_uncertain = True
-        tensors = find(Tensor, (*args, *kwargs.values()))
+        tensors = find(Tensor, (*args, *kwargs.values()) if kwargs else args)
         for tensor in tensors:
             if type(tensor) is not Traced:
-                has_parameter |= id(tensor) in self._parameters or self._is_alias(tensor)
+                needs_lifting |= self._stand_ins.has(tensor)
                 has_sparse |= tensor.layout is not torch.strided
             elif tensor.owner is self:
                 is_uncertain = True
             else:
                 raise unsupported(func, _LEFT_OVER, self._models)
-        if has_parameter:
+        if needs_lifting:
             try:
                 args, kwargs = replace(Tensor, self.lift, (args, kwargs))
             except Refusal as refusal:
                 raise unsupported(func, str(refusal), self._models) from None
             tensors = find(Tensor, (args, kwargs))
-        if has_parameter or is_uncertain or func in RANDOM:
-            if func in _SHAPE_ONLY:
-                return self.dispatch(func, args, kwargs)
-            self.dependence.begin(func, tensors)
-            if has_sparse and func in SPARSE:
-                return SPARSE[func](*args, **kwargs)
-            return self._follow(func, args, kwargs)
+        elif not is_uncertain and func not in RANDOM:
+            return self._run_certain(func, args, kwargs, tensors)
+        if func in _SHAPE_ONLY:
+            return self.dispatch(func, args, kwargs)
+        self.dependence.begin(func, tensors)
+        if has_sparse and func in SPARSE:
+            return SPARSE[func](*args, **kwargs)
+        return self._run_uncertain(func, args, kwargs)
+
+    def _run_certain(self, func: Callable, args: tuple, kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
+        """A call that the model makes on ordinary `tensors`. Those may still depend on a step."""
         if func in derivatives.BACKWARD and derivatives.lacks_graph(func, args):
             raise unsupported(func, derivatives.NO_GRAPH, self._models)
         result = func(*args, **kwargs)
@@ -198,25 +197,26 @@ class Trace(TorchFunctionMode, ABC):
                 self.dependence.end(func, args, result)
         return result
 
-    def _follow(self, func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
-        """A call that the model itself makes on uncertain values."""
-        dependence, steps_before = self.dependence, self.dependence.count
-        if func in straight_through.DETACHES and args:
-            return straight_through.detach(func, args[0])
-        if func in straight_through.SUMS and straight_through.may_be_part(dependence, args, kwargs):
-            return straight_through.add_or_subtract(dependence, func, *args)
-        if func in straight_through.SUBTRACTIONS_IN_PLACE and len(args) == 2:
-            dependence.jumps |= straight_through.unrecognised(dependence, *args)
+    def _run_uncertain(self, func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """A call that the model makes on uncertain values. Its steps are followed: see `steps.py`."""
+        dependence = self.dependence
+        if func in straight_through.PARTS:
+            result = straight_through.recognise(dependence, func, args, kwargs)
+            if result is not None:
+                return result
+        steps_before = dependence.count
         try:
             result = self.dispatch(func, args, kwargs)
         except UnsupportedOpError as refusal:
-            if func in RANDOM or (running := self._functions.innermost(self)) is None:
+            running = None if func in RANDOM else self._functions.innermost(self)
+            if running is None:
                 raise
             # The backward of the `autograd.Function` around this call may know the slope.
             result = running.bypass(refusal, func, args, kwargs)
             dependence.step(func, kwargs, is_rounding=True)
         else:
             if dependence.count != steps_before:
+                # The call was a step. If an `autograd.Function` made it, that is watched from here on.
                 self._functions.innermost(self)
         if func in straight_through.REMAINDERS and args:
             result.note = straight_through.Remainder(args[0], func)
@@ -230,34 +230,42 @@ class Trace(TorchFunctionMode, ABC):
             lifted.become(value)
         else:
             self.dependence.stepped.pop(storage_id(tensor), None)
-            self._overwrite(tensor, value)
+            self._stand_ins.overwrite(tensor, value)
 
     def dispatch(self, func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """The result of a call that has a `Traced` among its arguments."""
         try:
-            if func in derivatives.DERIVATIVES and derivatives.takes_derivative(func):
-                raise Refusal(derivatives.OWN_DERIVATIVE)
-            if func in METADATA and not find(Traced, (*args[1:], *kwargs.values())):
-                return func(args[0].value.mean, *args[1:], **kwargs)
-            if self._has_ended:
-                raise Refusal(_LEFT_OVER)
-            if transform_level() != self._level and find(Traced, (args, kwargs)):
-                raise Refusal(derivatives.OWN_DERIVATIVE)
-            if func in derivatives.MARKS:
-                return args[0] if func is Tensor.requires_grad_ else None
-            if func in LIKE_ANOTHER and not isinstance(args[0], Traced):
-                args, kwargs = replace(Traced, value_of, (args, kwargs))
-                return func(*args, **kwargs)
-            if kwargs.get("out") is not None:
-                raise Refusal("out= cannot receive an uncertain value. Use the function's result.")
-            if func in IN_PLACE:
-                return self._write(func, IN_PLACE[func], args, kwargs)
-            if func not in RANDOM and kwargs.get("inplace"):
-                return self._write(func, func, args, {**kwargs, "inplace": False})
-            return self._apply(func, args, kwargs)
+            is_usual = func not in _EXCEPTIONS and not self._has_ended and transform_level() == self._level
+            if is_usual and "out" not in kwargs and not kwargs.get("inplace"):
+                return self._apply(func, args, kwargs)
+            return self._dispatch_unusual(func, args, kwargs)
         except Refusal as refusal:
             raise unsupported(func, str(refusal), self._models) from None
 
+    def _dispatch_unusual(self, func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
+        if func in derivatives.DERIVATIVES and derivatives.takes_derivative(func):
+            raise Refusal(derivatives.OWN_DERIVATIVE)
+        if func in METADATA and not find(Traced, (*args[1:], *kwargs.values())):
+            return func(args[0].value.mean, *args[1:], **kwargs)
+        if self._has_ended:
+            raise Refusal(_LEFT_OVER)
+        if transform_level() != self._level and find(Traced, (args, kwargs)):
+            raise Refusal(derivatives.OWN_DERIVATIVE)
+        if func in derivatives.MARKS:
+            return args[0] if func is Tensor.requires_grad_ else None
+        if func in LIKE_ANOTHER and not isinstance(args[0], Traced):
+            args, kwargs = replace(Traced, value_of, (args, kwargs))
+            return func(*args, **kwargs)
+        if kwargs.get("out") is not None:
+            raise Refusal("out= cannot receive an uncertain value. Use the function's result.")
+        if func in IN_PLACE:
+            return self._write(func, IN_PLACE[func], args, kwargs)
+        if func not in RANDOM and kwargs.get("inplace"):
+            return self._write(func, func, args, {**kwargs, "inplace": False})
+        return self._apply(func, args, kwargs)
+
     def compute(self, func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """The result of a call that was deferred."""
         defers, self._defers = self._defers, False
         try:
             return func(*args, **kwargs)
@@ -272,8 +280,8 @@ class Trace(TorchFunctionMode, ABC):
             rest, kwargs = replace(Traced, value_of, (args[1:], kwargs))
             args = (args[0], *rest)
         if func in MOVES:
-            return self._move(func, *bind_move(func, args, kwargs))
-        if func in PRODUCTS and any(map(is_quantized, (*args, *kwargs.values()))):
+            return self._move(func, args, kwargs)
+        if func in PRODUCTS and has_quantized((*args, *kwargs.values())):
             if func is not F.linear:
                 raise Refusal("a quantized weight has a rule only in F.linear.")
             return self._quantized_linear(*args, **kwargs)
@@ -283,36 +291,42 @@ class Trace(TorchFunctionMode, ABC):
         values = replace(Traced, Traced.read, args)
         keywords = kwargs and replace(Traced, Traced.read, kwargs)
         # Rules are written for real numbers.
-        is_real = not (
-            self._has_complex and any(x.mean.is_complex() for x in find(Value, (values, keywords)))
-        )
-        result = self._rules[func](*values, **keywords) if is_real and func in self._rules else NotImplemented
+        is_complex = self._has_complex and _has_complex((values, keywords))
+        rule = None if is_complex else self._rules.get(func)
+        result = NotImplemented if rule is None else rule(*values, **keywords)
         if result is NotImplemented and rewrite:
             return rewrite(*args, **kwargs)
-        if result is NotImplemented and is_real and steps.is_flat(func, args, kwargs):
+        if result is NotImplemented and not is_complex and steps.is_flat(func, args, kwargs):
             self.dependence.step(func, kwargs)
             means, keywords = replace(Value, mean_of, (values, keywords))
             return func(*means, **keywords)
-        if result is NotImplemented or (isinstance(result, Value) and result.mean.is_complex()):
-            is_library_op = self.is_first_order and torch_internals.is_library_op(func)
-            if is_library_op and not all(functions.has_gradients(func, args, kwargs).values()):
-                raise Refusal(functions.NO_DERIVATIVE)
-            result, operands = self.without_rule(func, values, keywords), find(Traced, (args, kwargs))
-            self._has_complex |= any(x.mean.is_complex() for x in find(Value, [result]))
-            return self._wrapped(func, result, lambda value: _shared_memory(value, operands))
+        is_value = isinstance(result, Value)
+        if result is NotImplemented or (is_value and result.mean.is_complex()):
+            return self._apply_without_rule(func, args, kwargs, values, keywords)
         # As in torch, a function that has nothing to do returns the very tensor it was given.
         if args and result is values[0]:
             return args[0]
         if func in CASTS:
             result.note_cast_of(values[0])
-        if isinstance(result, Value):
-            return Traced(self, result)
-        return self._wrapped(func, result, lambda _: None)
+        return Traced(self, result) if is_value else self._wrapped(func, result, [])
 
-    def _wrapped(self, func: Callable, result: Any, memory: Callable[[Value], Memory | None]) -> Any:
-        """`result` with a `Traced` for each value. Its ordinary tensors are masks or indices: steps."""
-        wrapped = replace(Value, lambda value: Traced(self, value, memory(value)), result)
-        if find(Tensor, [result]):
+    def _apply_without_rule(
+        self, func: Callable, args: tuple, kwargs: dict[str, Any], values: tuple, keywords: dict[str, Any]
+    ) -> Any:
+        """`values` and `keywords` are `args` and `kwargs` with a `Value` for each `Traced`."""
+        is_library_op = self.is_first_order and torch_internals.is_library_op(func)
+        if is_library_op and not all(functions.has_gradients(func, args, kwargs).values()):
+            raise Refusal(functions.NO_DERIVATIVE)
+        result = self.without_rule(func, values, keywords)
+        self._has_complex |= _has_complex([result])
+        return self._wrapped(func, result, find(Traced, (*args, *kwargs.values())))
+
+    def _wrapped(self, func: Callable, result: Any, operands: Sequence[Traced]) -> Any:
+        """`result` with a `Traced` for each value, which may be a view of one of the `operands`."""
+        if isinstance(result, Value):
+            return Traced(self, result, _shared_memory(result, operands))
+        wrapped = replace(Value, lambda value: Traced(self, value, _shared_memory(value, operands)), result)
+        if find(Tensor, [result]):  # An ordinary tensor in a result is a mask or an index, and so a step.
             self.dependence.step(func, {})
         return wrapped
 
@@ -326,24 +340,24 @@ class Trace(TorchFunctionMode, ABC):
         # The layer has added the bias's mean, so this adds only its uncertainty.
         return out + (bias - offset).to(out.dtype) if isinstance(bias, Traced) else out
 
-    def _move(self, func: Callable, move: Move, operands: list[Any]) -> Any:
-        if find(Traced, move.settings):
-            raise Refusal("an index, a size or a condition cannot be uncertain.")
+    def _move(self, func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
+        move, operands = bind_move(func, args, kwargs)
         moved = self.move(move, replace(Traced, Traced.read, operands))
         base = operands[0]
-        self._has_complex |= isinstance(moved, Value) and moved.mean.is_complex()
+        if len(operands) > 1:  # A certain operand may be complex.
+            self._has_complex |= _has_complex([moved])
         # Indexing with a tensor or a list copies.
         if func not in VIEWS or (func is Tensor.__getitem__ and _shared_memory(moved, [base]) is None):
             return Traced(self, moved)
-
-        def view(value: Value, window: Callable[[Tensor], Tensor]) -> Traced:
-            out = Traced(self, value, base.memory)
-            out.source = None if func in MAY_COPY else (base, window)
-            return out
-
         if isinstance(moved, Value):
-            return view(moved, move)
-        return tuple(view(x, partial(piece, move, i)) for i, x in enumerate(moved))
+            view = Traced(self, moved, base.memory)
+            if func not in MAY_COPY:
+                view.source = base, move
+            return view
+        views = tuple(Traced(self, value, base.memory) for value in moved)
+        for index, view in enumerate(views):
+            view.source = base, partial(piece, move, index)
+        return views
 
     def _write(self, func: Callable, pure: Callable, args: tuple, kwargs: dict[str, Any]) -> Tensor | None:
         """A call of `func`, which writes the result of `pure` to its first argument."""
@@ -359,54 +373,23 @@ class Trace(TorchFunctionMode, ABC):
         if isinstance(target, Traced):
             target.write(result.value)
         elif result is not target:
-            target = self._overwrite(target, result)
+            target = self._stand_ins.overwrite(target, result)
         return None if func is Tensor.__setitem__ else target
-
-    def _is_alias(self, tensor: Tensor) -> bool:
-        return bool(self._aliases.behind(tensor) or (self._overwritten and self._is_overwritten(tensor)))
-
-    def _is_overwritten(self, tensor: Tensor) -> bool:
-        entry = self._overwritten.get(storage_id(tensor))
-        return entry is not None and aliases.overlap(entry[0], tensor)
-
-    def _overwrite(self, target: Tensor, value: Traced) -> Traced:
-        """Gives a certain tensor, and so each view of its memory, an uncertain value."""
-        if (key := storage_id(target)) is None:
-            raise Refusal("an uncertain value must stay dense.")
-        if key in self._overwritten:
-            self._cover(target).write(value.value)
-        else:
-            whole = aliases.covering(target)
-            held: Any = value if whole is target else written(whole, aliases.window(whole, target), value)
-            self._overwritten[key] = whole, self._keep(whole, Traced(self, held.value))
-        return self._parameters[id(target)] if id(target) in self._parameters else self._cover(target)
-
-    def _cover(self, tensor: Tensor) -> Traced:
-        """Lifts a tensor whose storage has been written to, as a view of one value that covers both."""
-        base, root = self._overwritten[storage_id(tensor)]
-        if (whole := aliases.covering(base, tensor)) is not base:
-            held: Any = aliases.overlaid(whole, whole, base, root)
-            wider = self._keep(whole, Traced(self, held.value, root.memory))
-            root.source = wider, aliases.window(whole, base)
-            base, root = self._overwritten[storage_id(tensor)] = whole, wider
-        if tensor is base:
-            return root
-        window: Any = aliases.window(base, tensor)
-        view = Traced(self, window(root).value, root.memory)
-        view.source = root, window
-        return self._keep(tensor, view)
-
-    def _keep(self, tensor: Tensor, lifted: Traced) -> Traced:
-        self._lifted.append(tensor)
-        self._parameters[id(tensor)] = lifted
-        return lifted
 
 
 def piece(func: Callable, index: int, *tensors: Tensor) -> Tensor:
+    """One of the results of a function that returns several, such as `split`."""
     return func(*tensors)[index]
+
+
+def _has_complex(tree: Any) -> bool:
+    return any(x.mean.is_complex() for x in find(Value, tree))
 
 
 def _shared_memory(value: Value, operands: Sequence[Traced]) -> Memory | None:
     """The memory of the operand of which `value` is a view, if there is one."""
     storage = storage_id(value.mean)
-    return next((x.memory for x in operands if storage_id(x.value.mean) == storage), None)
+    for x in operands:
+        if storage_id(x.value.mean) == storage:
+            return x.memory
+    return None

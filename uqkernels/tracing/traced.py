@@ -115,7 +115,9 @@ class Traced(Tensor):
         return self.value
 
     def read(self) -> Any:
-        if type(value := self.peek()) is Deferred:
+        """Its value, which is computed now if it was deferred."""
+        value = self.value if self.writes_seen == self.memory.writes else self.peek()
+        if type(value) is Deferred:
             value = self.value = value.result(self.owner)
         return value
 

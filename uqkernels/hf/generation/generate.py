@@ -151,7 +151,8 @@ def _members(pipeline: Pipeline, model: nn.Module) -> list[nn.Module]:
 
 def _fused(model: nn.Module) -> list[str]:
     """The modules for which a replica has a fused function. That rounds in another way than their own."""
-    return [name for name, x in model.named_modules() if override_for(type(x)) and "forward" not in vars(x)]
+    modules = ((name, x) for name, x in model.named_modules() if not isinstance(x, nn.Dropout))
+    return [name for name, x in modules if override_for(type(x)) and "forward" not in vars(x)]
 
 
 def _unwrapped(model: nn.Module) -> Any:

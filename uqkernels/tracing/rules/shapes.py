@@ -10,6 +10,7 @@ from torch import Tensor
 from uqkernels._core.trees import find
 from uqkernels.tracing.errors import Refusal
 from uqkernels.tracing.rules.tables import getters, spellings
+from uqkernels.tracing.traced import Traced
 
 # The result of these may share memory with their first argument.
 VIEWS = frozenset(
@@ -18,7 +19,7 @@ VIEWS = frozenset(
     + spellings("t transpose swapaxes swapdims permute movedim moveaxis expand expand_as broadcast_to")
     + spellings("__getitem__ select narrow split chunk unbind tensor_split")
 )
-# Whether these do depends on strides, which an engine's values need not have as the model's would.
+# These copy or not depending on strides, and an engine's values may have other strides than the model's.
 MAY_COPY = frozenset(spellings("reshape reshape_as flatten contiguous"))
 COPIES = frozenset(
     spellings("clone flip roll repeat tile repeat_interleave index_select gather")
@@ -26,49 +27,54 @@ COPIES = frozenset(
 )
 TRANSPOSES = frozenset(getters("T mT") + spellings("t"))
 JOINS = frozenset(spellings("cat concat concatenate stack"))
-MOVES = VIEWS | COPIES | JOINS | frozenset(spellings("where"))
+_WHERE = frozenset(spellings("where"))
+MOVES = VIEWS | COPIES | JOINS | _WHERE
 
-# A mean and what travels with it need not be laid out alike, so only one of them might have a view.
+# A mean and its tangent or variance may have different strides, so `view` might fail on one of them.
 _ANY_STRIDES: dict[Callable, Callable] = {Tensor.view: Tensor.reshape, Tensor.view_as: Tensor.reshape_as}
 
 _DATA = getters("data")[0]
 
+_REFUSED_SETTINGS: Any = (Traced, torch.dtype)
+_UNCERTAIN_SETTING = "an index, a size or a condition cannot be uncertain."
+_OTHER_DTYPE = "the bits of an uncertain value cannot be read as another dtype."
 
-@dataclass(frozen=True, eq=False)
+
+@dataclass(eq=False, slots=True)
 class Move:
     """A call of `func`, as a function of the moved tensors alone. `settings` are its other arguments."""
 
     func: Callable
-    apply: Callable
     settings: tuple[list[Any], dict[str, Any]]
 
     def __call__(self, *tensors: Tensor) -> Any:
-        return self.apply(*tensors)
+        args, kwargs = self.settings
+        if self.func in _WHERE:
+            return torch.where(args[0], *tensors)
+        return self.func(tensors if self.func in JOINS else tensors[0], *args, **kwargs)
 
 
 def bind_move(func: Callable, args: tuple, kwargs: dict[str, Any]) -> tuple[Move, list[Any]]:
     """Split a call into a move and the tensors that it moves."""
-    if func in (torch.where, Tensor.where):
+    if func in _WHERE:
         return _bind_where(func, args, kwargs)
     kwargs = dict(kwargs)
     first, *rest = args or [kwargs.pop("tensors" if func in JOINS else "input")]
-    if find(torch.dtype, (rest, kwargs)):
-        raise Refusal("the bits of an uncertain value cannot be read as another dtype.")
-    if func in JOINS:
-        return Move(func, lambda *tensors: func(tensors, *rest, **kwargs), (rest, kwargs)), list(first)
+    for setting in find(_REFUSED_SETTINGS, [*rest, *kwargs.values()]):
+        raise Refusal(_UNCERTAIN_SETTING if isinstance(setting, Traced) else _OTHER_DTYPE)
+    if func in _ANY_STRIDES:
+        return Move(_ANY_STRIDES[func], ([*rest, *kwargs.values()], {})), [first]
     if func == _DATA:
         func = Tensor.detach
-    if func in _ANY_STRIDES:
-        func, rest, kwargs = _ANY_STRIDES[func], [*rest, *kwargs.values()], {}
-    return Move(func, lambda tensor: func(tensor, *rest, **kwargs), (rest, kwargs)), [first]
+    return Move(func, (rest, kwargs)), list(first) if func in JOINS else [first]
 
 
 def _bind_where(func: Callable, args: tuple, kwargs: dict[str, Any]) -> tuple[Move, list[Any]]:
     names = ("condition", "input", "other") if func is torch.where else ("input", "condition", "other")
     given = dict(zip(names, args, strict=False)) | kwargs
     tensors = [x for name in ("input", "other") if isinstance(x := given.get(name), Tensor)]
-    if not tensors:
-        raise Refusal("an index, a size or a condition cannot be uncertain.")
+    if not tensors or isinstance(given["condition"], Traced):
+        raise Refusal(_UNCERTAIN_SETTING)
     condition, branches = given["condition"], (given["input"], given["other"])
     operands = [x if isinstance(x, Tensor) else tensors[0].new_full((), x) for x in branches]
-    return Move(func, lambda a, b: torch.where(condition, a, b), ([condition], {})), operands
+    return Move(func, ([condition], {})), operands

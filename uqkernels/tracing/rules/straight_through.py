@@ -19,11 +19,12 @@ from uqkernels.tracing.rules.tables import getters, spellings
 from uqkernels.tracing.steps import Dependence, Jumps, as_choices
 from uqkernels.tracing.traced import Traced
 
-DETACHES = frozenset(spellings("detach") + getters("data"))
+_DETACHES = frozenset(spellings("detach") + getters("data"))
 _ADDITIONS = frozenset(spellings("add __add__ __radd__"))
 _SUBTRACTIONS = frozenset(spellings("sub subtract __sub__"))
-SUMS = _ADDITIONS | _SUBTRACTIONS
-SUBTRACTIONS_IN_PLACE = frozenset(spellings("sub_ __isub__"))
+_SUMS = _ADDITIONS | _SUBTRACTIONS
+_SUBTRACTIONS_IN_PLACE = frozenset(spellings("sub_ __isub__"))
+PARTS = _DETACHES | _SUMS | _SUBTRACTIONS_IN_PLACE
 REMAINDERS = frozenset(spellings("frac fmod remainder __mod__"))
 
 
@@ -55,7 +56,20 @@ class Surrogate(NamedTuple):
     held: Tensor
 
 
-def detach(func: Callable, x: Traced) -> Tensor:
+def recognise(dependence: Dependence, func: Callable, args: tuple, kwargs: dict[str, Any]) -> Tensor | None:
+    """The result of a call of one of the `PARTS`, or None if it is to be made as any other call is."""
+    if func in _DETACHES:
+        return _detach(func, args[0]) if args else None
+    if len(args) != 2:
+        return None
+    if func in _SUBTRACTIONS_IN_PLACE:
+        dependence.jumps |= _unrecognised(dependence, *args)
+    elif not kwargs and (dependence.jumps or _note(args[0]) is not None or _note(args[1]) is not None):
+        return _add_or_subtract(dependence, func, *args)
+    return None
+
+
+def _detach(func: Callable, x: Traced) -> Tensor:
     if isinstance(note := x.note, Residual):
         return note.held
     out = x.owner.dispatch(func, (x,), {})
@@ -63,14 +77,7 @@ def detach(func: Callable, x: Traced) -> Tensor:
     return out
 
 
-def may_be_part(dependence: Dependence, args: tuple, kwargs: dict[str, Any]) -> bool:
-    """Whether this call of one of the `SUMS` may belong to a straight-through estimator."""
-    if len(args) != 2 or kwargs:
-        return False
-    return bool(dependence.jumps) or _note(args[0]) is not None or _note(args[1]) is not None
-
-
-def add_or_subtract(dependence: Dependence, func: Callable, a: Any, b: Any) -> Tensor:
+def _add_or_subtract(dependence: Dependence, func: Callable, a: Any, b: Any) -> Tensor:
     sign = 1 if func in _ADDITIONS else -1
     for x, other in (a, b), (b, a):
         note = _note(x)
@@ -97,7 +104,7 @@ def _subtract(dependence: Dependence, a: Any, b: Any) -> Tensor:
         held = _held(dependence, _apart_from(b, a), b.read().mean, (a, b), steps_in_a)
         out: Any = _call(dependence, torch.sub, a, b)
         out.note = Residual(b, 1, held)
-        out.memory.jumps |= unrecognised(dependence, a, b)
+        out.memory.jumps |= _unrecognised(dependence, a, b)
     elif steps_in_b:
         held = _held(dependence, a.read().mean, _apart_from(a, b), (a, b), steps_in_b)
         # A remainder, such as x - x.floor(), has the slope of x.
@@ -110,7 +117,7 @@ def _subtract(dependence: Dependence, a: Any, b: Any) -> Tensor:
     return out
 
 
-def unrecognised(dependence: Dependence, q: Any, w: Any) -> Jumps:
+def _unrecognised(dependence: Dependence, q: Any, w: Any) -> Jumps:
     """The steps that refuse any other use of q − w, as adding w back would cancel all its uncertainty."""
     steps = Jumps() if type(q) is Traced else _steps_from(dependence, w, q)
     return Jumps(jump.as_rounding() for jump in steps)
