@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import sys
 from typing import NamedTuple
 
 import pytest
@@ -13,6 +14,9 @@ if not torch.cuda.is_available():
 import uqkernels as uq
 from tests.backends import emulator
 from uqkernels.backends import cpu  # A suite that silently tested the fallback alone would prove nothing.
+
+# Importing bitsandbytes, as peft does, would use this package to ask the Hugging Face hub for a kernel.
+sys.modules["kernels"] = None
 
 GPU = torch.cuda.is_available()
 

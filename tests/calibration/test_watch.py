@@ -51,6 +51,19 @@ def holds(predictor, x=X):
     return answer
 
 
+@pytest.mark.parametrize("path", ["", "2"])
+def test_a_switch_of_the_users_own_ends_the_guarantee(path):
+    model = network()
+    module = model.get_submodule(path)
+    module.use_adapter = True
+    predictor = uncalibrated(model).calibrate([(X, torch.randint(2, (60,)))])
+    module.use_adapter = False
+    assert not holds(predictor)
+    module.use_adapter = True
+    model.is_new = True
+    assert holds(predictor)
+
+
 def train(model):
     model(X.to(model[0].weight.dtype)).square().sum().backward()
     torch.optim.Adam(model.parameters(), 1e-3, fused=True).step()

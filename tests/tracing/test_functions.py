@@ -1,5 +1,6 @@
 """A model's own `autograd.Function`s and library ops: their derivative is used, or they are refused."""
 
+import cProfile
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -147,6 +148,49 @@ def test_both_fits_and_the_default_call_match_the_plain_twin():
             for m in models
         )
         assert_close(got, expected)
+
+
+def test_a_debugger_sees_every_line_of_a_function_and_a_profiler_goes_on():
+    lines = []
+
+    def debugger(frame, event, arg):
+        if frame.f_code is stepping.__code__:
+            lines.append((event, frame.f_lineno - stepping.__code__.co_firstlineno))
+            return debugger
+
+    def stepping(h):
+        h = h.round()
+        return h + 0
+
+    class Rounded(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, h: stepping(h))
+        backward = staticmethod(lambda ctx, g: g)
+
+    model, previous = Around(Rounded.apply), sys.gettrace()
+    expected = variance(model, "adjoint")
+    sys.settrace(debugger)
+    try:
+        assert_close(variance(model, "adjoint"), expected)
+    finally:
+        sys.settrace(previous)
+    assert lines[:4] == [("call", 0), ("line", 1), ("line", 2), ("return", 2)]
+    assert sys.getprofile() is None
+
+    with cProfile.Profile() as profile:
+        assert_close(variance(model, "adjoint"), expected)
+        stepping(model.x)
+    assert stepping.__code__ in [entry.code for entry in profile.getstats()]
+
+
+def test_no_hook_of_the_interpreter_is_set_for_a_function_that_the_trace_can_follow(monkeypatch):
+    class Doubled(torch.autograd.Function):
+        forward = backward = staticmethod(lambda ctx, h: 2 * h)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "settrace", None)
+        patch.setattr(sys, "setprofile", None)
+        found = variance(Around(Doubled.apply), "adjoint")
+    assert_close(found, variance(Around(lambda h: 2 * h), "adjoint"))
 
 
 def test_the_trace_function_of_a_debugger_is_kept_and_threads_do_not_meet():

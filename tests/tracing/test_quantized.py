@@ -2,8 +2,6 @@
 
 import copy
 import gc
-import importlib
-import sys
 
 import pytest
 import torch
@@ -18,15 +16,6 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore:torch.quantize_per_tensor", "ignore::DeprecationWarning", "ignore:these layers stay certain"
 )
 WIDTH, CLASSES = 64, {"likelihood": "classification"}
-
-
-def bitsandbytes():
-    """Its import would look for a kernel on the Hugging Face hub, through the package `kernels`."""
-    if "bitsandbytes" not in sys.modules:
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setitem(sys.modules, "kernels", None)
-            importlib.import_module("bitsandbytes")
-    return sys.modules["bitsandbytes"]
 
 
 def by_torch(dtype):
@@ -53,7 +42,9 @@ def by_torchao_nf4(layer):
 
 def by_bitsandbytes(kind, repacks=False, **options):
     def quantize(layer):
-        cls = getattr(bitsandbytes().nn, kind)
+        import bitsandbytes
+
+        cls = getattr(bitsandbytes.nn, kind)
         new = cls(layer.in_features, layer.out_features, layer.bias is not None, **options)
         new.load_state_dict(layer.state_dict())
         # Where the CPU has bfloat16 instructions, a layer in 4 bits takes another op, on a repacked weight.
@@ -195,7 +186,6 @@ def test_a_model_in_training_can_still_be_trained():
 
 @pytest.mark.parametrize("bits", [4, 8])
 def test_qlora_in_the_fits_the_default_call_generate_and_score(bits, tmp_path):
-    bitsandbytes()
     import peft
     import transformers
 
@@ -271,3 +261,13 @@ def test_a_hook_that_only_places_its_inputs_runs_on_the_replica(method):
     for module in model.modules():
         add_hook_to_module(module, AlignDevicesHook("cpu", io_same_device=True))
     assert_close(predictor(x).var, expected)
+
+
+def test_monte_carlo_widens_a_half_model_with_float8_weights():
+    model = nn.Sequential(nn.Linear(4, WIDTH), nn.Linear(WIDTH, 32)).bfloat16().eval()
+    plain, x = copy.deepcopy(model), torch.randn(2, 4).bfloat16()
+    by_torchao("Float8WeightOnlyConfig")(model[1])
+    plain[1].weight.data = model[1].weight.dequantize().detach()
+    posterior = uq.DiagonalPosterior({"0.weight": torch.full((WIDTH, 4), 1e-6)})
+    got, expected = (uq.Predictor(m, posterior, "mc", num_samples=4)(x).var for m in (model, plain))
+    assert_close(got, expected)

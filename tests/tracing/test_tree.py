@@ -1,8 +1,10 @@
 """A Predictor keeps its model's tree and replica between calls, and still follows a model that changes."""
 
+import copy
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from threading import Barrier
 
 import pytest
@@ -145,3 +147,73 @@ def test_the_model_and_its_replica_are_freed_with_the_predictor():
     gc.collect()
     assert reference() is None
     assert replicas[0]() is None
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_layer_that_rescales_its_weight_once_does_so_once(method):
+    def action(self, x):
+        if not self.is_rescaled:
+            self.body[0].bias.div_(2)
+            self.is_rescaled = True
+
+    model, x = Network().eval().requires_grad_(False), torch.randn(5, 3)
+    model.action, model.is_rescaled = action, False
+    halved, predictor = model.body[0].bias / 2, predictor_of(model, method)
+    assert_alike(predictor(x), predictor(x))
+    model(x)
+    assert torch.equal(model.body[0].bias, halved)
+
+
+@pytest.mark.parametrize("method", ["adjoint", "mc"])
+@pytest.mark.parametrize("name", ["head.weight", "rwkv.blocks.1.feed_forward.value.weight"])
+def test_rwkv_keeps_its_weights(method, name):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.RwkvConfig(vocab_size=9, hidden_size=8, num_hidden_layers=3, rescale_every=1)
+    model, ids = transformers.RwkvForCausalLM(config).eval(), torch.tensor([[1, 5, 2]])
+    twin = copy.deepcopy(model)
+    posterior = uq.DiagonalPosterior({name: torch.full(model.get_parameter(name).shape, 1e-12)})
+    predictor = uq.Predictor(model, posterior, method, num_samples=2 if method == "mc" else None)
+    means = [predictor(ids, use_cache=False).mean for _ in range(2)]
+    assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
+    assert_close(means, [twin(ids).logits] * 2, rtol=0, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("method", ["adjoint", "tangents", "mc"])
+def test_observers_of_quantization_keep_their_ranges(method):
+    model = Network()
+    model.qconfig = torch.ao.quantization.get_default_qat_qconfig("x86")
+    model = torch.ao.quantization.prepare_qat(model)
+    model(torch.randn(20, 3))
+    before = copy.deepcopy(model.eval().state_dict())
+    predictor_of(model, method)(5 * torch.randn(5, 3))
+    assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def times(x, weight):
+    return x @ weight.t()
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script`")
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("holder", ["module", "parameter", "list", "partial"])
+def test_native_code_may_not_take_an_uncertain_parameter_from_a_closure(holder, method):
+    class Listed(nn.Linear):
+        def forward(self, x):
+            return native(x, self.weights[0])
+
+    model, x, native = Network().eval(), torch.randn(5, 3), torch.jit.script(times)
+    layer = model.body[0] = (Listed if holder == "list" else nn.Linear)(3, 4)
+    weight, layer.weights = layer.weight, [layer.weight]
+    functions = {
+        "module": lambda x: native(x, model.body[0].weight),
+        "parameter": lambda x: native(x, weight),
+        "partial": partial(native, weight=weight),
+    }
+    if holder in functions:
+        layer.forward = functions[holder]
+    with pytest.raises(uq.UnsupportedOpError, match=r"native function times may get 'body\.0\.weight'"):
+        predictor_of(model, method)(x)
+    layer.forward = lambda x: times(x, weight)
+    model.body[0].__class__ = nn.Linear
+    assert predictor_of(model, method)(x).var.min() > 0

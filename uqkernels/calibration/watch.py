@@ -1,8 +1,8 @@
 """Tells on each call whether the model is still the one that was calibrated.
 
 A fingerprint decides, but it reads every weight. So it is compared again only when a cheap sign has changed:
-a module, a tensor's memory, torch's count of the writes to it, or a sample of its elements. The sample is for
-writes that torch does not count, such as those through `.data`.
+a module or its settings, a tensor's memory, torch's count of the writes to it, or a sample of its elements.
+The sample is for writes that torch does not count, such as those through `.data`.
 """
 
 import weakref
@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from uqkernels._core import torch_internals
 from uqkernels._core.precision import without_autocast
+from uqkernels.hf.adapters import adapters_of
 from uqkernels.posteriors.fingerprint import (
     Fingerprint,
-    adapters_of,
     difference,
     has_layers,
     layers_fingerprint,
@@ -105,6 +105,7 @@ class _Watched:
         self.adapted = [x for x in modules if adapters_of(x)]
         self.fixed: list[Any] = [(x, id(torch_internals.packed_weights(x))) for x in modules]
         self.fixed += [(x.dtype, x.shape) for x in self.tensors]
+        self.fixed.append(layers_fingerprint(model))
 
 
 def _tensors_of(modules: list[nn.Module]) -> list[Tensor]:

@@ -28,6 +28,7 @@ from uqkernels.ops.noise import gaussian_noise
 from uqkernels.prediction.estimate import Estimate, deviations, examples_and_outputs
 from uqkernels.tracing.aliases import Aliases
 from uqkernels.tracing.call import Call
+from uqkernels.tracing.quantized import in_float32
 from uqkernels.tracing.rules.derivatives import BACKWARD
 from uqkernels.tracing.tree import ModelTree
 
@@ -219,7 +220,7 @@ class _Passes(TorchFunctionMode):
             return torch.float32 if not isinstance(x, Tensor) and x in HALF_DTYPES else x
         # One copy for the whole pass, as the model may write to it.
         if id(x) not in self._widened:
-            self._widened[id(x)] = x, x.float()
+            self._widened[id(x)] = x, in_float32(x)
         return self._widened[id(x)][1]
 
 

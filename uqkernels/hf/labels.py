@@ -12,12 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from uqkernels.hf.adapters import virtual_tokens
+
 IGNORED = -100
 _SPANS = ("start_positions", "end_positions")
 _ALIASES = ("label", "label_ids")
 TARGET_KEYS = frozenset({"labels", "shift_labels", *_SPANS, *_ALIASES})
-# The adapters of peft whose virtual tokens are keys and values in the cache.
-PREFIXES = ("PREFIX_TUNING", "CARTRIDGE")
 
 
 def inputs_and_targets(model: nn.Module, batch: Mapping[str, Any], targets: Any = None) -> tuple[dict, Any]:
@@ -185,17 +185,3 @@ def _is_pretrained(module: nn.Module) -> bool:
 def pretrained(model: nn.Module) -> Any:
     """The outermost model of transformers in `model`, or None."""
     return next(filter(_is_pretrained, model.modules()), None)
-
-
-def active_adapter(model: nn.Module) -> Any:
-    """The config of the adapter that a model of peft in `model` applies, or None."""
-    outer = next((x for x in model.modules() if hasattr(type(x), "active_peft_config")), None)
-    return outer.active_peft_config if outer is not None and outer.has_active_enabled_adapter else None
-
-
-def virtual_tokens(model: nn.Module) -> int:
-    """How many positions peft puts before the tokens. Those of a prefix have no logits, and do not count."""
-    adapter = active_adapter(model)
-    if adapter is None or not adapter.is_prompt_learning or adapter.task_type != "CAUSAL_LM":
-        return 0
-    return 0 if adapter.peft_type in PREFIXES else adapter.num_virtual_tokens

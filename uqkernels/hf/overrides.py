@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from uqkernels._core.torch_internals import own_parameters
+
 
 def _tanh_gelu(self: nn.Module, input: Tensor) -> Tensor:
     return F.gelu(input, approximate="tanh")
@@ -38,11 +40,30 @@ def _visual_embed(self: Any, *args: Any, **kwargs: Any) -> Any:
         return type(self).visual_embed(self, *args, **kwargs)
 
 
+def _rescale_layers(self: Any) -> None:
+    """On its first call in evaluation, RWKV divides some weights in place, and sets a flag.
+
+    A replica would lose that flag, so it takes divided copies and leaves the model's own weights alone.
+    Quantized weights stay undivided, which gives the same output up to rounding.
+    """
+    layers = [(block.attention.output, block.feed_forward.value) for block in self.blocks]
+    if self.config.rescale_every <= 0 or any(type(x) is not nn.Linear for pair in layers for x in pair):
+        return
+    for number, pair in enumerate(layers):
+        factor = 2 ** (number // self.config.rescale_every)
+        if factor == 1:
+            continue
+        for layer in pair:
+            own_parameters(layer)["weight"] = layer.weight * (factor if self.training else 1 / factor)
+    self.layers_are_rescaled = not self.training
+
+
 # By the full name of a class: the name of the method, and the function that replaces it.
 TRANSFORMERS_OVERRIDES: dict[str | type, tuple[str, Callable]] = {
     "transformers.activations.NewGELUActivation": ("forward", _tanh_gelu),
     "transformers.activations.FastGELUActivation": ("forward", _tanh_gelu),
     "transformers.activations.AccurateGELUActivation": ("forward", _tanh_gelu),
     "transformers.activations.QuickGELUActivation": ("forward", _quick_gelu),
+    "transformers.models.rwkv.modeling_rwkv.RwkvModel": ("_rescale_layers", _rescale_layers),
     "transformers.models.vilt.modeling_vilt.ViltEmbeddings": ("visual_embed", _visual_embed),
 }

@@ -12,7 +12,9 @@ from torch import Tensor, nn
 
 from uqkernels._core import torch_internals
 from uqkernels._core.precision import HALF_DTYPES, float64_device
+from uqkernels.hf.adapters import adapters_of
 from uqkernels.tracing.names import canonical_modules, find_parameters
+from uqkernels.tracing.quantized import is_quantized_layer
 
 Fingerprint = Mapping[str, Any]
 
@@ -23,6 +25,8 @@ _PIECE = 1 << 17
 _OLD_READ, _OLD_FEWEST_COLUMNS = 1 << 16, 16
 # Either side may have been cast to bfloat16 or float16, whose smallest step is 6e-8.
 _HALF_RTOL, _HALF_ATOL, _FULL_RTOL = 2.0**-7, 1e-7, 1e-6
+# These change how a module computes, or are checked elsewhere.
+_NOT_SWITCHES = frozenset({"training", "inplace", "gradient_checkpointing"})
 
 
 def weights_fingerprint(model: nn.Module) -> dict[str, Any]:
@@ -31,28 +35,32 @@ def weights_fingerprint(model: nn.Module) -> dict[str, Any]:
 
 
 def layers_fingerprint(model: nn.Module) -> dict[str, Any]:
-    """For each adapted layer and each module without children: its class, and settings such as `eps`."""
-    return {
-        path: {"class": type(module).__name__, **_settings(module)}
-        for path, module in canonical_modules(model, remove_duplicate=False)
-        if adapters_of(module) or not torch_internals.own_children(module)
-    }
+    """Each module's switches. For one that is adapted or has no children, also its class and its settings."""
+    found = {}
+    for path, module in canonical_modules(model, remove_duplicate=False):
+        if adapters_of(module) or not torch_internals.own_children(module):
+            found[path] = {"class": type(module).__name__, **_settings(module), **_switches(module)}
+        elif switches := _switches(module):
+            found[path] = switches
+    return found
 
 
-def adapters_of(module: nn.Module) -> str | None:
-    """For a layer that peft has adapted: which adapters are on, and their scales."""
-    if not isinstance(getattr(type(module), "disable_adapters", None), property):
-        return None
-    layer: Any = module
-    return str([] if layer.disable_adapters else [layer.active_adapters, vars(layer).get("scaling")])
+def _switches(module: nn.Module) -> dict[str, str]:
+    """Its public attributes that are True or False. Those of a quantized layer only choose kernels."""
+    if is_quantized_layer(module):
+        return {}
+    public = {name: x for name, x in vars(module).items() if name[0] != "_" and name not in _NOT_SWITCHES}
+    return {name: str(x) for name, x in public.items() if type(x) is bool}
 
 
 def has_layers(saved: Fingerprint, model: nn.Module) -> bool:
-    """Another version of torch may list other settings, so only those that both sides have are compared."""
+    """Another version of a library may have other settings, so only those that both sides have count."""
     found = layers_fingerprint(model)
-    return found.keys() == saved.keys() and all(
-        found[path].get(name, x) == x for path, settings in saved.items() for name, x in settings.items()
-    )
+    found_layers, saved_layers = ([path for path in side if "class" in side[path]] for side in (found, saved))
+    if set(found_layers) != set(saved_layers):
+        return False
+    entries = ((path, name, x) for path, settings in saved.items() for name, x in settings.items())
+    return all(found.get(path, {}).get(name, x) == x for path, name, x in entries)
 
 
 def difference(saved: Fingerprint, model: nn.Module) -> str | None:

@@ -5,7 +5,8 @@ slope, also behind a gradient reversal. If one is a step or has no derivative, t
 single op, and its `backward` gives the slope.
 
 Torch tells no mode that `Function.apply` was called, and patching it would reach other threads. So the
-Function is found on the call stack, and its results are caught as its frame returns, as a debugger would.
+Function is found on the call stack, and its results are caught as its frame returns, as a profiler would.
+That is done only for a Function inside which the trace has met a step or a refusal.
 """
 
 import sys
@@ -180,7 +181,7 @@ class FunctionWatch:
         return None
 
     def check(self, models: Sequence[nn.Module]) -> None:
-        """Raises the first refusal. Raised where it arose, it would have ended a debugger's session."""
+        """Raises the first refusal. It could not be raised where it arose, in a hook of the interpreter."""
         for func, reason, inside in self.refused:
             raise unsupported(func, reason, models, inside)
 
@@ -198,19 +199,27 @@ class FunctionWatch:
 
 
 def _on_return(frame: FrameType, action: Callable[[FrameType, Any], None]) -> None:
-    """Calls `action(frame, result)` as the frame returns, after putting back this thread's trace function."""
-    previous = sys.gettrace()
+    """Calls `action(frame, result)` as the frame returns.
 
-    def watch(frame: FrameType, event: str, result: Any) -> Any:
-        if event != "return":
-            return watch
-        sys.settrace(previous)
-        action(frame, result)
-        return None
+    This borrows the thread's profile hook until then, as debuggers and coverage use the trace hook. A native
+    profiler such as cProfile could not be put back, so while one runs the trace hook is borrowed instead.
+    """
+    previous = sys.getprofile()
+    is_profiled = previous is not None and not callable(previous)
 
-    # Python calls a frame's own function only while its thread has a general one. This one traces nothing.
-    frame.f_trace = watch
-    sys.settrace(lambda *_: None)
+    def watch(current: FrameType, event: str, result: Any) -> Any:
+        if current is not frame:
+            return None
+        if event == "return":
+            set_hook(previous)
+            action(frame, result)
+        return watch
+
+    set_hook: Callable = sys.setprofile
+    if is_profiled:
+        set_hook, previous = sys.settrace, sys.gettrace()
+        frame.f_trace = watch
+    set_hook(watch)
 
 
 def in_trace(action: Callable[[], None]) -> None:

@@ -28,7 +28,7 @@ def exposed_parameters(model: nn.Module) -> dict[int, str]:
         for function in _own_functions(module):
             reached = _reached_by(function, module)
             for native in filter(_is_native, reached):
-                name = getattr(native, "__name__", None) or native.name
+                name = getattr(native, "name", None) or native.__name__
                 exposed |= {id(x): name for x in reached if isinstance(x, Tensor)}
     return exposed
 

@@ -109,6 +109,11 @@ def dequantized(weight: Any) -> Tensor:
         return F.linear(torch.eye(weight.shape[1], dtype=weight.dtype, device=weight.device), weight).T
 
 
+def in_float32(x: Tensor) -> Tensor:
+    """`x.float()`. After that cast, torchao's float8 weights would still dequantize to their old dtype."""
+    return dequantized(x).float() if type(x).__name__ == "Float8Tensor" else x.float()
+
+
 def _of_torch(layer: Any) -> Tensor:
     return layer.weight().dequantize()
 

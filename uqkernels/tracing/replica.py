@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.ao.quantization import FakeQuantizeBase, ObserverBase
 
 from uqkernels._core import torch_internals
 from uqkernels.hf.accelerate import HOOKED_FORWARD, is_offloaded
@@ -52,7 +53,7 @@ def copy_tree(
     """A tree of new modules with the attributes of a model's `modules`, and `lift` applied to parameters.
 
     Whatever a forward pass sets on its modules, hooks included, stays with the replica. Tensors are shared,
-    except for the buffers of modules in training mode: those may be written to, as by spectral normalization.
+    except for the buffers that a pass may write to.
     The replica runs eagerly and on this process alone, however the model was compiled or distributed.
     """
     replicas = {id(module): object.__new__(type(module)) for module in modules}
@@ -70,18 +71,25 @@ def copy_tree(
         children = torch_internals.own_children(replica)
         for name, child in children.items():
             children[name] = replicas.get(id(child))
-        if module.training:
+        if writes_buffers(module):
+            aliases = aliases or Aliases(torch_internals.parameters_of(modules[0]))
             for name, buffer in module.named_buffers(recurse=False):
-                aliases = aliases or Aliases(torch_internals.parameters_of(modules[0]))
                 # A buffer that is a view of a parameter must stay one.
                 setattr(replica, name, buffer if aliases.behind(buffer) else buffer.clone())
-            if evaluates and not _keeps_mode(module):
-                replica.training = False
+        if evaluates and module.training and not _keeps_mode(module):
+            replica.training = False
         if isinstance(module, nn.RNNBase):
             # Setting one of its weights also writes to its list of them.
             state.update({name: x.copy() for name, x in state.items() if type(x) is list})
         state.update(_rebound(module, replica))
     return replicas[id(modules[0])]
+
+
+def writes_buffers(module: nn.Module) -> bool:
+    """Whether it may write to a buffer, as spectral norms do in training, and observers always."""
+    if not torch_internals.own_buffers(module):
+        return False
+    return module.training or isinstance(module, (ObserverBase, FakeQuantizeBase))
 
 
 def registries_of(module: nn.Module) -> list[dict | set]:

@@ -64,14 +64,14 @@ class ModelState:
         if isinstance(x, (*_MUTABLE, tuple)):
             parts = list(x.values() if isinstance(x, dict) else x)
         elif isinstance(x, nn.Module):
-            self._readers += [] if _is_library(type(x)) else [functools.partial(type, x)]
+            self._readers += [] if is_library(type(x)) else [functools.partial(type, x)]
             parts, depth = [vars(x), type(x)], _DEEPEST_OBJECT
         elif isinstance(x, MethodType):
             parts = [x.__func__, x.__self__]
         elif isinstance(x, functools.partial):
             parts = [x.func, x.args, x.keywords]
         elif isinstance(x, (type, FunctionType)):
-            readers = [] if _is_library(x) else _readers_of(x)
+            readers = [] if is_library(x) else _readers_of(x)
             self._readers += readers
             parts = [*(read() for read in readers), *getattr(x, "__bases__", ())]
         else:
@@ -79,7 +79,7 @@ class ModelState:
         return ((part, depth) for part in parts)
 
 
-def _is_library(x: type | FunctionType) -> bool:
+def is_library(x: type | FunctionType) -> bool:
     return (x.__module__ or "").partition(".")[0] in _LIBRARIES
 
 
@@ -87,14 +87,19 @@ def _readers_of(x: type | FunctionType) -> list[Callable[[], Any]]:
     """A function for each attribute of a class, or for each outer variable of a function, that reads it."""
     if isinstance(x, type):
         return [functools.partial(vars(x).get, name) for name in vars(x) if not name.startswith("__")]
-    of_globals = [
-        functools.partial(x.__globals__.get, name) for name in _names(x.__code__) & x.__globals__.keys()
-    ]
-    return of_globals + [functools.partial(_contents, cell) for cell in x.__closure__ or ()]
+    return outer_variables(x)
 
 
-def _names(code: CodeType) -> set[str]:
-    inner = (_names(x) for x in code.co_consts if isinstance(x, CodeType))
+def outer_variables(func: FunctionType) -> list[Callable[[], Any]]:
+    """For each global that `func` names and each variable of its closure, a function that reads it."""
+    names = names_in(func.__code__) & func.__globals__.keys()
+    of_globals = [functools.partial(func.__globals__.get, name) for name in names]
+    return of_globals + [functools.partial(_contents, cell) for cell in func.__closure__ or ()]
+
+
+def names_in(code: CodeType) -> set[str]:
+    """The globals and attributes that the code names."""
+    inner = (names_in(x) for x in code.co_consts if isinstance(x, CodeType))
     return set(code.co_names).union(*inner)
 
 

@@ -2,15 +2,19 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
 from uqkernels._core import torch_internals
+from uqkernels.tracing.errors import UnsupportedOpError
+from uqkernels.tracing.names import canonical_parameters
+from uqkernels.tracing.native import exposed_parameters
 from uqkernels.tracing.overrides import override_for
-from uqkernels.tracing.replica import refuse_offloaded, registries_of, replicate
+from uqkernels.tracing.quantized import is_quantized_layer
+from uqkernels.tracing.replica import refuse_offloaded, registries_of, replicate, writes_buffers
 
 T = TypeVar("T")
 
@@ -39,6 +43,8 @@ class ModelTree:
         # A lazy tensor has no shape yet, and a nested one has none at all.
         tensors = (x for x in self.parameters + self.buffers if not nn.parameter.is_lazy(x))
         self._tensors = [x for x in tensors if not x.is_nested]
+        # The parameters whose writes torch counts.
+        self._counted = [x for x in self.parameters if not nn.parameter.is_lazy(x) and not x.is_inference()]
         self._classes = set(map(type, self.modules))
         self._outside_modules = self._read_outside_modules()
         self._derived: dict[Hashable, Any] = {}
@@ -72,6 +78,8 @@ class ModelTree:
         No other pass has it meanwhile. It is lent again only if this pass leaves it as it was, so nothing
         that a forward pass sets on its modules reaches a later pass, or is kept alive.
         """
+        if substitutes:
+            self._refuse_native_reads(substitutes)
         kind = may_draw, bool(substitutes)
         idle = self._idle.setdefault(kind, [])
         try:
@@ -79,9 +87,24 @@ class ModelTree:
         except IndexError:
             replica = _Replica(self.model, *kind)
         replica.substitute(substitutes)
+        writes = self._count_writes()
         yield replica.modules[0]
         if replica.is_reusable():
             idle.append(replica)
+        elif self._count_writes() != writes:
+            replica.copy_flags_to(self.modules)
+
+    def _count_writes(self) -> int:
+        return sum(map(torch_internals.writes_to, self._counted))
+
+    def _refuse_native_reads(self, uncertain: Container[int]) -> None:
+        for key, function in self.derived(exposed_parameters).items():
+            if key in uncertain:
+                name = next(name for name, x in canonical_parameters(self.model).items() if id(x) == key)
+                raise UnsupportedOpError(
+                    f"the native function {function} may get {name!r} from a closure or a container, and "
+                    "would take it as certain. Read it from its module in forward, and call Python code."
+                )
 
     def _read_outside_modules(self) -> tuple[list, list]:
         """What can change while every attribute stays the same object, as in `model.half()`."""
@@ -99,10 +122,8 @@ class _Replica:
         replica = replicate(model, may_draw=may_draw, is_sampled=may_draw and has_substitutes)
         self.modules = torch_internals.modules_of(replica)
         self._snapshot = _Snapshot(self.modules)
-        # A module in training mode may write to its buffers, so each pass needs fresh copies of those.
-        self._owns_buffers = any(
-            x.training and torch_internals.own_buffers(x) for x in torch_internals.modules_of(model)
-        )
+        # Each pass needs fresh copies of the buffers that it may write to.
+        self._owns_buffers = any(map(writes_buffers, torch_internals.modules_of(model)))
         self._places: dict[int, list[tuple[dict, str, Tensor]]] = {}
         for table in map(torch_internals.own_parameters, self.modules):
             for name, x in table.items():
@@ -121,6 +142,17 @@ class _Replica:
         for table, name, parameter in self._substituted:
             table[name] = parameter
         return not self._owns_buffers and self._snapshot.is_current()
+
+    def copy_flags_to(self, originals: list[nn.Module]) -> None:
+        """For a pass that has written to the model's weights, as a layer does that initializes itself once.
+
+        The flag by which the layer remembers that belongs with the weights. If it were lost with the replica,
+        every call would write to them again.
+        """
+        for module, original in zip(self.modules, originals, strict=True):
+            for name, x in vars(module).items():
+                if type(x) is bool and name != "training" and not is_quantized_layer(module):
+                    vars(original)[name] = x
 
 
 class _Snapshot:

@@ -14,8 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from uqkernels._core import checks
+from uqkernels.hf.adapters import is_activated_lora
 from uqkernels.hf.generation.passes import Passes
-from uqkernels.hf.generation.plan import Plan, is_activated, with_plan
+from uqkernels.hf.generation.plan import Plan, with_plan
 from uqkernels.hf.generation.writing import Text, Writer, own_logits
 from uqkernels.hf.labels import pretrained
 from uqkernels.likelihoods import Classification
@@ -151,8 +152,12 @@ def _members(pipeline: Pipeline, model: nn.Module) -> list[nn.Module]:
 
 def _fused(model: nn.Module) -> list[str]:
     """The modules for which a replica has a fused function. That rounds in another way than their own."""
-    modules = ((name, x) for name, x in model.named_modules() if not isinstance(x, nn.Dropout))
-    return [name for name, x in modules if override_for(type(x)) and "forward" not in vars(x)]
+    return [name for name, x in model.named_modules() if _is_fused(x)]
+
+
+def _is_fused(module: nn.Module) -> bool:
+    method, _ = override_for(type(module)) or (None, None)
+    return method == "forward" and "forward" not in vars(module) and not isinstance(module, nn.Dropout)
 
 
 def _unwrapped(model: nn.Module) -> Any:
@@ -198,7 +203,7 @@ def _measured(pipeline: Pipeline, plan: Plan, text: Text) -> Generation:
         return _joined(text, steps)
 
     size = min(_TOKENS_PER_PASS // len(text.mask), text.mask.shape[1])
-    if size > 1 and not is_activated(plan.model):
+    if size > 1 and not is_activated_lora(plan.model):
         # A model may give other logits for many tokens, or fail in any way. A true fault recurs below.
         with contextlib.suppress(Exception):
             return in_passes(size)

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from uqkernels._core.checks import check_count
+from uqkernels.hf.adapters import PREFIXES, active_adapter, needs_whole_sequence
 from uqkernels.hf.caches import is_cache, with_tensors
 from uqkernels.hf.generation.steps import Step, TransformersStep, arguments_of
 from uqkernels.hf.generation.transformers_internals import decoding_loop, is_stateful
-from uqkernels.hf.labels import PREFIXES, active_adapter, pretrained
+from uqkernels.hf.labels import pretrained
 from uqkernels.tracing.replica import copy_tree
 
 # Takes the sequences so far and [B, vocabulary] scores, as transformers' processors and criteria do.
@@ -148,7 +149,7 @@ def _from_transformers(
             mask, arguments_of(model), encoder_inputs, config.use_cache, _is_recurrent(inner), start
         )
     else:
-        use_cache = config.use_cache and not _needs_whole_sequence(model)
+        use_cache = config.use_cache and not needs_whole_sequence(model)
         step = Step(mask, arguments_of(model), encoder_inputs, use_cache, _is_recurrent(inner))
 
     def own_loop(process: Rule, has_ended: Rule) -> Any:
@@ -220,19 +221,6 @@ def _copy(model: nn.Module) -> nn.Module:
 def _is_recurrent(model: Any) -> bool:
     kinds = getattr(model.config.get_text_config(decoder=True), "layer_types", None) or ()
     return is_stateful(model) or not _ATTENTION_LAYERS.issuperset(kinds)
-
-
-def _needs_whole_sequence(model: nn.Module) -> bool:
-    """Whether peft's `forward` would go wrong on the new tokens alone."""
-    adapter = active_adapter(model)
-    if adapter is None:
-        return False
-    return adapter.is_prompt_learning or adapter.peft_type == "XLORA" or is_activated(model)
-
-
-def is_activated(model: nn.Module) -> bool:
-    """Whether it has an aLoRA adapter, which counts its tokens from the end of each pass."""
-    return bool(getattr(active_adapter(model), "alora_invocation_tokens", None))
 
 
 def _check_config(config: Any, settings: dict[str, Any], arguments: dict[str, Any]) -> None:
