@@ -15,7 +15,7 @@ from tests.engines.zoo import CASES, IDS, Net, assert_near, build, in_float32, j
 from tests.estimators.test_cost import peak_bytes, size, stack
 from tests.processes import on_two_ranks
 from uqkernels.curvature import prior_guard
-from uqkernels.curvature.evidence import Measure
+from uqkernels.curvature.evidence import Spectrum
 from uqkernels.posteriors.diagonal import DiagonalPosterior
 from uqkernels.tracing.errors import UnsupportedOpError
 
@@ -195,8 +195,8 @@ def test_a_compiled_model_gives_the_plain_names():
 
 def test_a_binned_spectrum_stands_for_the_whole():
     values, ridges = (5 * torch.randn(100_000)).exp().double(), torch.tensor([1e-3, 1, 1e3]).double()
-    binned = Measure.binning(values.split(30_000))
-    assert len(binned.nodes) < 10_000
+    binned = Spectrum.binned(values.split(30_000))
+    assert len(binned.values) < 10_000
     assert_close(binned.log_determinant(ridges), (values / ridges[:, None]).log1p().sum(1), rtol=1e-5, atol=0)
 
 

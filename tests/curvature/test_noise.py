@@ -7,7 +7,7 @@ from torch import nn
 import uqkernels as uq
 from tests.curvature.truth import Truth, assert_near, batches, covariance, fit, mlp
 from tests.processes import on_two_ranks
-from uqkernels.curvature import passes
+from uqkernels.curvature import training_set
 
 UNITS, REGRESSION = torch.tensor([1.0, 100.0]).double(), {"likelihood": "regression"}
 laplace = uq.DiagonalPosterior.fit_laplace
@@ -73,7 +73,7 @@ def test_batches_order_and_ranks_change_nothing(method, tmp_path):
 
 
 def test_a_stream_is_held_only_so_far_and_all_of_it_decides_the_noise(monkeypatch):
-    monkeypatch.setattr(passes, "_LOOK_AHEAD", 100)
+    monkeypatch.setattr(training_set, "_LOOK_AHEAD", 100)
     (model, x, y), events = in_units(400), []
     y[200:, 0] += 0.3 * torch.randn(200)
     model.register_forward_hook(lambda *_: events.append("run"))

@@ -6,7 +6,6 @@ rare words came together. Later layers read features, which are not counted here
 """
 
 from collections import Counter
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,25 +17,29 @@ from uqkernels._core.memory import parts
 from uqkernels.curvature.linear_model import LinearBatch, LinearModel
 from uqkernels.jacobians.jacobian import Head
 
-# A sum over at most so many examples can be taken apart.
+# A sum over at most this many examples can be taken apart.
 _RARE = 3
 
 
-class _Columns:
-    """For each column of a matrix that arrives in parts, the number of rows in which it stands out."""
+class _ColumnCounts:
+    """For each column of some inputs, in how many rows it is not zero, and in how many it is at its least."""
 
     def __init__(self, rows: Tensor) -> None:
-        self.rows, self.nonzero = len(rows), rows.count_nonzero(0).cpu()
+        self.rows = len(rows)
+        self.nonzero = rows.count_nonzero(0).cpu()
         # Standardizing moves the zeros of a sparse column, but they remain its least value.
         least = rows.amin(0)
-        self.least, self.at_least = least.cpu(), (rows == least).sum(0).cpu()
+        self.least = least.cpu()
+        self.at_least = (rows == least).sum(0).cpu()
 
-    def merge(self, other: "_Columns") -> None:
+    def merge(self, other: "_ColumnCounts") -> None:
         least = torch.minimum(self.least, other.least)
         self.at_least = self.at_least * (self.least == least) + other.at_least * (other.least == least)
-        self.rows, self.nonzero, self.least = self.rows + other.rows, self.nonzero + other.nonzero, least
+        self.least = least
+        self.rows += other.rows
+        self.nonzero = self.nonzero + other.nonzero
 
-    def expose(self, is_diagonal: bool) -> bool:
+    def expose_examples(self, is_diagonal: bool) -> bool:
         counts = torch.minimum(self.nonzero, self.rows - self.at_least)
         has_rare_column = self.rows <= _RARE or ((counts > 0) & (counts <= _RARE)).any()
         # Σ w xxᵀ can determine the examples if it has as many numbers as they do.
@@ -48,7 +51,8 @@ class Exposure:
 
     def __init__(self, model: LinearModel, data: Data) -> None:
         self._model, self._data = model, data
-        self._columns: dict[tuple[int, int], _Columns] = {}
+        # By an input's place among the arguments, and then its width or one of its ids.
+        self._columns: dict[tuple[int, int], _ColumnCounts] = {}
         self._ids = Counter[tuple[int, int]]()
 
     def add(self, batch: LinearBatch) -> None:
@@ -57,25 +61,32 @@ class Exposure:
             # A linear model: its features are its inputs, however they were prepared.
             self._add_rows(0, head.features.flatten(0, 1))
             return
-        for place, x in enumerate(x for x in tensors_of(batch.source[:2]) if x.dim() and x.numel()):
-            are_ids = not x.is_floating_point() and (self._tables or x.shape[-1] not in self._widths)
-            if head:
-                if _is_among(x, head.features):
-                    self._add_rows(place, x)
-            elif are_ids and self._reads_ids:
+        inputs = [x for x in tensors_of((batch.source.args, batch.source.kwargs)) if x.dim() and x.numel()]
+        for place, x in enumerate(inputs):
+            if head is None:
+                self._add_input(place, x)
+            elif _is_among(x, head.features):
+                self._add_rows(place, x)
+
+    def _add_input(self, place: int, x: Tensor) -> None:
+        """Counts it as ids or as rows, if an uncertain layer of the network may read it."""
+        if not x.is_floating_point() and (self._tables or x.shape[-1] not in self._widths):
+            if self._reads_ids:
                 ids, counts = x.to_dense().unique(return_counts=True)
                 self._ids.update({(place, i): n for i, n in zip(ids.tolist(), counts.tolist(), strict=True)})
-            elif not are_ids and (width := self._width_read(x)):
-                self._add_rows(place, x.reshape(-1, width) if x.layout == torch.strided else x)
+        elif width := self._width_read(x):
+            self._add_rows(place, x.reshape(-1, width) if x.layout == torch.strided else x)
 
     def holds_examples(self, is_diagonal: bool) -> bool:
         """All ranks must call this."""
-        columns, ids = dict[tuple[int, int], _Columns](), Counter[tuple[int, int]]()
+        columns: dict[tuple[int, int], _ColumnCounts] = {}
+        ids = Counter[tuple[int, int]]()
         for own_columns, own_ids in self._data.gathered((self._columns, self._ids)):
             ids.update(own_ids)
             for key, x in own_columns.items():
                 _merge(columns, key, x)
-        return any(n <= _RARE for n in ids.values()) or any(x.expose(is_diagonal) for x in columns.values())
+        has_rare_id = any(count <= _RARE for count in ids.values())
+        return has_rare_id or any(counts.expose_examples(is_diagonal) for counts in columns.values())
 
     def _add_rows(self, place: int, rows: Tensor) -> None:
         for part in parts(len(rows), rows.shape[-1]):
@@ -84,7 +95,7 @@ class Exposure:
             else:
                 places = torch.arange(len(rows), device=rows.device)[part]
                 some = rows.to_sparse_coo().index_select(0, places).to_dense().flatten(0, -2)
-            _merge(self._columns, (place, rows.shape[-1]), _Columns(some.detach().float()))
+            _merge(self._columns, (place, rows.shape[-1]), _ColumnCounts(some.detach().float()))
 
     def _width_read(self, x: Tensor) -> int | None:
         """The width of the rows in which an uncertain linear layer reads this input, if one may."""
@@ -101,6 +112,7 @@ class Exposure:
 
     @cached_property
     def _widths(self) -> set[int]:
+        """The input widths of the uncertain linear layers."""
         return {x.shape[1] for x in self._model.parameters.values() if x.dim() == 2}
 
     @cached_property
@@ -132,7 +144,7 @@ def _is_among(x: Tensor, features: Tensor) -> bool:
     return any(features[:, n : n + x.shape[1]].equal(x) for n in offsets.tolist())
 
 
-def _merge(columns: dict[Any, _Columns], key: tuple[int, int], new: _Columns) -> None:
+def _merge(columns: dict[tuple[int, int], _ColumnCounts], key: tuple[int, int], new: _ColumnCounts) -> None:
     if key in columns:
         columns[key].merge(new)
     else:

@@ -1,5 +1,6 @@
 """A model as linear in some of its parameters, one batch at a time."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -17,26 +18,26 @@ from uqkernels.tracing.call import Call
 
 
 class LinearBatch(NamedTuple):
-    """J and Λ^½ on the batch `source`. `place` is its number among the batches of all ranks."""
+    """J and Λ^½ on the batch `source`. Its `number` counts the batches of all ranks."""
 
     jacobian: Jacobian
     targets: Tensor
     root: HessianRoot
     source: Batch
-    place: int
+    number: int
 
     def errors(self) -> Tensor:
         """A regression's targets less its output, in float64. A missing target has none."""
         return (self.targets.double() - self.jacobian.mean).where(~self.targets.isnan(), 0)
 
     def columns(self, per_sweep: int) -> Iterator[Tensor]:
-        """Those of Λ^½, so many at a time."""
+        """The columns of Λ^½, `per_sweep` at a time."""
         return (self.root.columns(first, first + per_sweep) for first in range(0, self.root.rank, per_sweep))
 
     def random_columns(
         self, likelihood: Likelihood, per_sweep: int, count: int, seed: int
     ) -> Iterator[Tensor]:
-        """Combinations of them by random ±1, which give Λ with less noise than labels or Gaussians do."""
+        """`count` sums of the columns with random signs. Sampled labels would estimate Λ with more noise."""
         output = widened(self.jacobian.mean)
         keys = self.source._replace(targets=likelihood.hard(self.targets)).keys(len(output), seed)
         generators = [torch.Generator(output.device).manual_seed(key) for key in keys]
@@ -47,7 +48,7 @@ class LinearBatch(NamedTuple):
             yield self.root.apply(bits.mul_(2).sub_(1)) / count**0.5
 
 
-class _Repeatable(Call):
+class _RepeatableCall(Call):
     """Every pass gets its own copy of the arguments, and the autocast under which the fit was called."""
 
     def __init__(self, model: nn.Module, batch: Batch, readout: Readout, autocast: torch.autocast) -> None:
@@ -65,6 +66,7 @@ class LinearModel:
     """The only part of a fit that runs the model. `vary` says which parameters it is linear in.
 
     The algebra runs on `device`: the model's own if that has float64, and otherwise the host.
+    `noise_ratios` are set by a fit that chooses a noise for each of several outputs.
     """
 
     def __init__(
@@ -74,20 +76,24 @@ class LinearModel:
         self._own_device: torch.device = device or torch.device("cpu")
         self.device = float64_device(self._own_device)
         self._noise = self._given_noise = None if noise is None else noise.to(self.device)
-        self.ratios: Tensor | None = None
-        self._autocast = torch.autocast(
-            kind := self._own_device.type, enabled=torch.is_autocast_enabled(kind)
-        )
+        self.noise_ratios: Tensor | None = None
+        kind = self._own_device.type
+        self._autocast = torch.autocast(kind, enabled=torch.is_autocast_enabled(kind))
 
     def vary(self, subspace: Subspace) -> None:
-        self.subspace, self.parameters = subspace, subspace.parameters(self.module)
+        self.subspace = subspace
+        self.parameters = subspace.parameters(self.module)
+        dtypes = (x.dtype for x in self.parameters.values())
+        self.dtype = functools.reduce(torch.promote_types, dtypes, torch.float32)
 
     def call(self, batch: Batch) -> Call:
         batch = batch if self.device == self._own_device else batch.copied(self._own_device)
-        return _Repeatable(self.module, batch, self.readout, self._autocast)
+        return _RepeatableCall(self.module, batch, self.readout, self._autocast)
 
-    def at(self, batch: Batch, place: int, call: Call | None = None, head: Head | None = None) -> LinearBatch:
-        """`head` is the batch's Jacobian, if a pass of its `call` has found that already."""
+    def linearize(
+        self, batch: Batch, number: int, call: Call | None = None, head: Head | None = None
+    ) -> LinearBatch:
+        """`head` is the batch's Jacobian, if it is known from a pass of `call`."""
         call = call or self.call(batch)
         call.parameters = self.parameters
         jacobian = with_float64(head or jacobian_at(self.subspace, call))
@@ -97,13 +103,14 @@ class LinearModel:
             )
         targets = self.likelihood.targets(jacobian.mean, call.targets(batch.targets).to(self.device))
         self._noise = call.reading.noise_with_classes_last(self._given_noise)
-        return LinearBatch(jacobian, targets, self.root(jacobian.mean, targets), batch, place)
+        return LinearBatch(jacobian, targets, self.root(jacobian.mean, targets), batch, number)
 
     def root(self, output: Tensor, targets: Tensor) -> HessianRoot:
         return self.likelihood.root(output, targets, self.noise(output))
 
     def noise(self, output: Tensor) -> Tensor | None:
-        """The given noise, or else the outputs' `ratios`. Either is multiplied by s."""
-        if self.ratios is None:
+        """The given noise, or else the `noise_ratios`. The noise variance is s times that."""
+        if self.noise_ratios is None:
             return self._noise
-        return self.ratios if output.shape[1:][-1:] == self.ratios.shape else self.ratios.mean()
+        has_same_outputs = output.dim() > 1 and output.shape[-1] == len(self.noise_ratios)
+        return self.noise_ratios if has_same_outputs else self.noise_ratios.mean()

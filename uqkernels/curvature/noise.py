@@ -8,10 +8,11 @@ from torch import Tensor
 from uqkernels.curvature.linear_model import LinearBatch
 
 
-class Errors:
-    """The sums of squared errors along the last dimension, and their counts, by its length."""
+class SquaredErrors:
+    """Sums each output's squared errors. The outputs are along the last dimension."""
 
     def __init__(self) -> None:
+        # By the length of that dimension: [2, length], the sums and the numbers of their terms.
         self._sums: dict[int, Tensor] = {}
 
     def add(self, batch: LinearBatch) -> None:
@@ -21,13 +22,13 @@ class Errors:
         self._sums[width] = self._sums.get(width, 0) + sums
 
     @property
-    def is_shared(self) -> bool:
-        """Whether one noise serves: for one output, or a last dimension that varies, as a sequence's does."""
+    def is_noise_shared(self) -> bool:
+        """It is if there is one output, or if their number varies, as the length of a sequence does."""
         return 1 in self._sums or len(self._sums) > 1
 
     def ratios(self, gathered: Callable) -> Tensor | None:
         """Each output's mean squared error over their mean, on all ranks. None if they share one noise."""
-        sums = [x for each in gathered([x.cpu() for x in self._sums.values()]) for x in each]
+        sums = [x for of_rank in gathered([x.cpu() for x in self._sums.values()]) for x in of_rank]
         if len({x.shape for x in sums}) != 1 or sums[0].shape[1] == 1:
             return None
         squares, counts = torch.stack(sums).sum(0)
@@ -36,14 +37,16 @@ class Errors:
         return (squares / counts / mean).where(counts > 0, 1) if 0 < mean < torch.inf else None
 
 
-def positive(ratios: Tensor) -> Tensor:
+def without_zeros(ratios: Tensor) -> Tensor:
     """An output that is fitted exactly, as a masked one is, gets the least noise of the others."""
     return ratios.clamp_min(ratios[ratios > 0].min())
 
 
 def noise_variances(scale: float, assumed: Tensor | None, found: Tensor | None) -> Tensor:
-    """From the `scale` chosen for the `assumed` ratios, and the ratios `found` on all the data."""
+    """`scale` was chosen for the first batches' `assumed` ratios. All data gave `found`."""
     if assumed is None:
         return torch.tensor(scale, dtype=torch.float64, device="cpu")
     assumed = assumed.cpu()
-    return scale * assumed.mean() if found is None else scale * positive(found) / (found / assumed).mean()
+    if found is None:
+        return scale * assumed.mean()
+    return scale * without_zeros(found) / (found / assumed).mean()

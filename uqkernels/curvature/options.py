@@ -6,14 +6,13 @@ from typing import Any
 import torch
 
 from uqkernels._core import checks
-from uqkernels._core.checks import positive
 from uqkernels._core.data import Distributed
 from uqkernels.jacobians.subsets import Subset
 from uqkernels.likelihoods import likelihood_named
 from uqkernels.tracing.call import Output
 
-SOLVERS = ("direct", "kronecker", "cg", "sgd", "noise_free")
-ITERATIVE = SOLVERS[2:]
+ITERATIVE = ("cg", "sgd", "noise_free")
+SOLVERS = ("direct", "kronecker", *ITERATIVE)
 
 
 class ConvergenceWarning(UserWarning):
@@ -40,21 +39,23 @@ class Options:
     seed: int = 0
     distributed: Distributed = True
     class_dim: int | None = None
-    compares: bool = False  # Two free energies, of which the factors would overstate the whole network's.
-    has_gaps: bool = False  # Some real targets are missing, so the outputs do not share one curvature.
+    is_comparison: bool = False  # For `compare`. Kronecker factors would overstate a network's free energy.
+    has_missing_targets: bool = False  # Then a regression's outputs do not share one curvature.
 
     def __post_init__(self) -> None:
         for name, allowed in ("solver", ("auto", *SOLVERS)), ("free_energy", ("laplace", "exact")):
-            if (value := getattr(self, name)) not in allowed:
+            value = getattr(self, name)
+            if value not in allowed:
                 raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, got {value!r}")
         for name, least in ("num_samples", 1), ("max_iterations", 1), ("probes", 0), ("seed", 0):
-            if (value := int(checks.count(name, getattr(self, name)))) < least:
+            value = checks.count(name, getattr(self, name))
+            if value < least:
                 raise ValueError(f"{name} must be at least {least}, got {value}")
             setattr(self, name, value)
         if self.probes == 1:
             raise ValueError("probes must be 0, or at least 2 to show their error")
         for name in "prior_precision", "tolerance", "memory_limit":
-            setattr(self, name, positive(name, getattr(self, name)))
+            setattr(self, name, checks.positive(name, getattr(self, name)))
         self._check_subset()
         self._check_regression()
 

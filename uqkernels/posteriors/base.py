@@ -20,14 +20,12 @@ class Origin:
 
     Attributes:
         readout: how it read the model's output.
-        outputs: the number of outputs per example.
         num_samples: the number of draws that a Predictor takes by default.
         weights: the fingerprint of the model's parameters at the time.
         holds_examples: whether its inputs were so sparse or so few that the curvature gives them back.
     """
 
     readout: Facts = field(default_factory=Facts)
-    outputs: int | None = None
     num_samples: int = 32
     weights: dict[str, Any] = field(default_factory=dict, repr=False)
     holds_examples: bool = False

@@ -11,7 +11,7 @@ from uqkernels._core import checks
 from uqkernels._core.checks import check_count
 from uqkernels._core.data import Distributed
 from uqkernels._core.precision import without_autocast
-from uqkernels.curvature.fit import fit, least_free_energy
+from uqkernels.curvature.fit import fit_linearized, least_free_energy
 from uqkernels.curvature.free_energy import Comparison, FreeEnergy
 from uqkernels.curvature.options import Options
 from uqkernels.engines.linearization import differentiating
@@ -117,15 +117,15 @@ class LinearizedPosterior(Posterior):
             *(likelihood, output, subset, num_samples, prior_precision, noise_var, solver, last_layer),
             *(free_energy, tolerance, max_iterations, probes, memory_limit, seed, distributed, class_dim),
         )
-        found, solver, outputs = fit(model, loader, options)
+        found = fit_linearized(model, loader, options)
         chosen, form, residual, iterations = found.solution
         posterior = cls(
-            form, chosen.precision, chosen.energy, solver, residual, iterations, options.num_samples
+            form, chosen.precision, chosen.energy, found.solver, residual, iterations, options.num_samples
         )
         posterior.likelihood, posterior.noise_var = likelihood, found.noise_var
         posterior.is_overfitted = found.is_overfitted
         posterior.origin = Origin(
-            found.facts, outputs, options.num_samples, weights_fingerprint(model), found.holds_examples
+            found.facts, options.num_samples, weights_fingerprint(model), found.holds_examples
         )
         return posterior
 
@@ -192,7 +192,6 @@ class LinearizedPosterior(Posterior):
             "scope": dataclasses.asdict(self.form.subspace),
             "form": self.form.name,
             "state": self.form.state(),
-            "outputs": self.origin.outputs,
             "prior_precision": self.prior_precision,
             "free_energy": self.free_energy,
             "solver": self.solver,
@@ -215,5 +214,5 @@ class LinearizedPosterior(Posterior):
             contents["free_energy"] and FreeEnergy(*contents["free_energy"]),
             *(contents[name] for name in ("solver", "residual", "iterations", "num_samples")),
         )
-        posterior.origin = Origin(outputs=contents["outputs"], num_samples=posterior.num_samples)
+        posterior.origin = Origin(num_samples=posterior.num_samples)
         return posterior

@@ -14,15 +14,15 @@ from uqkernels.forms.base import Form
 
 
 class Settings(NamedTuple):
-    """As in `LinearizedPosterior.fit`. `per_sweep` cotangents share a sweep, and G has so many `rows`."""
+    """Those without a comment are arguments of `LinearizedPosterior.fit`."""
 
-    per_sweep: int
+    per_sweep: int  # The cotangents that share a backward pass.
     num_samples: int
     seed: int
     probes: int = 0
     max_iterations: int = 0
     tolerance: float | None = None
-    rows: float = math.inf
+    rows: float = math.inf  # Of G.
 
 
 class Solution(NamedTuple):
@@ -33,29 +33,33 @@ class Solution(NamedTuple):
 
 
 class Solver(ABC):
-    """From H to a form for s(H + τ)⁻¹. Making one reads no data, and it keeps what serves another prior.
+    """From H to a form for s(H + τ)⁻¹. Making a solver reads no data.
+
+    It keeps the curvature that it has formed, so a second solve under another prior is cheap.
 
     Attributes:
-        name: the user's word for it.
-        rounding: the error that it adds to H, in last digits of the model's precision. None for a solver in
-            which nothing cancels.
-        shortfalls: what the last solve has to warn of.
+        name: its value of the argument `solver`.
+        rounding: the relative error that it adds to H, in units of the model's machine epsilon. None for a
+            solver in which nothing cancels.
+        shortfalls: the ways in which the last solve has not converged, for a warning.
     """
 
     name: ClassVar[str]
     rounding: ClassVar[float | None] = 0.0
 
     def __init__(self, operator: GaussNewton, settings: Settings) -> None:
-        self.operator, self.settings, self.shortfalls = operator, settings, list[str]()
+        self.operator, self.settings = operator, settings
+        self.shortfalls: list[str] = []
 
     @abstractmethod
     def solve(self, evidence: Evidence) -> Solution: ...
 
     @abstractmethod
-    def choose(self, evidence: Evidence) -> Hyperparameters: ...
+    def choose(self, evidence: Evidence) -> Hyperparameters:
+        """The prior precision and the noise alone, without a form."""
 
     def stand_in(self) -> "Solver":
-        """The solver whose forms show, on the training data, what this one's do elsewhere."""
+        """The solver by whose error bars on the training data this one's prior is judged."""
         return self
 
     @abstractmethod

@@ -14,9 +14,9 @@ from uqkernels._core.precision import widened
 from uqkernels.curvature.evidence import Evidence, Hyperparameters
 from uqkernels.curvature.gauss_newton import finite
 from uqkernels.curvature.sizes import Sizes
-from uqkernels.curvature.solvers import lanczos
 from uqkernels.curvature.solvers.base import Solution, Solver
-from uqkernels.curvature.solvers.kronecker import Factors, factor_bytes
+from uqkernels.curvature.solvers.kronecker import KroneckerSolver, factor_bytes
+from uqkernels.curvature.solvers.lanczos import LanczosQuadrature
 from uqkernels.engines.tangents.dual import SAMPLES_PER_PASS
 from uqkernels.forms.drawn import Drawn
 from uqkernels.ops.noise import normals
@@ -25,34 +25,35 @@ TOLERANCE = 0.1
 
 
 class ConjugateGradients(Solver):
-    """Its `_vectors` per draw are the solution, right side, residual, search directions and products."""
-
-    name, _vectors, _always_factors, rounding = "cg", 9, True, 2.0
-    _estimate: Callable[[Evidence], Hyperparameters] | None = None
+    name = "cg"
+    rounding = 2.0
+    _vectors_per_draw = 9  # The solution, the right side, the residual, search directions and their products.
+    _is_preconditioned_by_factors = True
+    _quadrature: LanczosQuadrature | None = None
 
     def memory(self, sizes: Sizes, evidence: Evidence) -> float:
         samples, probes = self.settings.num_samples, self.settings.probes
-        vectors = max(samples * self._vectors, 4 * probes) * sizes.subspace.size * sizes.item
-        passes = sizes.recorded(min(max(samples, probes), SAMPLES_PER_PASS))
-        factors = self._always_factors or (evidence.precision is None and not probes)
-        return vectors + passes + factor_bytes(sizes) * factors
+        vectors = max(samples * self._vectors_per_draw, 4 * probes) * sizes.subspace.size * sizes.itemsize
+        passes = sizes.pass_bytes(min(max(samples, probes), SAMPLES_PER_PASS))
+        needs_factors = self._is_preconditioned_by_factors or (evidence.precision is None and not probes)
+        return vectors + passes + (factor_bytes(sizes) if needs_factors else 0)
 
     def choose(self, evidence: Evidence) -> Hyperparameters:
-        if self.settings.probes:
-            self._estimate = self._estimate or lanczos.run(self, evidence)
-            return self._estimate(evidence)
-        return evidence.given or self._factors.choose(evidence)._replace(energy=None)
+        if not self.settings.probes:
+            return evidence.given or self._factors.choose(evidence)._replace(energy=None)
+        if self._quadrature is None:
+            self._quadrature = LanczosQuadrature(self, evidence)
+        return self._quadrature.choose(self, evidence)
 
     def solve(self, evidence: Evidence) -> Solution:
         chosen = self.choose(evidence)
         draws, residual, iterations = self._draws(chosen.ridge)
-        return Solution(
-            chosen, Drawn(self.operator.subspace, draws.mul_(chosen.scale**0.5)), residual, iterations
-        )
+        form = Drawn(self.operator.subspace, draws.mul_(chosen.scale**0.5))
+        return Solution(chosen, form, residual, iterations)
 
     @cached_property
-    def _factors(self) -> Factors:
-        return Factors(self.operator, self.settings)
+    def _factors(self) -> KroneckerSolver:
+        return KroneckerSolver(self.operator, self.settings)
 
     def _preconditioner(self, ridge: float) -> Callable[[Tensor], Tensor]:
         """An approximation of (H + τ)⁻¹ times each vector. It may differ from call to call."""
@@ -61,45 +62,56 @@ class ConjugateGradients(Solver):
     def _prior_draws(self) -> Tensor:
         return normals(self.operator.zeros(1)[0], self.settings.seed, 0, 0, self.settings.num_samples)
 
+    def _right_sides(self, prior_draws: Tensor, ridge: float) -> Tensor:
+        """Jᵀε + √τ z for each draw, where `prior_draws` are z/√τ."""
+        sums = torch.zeros_like(prior_draws)
+        for batch in self.operator.batches():
+            output = widened(batch.jacobian.mean)
+            for n, out in enumerate(sums.split(SAMPLES_PER_PASS)):
+                # Stream 0 is for the prior's draws, and stream 1 for the probes.
+                noise = normals(output, self.settings.seed, 2 + batch.number, n * SAMPLES_PER_PASS, len(out))
+                batch.jacobian.pull(batch.root.apply(noise), out)
+        return finite(self.operator.total(sums)).add_(prior_draws, alpha=ridge)
+
     def _draws(self, ridge: float) -> tuple[Tensor, float, int]:
         """The draws at s = 1, their residual, and the number of iterations.
 
         An error e has eᵀ(H + τ)e ≤ ‖r‖²/τ. So ‖r‖/√(τ·directions), the residual reported, bounds the worst
         draw's error in posterior standard deviations, as a root mean square over the informed directions.
         """
-        operator, settings, precondition = self.operator, self.settings, self._preconditioner(ridge)
-        tolerance, directions = settings.tolerance or TOLERANCE, min(operator.subspace.size, settings.rows)
-        target = torch.zeros_like(x := self._prior_draws().div_(ridge**0.5))
-        for jacobian, _, root, _, place in operator.batches():
-            for n, out in enumerate(target.split(SAMPLES_PER_PASS)):
-                noise = normals(
-                    widened(jacobian.mean), settings.seed, 2 + place, n * SAMPLES_PER_PASS, len(out)
-                )
-                jacobian.pull(root.apply(noise), out)
-        target = finite(operator.total(target)).add_(x, alpha=ridge)
+        operator, settings = self.operator, self.settings
+        precondition = self._preconditioner(ridge)
+        tolerance = settings.tolerance or TOLERANCE
+        directions = min(operator.subspace.size, settings.rows)
+        x = self._prior_draws().div_(ridge**0.5)
+        right_sides = self._right_sides(x, ridge)
 
-        def size(missed: Tensor) -> float:
-            return float(missed.norm(dim=1).max()) / (ridge * directions) ** 0.5
+        def worst(residuals: Tensor) -> float:
+            return float(residuals.norm(dim=1).max()) / (ridge * directions) ** 0.5
 
-        def true_residual() -> Tensor:
-            return operator.product(x, ridge).neg_().add_(target)
+        def true_residuals() -> Tensor:
+            return operator.product(x, ridge).neg_().add_(right_sides)
 
-        missed, previous = true_residual(), None
+        residuals = true_residuals()
+        previous = None  # The last step's search directions, and their products with H + τ.
         with self.progress(self.name) as bar:
             for iteration in bar:
-                search = precondition(missed)
+                search = precondition(residuals)
                 if previous is not None:
                     search.addmm_(search @ previous[1].T, previous[0], alpha=-1)
-                previous = None
+                previous = None  # Frees their memory.
                 search = _orthonormal(search)
-                previous = search, curved = _conjugate(search, operator.product(search, ridge))
-                lengths = missed @ search.T
-                x.addmm_(lengths, search)
-                missed.addmm_(lengths, curved, alpha=-1)
-                if (residual := size(missed)) <= tolerance or iteration == settings.max_iterations:
-                    # The updated residual drifts from the true one by rounding.
-                    missed, previous = true_residual(), None
-                    residual = size(missed)
+                search, products = _conjugate(search, operator.product(search, ridge))
+                previous = search, products
+                steps = residuals @ search.T
+                x.addmm_(steps, search)
+                residuals.addmm_(steps, products, alpha=-1)
+                residual = worst(residuals)
+                if residual <= tolerance or iteration == settings.max_iterations:
+                    # The updated residuals drift from the true ones by rounding, so check them and restart.
+                    residuals = true_residuals()
+                    residual = worst(residuals)
+                    previous = None
                 bar.set_postfix(residual=residual, refresh=False)
                 if residual <= tolerance:
                     break
@@ -111,18 +123,18 @@ class ConjugateGradients(Solver):
 
 
 def _orthonormal(vectors: Tensor) -> Tensor:
-    """Nearly so. Residuals turn towards each other, and what tells them apart must not round away in H."""
+    """Residuals become almost parallel, and a product with H would round their differences away."""
     return _whitener(vectors @ vectors.T, drops=False) @ vectors
 
 
-def _conjugate(search: Tensor, curved: Tensor) -> tuple[Tensor, Tensor]:
-    """Combinations of `search` that are orthonormal under H + τ, and the same of their products with it."""
-    whitener = _whitener(search @ curved.T, drops=True)
-    return whitener @ search, whitener @ curved
+def _conjugate(search: Tensor, products: Tensor) -> tuple[Tensor, Tensor]:
+    """Combinations of `search` that are orthonormal under H + τ, and the same combinations of `products`."""
+    whitener = _whitener(search @ products.T, drops=True)
+    return whitener @ search, whitener @ products
 
 
 def _whitener(gram: Tensor, *, drops: bool) -> Tensor:
-    """W with W·gram·Wᵀ = I. Directions that rounding hides are dropped, or else left short."""
+    """W with W·gram·Wᵀ = I. Directions that rounding hides are dropped if `drops`, and else stay short."""
     wide = gram.double()
     scales = wide.diagonal().rsqrt().nan_to_num(0, 0)
     values, basis = torch.linalg.eigh((wide + wide.T) / 2 * scales * scales[:, None])

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from uqkernels._core.memory import parts
-from uqkernels.curvature.evidence import Evidence, Hyperparameters, Measure, Refit
+from uqkernels.curvature.evidence import Evidence, Hyperparameters, RidgeRegression, Spectrum
 from uqkernels.curvature.gauss_newton import finite
-from uqkernels.curvature.sizes import SWEEP, Sizes
+from uqkernels.curvature.sizes import SWEEP_ELEMENTS, Sizes
 from uqkernels.curvature.solvers.base import Solution, Solver
 from uqkernels.forms.base import Form
 from uqkernels.forms.dense import Dense
@@ -19,8 +19,8 @@ from uqkernels.jacobians import terms
 from uqkernels.jacobians.jacobian import Head, full_rows
 
 
-class _Term(NamedTuple):
-    """Rows of G, or a head's features with its output and targets."""
+class _Rows(NamedTuple):
+    """Some rows of G. On a head's fast path they are its features, with the output and the targets."""
 
     vectors: Tensor
     mean: Tensor | None = None
@@ -28,30 +28,33 @@ class _Term(NamedTuple):
 
 
 class Direct(Solver):
-    """A Cholesky factor of a matrix plus τ."""
+    """Factorizes a matrix plus τ by Cholesky. Subclasses say which matrix."""
 
     name = "direct"
     _matrix: Tensor | None = None
-    _spectrum: tuple[Measure, Refit | None] | None = None
+    _decomposition: tuple[Spectrum, RidgeRegression | None] | None = None
 
     @abstractmethod
-    def _formed(self, is_exact: bool) -> Tensor:
-        """The matrix, from one pass."""
+    def _build_matrix(self, is_exact: bool) -> Tensor:
+        """From one pass over the data."""
 
     @abstractmethod
-    def _refit(self, eigenvalues: Tensor, basis: Tensor) -> Refit: ...
+    def _regression(self, eigenvalues: Tensor, basis: Tensor) -> RidgeRegression:
+        """For the exact free energy, from the matrix's eigendecomposition."""
 
     @abstractmethod
-    def _form(self, lower: Tensor, chosen: Hyperparameters) -> Form: ...
+    def _form(self, lower: Tensor, chosen: Hyperparameters) -> Form:
+        """From the Cholesky factor."""
 
     def choose(self, evidence: Evidence) -> Hyperparameters:
-        if self._spectrum is None:
-            self._spectrum = self._decomposed(self._curvature(evidence), evidence.is_exact)
-        return evidence.choose(*self._spectrum)
+        if self._decomposition is None:
+            self._decomposition = self._decompose(self._curvature(evidence), evidence.is_exact)
+        return evidence.choose(*self._decomposition)
 
     def solve(self, evidence: Evidence) -> Solution:
-        needs_spectrum = evidence.is_exact or self._spectrum is not None
-        chosen = (None if needs_spectrum else evidence.given) or self.choose(evidence)
+        chosen = evidence.given  # With that, Laplace's free energy needs no eigenvalues.
+        if chosen is None or evidence.is_exact or self._decomposition is not None:
+            chosen = self.choose(evidence)
         matrix = self._curvature(evidence)
         matrix.diagonal().add_(chosen.ridge)
         lower, failed = torch.linalg.cholesky_ex(matrix)
@@ -61,69 +64,77 @@ class Direct(Solver):
                 f"{float(matrix.diagonal().max()):.3g}, even in float64. Pass a larger one."
             )
         if chosen.energy is None:
-            chosen = evidence.at(chosen, float((lower.diagonal().square() / chosen.ridge).log().sum()))
-        probe = torch.ones_like(matrix[:, :1])
-        half = torch.linalg.solve_triangular(lower, probe, upper=False)
-        missed = matrix @ torch.linalg.solve_triangular(lower.T, half, upper=True) - probe
-        return Solution(chosen, self._form(lower, chosen), float(missed.norm() / probe.norm()))
+            log_determinant = (lower.diagonal().square() / chosen.ridge).log().sum()
+            chosen = evidence.with_energy(chosen, float(log_determinant))
+        ones = torch.ones_like(matrix[:, :1])
+        half_solved = torch.linalg.solve_triangular(lower, ones, upper=False)
+        residual = matrix @ torch.linalg.solve_triangular(lower.T, half_solved, upper=True) - ones
+        return Solution(chosen, self._form(lower, chosen), float(residual.norm() / ones.norm()))
 
     def _curvature(self, evidence: Evidence) -> Tensor:
         """The matrix, without the τ that a solve has added to it in place."""
         if self._matrix is None:
-            self._matrix = finite(self._formed(evidence.is_exact))
+            self._matrix = finite(self._build_matrix(evidence.is_exact))
             self._diagonal = self._matrix.diagonal().clone()
         self._matrix.diagonal().copy_(self._diagonal)
         return self._matrix
 
-    def _decomposed(self, matrix: Tensor, is_exact: bool) -> tuple[Measure, Refit | None]:
+    def _decompose(self, matrix: Tensor, is_exact: bool) -> tuple[Spectrum, RidgeRegression | None]:
         if not is_exact:
-            return Measure.counting(torch.linalg.eigvalsh(matrix)), None
+            return Spectrum.of(torch.linalg.eigvalsh(matrix)), None
         values, basis = torch.linalg.eigh(matrix)
-        return (eigenvalues := Measure.counting(values)), self._refit(eigenvalues.nodes, basis)
+        spectrum = Spectrum.of(values)
+        return spectrum, self._regression(spectrum.values, basis)
 
 
 class InParameterSpace(Direct):
+    """The matrix is H itself."""
+
     _span: Tensor | None = None
 
     def memory(self, sizes: Sizes, evidence: Evidence) -> float:
         size = sizes.subspace.size
-        rows = 0 if sizes.subspace.is_head else max(SWEEP, sizes.examples * size) * sizes.item
-        return matrix_bytes(size) + sizes.recorded() + rows
+        rows = 0 if sizes.subspace.is_head else max(SWEEP_ELEMENTS, sizes.examples * size) * sizes.itemsize
+        return matrix_bytes(size) + sizes.pass_bytes() + rows
 
-    def _formed(self, is_exact: bool) -> Tensor:
-        return self._summed(self._terms(), self.operator.subspace.size)
+    def _build_matrix(self, is_exact: bool) -> Tensor:
+        return self._gram(self._rows(), self.operator.subspace.size)
 
-    def _terms(self) -> Iterator[_Term]:
+    def _rows(self) -> Iterator[_Rows]:
         operator = self.operator
         for batch in operator.batches("fit"):
-            if isinstance(head := batch.jacobian, Head):
-                yield _Term(head.features.flatten(0, 1), head.mean, batch.targets)
+            if isinstance(batch.jacobian, Head):
+                yield _Rows(batch.jacobian.features.flatten(0, 1), batch.jacobian.mean, batch.targets)
                 continue
-            count = min(self.settings.per_sweep, SWEEP // (len(batch.targets) * operator.subspace.size))
-            for columns in batch.columns(max(count, 1)):
+            affordable = SWEEP_ELEMENTS // (len(batch.targets) * operator.subspace.size)
+            for columns in batch.columns(max(min(self.settings.per_sweep, affordable), 1)):
                 rows = full_rows(operator.subspace, batch.jacobian, columns, operator.dtype).flatten(0, 1)
-                yield from map(_Term, rows.split(1024))
+                yield from map(_Rows, rows.split(1024))
 
-    def _summed(self, each: Iterable[_Term], order: int) -> Tensor:
+    def _gram(self, rows: Iterable[_Rows], order: int) -> Tensor:
+        """GᵀG, over all ranks."""
         curvature = torch.zeros(order, order, dtype=torch.float64, device=self.operator.device)
-        for vectors, mean, targets in each:
+        for vectors, mean, targets in rows:
+            vectors = vectors.double()
             if mean is None:
-                curvature.addmm_((rows := vectors.double()).T, rows)
+                curvature.addmm_(vectors.T, vectors)
             else:
-                self._add_head(curvature, vectors.double(), mean.double(), targets)
+                self._add_head(curvature, vectors, mean.double(), targets)
         return self.operator.total(curvature)
 
     def _add_head(self, curvature: Tensor, features: Tensor, mean: Tensor, targets: Any) -> None:
-        """Σ Λ ⊗ φφᵀ, a class at a time. From the rows of G it would cost once more for every class."""
-        root, blocks = self.operator.root(mean, targets), curvature.unflatten(0, (-1, features.shape[1]))
+        """Adds Σ Λ ⊗ φφᵀ, one class at a time. From the rows of G it would cost C times as much."""
+        root = self.operator.root(mean, targets)
+        blocks = curvature.unflatten(0, (-1, features.shape[1]))
         for block, unit in zip(blocks, torch.eye(len(blocks), device=mean.device).double(), strict=True):
             hessian = root.apply(root.transpose(unit.expand(mean.shape))).reshape(-1, len(blocks), 1)
             for part in parts(len(features), len(curvature)):
                 block.addmm_(features[part].T, (hessian[part] * features[part, None]).flatten(1))
 
-    def _refit(self, eigenvalues: Tensor, basis: Tensor) -> Refit:
-        squares, pulled = self.operator.refit
-        return Refit(squares, Measure(eigenvalues, (pulled.double()[0] @ basis).square().cpu()), pulled.dtype)
+    def _regression(self, eigenvalues: Tensor, basis: Tensor) -> RidgeRegression:
+        squares, right_side = self.operator.normal_equations
+        projections = (right_side.double()[0] @ basis).square().cpu()
+        return RidgeRegression(squares, Spectrum(eigenvalues, projections), right_side.dtype)
 
     def _form(self, lower: Tensor, chosen: Hyperparameters) -> Form:
         root = torch.eye(len(lower), dtype=lower.dtype, device=lower.device).mul_(chosen.scale**0.5)
@@ -135,69 +146,92 @@ class InParameterSpace(Direct):
 class InSpan(InParameterSpace):
     """For a head with fewer examples than features: H in an orthonormal basis of the examples' features.
 
-    That is about as small as the kernel in data space, and its form holds no example.
+    That is about as small as the kernel in data space, and its form stores no example's features.
     """
 
     def memory(self, sizes: Sizes, evidence: Evidence) -> float:
-        return matrix_bytes(sizes.all_outputs) + sizes.recorded() + 32 * sizes.terms * sizes.extent.targets
+        features = 32 * sizes.elements * sizes.extent.targets
+        return matrix_bytes(sizes.all_outputs) + sizes.pass_bytes() + features
 
-    def _formed(self, is_exact: bool) -> Tensor:
-        operator, ((classes, width),) = self.operator, self.operator.subspace.blocks.values()
-        held = list(self._terms())
-        everyone = operator.gathered([x.vectors.reshape(-1, width).cpu() for x in held])
-        features = finite(torch.cat([x for each in everyone for x in each]).double())
-        # Ranks might choose other signs.
-        span = operator.gathered(torch.linalg.svd(features, full_matrices=False).Vh.T)[0]
-        self._span = span = span.to(operator.device)
-        inside = (x._replace(vectors=_within(span, x.vectors)) for x in held)
-        return self._summed(inside, classes * span.shape[1])
+    def _build_matrix(self, is_exact: bool) -> Tensor:
+        operator = self.operator
+        ((classes, width),) = operator.subspace.blocks.values()
+        held = list(self._rows())
+        everyone = operator.gathered([rows.vectors.reshape(-1, width).cpu() for rows in held])
+        features = finite(torch.cat([x for of_rank in everyone for x in of_rank]).double())
+        span = torch.linalg.svd(features, full_matrices=False).Vh.T
+        # All take the first rank's basis, as an SVD is free to choose its signs.
+        self._span = span = operator.gathered(span)[0].to(operator.device)
+        projected = (rows._replace(vectors=_coordinates(span, rows.vectors)) for rows in held)
+        return self._gram(projected, classes * span.shape[1])
 
-    def _refit(self, eigenvalues: Tensor, basis: Tensor) -> Refit:
+    def _regression(self, eigenvalues: Tensor, basis: Tensor) -> RidgeRegression:
         """In float64, as with so few examples the least squared error is a difference that cancels."""
-        operator, squares, pulled = self.operator, basis.new_zeros(1), torch.zeros_like(basis[:1])
+        operator, per_sweep = self.operator, self.settings.per_sweep
+        squares = basis.new_zeros(1)
+        right_side = torch.zeros_like(basis[:1])
         for batch in operator.batches():
-            z, count = operator.whitened_targets(batch).double(), self.settings.per_sweep
+            z = operator.whitened_targets(batch).double()
             squares += z.square().sum()
-            for columns, some in zip(
-                batch.columns(count), z.view(z.shape[1], -1).split(count, 1), strict=True
-            ):
+            for columns, targets in zip(batch.columns(per_sweep), _by_sweep(z, per_sweep), strict=True):
                 rows = full_rows(operator.subspace, batch.jacobian, columns.double(), torch.float64)
-                pulled += _within(self._span, torch.einsum("kbp,bk->p", rows, some))
-        projections = (operator.total(pulled)[0] @ basis).square().cpu()
-        return Refit(float(operator.total(squares)), Measure(eigenvalues, projections), torch.float64)
+                right_side += _coordinates(self._span, torch.einsum("kbp,bk->p", rows, targets))
+        projections = Spectrum(eigenvalues, (operator.total(right_side)[0] @ basis).square().cpu())
+        return RidgeRegression(float(operator.total(squares)), projections, torch.float64)
+
+
+class _SweptRows(NamedTuple):
+    """The `size` rows of G from one backward pass, and their whitened targets if those are needed."""
+
+    batch_number: int
+    rows: terms.Rows
+    size: int
+    targets: Tensor | None
 
 
 class InDataSpace(Direct):
-    def memory(self, sizes: Sizes, evidence: Evidence) -> float:
-        factors = sizes.terms * sizes.extent.inputs * sizes.rank
-        return matrix_bytes(sizes.rows) + sizes.recorded() + 2 * sizes.item * factors
+    """The matrix is the kernel GGᵀ."""
 
-    def _formed(self, is_exact: bool) -> Tensor:
-        own, operator, per_sweep = [], self.operator, self.settings.per_sweep
+    def memory(self, sizes: Sizes, evidence: Evidence) -> float:
+        factors = sizes.elements * sizes.extent.inputs * sizes.rank
+        return matrix_bytes(sizes.rows) + sizes.pass_bytes() + 2 * sizes.itemsize * factors
+
+    def _build_matrix(self, is_exact: bool) -> Tensor:
+        operator, per_sweep = self.operator, self.settings.per_sweep
+        own = []
         for batch in operator.batches("fit"):
-            z = operator.whitened_targets(batch) if is_exact else None
+            z = _by_sweep(operator.whitened_targets(batch), per_sweep) if is_exact else None
             for n, columns in enumerate(batch.columns(per_sweep)):
-                some = [] if z is None else [z.reshape(z.shape[1], -1).split(per_sweep, 1)[n].flatten()]
-                own.append(
-                    (batch.place, terms.rows_of(batch.jacobian, columns), columns.shape[:2].numel(), some)
-                )
-        everyone = sorted((x for each in operator.gathered(own) for x in each), key=lambda x: x[0])
-        self._rows, size = terms.joined((x[1:3] for x in everyone), operator.device)
-        self._targets = [z.to(operator.device, torch.float64) for *_, some in everyone for z in some]
+                rows = terms.rows_of(batch.jacobian, columns)
+                targets = None if z is None else z[n].flatten()
+                own.append(_SweptRows(batch.number, rows, columns.shape[:2].numel(), targets))
+        sweeps = [sweep for of_rank in operator.gathered(own) for sweep in of_rank]
+        sweeps.sort(key=lambda sweep: sweep.batch_number)
+        self._rows, size = terms.joined(((sweep.rows, sweep.size) for sweep in sweeps), operator.device)
+        self._targets = [
+            x.targets.to(operator.device, torch.float64) for x in sweeps if x.targets is not None
+        ]
         tiles = terms.tiled(self._rows)
+        # The ranks share out the layers.
         with self.progress("kernel", list(tiles)[operator.rank :: operator.ranks]) as names:
             return operator.total(terms.gram(tiles, size, operator.subspace, operator.device, names))
 
-    def _refit(self, eigenvalues: Tensor, basis: Tensor) -> Refit:
+    def _regression(self, eigenvalues: Tensor, basis: Tensor) -> RidgeRegression:
         z = torch.cat(self._targets)
-        projections = Measure(eigenvalues, (z @ basis).square().cpu() * eigenvalues)
-        return Refit(float(z.square().sum()), projections, z.dtype)
+        projections = Spectrum(eigenvalues, (z @ basis).square().cpu() * eigenvalues)
+        return RidgeRegression(float(z.square().sum()), projections, z.dtype)
 
     def _form(self, lower: Tensor, chosen: Hyperparameters) -> Form:
         return Kernel(self.operator.subspace, self._rows, lower, chosen.precision, chosen.ridge)
 
 
-def _within(span: Any, vectors: Tensor) -> Tensor:
+def _by_sweep(z: Tensor, per_sweep: int) -> tuple[Tensor, ...]:
+    """Whitened targets, [1, B, ...], as one [B, per_sweep] for each sweep over the columns of Λ^½."""
+    return z.reshape(z.shape[1], -1).split(per_sweep, 1)
+
+
+def _coordinates(span: Any, vectors: Tensor) -> Tensor:
+    """Each class's part of the vectors, in the basis `span`."""
     return (vectors.double().unflatten(-1, (-1, len(span))) @ span).flatten(-2)
 
 

@@ -12,6 +12,7 @@ effect. Any other parameter enters through its whole gradients G, as Σ GGᵀ an
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +20,7 @@ from torch import Tensor
 from uqkernels._core.locks import cached_property
 from uqkernels._core.memory import parts
 from uqkernels._core.precision import widened
-from uqkernels.curvature.evidence import Evidence, Hyperparameters, Measure, Refit
+from uqkernels.curvature.evidence import Evidence, Hyperparameters, RidgeRegression, Spectrum
 from uqkernels.curvature.gauss_newton import finite
 from uqkernels.curvature.linear_model import LinearBatch
 from uqkernels.curvature.sizes import Sizes
@@ -32,8 +33,18 @@ from uqkernels.likelihoods import Likelihood
 
 # A larger factor, such as that of a vocabulary, is kept as its diagonal.
 LARGEST_FACTOR = 4096
-# With more columns of Λ^½ to an example than the first figure, so many random combinations stand for them.
-MOST_COLUMNS, RANDOM_COLUMNS = 128, 32
+# If an example has more than _MOST_COLUMNS columns of Λ^½, then _RANDOM_COLUMNS random sums stand for them.
+_MOST_COLUMNS = 128
+_RANDOM_COLUMNS = 32
+
+
+class _Eigenbasis(NamedTuple):
+    """Of one block's two factors. A factor that is kept as its diagonal has no basis."""
+
+    left_basis: Tensor | None
+    right_basis: Tensor | None
+    left_values: Tensor
+    right_values: Tensor
 
 
 class _Factor:
@@ -44,10 +55,10 @@ class _Factor:
         self.diagonal = self.sum if is_diagonal else self.sum.diagonal()
 
     def add(self, vectors: Tensor, weights: Tensor | None = None) -> None:
-        """From [..., size], in their own precision."""
+        """Adds the outer products of vectors [..., size], formed in the vectors' own precision."""
         rows = widened(vectors) if weights is None else vectors * weights.sqrt()[..., None]
         if self.sum.dim() == 2 and rows.dim() > 2 and rows.shape[-2] > len(self.sum) and rows.stride(-2) == 1:
-            # An image's few channels. One tall product of them would need a transpose, and run far slower.
+            # These are an image's few channels. One tall product would need a transpose, and run far slower.
             self.sum += (rows.mT @ rows).flatten(0, -3).sum(0)
             return
         rows = rows.reshape(-1, len(self.sum))
@@ -65,13 +76,12 @@ class _Factor:
         return values.clamp_min_(0), basis.to(dtype).contiguous()
 
 
-class Factors(Solver):
-    """The factors, from one pass. Unless `_is_whole`, a wide factor of inputs is cut to its diagonal."""
-
-    name, _is_whole = "kronecker", False
+class KroneckerSolver(Solver):
+    name = "kronecker"
+    _largest_input_factor: float | None = None  # The default is LARGEST_FACTOR.
 
     def memory(self, sizes: Sizes, evidence: Evidence) -> float:
-        return factor_bytes(sizes) + sizes.recorded(3 if sizes.subspace.is_head else None)
+        return factor_bytes(sizes) + sizes.pass_bytes(3 if sizes.subspace.is_head else None)
 
     def solve(self, evidence: Evidence) -> Solution:
         chosen = self.choose(evidence)
@@ -79,99 +89,122 @@ class Factors(Solver):
 
     def choose(self, evidence: Evidence) -> Hyperparameters:
         if not (evidence.is_exact and self.operator.subspace.is_head):
-            return evidence.choose(self._eigenvalues)
-        (squares, pulled), ((u, v, a, b),) = self.operator.refit, self._blocks.values()
-        spectrum = Measure.counting(torch.outer(a, b))
-        weights = rotated(pulled.view(1, len(a), len(b)), u, v).double().square().flatten().cpu()
-        return evidence.choose(spectrum, Refit(squares, Measure(spectrum.nodes, weights), pulled.dtype))
+            return evidence.choose(self._spectrum)
+        squares, right_side = self.operator.normal_equations
+        ((left_basis, right_basis, left, right),) = self._blocks.values()
+        spectrum = Spectrum.of(torch.outer(left, right))
+        along_basis = rotated(right_side.view(1, len(left), len(right)), left_basis, right_basis)
+        projections = Spectrum(spectrum.values, along_basis.double().square().flatten().cpu())
+        return evidence.choose(spectrum, RidgeRegression(squares, projections, right_side.dtype))
 
     def inverse(self, ridge: float, scale: float = 1.0) -> Kronecker:
         """s(H + τ)⁻¹."""
         blocks = {}
-        for name, (u, v, a, b) in self._blocks.items():
-            blocks[name] = [u, v, var := a.new_empty(len(a), len(b), dtype=self.operator.dtype)]
-            for part in parts(len(a), len(b)):
-                var[part] = scale / torch.outer(a[part], b).add_(ridge)
+        for name, (left_basis, right_basis, left, right) in self._blocks.items():
+            variances = left.new_empty(len(left), len(right), dtype=self.operator.dtype)
+            for part in parts(len(left), len(right)):
+                variances[part] = scale / torch.outer(left[part], right).add_(ridge)
+            blocks[name] = [left_basis, right_basis, variances]
         return Kronecker(self.operator.subspace, blocks)
 
     @cached_property
-    def _eigenvalues(self) -> Measure:
-        rows = ((a[part], b) for *_, a, b in self._blocks.values() for part in parts(len(a), len(b)))
-        return Measure.binning(torch.outer(*x) for x in rows)
+    def _spectrum(self) -> Spectrum:
+        return Spectrum.binned(
+            torch.outer(left[part], right)
+            for _, _, left, right in self._blocks.values()
+            for part in parts(len(left), len(right))
+        )
 
     @cached_property
-    def _blocks(self) -> dict[str, tuple]:
-        """The eigenvectors of each block's two factors, and then their eigenvalues."""
-        operator, (per_sweep, _, seed, *_) = self.operator, self.settings
+    def _blocks(self) -> dict[str, _Eigenbasis]:
+        operator = self.operator
+        factors = self._summed_factors()
+        blocks = {}
+        with self.progress("factors", list(factors)) as names:
+            for name in names:
+                left, right = factors.pop(name)
+                for factor in left, right:
+                    factor.sum.copy_(operator.total(factor.sum))
+                left_values, left_basis = left.eigen(operator.dtype)
+                right_values, right_basis = right.eigen(operator.dtype)
+                trace = left_values.sum().clamp_min(1e-300)
+                blocks[name] = _Eigenbasis(left_basis, right_basis, left_values / trace, right_values)
+        return blocks
+
+    def _summed_factors(self) -> dict[str, tuple[_Factor, _Factor]]:
+        """For each block, its factors of output gradients and of inputs, from one pass of this rank."""
+        operator, per_sweep = self.operator, self.settings.per_sweep
         has_independent_outputs = operator.subspace.is_head and not operator.likelihood.couples_outputs
-        sums = {
+        most_inputs = self._largest_input_factor or LARGEST_FACTOR
+        factors = {
             name: (
                 _Factor(m, m == 1 or m > LARGEST_FACTOR or has_independent_outputs, operator.device),
-                _Factor(n, n == 1 or (n > LARGEST_FACTOR and not self._is_whole), operator.device),
+                _Factor(n, n == 1 or n > most_inputs, operator.device),
             )
             for name, (m, n) in operator.subspace.blocks.items()
         }
         for batch in operator.batches("fit"):
             if isinstance(batch.jacobian, Head):
-                _add_head(*sums[batch.jacobian.name], batch.jacobian, operator.likelihood, batch)
+                _add_head(*factors[batch.jacobian.name], batch.jacobian, operator.likelihood, batch)
                 continue
-            random = batch.random_columns(operator.likelihood, per_sweep, RANDOM_COLUMNS, seed)
-            for columns in batch.columns(per_sweep) if batch.root.rank <= MOST_COLUMNS else random:
+            if batch.root.rank <= _MOST_COLUMNS:
+                sweeps = batch.columns(per_sweep)
+            else:
+                sweeps = batch.random_columns(
+                    operator.likelihood, per_sweep, _RANDOM_COLUMNS, self.settings.seed
+                )
+            for columns in sweeps:
                 for name, gradients, _, examples in batch.jacobian.gradients(columns):
-                    _add(*sums[name], gradients, examples)
-        blocks = {}
-        with self.progress("factors", list(sums)) as names:
-            for name in names:
-                left, right = sums.pop(name)
-                for factor in left, right:
-                    factor.sum.copy_(operator.total(factor.sum))
-                (a, u), (b, v) = left.eigen(operator.dtype), right.eigen(operator.dtype)
-                blocks[name] = u, v, a / a.sum().clamp_min(1e-300), b
-        return blocks
+                    _add(*factors[name], gradients, examples)
+        return factors
 
 
-class ExactFactors(Factors):
+class ExactKroneckerSolver(KroneckerSolver):
     """For a regression head, whose curvature is exactly a Kronecker product."""
 
-    name, _is_whole = "direct", True
+    name = "direct"
+    _largest_input_factor = math.inf
 
     def memory(self, sizes: Sizes, evidence: Evidence) -> float:
         ((_, width),) = sizes.subspace.blocks.values()
-        return matrix_bytes(width) + sizes.recorded(0) + 24 * sizes.subspace.size
+        return matrix_bytes(width) + sizes.pass_bytes(0) + 24 * sizes.subspace.size
 
 
 def factor_bytes(sizes: Sizes) -> float:
+    """All factors in float64, the workspace to decompose the largest, and the variances."""
     shapes = sizes.subspace.blocks.values()
-    sides = [n * n if n <= LARGEST_FACTOR else n for shape in shapes for n in shape]
-    return (
-        8 * sum(sides) + 24 * max(sides) + sizes.subspace.size * sizes.item + 16 * max(map(math.prod, shapes))
-    )
+    factors = [n * n if n <= LARGEST_FACTOR else n for shape in shapes for n in shape]
+    variances = sizes.subspace.size * sizes.itemsize + 16 * max(map(math.prod, shapes))
+    return 8 * sum(factors) + 24 * max(factors) + variances
 
 
 def _add(left: _Factor, right: _Factor, gradients: Sequence[Gradient], examples: int) -> None:
+    """Adds one sweep's gradients of a block to its two factors."""
     outer, lookup = factored(gradients)
-    if lookup:
-        left.diagonal.index_add_(
-            0, lookup.ids.flatten(), lookup.grads.double().square().sum((0, 3)).flatten()
-        )
+    if lookup:  # An embedding table, which may be tied to a linear layer.
+        squares = lookup.grads.double().square().sum((0, 3))
+        left.diagonal.index_add_(0, lookup.ids.flatten(), squares.flatten())
         right.add(lookup.grads)
-    if (factors := [outer] * bool(outer) if lookup else outers(gradients, any_strides=True)) is None:
+    products = ([outer] if outer else []) if lookup else outers(gradients, any_strides=True)
+    if products is None:
         for grads in whole(gradients, examples):
             matrices = grads.unflatten(-1, (len(left.sum), len(right.sum)))
             left.add(matrices.mT)
             right.add(matrices)
         return
-    for x in factors:
-        assert x is not None
-        grads, inputs = widened(x.grads), widened(x.inputs)
-        (right if x.transposed else left).add(grads, inputs.square().sum(-1))
-        (left if x.transposed else right).add(inputs, grads.square().sum(0).sum(-1))
+    for product in products:
+        grads, inputs = widened(product.grads), widened(product.inputs)
+        of_grads, of_inputs = (right, left) if product.transposed else (left, right)
+        of_grads.add(grads, inputs.square().sum(-1))
+        of_inputs.add(inputs, grads.square().sum(0).sum(-1))
 
 
 def _add_head(left: _Factor, right: _Factor, head: Head, likelihood: Likelihood, batch: LinearBatch) -> None:
-    """The same sums from Λ itself, which is diagonal, or that less ppᵀ. Its columns are never formed."""
-    classes, features = head.shape[0], head.features.flatten(0, 1).double()
+    """The same for a last layer, from Λ itself and not its columns. Λ is diagonal, or diag(p) − ppᵀ."""
+    classes = head.shape[0]
+    features = head.features.flatten(0, 1).double()
     is_softmax = likelihood.couples_outputs
+    # The logits, or else the diagonal of Λ^½.
     rows = (head.mean if is_softmax else batch.root.apply(torch.ones_like(head.mean))).reshape(-1, classes)
     for part in parts(len(features), classes):
         norms = features[part].square().sum(1)
@@ -181,7 +214,9 @@ def _add_head(left: _Factor, right: _Factor, head: Head, likelihood: Likelihood,
             diagonal = probs * (1 - probs)
             if left.sum.dim() == 2:
                 left.sum.addmm_(probs.T * norms, probs, alpha=-1)
-            left.diagonal += norms @ (probs if left.sum.dim() == 2 else diagonal)
+                left.diagonal += norms @ probs
+            else:
+                left.diagonal += norms @ diagonal
         else:
             diagonal = rows[part].double().square()
             left.diagonal += norms @ diagonal

@@ -5,12 +5,11 @@ Gauss-Radau rule err to opposite sides, so their gap bounds the error of stoppin
 """
 
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from uqkernels.curvature.evidence import Evidence, Hyperparameters, Measure, Refit
+from uqkernels.curvature.evidence import Evidence, Hyperparameters, RidgeRegression, Spectrum
 from uqkernels.curvature.free_energy import FreeEnergy
 from uqkernels.curvature.solvers.base import Solver
 from uqkernels.ops.noise import normals
@@ -19,87 +18,95 @@ from uqkernels.ops.noise import normals
 _NEGLIGIBLE = 0.01
 
 
-def run(solver: Solver, evidence: Evidence) -> Callable[[Evidence], Hyperparameters]:
-    """Iterates until the gap is below the standard error. The result chooses, also under a tighter prior."""
-    operator, settings, size = solver.operator, solver.settings, solver.operator.subspace.size
-    probes = min(settings.probes, size)
-    if is_complete := probes == size:
-        starts = operator.zeros(size).fill_diagonal_(size**0.5)
-    else:
-        starts = normals(operator.zeros(1)[0], settings.seed, 1, 0, probes).sign_()
-    squares = None
-    if evidence.is_exact:
-        squares, pulled = operator.refit
-        starts = torch.cat([starts, pulled])
+class LanczosQuadrature:
+    """A tridiagonal matrix for each random probe. For the exact free energy, a last one starts from Gᵀz.
 
-    lengths = starts.norm(dim=1)
-    masses = lengths.double().square().cpu()
-    current, previous = _normalized(starts, lengths), torch.zeros_like(starts)
-    diagonals, couplings, due = list[Tensor](), [torch.zeros_like(lengths)], 1
+    Making one runs the iteration, until the rules' gap under `evidence` is below the probes' standard error.
+    """
 
-    def estimate(evidence: Evidence) -> tuple[Hyperparameters, float, float]:
-        diagonal, coupling = (torch.stack(x, 1).double().cpu() for x in (diagonals, couplings[1:]))
-        chosen, samples, gap = _quadrature(evidence, diagonal, coupling, masses, probes, squares)
-        return chosen, gap, 0.0 if is_complete else float(samples.std()) / probes**0.5
+    def __init__(self, solver: Solver, evidence: Evidence) -> None:
+        operator, settings = solver.operator, solver.settings
+        size = operator.subspace.size
+        self._probes = min(settings.probes, size)
+        self._is_whole_basis = self._probes == size
+        if self._is_whole_basis:
+            starts = operator.zeros(size).fill_diagonal_(size**0.5)
+        else:
+            starts = normals(operator.zeros(1)[0], settings.seed, 1, 0, self._probes).sign_()
+        self._target_squares = None
+        if evidence.is_exact:
+            self._target_squares, right_side = operator.normal_equations
+            starts = torch.cat([starts, right_side])
+        lengths = starts.norm(dim=1)
+        self._squared_lengths = lengths.double().square().cpu()
+        self._diagonal: list[Tensor] = []
+        self._off_diagonal = [torch.zeros_like(lengths)]
+        self._iterate(solver, evidence, _normalized(starts, lengths))
 
-    def choose(evidence: Evidence) -> Hyperparameters:
-        chosen, gap, noise = estimate(evidence)
-        if gap > max(noise, _NEGLIGIBLE) and len(diagonals) == settings.max_iterations:
+    def choose(self, solver: Solver, evidence: Evidence) -> Hyperparameters:
+        """Also under a tighter prior than the iteration was run for."""
+        chosen, gap, standard_error = self._estimate(evidence)
+        if gap > max(standard_error, _NEGLIGIBLE) and len(self._diagonal) == solver.settings.max_iterations:
             solver.shortfalls.append(f"the free energy is known only to within {gap:.3g}")
         assert chosen.energy is not None
-        return chosen._replace(
-            energy=FreeEnergy(chosen.energy.value, math.hypot(noise, gap, chosen.energy.error))
-        )
+        value, rounding = chosen.energy
+        return chosen._replace(energy=FreeEnergy(value, math.hypot(standard_error, gap, rounding)))
 
-    with solver.progress("free energy") as bar:
-        for iteration in bar:
-            following = operator.product(current)
-            # What is left of a vector whose space is exhausted is rounding.
-            floor = following.norm(dim=1) * 10 * torch.finfo(operator.dtype).eps
-            following.addcmul_(previous, couplings[-1][:, None], value=-1)
-            diagonals.append(torch.linalg.vecdot(following, current))
-            length = following.addcmul_(current, diagonals[-1][:, None], value=-1).norm(dim=1)
-            couplings.append(length.where(length > floor, 0))
-            previous, current = current, _normalized(following, couplings[-1])
-            if iteration < min(due, settings.max_iterations):
-                continue
-            due = iteration + 1 + iteration // 8
-            _, gap, noise = estimate(evidence)
-            bar.set_postfix(gap=gap, error=noise, refresh=False)
-            if gap <= max(noise, _NEGLIGIBLE):
-                break
-    return choose
+    def _iterate(self, solver: Solver, evidence: Evidence, current: Tensor) -> None:
+        previous = torch.zeros_like(current)
+        next_check = 1
+        with solver.progress("free energy") as bar:
+            for iteration in bar:
+                following = solver.operator.product(current)
+                # Once a probe's Krylov space is exhausted, only rounding is left of its next vector.
+                rounding = following.norm(dim=1) * 10 * torch.finfo(following.dtype).eps
+                following.addcmul_(previous, self._off_diagonal[-1][:, None], value=-1)
+                self._diagonal.append(torch.linalg.vecdot(following, current))
+                lengths = following.addcmul_(current, self._diagonal[-1][:, None], value=-1).norm(dim=1)
+                self._off_diagonal.append(lengths.where(lengths > rounding, 0))
+                previous, current = current, _normalized(following, self._off_diagonal[-1])
+                if iteration < min(next_check, solver.settings.max_iterations):
+                    continue
+                next_check = iteration + 1 + iteration // 8
+                _, gap, standard_error = self._estimate(evidence)
+                bar.set_postfix(gap=gap, error=standard_error, refresh=False)
+                if gap <= max(standard_error, _NEGLIGIBLE):
+                    break
+
+    def _estimate(self, evidence: Evidence) -> tuple[Hyperparameters, float, float]:
+        """The hyperparameters under the Gauss rule, the two rules' gap, and the probes' standard error."""
+        probes = self._probes
+        diagonal = torch.stack(self._diagonal, 1).double().cpu()
+        off_diagonal = torch.stack(self._off_diagonal[1:], 1).double().cpu()
+        nodes, basis = _eigh_tridiagonal(diagonal, off_diagonal[:, :-1])
+        nodes = nodes.clamp_min(0)
+        weights = basis[:, 0].square() * self._squared_lengths[:, None]
+        regression = None
+        if self._target_squares is not None:
+            projections = Spectrum(nodes[-1], weights[-1])
+            regression = RidgeRegression(self._target_squares, projections, evidence.operator.dtype)
+        spectrum = Spectrum(nodes[:probes].flatten(), weights[:probes].flatten() / probes)
+        chosen = evidence.choose(spectrum, regression)
+
+        def terms(nodes: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+            """A rule's terms in the free energy: half of each probe's log-determinant, and the fit's."""
+            logs = (weights * (nodes / chosen.ridge).log1p())[:probes].sum(1)
+            return logs / 2, (weights / (nodes + chosen.ridge))[probes:].sum() / (2 * chosen.scale)
+
+        gauss_logs, gauss_fit = terms(nodes, weights)
+        # Radau's rule has one more node, which a last diagonal element fixes just below the spectrum.
+        anchor = -chosen.ridge / 100
+        last = anchor + off_diagonal[:, -1].square() * (basis[:, -1].square() / (nodes - anchor)).sum(1)
+        nodes, basis = _eigh_tridiagonal(torch.cat([diagonal, last[:, None]], 1), off_diagonal)
+        weights = basis[:, 0].square() * self._squared_lengths[:, None]
+        radau_logs, radau_fit = terms(nodes.clamp_min(anchor), weights)
+        gap = float((gauss_logs - radau_logs).mean().abs() + (gauss_fit - radau_fit).abs())
+        return chosen, gap, 0.0 if self._is_whole_basis else float(gauss_logs.std()) / probes**0.5
 
 
 def _normalized(vectors: Tensor, lengths: Tensor) -> Tensor:
     return vectors.mul_(lengths.reciprocal().where(lengths > 0, 0)[:, None])
 
 
-def _quadrature(
-    evidence: Evidence, diagonal: Tensor, coupling: Tensor, masses: Tensor, probes: int, squares: float | None
-) -> tuple[Hyperparameters, Tensor, float]:
-    """The hyperparameters under the Gauss rule, each probe's share of the free energy, and the rules' gap."""
-    nodes, basis = _eigen(diagonal, coupling[:, :-1])
-    nodes, dtype = nodes.clamp_min(0), evidence.operator.dtype
-    weights = basis[:, 0].square() * masses[:, None]
-    refit = None if squares is None else Refit(squares, Measure(nodes[-1], weights[-1]), dtype)
-    eigenvalues = Measure(nodes[:probes].flatten(), weights[:probes].flatten() / probes)
-    chosen = evidence.choose(eigenvalues, refit)
-
-    def shares(nodes: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        logs = (weights * (nodes / chosen.ridge).log1p())[:probes].sum(1)
-        return logs / 2, (weights / (nodes + chosen.ridge))[probes:].sum() / (2 * chosen.scale)
-
-    # Radau's rule has one more node, which the last diagonal element fixes just below the spectrum.
-    anchor = -chosen.ridge / 100
-    last = anchor + coupling[:, -1].square() * (basis[:, -1].square() / (nodes - anchor)).sum(1)
-    others, basis = _eigen(torch.cat([diagonal, last[:, None]], 1), coupling)
-    gauss, radau = (
-        shares(nodes, weights),
-        shares(others.clamp_min(anchor), basis[:, 0].square() * masses[:, None]),
-    )
-    return chosen, gauss[0], float((gauss[0] - radau[0]).mean().abs() + (gauss[1] - radau[1]).abs())
-
-
-def _eigen(diagonal: Tensor, coupling: Tensor) -> tuple[Tensor, Tensor]:
-    return torch.linalg.eigh(diagonal.diag_embed() + coupling.diag_embed(-1))
+def _eigh_tridiagonal(diagonal: Tensor, off_diagonal: Tensor) -> tuple[Tensor, Tensor]:
+    return torch.linalg.eigh(diagonal.diag_embed() + off_diagonal.diag_embed(-1))

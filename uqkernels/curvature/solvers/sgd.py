@@ -19,14 +19,16 @@ MOMENTUM = 0.9
 NOISE_FREE_TOLERANCE = 0.01
 
 
-class _Rate:
-    """A `gain` over the largest curvature met so far, which the products of each step show at no cost."""
+class _LearningRate:
+    """`gain` divided by the largest curvature met so far. The products of each step show that at no cost."""
 
     def __init__(self) -> None:
-        self.gain, self._curvature = 1.0, 0.0
+        self.gain = 1.0
+        self._curvature = 0.0
 
-    def after(self, vectors: Tensor, products: Tensor) -> float:
-        squares, inner = float(products.norm()) ** 2, float(vectors.flatten() @ products.flatten())
+    def update(self, vectors: Tensor, products: Tensor) -> float:
+        squares = float(products.norm()) ** 2
+        inner = _dot(vectors, products)
         if inner > 0 and math.isfinite(squares):
             self._curvature = max(self._curvature, squares / inner)
         return self.gain / self._curvature if self._curvature else 0.0
@@ -40,32 +42,38 @@ class _Epoch:
     """
 
     def __init__(self, operator: GaussNewton, ridge: float) -> None:
-        self._operator, self._ridge, self._rate = operator, ridge, _Rate()
+        self._operator, self._ridge = operator, ridge
+        self._rate = _LearningRate()
 
     def __call__(self, residuals: Tensor) -> Tensor:
-        operator, x, velocity = self._operator, residuals.clone(), torch.zeros_like(residuals)
-        excess, started = 0.0, False
+        operator = self._operator
+        x, velocity = residuals.clone(), torch.zeros_like(residuals)
+        objective = 0.0  # ½xᵀ(H + τ)x − xᵀr, summed over the steps. It is 0 at x = 0.
+        has_started = False
         for batch in operator.batches():
             products = torch.zeros_like(x)
             operator.add_product(batch, x, products)
-            rate = self._rate.after(x, products.mul_(operator.batches.count).add_(x, alpha=self._ridge))
-            if not started:
-                # At zero the gradient is known without a product. This one has measured the curvature.
-                for each in x, products:
-                    each.mul_(rate)
-                velocity, started = x.clone(), True
-            excess += float(x.flatten() @ products.flatten()) / 2 - float(x.flatten() @ residuals.flatten())
+            products.mul_(operator.training.totals.batches).add_(x, alpha=self._ridge)
+            rate = self._rate.update(x, products)
+            if not has_started:
+                # The first step from zero goes along the residuals, on which the rate was just measured.
+                x.mul_(rate)
+                products.mul_(rate)
+                velocity = x.clone()
+                has_started = True
+            objective += _dot(x, products) / 2 - _dot(x, residuals)
             x += velocity.mul_(MOMENTUM).add_(products.sub_(residuals), alpha=-rate)
-        if not excess <= 0:  # On average it was worse than zero.
+        if not objective <= 0:  # The epoch was worse than standing still, or has overflowed.
             self._rate.gain /= 2
-        if not (started and x.norm().isfinite()):
+        if not (has_started and x.norm().isfinite()):
             x.zero_()
         x = operator.total(x)
         return x if x.any() else residuals.clone()
 
 
 class SGD(ConjugateGradients):
-    name, _always_factors = "sgd", False
+    name = "sgd"
+    _is_preconditioned_by_factors = False
 
     def _preconditioner(self, ridge: float) -> Callable[[Tensor], Tensor]:
         return _Epoch(self.operator, ridge)
@@ -77,7 +85,8 @@ class NoiseFree(SGD):
     This is the sampler of NUQLS (Wilson et al., 2025). Its residual is ‖Jδ‖ over its first value.
     """
 
-    name, _vectors = "noise_free", 4
+    name = "noise_free"
+    _vectors_per_draw = 4
 
     def __init__(self, operator: GaussNewton, settings: Settings) -> None:
         super().__init__(operator, settings._replace(probes=0))
@@ -87,31 +96,21 @@ class NoiseFree(SGD):
         return self._factors
 
     def _draws(self, ridge: float) -> tuple[Tensor, float, int]:
-        operator, rate, x = self.operator, _Rate(), self._prior_draws()
         tolerance = self.settings.tolerance or NOISE_FREE_TOLERANCE
-        velocity, initial = torch.zeros_like(x), _squares(operator, x)
+        rate = _LearningRate()
+        x = self._prior_draws()
+        velocity = torch.zeros_like(x)
+        initial = self._squares(x)
         with self.progress("noise-free") as bar:
             for epoch in bar:
-                running = x.new_zeros(2, dtype=torch.float64)
-                for batch in operator.batches():
-                    products = torch.zeros_like(x)
-                    for part, out in zip(
-                        x.split(SAMPLES_PER_PASS), products.split(SAMPLES_PER_PASS), strict=True
-                    ):
-                        batch.jacobian.pull(pushed := _pushed(operator, batch, part), out)
-                        running[0] += pushed.square().sum()
-                        running[1] = 1
-                    x += velocity.mul_(MOMENTUM).add_(products, alpha=-rate.after(x, products))
-                if operator.ranks > 1:
-                    x, velocity = (operator.total(each * running[1].item()) for each in (x, velocity))
-                    running = operator.total(running)
-                    x, velocity = x / running[1].item(), velocity / running[1].item()
-                if not float(running[0]) <= 2 * initial:
-                    x, rate.gain = self._prior_draws(), rate.gain / 2
+                x, velocity, squares = self._epoch(x, velocity, rate)
+                if not squares <= 2 * initial:  # It diverges, so start again with smaller steps.
+                    x = self._prior_draws()
                     velocity.zero_()
-                residual = math.sqrt(float(running[0]) / initial) if initial else 0.0
+                    rate.gain /= 2
+                residual = math.sqrt(squares / initial) if initial else 0.0
                 if initial and (residual <= tolerance or epoch == self.settings.max_iterations):
-                    residual = math.sqrt(_squares(operator, x) / initial)
+                    residual = math.sqrt(self._squares(x) / initial)
                 bar.set_postfix(residual=residual, refresh=False)
                 if residual <= tolerance:
                     break
@@ -121,20 +120,45 @@ class NoiseFree(SGD):
                 )
         return finite(x).div_(ridge**0.5), residual, epoch
 
+    def _epoch(self, x: Tensor, velocity: Tensor, rate: _LearningRate) -> tuple[Tensor, Tensor, float]:
+        """The draws and their velocity after one epoch, and the ‖Jδ‖² that it met on the way."""
+        operator = self.operator
+        squares = x.new_zeros(1, dtype=torch.float64)
+        has_batches = False
+        for batch in operator.batches():
+            has_batches = True
+            products = torch.zeros_like(x)
+            for part, out in zip(x.split(SAMPLES_PER_PASS), products.split(SAMPLES_PER_PASS), strict=True):
+                tangents = self._tangents(batch, part)
+                batch.jacobian.pull(tangents, out)
+                squares += tangents.square().sum()
+            x += velocity.mul_(MOMENTUM).add_(products, alpha=-rate.update(x, products))
+        if operator.ranks > 1:  # The mean over the ranks that have any batches.
+            ranks = sum(operator.gathered(has_batches))
+            x = operator.total(x * has_batches) / ranks
+            velocity = operator.total(velocity * has_batches) / ranks
+        return x, velocity, float(operator.total(squares))
 
-def _pushed(operator: GaussNewton, batch: LinearBatch, vectors: Tensor) -> Tensor:
-    pushed, is_counted = batch.jacobian.push(vectors)[1], operator.likelihood.counted(batch.targets)
-    if is_counted.all():
-        return pushed
-    if operator.likelihood.couples_outputs:
-        return pushed * is_counted[..., None]
-    # A model that predicts its noise has two outputs for each target.
-    return pushed * is_counted.tile(pushed.shape[-1] // is_counted.shape[-1])
+    def _tangents(self, batch: LinearBatch, draws: Tensor) -> Tensor:
+        """Jδ, with zeros for the outputs that have no target."""
+        likelihood = self.operator.likelihood
+        _, tangents = batch.jacobian.push(draws)
+        is_counted = likelihood.counted(batch.targets)
+        if is_counted.all():
+            return tangents
+        if likelihood.couples_outputs:
+            return tangents * is_counted[..., None]
+        # A model that predicts its noise has two outputs for each target.
+        return tangents * is_counted.tile(tangents.shape[-1] // is_counted.shape[-1])
+
+    def _squares(self, draws: Tensor) -> float:
+        """‖Jδ‖², over all draws and all the data."""
+        squares = draws.new_zeros(1, dtype=torch.float64)
+        for batch in self.operator.batches():
+            for part in draws.split(SAMPLES_PER_PASS):
+                squares += self._tangents(batch, part).square().sum()
+        return float(self.operator.total(squares))
 
 
-def _squares(operator: GaussNewton, vectors: Tensor) -> float:
-    total = vectors.new_zeros(1, dtype=torch.float64)
-    for batch in operator.batches():
-        for part in vectors.split(SAMPLES_PER_PASS):
-            total += _pushed(operator, batch, part).square().sum()
-    return float(operator.total(total))
+def _dot(a: Tensor, b: Tensor) -> float:
+    return float(a.flatten() @ b.flatten())
