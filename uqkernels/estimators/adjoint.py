@@ -34,7 +34,7 @@ class Adjoint(ReverseMode):
         with without_autocast(mean.device):
             if self.top_k is not None:
                 return _largest(request.form, jacobian, request.applied, self.top_k)
-            if examples_and_outputs(mean)[1] <= MAX_JOINT_OUTPUTS:
+            if request.is_joint(mean):
                 return _joint(mean, _covariance(request.form, jacobian.releasing(), _positions(mean)))
             if not mean.numel():
                 return Estimate(mean, torch.zeros_like(widened(mean)))
@@ -55,7 +55,7 @@ class Adjoint(ReverseMode):
                     ),
                     mean.numel() + closed_form.head.features.numel(),
                 )
-            if examples_and_outputs(mean)[1] <= MAX_JOINT_OUTPUTS:
+            if request.is_joint(mean):
                 with without_autocast(mean.device):
                     each = form.covariances(jacobian, _units(mean, _positions(mean)), priors)
                 if each is not None:
