@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-import sys
 from typing import NamedTuple
 
 import pytest
@@ -15,10 +14,10 @@ import uqkernels as uq
 from tests.backends import emulator
 from uqkernels.backends import cpu  # A suite that silently tested the fallback alone would prove nothing.
 
-# Importing bitsandbytes, as peft does, would use this package to ask the Hugging Face hub for a kernel.
-sys.modules["kernels"] = None
-
 GPU = torch.cuda.is_available()
+# Importing bitsandbytes, as peft does, would ask the Hugging Face hub for a kernel. So the hub is off.
+WAS_OFFLINE = os.environ.get("HF_HUB_OFFLINE", "0") != "0"
+os.environ["HF_HUB_OFFLINE"] = "1"
 
 
 class Target(NamedTuple):
@@ -81,6 +80,13 @@ target = _fixture(KERNELS + REFERENCES)  # everything
 kernel = _fixture([Target("cpu"), *TRITON, *CUDA])  # each compiled backend once
 gpu_kernel = _fixture([*TRITON, *CUDA])
 cuda_kernel = _fixture(CUDA)
+
+
+@pytest.fixture(autouse=True)
+def _hub_for_pretrained_models(request, monkeypatch):
+    if request.node.get_closest_marker("pretrained"):
+        monkeypatch.setattr(pytest.importorskip("huggingface_hub").constants, "HF_HUB_OFFLINE", WAS_OFFLINE)
+        monkeypatch.setenv("HF_HUB_OFFLINE", str(int(WAS_OFFLINE)))
 
 
 @pytest.fixture(autouse=True)
