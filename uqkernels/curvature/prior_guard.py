@@ -213,9 +213,9 @@ def _deviations(form: Form, jacobian: Jacobian, mean: Tensor, rows: Tensor) -> T
     shape, width = jacobian.mean.shape, mean.shape[1]
     outputs = shape[1:].numel()
     covariance = None
-    if isinstance(jacobian, Head):
-        closed_form = form.closed_form(jacobian)
-        covariance = closed_form.factors() if closed_form else None
+    closed_form = form.closed_form(jacobian)
+    if closed_form:
+        covariance = closed_form.factors()
     elif form.has_covariance and outputs <= _DRAWS:
         units = torch.eye(outputs, dtype=mean.dtype, device=mean.device)[:, None].repeat(1, shape[0], 1)
         covariance = Blocks.within(form.covariance(jacobian, units.view(outputs, *shape)), width)

@@ -19,7 +19,8 @@ from uqkernels.tracing.call import Call
 
 
 class Mean(Estimator):
-    name, has_variance, has_temperature = "mean", False, False
+    name = "mean"
+    has_variance = has_temperature = False
 
     def estimate(self, request: Request) -> Estimate:
         mean = _certain_pass(request.call)
@@ -28,7 +29,8 @@ class Mean(Estimator):
 
 
 class Tempered(Mean):
-    name, has_temperature, tempers_mean = "temperature", True, True
+    name = "temperature"
+    has_temperature = tempers_mean = True
 
 
 @dataclass(frozen=True)

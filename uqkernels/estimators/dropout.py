@@ -19,7 +19,8 @@ class WithDropout(nn.Module):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.model, self.training = replicate(model, may_draw=True), model.training
+        self.model = replicate(model, may_draw=True)
+        self.training = model.training
         self._has_rate = any(map(_has_rate, model.modules()))
         for module in self.model.modules():
             # Attention layers read their dropout's rate, and apply it if they themselves are training.
@@ -72,6 +73,5 @@ def _has_rate(module: nn.Module) -> bool:
 
 def _may_hide_dropout(module: nn.Module) -> bool:
     """Whether it has code of its own, and is no norm that would learn from the batch in training mode."""
-    return not type(module).__module__.startswith("torch.") and not getattr(
-        module, "track_running_stats", False
-    )
+    is_torchs = type(module).__module__.startswith("torch.")
+    return not is_torchs and not getattr(module, "track_running_stats", False)

@@ -35,9 +35,11 @@ from uqkernels.tracing.tree import ModelTree
 # Dropout draws from torch's global generators, so seeded passes must take turns.
 _GENERATORS = ForkSafeLock()
 
-
-# A bend that adds a fifth to the variance makes this ratio of squared slopes about 1.
-_PROBES, _MOST_BEND = 4, 0.5
+# The test of linearity takes this many draws of the inputs' noise.
+_PROBES = 4
+# Its limit on the squared change of slope over the squared slope. That ratio is about 1 for a bend that adds
+# a fifth to the variance.
+_MOST_BEND = 0.5
 
 _TYPED: Any = (Tensor, torch.dtype)
 
@@ -46,7 +48,8 @@ _TYPED: Any = (Tensor, torch.dtype)
 class MonteCarlo(Estimator):
     """The sample mean and the unbiased variance. One sampled copy of the parameters exists at a time."""
 
-    name, is_traceable = "mc", False
+    name = "mc"
+    is_traceable = False
 
     def __post_init__(self) -> None:
         if self.count < 2:
@@ -62,40 +65,39 @@ class MonteCarlo(Estimator):
         form = request.form
         if isinstance(form, Drawn) and self.num_samples is not None:
             form = form.unlimited()
+        half = _half_dtype(call)
         # A head that is tied to an embedding is uncertain as the head alone.
-        run = _Passes(call, F.linear if form.subspace.is_tied else None, half := _half_dtype(call))
+        run = _SampledPasses(call, F.linear if form.subspace.is_tied else None, half)
 
-        def passes() -> Iterator[Tensor]:
-            for parameters, inputs, count in perturbations(form, call, self.seed, self.count):
-                for n in range(count):
-                    sampled = {key: _sample(x, n, bool(half)) for key, x in inputs.items()}
-                    yield run([(x.mean, _sample(x, n, bool(half))) for x in parameters.values()], sampled)
-
-        def seeded() -> Generator[Tensor, None, None]:
+        def passes() -> Generator[Tensor, None, None]:
             # At each step of generation, a sample has the same weights but dropout draws anew.
             with _seeded(call.tree, self.seed + call.caches.step):
-                yield from passes()
+                for parameters, inputs, count in perturbations(form, call, self.seed, self.count):
+                    for n in range(count):
+                        sampled = {key: _sample(x, n, bool(half)) for key, x in inputs.items()}
+                        yield run([(x.mean, _sample(x, n, bool(half))) for x in parameters.values()], sampled)
 
+        # Closing the passes restores torch's generators, also after an error.
         with ExitStack() as stack:
-            estimate = sample_moments(lambda: stack.enter_context(closing(seeded())), self.count, request)
+            estimate = sample_moments(lambda: stack.enter_context(closing(passes())), self.count, request)
         return estimate._replace(mean=estimate.mean.to(half)) if half else estimate
 
 
 def draws_noise(model: nn.Module) -> bool:
     """Whether it has sampling layers or active dropout."""
-    return any(
-        x.mode == "sample"
-        if isinstance(x, Variational)
-        else x.training and isinstance(x, DROPOUTS) and x.p > 0
-        for x in model.modules()
-    )
+    for x in model.modules():
+        if isinstance(x, Variational) and x.mode == "sample":
+            return True
+        if isinstance(x, DROPOUTS) and x.training and x.p > 0:
+            return True
+    return False
 
 
 @contextmanager
 def ordinary_pass(call: Call) -> Iterator[Callable[[], Tensor]]:
     """Gives a function that runs the call at the means, and changes no model, argument or generator."""
     with _seeded(call.tree, 0), differentiating():
-        yield lambda: _Passes(call, None)([], {})
+        yield lambda: _SampledPasses(call, None)([], {})
 
 
 @differentiating()
@@ -106,46 +108,58 @@ def is_linear_in_inputs(call: Call, seed: int) -> bool:
     the other. They differ both where the model bends and where it saturates. A staircase, as of `round`,
     looks straight from afar, so the steepest draw is also compared with two very short steps.
     """
-    run = _Passes(call, None, half := _half_dtype(call))
+    half = _half_dtype(call)
+    run = _SampledPasses(call, None, half)
     means = {key: widened(x.mean) if half else x.mean for key, x in call.inputs.items()}
-    digits = {key: 64 * torch.finfo(x.dtype).eps * x.abs() for key, x in means.items()}
+    resolution = {key: 64 * torch.finfo(x.dtype).eps * x.abs() for key, x in means.items()}
 
     def slope(steps: dict[int, Tensor], t: float) -> Tensor:
         return deviations(run([], {key: means[key] + t * x for key, x in steps.items()}), centre) / t
 
     def size(x: Tensor, rounding: Tensor | float = 0) -> Tensor:
+        """Each example's sum of squares, without what `rounding` can explain."""
         x = (x.abs() - rounding).clamp_min(0).nan_to_num(math.inf).where(centre.isfinite(), 0)
         return x.square().reshape(examples_and_outputs(centre)).sum(1)
 
     with _seeded(call.tree, 0):
         centre = run([], {key: x.clone() for key, x in means.items()})
         rounding = 16 * torch.finfo(centre.dtype).eps * centre.abs().nan_to_num(0, 0)
-        zero = torch.zeros_like(centre)
-        bends, slopes, steepest = size(zero), size(zero), (dict[int, Tensor](), zero)
+        steepest_steps: dict[int, Tensor] = {}
+        steepest = torch.zeros_like(centre)
+        bends = slopes = size(steepest)
         for n in range(_PROBES):
             steps = {
                 key: gaussian_noise(x.var, seed, call.streams[key], n, 1)[0] for key, x in call.inputs.items()
             }
             # Noise in an input's last digits is linear, and would be rounded.
-            steps = {key: x.where(x.abs() > digits[key], 0) for key, x in steps.items()}
+            steps = {key: x.where(x.abs() > resolution[key], 0) for key, x in steps.items()}
             far, near = slope(steps, 1.5), slope(steps, -0.75)
-            bends, slopes = bends + size(far - near, rounding), slopes + size((far + near) / 2)
-            steepest = max(steepest, (steps, (far + 2 * near) / 3), key=lambda x: float(size(x[1]).sum()))
+            bends = bends + size(far - near, rounding)
+            slopes = slopes + size((far + near) / 2)
+            secant = (far + 2 * near) / 3  # The slope between the two points.
+            if size(secant).sum() > size(steepest).sum():
+                steepest_steps, steepest = steps, secant
         if not (bends <= _MOST_BEND * slopes).all():
             return False
-        steps, secant = steepest
-        t = max([1e-3, *(float(4 * digits[key].norm() / x.norm()) for key, x in steps.items() if x.any())])
-        if not steps or not t < 0.25:
+
+        # The short steps must still be longer than the inputs' resolution.
+        t = 1e-3
+        for key, step in steepest_steps.items():
+            if step.any():
+                t = max(t, float(4 * resolution[key].norm() / step.norm()))
+        if not steepest_steps or not t < 0.25:
             return True
-        error = sum(size(slope(steps, x) - secant, (rounding + rounding.mean()) / t) for x in (t, -t))
-    return bool((error <= _MOST_BEND * (size(secant) + slopes / _PROBES)).all())
+        slack = (rounding + rounding.mean()) / t
+        error = sum(size(slope(steepest_steps, x) - steepest, slack) for x in (t, -t))
+    return bool((error <= _MOST_BEND * (size(steepest) + slopes / _PROBES)).all())
 
 
 def _half_dtype(call: Call) -> torch.dtype | None:
-    """That in which the model would round small noise away. A cache that is passed in must keep its own."""
+    """The half dtype in which the model would round small noise away, if it has one and may run wider."""
+    if isinstance(call.caches, GivenCaches):  # The caller's cache must keep its dtype.
+        return None
     uncertain = [*call.parameters.values(), *(x.mean for x in call.inputs.values())]
-    dtypes = (product_dtype(x) for x in uncertain if not isinstance(call.caches, GivenCaches))
-    return next((x for x in dtypes if x in HALF_DTYPES), None)
+    return next((x for x in map(product_dtype, uncertain) if x in HALF_DTYPES), None)
 
 
 def _sample(x: LazyDual, number: int, is_wide: bool) -> Tensor:
@@ -157,17 +171,20 @@ class _NeedsGraph(Exception):
     """The model takes a derivative of its own."""
 
 
-class _Passes(TorchFunctionMode):
-    """Runs a call with samples in place of parameters and of their views, also where a closure reaches those.
+class _SampledPasses(TorchFunctionMode):
+    """Runs a call with samples in place of parameters and their views, even those that a closure reaches.
 
-    That holds in every function, or `only` in one. Autograd stays off until the model turns out to need it.
+    They are replaced in every torch function, or `only` in one. Autograd stays off until the model needs it.
     A model that would compute in a `half` dtype runs in float32.
     """
 
     def __init__(self, call: Call, only: Callable | None, half: torch.dtype | None = None) -> None:
         super().__init__()
-        self._half, self._widened = half, dict[int, tuple[Tensor, Tensor]]()
-        self._call, self._only, self._has_graph = call, only, False
+        self._call = call
+        self._only = only
+        self._half = half
+        self._has_graph = False
+        self._widened: dict[int, tuple[Tensor, Tensor]] = {}
 
     def __call__(self, parameters: list[tuple[Tensor, Tensor]], inputs: Mapping[int, Tensor]) -> Tensor:
         if not self._has_graph:
@@ -184,14 +201,14 @@ class _Passes(TorchFunctionMode):
             return self._run(leaves, inputs).detach()
 
     def _run(self, parameters: list[tuple[Tensor, Tensor]], inputs: Mapping[int, Tensor]) -> Tensor:
-        self._samples, self._aliases = {id(x): y for x, y in parameters}, Aliases(x for x, _ in parameters)
+        self._samples = {id(x): sample for x, sample in parameters}
+        self._aliases = Aliases(x for x, _ in parameters)
         try:
             substitutes = {} if self._only else self._samples
             with self._call.tree.replica(substitutes, may_draw=True) as replica, self, ExitStack() as stack:
-                for device in (
-                    {x.device for x in (*self._samples.values(), *inputs.values())} if self._half else ()
-                ):
-                    stack.enter_context(without_autocast(device))
+                if self._half:
+                    for device in {x.device for x in (*self._samples.values(), *inputs.values())}:
+                        stack.enter_context(without_autocast(device))
                 output = self._call.run(replica, inputs, repeats=True)
             return self._swap(output)
         finally:
@@ -216,8 +233,11 @@ class _Passes(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
     def _wide(self, x: Any) -> Any:
-        if not isinstance(x, Tensor) or x.dtype not in HALF_DTYPES:
-            return torch.float32 if not isinstance(x, Tensor) and x in HALF_DTYPES else x
+        """A tensor or a dtype, with float32 in place of a half type."""
+        if not isinstance(x, Tensor):
+            return torch.float32 if x in HALF_DTYPES else x
+        if x.dtype not in HALF_DTYPES:
+            return x
         # One copy for the whole pass, as the model may write to it.
         if id(x) not in self._widened:
             self._widened[id(x)] = x, in_float32(x)
@@ -226,6 +246,7 @@ class _Passes(TorchFunctionMode):
 
 @contextmanager
 def _seeded(tree: ModelTree, seed: int) -> Iterator[None]:
+    """Seeds torch's generators on the model's devices, and restores them afterwards."""
     devices = list({x.device for x in tree.parameters + tree.buffers} - {torch.device("cpu")})
     seed %= 2**63
     kind = devices[0].type if devices else "cpu"

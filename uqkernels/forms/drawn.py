@@ -13,7 +13,8 @@ from uqkernels.ops.noise import normals
 class Drawn(Form):
     """S draws, [S, P], which are the same for every seed."""
 
-    name, has_covariance = "draws", False
+    name = "draws"
+    has_covariance = False
     draws: Tensor
 
     def draw(self, seed: int, first: int, count: int) -> Tensor:

@@ -31,7 +31,7 @@ Piece = tuple[str, list[Gradient], int, int]
 
 
 def find_last_layer(call: Call, name: str | None) -> tuple[Subspace, "Head | None"]:
-    """The layer with this name, or else the last that the call computes. If a head, also its Jacobian."""
+    """The layer with this name, or else the last that the call computes, and its Jacobian if it is a head."""
     named = None if name is None else chosen_parameters(call.model, [name]).values()
     output, found, linear = last_layer.search(call, named)
     names = {id(x): path for path, x in canonical_parameters(call.model).items() if x.is_floating_point()}
@@ -55,7 +55,7 @@ class Jacobian(ABC):
 
     @property
     def widest(self) -> int:
-        """The most elements that a cotangent's gradient has on its way back."""
+        """The elements of the largest tensor that a backward pass goes through."""
         return self.mean.numel()
 
     def releasing(self, releases: bool = True) -> "Jacobian":
@@ -90,7 +90,10 @@ class Jacobian(ABC):
 
 
 class Head(Jacobian):
-    """The output is `features`, [B, T, D], times the block. No product here runs the model again."""
+    """A last layer whose product is the output: `features`, [B, T, D], times its weight and bias.
+
+    None of its methods runs the model again.
+    """
 
     def __init__(self, subspace: Subspace, mean: Tensor, features: Tensor) -> None:
         self.mean = mean

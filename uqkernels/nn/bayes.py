@@ -59,6 +59,7 @@ class BayesLayer(Variational, ABC):
         return self._emit(self._product, *self._split(input))
 
     def _emit(self, product: Convolve, x: Tensor, x_var: Tensor | None) -> Any:
+        """The layer's output in its current mode."""
         if self.mode == "mean":
             return product(x, self.weight, self.bias)
         if self.mode == "sample" and not self.local_reparam:

@@ -48,7 +48,8 @@ class collect:
 
     def __exit__(self, *exception: object) -> None:
         tape = this_thread.tape
-        self._uses, self._mark = tape.uses_since(self._mark), None
+        self._uses = tape.uses_since(self._mark)
+        self._mark = None
         tape.recording, tape.wants_grad, tape.band = self._outer
         if not tape.recording:
             tape.last = None

@@ -36,7 +36,8 @@ _BAYESIAN: dict[type, type[BayesLayer]] = {
     nn.ConvTranspose2d: bayes.BayesConvTranspose2d,
     nn.ConvTranspose3d: bayes.BayesConvTranspose3d,
 }
-# Every stored state of a converted model has variances for these. For the other kinds it may have none.
+# A checkpoint of a converted model always has variances for these layers. For the other kinds, one that an
+# earlier release saved has none.
 _ALWAYS_CONVERTED = (nn.Linear, nn.Conv2d)
 
 
@@ -74,8 +75,9 @@ def to_eve(
         if getattr(module, "chunk_size_feed_forward", 0):
             raise ValueError(f"{path!r} has a chunk_size_feed_forward, and each chunk would count as a use")
     linears = {path: modules[path] for path, _, _ in sites}
-    for objection in _objections(model, linears).values():
-        raise ValueError(objection)
+    obstacles = _obstacles(model, linears)
+    if obstacles:
+        raise ValueError(next(iter(obstacles.values())))
     options = {"prior_var": prior_var, "initial_var": initial_var, "log_var_bounds": log_var_bounds}
     replacements = {linear: _as_eve(path, linear, options) for path, linear in linears.items()}
     for path, block, name in sites:
@@ -105,19 +107,19 @@ def to_bayes(
     check_variances(prior_var, initial_var)
     modules = _included(model, exclude)
     layers = {path: x for path, x in modules.items() if _bayesian(x) and x.weight.requires_grad}
-    objections = _objections(model, layers)
-    for path, objection in objections.items():
+    obstacles = _obstacles(model, layers)
+    for path, obstacle in obstacles.items():
         if isinstance(layers.pop(path), _ALWAYS_CONVERTED):
-            raise ValueError(objection)
+            raise ValueError(obstacle)
     if not layers:
-        cause = "".join(f". {objection}" for objection in list(objections.values())[:1])
+        cause = f". {next(iter(obstacles.values()))}" if obstacles else ""
         raise ValueError(f"model has no trainable linear layer or convolution left to convert{cause}")
     converted = set(layers.values())
     for layer in converted:
         _make_bayesian(layer, prior_var, initial_var, local_reparam)
     _close_fast_paths(model, converted)
     optional = {layer for layer in converted if not isinstance(layer, _ALWAYS_CONVERTED)}
-    for module in model.modules() if optional else ():
+    for module in model.modules():
         if module in optional:
             module.follows_checkpoint = True  # type: ignore[assignment]
         elif not optional.isdisjoint(module.modules()):
@@ -136,18 +138,20 @@ def to_bayes(
 
 
 def follow_checkpoint(model: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
-    """Before a load: a converted model's state may have variances for `_ALWAYS_CONVERTED` layers alone.
+    """A hook before a load, for a checkpoint that has variances only for the `_ALWAYS_CONVERTED` layers.
 
-    The others were trained as ordinary layers, and become those again until a state has variances for them.
-    A state with no variance at all, or with some of theirs, lacks keys in the usual way.
+    The other layers were trained as ordinary ones, so they become ordinary again, until a checkpoint with
+    their variances is loaded. Any other mismatch is reported by torch, as missing keys.
     """
     modules: dict[str, Any] = dict(model.named_modules(prefix=prefix[:-1], remove_duplicate=False))
     stored = {x for path, x in modules.items() if f"{path}.weight".lstrip(".") in state}
     varied = {x for path, x in modules.items() if f"{path}.weight_log_var".lstrip(".") in state}
     optional = {path: x for path, x in modules.items() if x in stored and hasattr(x, "follows_checkpoint")}
-    if not (bayesian := [x for x in varied if isinstance(x, BayesLayer)]):
+    bayesian = [x for x in varied if isinstance(x, BayesLayer)]
+    if not bayesian:
         return
-    if returning := varied.intersection(optional.values()):
+    returning = varied.intersection(optional.values())
+    if returning:
         for layer in returning.difference(bayesian):
             _make_bayesian(layer, layer.prior_var, layer.initial_var, layer.local_reparam)
             layer.mode = bayesian[0].mode
@@ -179,7 +183,7 @@ def _make_bayesian(layer: Any, prior_var: float, initial_var: float, local_repar
 
 
 def _included(model: nn.Module, exclude: Iterable[str]) -> dict[str, Any]:
-    """The modules by path. One with several paths is under each, and is excluded by any."""
+    """The modules by path. A module with several paths is listed under each, and any of them excludes it."""
     check_model(model, None)
     if isinstance(exclude, str):
         raise TypeError(f"exclude must be a list of paths, such as [{exclude!r}]")
@@ -192,8 +196,8 @@ def _included(model: nn.Module, exclude: Iterable[str]) -> dict[str, Any]:
     return {path: module for path, module in modules.items() if module not in excluded}
 
 
-def _objections(model: nn.Module, layers: dict[str, Any]) -> dict[str, str]:
-    """Why not, for each layer that does not run its class's forward on plain parameters of its own."""
+def _obstacles(model: nn.Module, layers: dict[str, Any]) -> dict[str, str]:
+    """By path, why a layer cannot be converted: it must run its class's forward on parameters of its own."""
     owners = defaultdict(list)
     for path, module in model.named_modules():
         for parameter in module.parameters(recurse=False):

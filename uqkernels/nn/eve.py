@@ -75,7 +75,8 @@ class EVE(Variational):
                 f"log_var_bounds {log_var_bounds} must enclose log(initial_var), which is "
                 f"{math.log(initial_var):.3g}: a clamped variance gets no gradient"
             )
-        self.in_features, self.out_features, self.log_var_bounds = in_features, out_features, log_var_bounds
+        self.in_features, self.out_features = in_features, out_features
+        self.log_var_bounds = log_var_bounds
         self.g: Any = g
         self.weight = nn.Parameter(torch.empty(2 * out_features, in_features, device=device, dtype=dtype))
         self.bias = nn.Parameter(torch.empty(2 * out_features, device=device, dtype=dtype))
@@ -115,7 +116,8 @@ class EVE(Variational):
         return gaussian_draw(mean, log_var, self.log_var_bounds)
 
     def _latent_mean(self, h: Tensor) -> Tensor:
-        units, tape = self.out_features, this_thread.tape
+        units = self.out_features
+        tape = this_thread.tape
         mean = F.linear(h, self.weight[:units], self.bias[:units])
         # With gradients on, this may be a checkpoint's replay, which must repeat every op of the first pass.
         if tape.recording or torch.is_grad_enabled():
@@ -203,9 +205,11 @@ class EVEFeedForward(nn.Module):
         if not isinstance(z, Moments):
             return self.down(self.dropout(activation(z)))
         mean, var = activation_moments(*z)
-        if self.dropout.training and (p := self.dropout.p) > 0:
-            var = (var + p * mean.to(var.dtype).square()) / (1 - p) if p < 1 else 0 * var
-            mean = mean if p < 1 else 0 * mean
+        p = self.dropout.p if self.dropout.training else 0
+        if p == 1:
+            mean, var = 0 * mean, 0 * var
+        elif p > 0:
+            var = (var + p * mean.to(var.dtype).square()) / (1 - p)
         if isinstance(self.down, Variational):
             return self.down(Moments(mean, var))
         return linear_moments(mean, var, self.down.weight, self.down.bias)

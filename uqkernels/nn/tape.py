@@ -15,7 +15,7 @@ from uqkernels.ops.reparam import Diagnostics
 
 @dataclass(eq=False)
 class Use:
-    """One call of a layer. Uses form a chain: code that appends to a list is recompiled for each length."""
+    """One call of a layer. Uses form a linked list, as `torch.compile` would recompile for a Python list."""
 
     layer: nn.Module
     kl: Tensor
@@ -45,7 +45,8 @@ class Tape:
 
     def uses_since(self, mark: Use | None) -> list[Use]:
         """What was recorded after `last` was `mark`, in order."""
-        uses, use = [], self.last
+        uses = []
+        use = self.last
         while use is not None and use is not mark:
             uses.append(use)
             use = use.earlier

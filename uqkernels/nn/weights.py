@@ -18,7 +18,7 @@ _PRODUCTS = (nn.Linear, nn.Bilinear, nn.RNNBase, nn.RNNCellBase, *_CONVOLUTIONS)
 # Classes whose `weight` is a table or a scale. The names cover torch's own, and others' copies of them.
 _NO_PRODUCT = re.compile(r"(Embedding(s|Bag)?|Norm(\dd)?)$")
 _PACKED = re.compile(r"^(Linear|Conv|LSTM|GRU|RNN)(?!Packed)")
-# As in bias_k, pos_embed, cls_token and relative_position_bias_table.
+# Names of tensors that are added, not multiplied, as in bias_k, pos_embed and cls_token.
 _ADDED = re.compile(r"(^|_)(bias(es)?(_|$)|(emb|embed|embeddings?|encoding|tokens?|pos|positions?|pe)$)")
 _MOST_NAMED = 8
 
@@ -30,6 +30,7 @@ def product_weights(module: nn.Module) -> Iterator[Tensor]:
     stored: dict[str, Tensor] = dict(module.named_parameters(recurse=False))
     stored |= {name: x for name, x in module.named_buffers(recurse=False) if name.endswith("weight")}
     for name, x in stored.items():
+        # The older `weight_norm` stores a weight as lengths, `_g`, and directions, `_v`.
         is_length = name.endswith("_g") and f"{name[:-2]}_v" in stored
         is_variance = isinstance(module, BayesLayer) and name.endswith("_log_var")
         if not (is_length or is_variance) and _is_weight(module, re.sub("_(orig|v)$", "", name), x):

@@ -48,7 +48,7 @@ class NoiseSource:
         return torch.arange(math.prod(self.shape), device=self.device).view(self.shape)
 
 
-class Dependence(NamedTuple):
+class SourceLink(NamedTuple):
     """Says that each element of a value is a function of one element of `source`."""
 
     source: NoiseSource
@@ -57,25 +57,25 @@ class Dependence(NamedTuple):
     was_moved: bool = False
 
 
-Lineage = tuple[Dependence, ...]
+Lineage = tuple[SourceLink, ...]
 
 
 def fresh(mean: Tensor, *, is_parameter: bool = False) -> Lineage:
     """The lineage of a value that is a source itself."""
     source = NoiseSource(mean.shape, mean.device, is_parameter)
-    return (Dependence(source, source.positions),)
+    return (SourceLink(source, source.positions),)
 
 
 def moved(func: Callable[..., Tensor], lineages: Sequence[Lineage], shapes: Sequence[torch.Size]) -> Lineage:
     """The lineage of `func(*operands)`, which moves elements, from the operands' lineages and shapes."""
 
-    def positions(link: Dependence, slot: int) -> Tensor:
+    def positions(link: SourceLink, slot: int) -> Tensor:
         own = link.positions()
         blank = own.new_full((), NONE)
         return func(*((own if i == slot else blank).expand(shape) for i, shape in enumerate(shapes)))
 
     return tuple(
-        Dependence(link.source, functools.partial(positions, link, slot), was_moved=True)
+        SourceLink(link.source, functools.partial(positions, link, slot), was_moved=True)
         for slot, lineage in enumerate(lineages)
         for link in lineage
     )
