@@ -13,7 +13,8 @@ import uqkernels as uq
 from benchmarks.harness import DEVICE, cases, rand, randn
 from uqkernels.ops import rounded
 from uqkernels.ops.adjoint import gradient_covariance, gradient_squares, weighted_gram
-from uqkernels.ops.kept import Kept
+from uqkernels.ops.cache import weight_cache
+from uqkernels.ops.covariance import outer_covariance
 
 pytestmark = pytest.mark.skipif(
     DEVICE != "cpu" or platform.machine() != "x86_64", reason="It needs the peak of an x86 core."
@@ -36,16 +37,17 @@ def peak(tmp_path_factory):
 def kernels():
     """Each kernel, its arguments, and its multiply-adds."""
     x, grads, matrix = randn(8, 128, 768), randn(1, 8, 128, 3072), randn(768, 3072)
-    covariance = gradient_covariance, (grads, x, rand(3072, 768)), LAYER
+    var = rand(3072, 768)
+    weight_cache.declare_constant([matrix])
     mlp = nn.Sequential(nn.Linear(8, 100), nn.Tanh(), nn.Linear(100, 100), nn.Tanh(), nn.Linear(100, 1))
     tangents = {name: randn(32, *w.shape) for name, w in mlp.named_parameters()}
     moments = [uq.Moments(randn(*HEADS), rand(*HEADS)) for _ in range(3)]
     primals_and_tangents = [randn(*samples, *HEADS) for samples in ((), (DRAWS,)) for _ in range(3)]
     return {
         "torch's own product": (torch.matmul, (x, matrix), LAYER),
-        "product, 8 bits": (rounded.times, (x, matrix), LAYER),
-        "covariance, 8 bits": covariance,
-        "covariance": covariance,
+        "product, 8 bits": (rounded.try_product, (x, matrix, True), LAYER),
+        "covariance, 8 bits": (outer_covariance, (grads, x, None, var, True), LAYER),
+        "covariance": (gradient_covariance, (grads, x, var), LAYER),
         "squares": (gradient_squares, (grads, x), LAYER),
         "Gram": (weighted_gram, (grads[0], rand(3072)), 8 * 128 * 129 // 2 * 3072),
         "attention moments": (uq.attention_moments, moments, 7 * SCORES),
@@ -57,11 +59,9 @@ def kernels():
 @cases(name=kernels())
 def test_share_of_peak(compare, peak, name):
     kernel, arguments, count = kernels()[name]
-    is_rounded = name.endswith("8 bits")
-    kept, floor = (Kept().for_call(arguments), peak.of_bytes) if is_rounded else (None, peak.of_floats)
+    floor = peak.of_bytes if name.endswith("8 bits") else peak.of_floats
 
     def ours():
-        with rounded.allowed(kept):
-            assert kernel(*arguments) is not None
+        assert kernel(*arguments) is not None
 
     compare("share of one core's peak", name, ours, {"peak": lambda: floor(ctypes.c_int64(count))})

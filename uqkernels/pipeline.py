@@ -17,7 +17,8 @@ from uqkernels.estimators.base import Estimator, Request
 from uqkernels.estimators.margin.template import TemplateCovariance
 from uqkernels.forms.base import Form
 from uqkernels.likelihoods import LIKELIHOODS
-from uqkernels.ops.kept import Kept
+from uqkernels.ops.cache import weight_cache
+from uqkernels.ops.rounded import Rounding
 from uqkernels.posteriors.base import Posterior
 from uqkernels.posteriors.sources.bayes import without_own_noise
 from uqkernels.prediction.estimate import Estimate
@@ -30,10 +31,9 @@ from uqkernels.tracing.tree import ModelTree
 
 @dataclass
 class Derived:
-    """What calls keep: the form for one prior, device and dtype, packed weights, and the last check."""
+    """What calls keep: the form for one prior, device and dtype, and the last check."""
 
     placed: tuple[list[Any], Form] | None = None
-    kept: Kept = field(default_factory=Kept)
     compiled: dict[int, Any] = field(default_factory=dict)  # What `torch.compile` has made of it.
     watch: Watch = field(default_factory=Watch)
     tree: ModelTree | None = None  # That of the latest call's model.
@@ -86,7 +86,7 @@ class Pipeline:
             call,
             form,
             likelihood,
-            self.derived.kept.for_call(call.all_parameters),
+            Rounding(call.all_parameters),
             scales,
             sink if is_softmax else None,
             found.bulk,
@@ -166,6 +166,7 @@ class Pipeline:
             # while export runs would have no values.
             with without_modes(), differentiating(), without_autocast(device):
                 placed = self.derived.placed = place, self._form(place[0]).to(parameters)
+                weight_cache.declare_constant(x for x in placed[1].tensors() if x.is_cpu)
         return placed[1]
 
     def _form(self, prior_precision: float | None) -> Form:

@@ -17,6 +17,7 @@ from uqkernels.estimators.auto import estimator_for
 from uqkernels.estimators.base import Estimator
 from uqkernels.forms.diagonal import Diagonal
 from uqkernels.likelihoods import likelihood_named
+from uqkernels.ops.cache import weight_cache
 from uqkernels.pipeline import Derived, Pipeline
 from uqkernels.posteriors.base import Posterior, packed, unpacked
 from uqkernels.posteriors.fingerprint import check_fitted_weights, difference, weights_fingerprint
@@ -260,6 +261,8 @@ class Predictor(nn.Module):
 
     def refresh(self) -> None:
         """Free what is kept between calls. Changes to the weights are noticed without it."""
+        form = self.pipeline.placed_form(self.model)
+        weight_cache.forget([*self.model.parameters(), form, *form.tensors()])
         self.pipeline = replace(self.pipeline, derived=Derived(watch=self.pipeline.derived.watch))
 
     def __setstate__(self, state: dict[str, Any]) -> None:

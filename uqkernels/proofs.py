@@ -11,13 +11,14 @@ from uqkernels.backends import trust
 from uqkernels.backends.selection import use_backend
 from uqkernels.engines.batched import batched_jvp
 from uqkernels.moments import Moments
-from uqkernels.ops import activations, adjoint, jvp, noise, norms, pooled, rounded
+from uqkernels.ops import activations, adjoint, jvp, noise, norms, pooled
 from uqkernels.ops.attention import attention_moments
 from uqkernels.ops.attention_jvp import attention_jvp
-from uqkernels.ops.kept import Kept
+from uqkernels.ops.covariance import outer_covariance
 from uqkernels.ops.linear import linear_moments
 from uqkernels.ops.product import Weight
 from uqkernels.ops.reparam import reparam_kl
+from uqkernels.ops.rounded import Rounding
 from uqkernels.ops.softmax import softmax_sums
 
 # Gives Gaussian numbers of a shape, the same ones for every backend.
@@ -95,10 +96,9 @@ def _softmax(draw: Draw) -> object:
 
 
 def _rounded(draw: Draw) -> object:
-    x, weight = draw(2, ROWS, WIDTH), Weight(draw(192, WIDTH))
-    with rounded.allowed(Kept()):
-        y = weight.times(x, low_rank=(draw(2, ROWS, 8), draw(2, 8, 192)))
-        return y, adjoint.gradient_covariance(draw(1, 2, ROWS, 192), x, weight.mean.square())
+    x, weight = draw(2, ROWS, WIDTH), Weight(draw(192, WIDTH), rounding=Rounding([]))
+    y = weight.times(x, low_rank=(draw(2, ROWS, 8), draw(2, 8, 192)))
+    return y, outer_covariance(draw(1, 2, ROWS, 192), x, None, weight.mean.square(), may_round=True)
 
 
 def _prove(case: Callable[[Draw], object], tolerance: float, backend: str, device: torch.device) -> None:

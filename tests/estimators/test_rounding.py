@@ -10,7 +10,7 @@ from torch._subclasses import FakeTensorMode
 import uqkernels as uq
 from uqkernels.backends import bfloat16, cpu, int8
 from uqkernels.backends.interface import Epilogue
-from uqkernels.engines.adjoint.amplification import Amplification
+from uqkernels.engines.adjoint.amplification import RoundedSweep
 
 pytestmark = pytest.mark.skipif(not int8.kernels(), reason="This CPU has no fast products of bytes.")
 CLASSES = {"likelihood": "classification"}
@@ -186,8 +186,8 @@ def wide_head():
 
 @pytest.mark.parametrize("build", [encoder, convolutions, wide_head])
 def test_an_ordinary_call_is_not_redone(build, monkeypatch):
-    verdicts, is_too_large = [], Amplification.is_too_large
-    monkeypatch.setattr(Amplification, "is_too_large", lambda *a: verdicts.append(is_too_large(*a)))
+    verdicts, must_be_redone = [], RoundedSweep.must_be_redone
+    monkeypatch.setattr(RoundedSweep, "must_be_redone", lambda *a: verdicts.append(must_be_redone(*a)))
     model, x = build()
     uq.Predictor(model, uq.DiagonalPosterior.relative(model, 0.05), **CLASSES)(x)
     assert verdicts == [False]

@@ -1,5 +1,7 @@
 """The product with a weight, and what is kept about that weight while it changes."""
 
+import weakref
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,7 +12,8 @@ import uqkernels as uq
 from tests.engines.zoo import Net
 from tests.estimators.test_cost import peak_bytes
 from uqkernels.backends import cpu
-from uqkernels.ops.kept import Kept
+from uqkernels.ops.backward import backward_product
+from uqkernels.ops.cache import WeightCache
 from uqkernels.ops.product import Weight
 
 # A layer as a function of x and W, and their shapes. Each weight is large enough to be kept.
@@ -44,11 +47,11 @@ WRITES = {
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-def test_times_counts_rows_that_are_not_live_as_zero(transposed):
+def test_products_with_a_weight(transposed):
     x, w, is_live = torch.randn(2, 3, 4), torch.randn(5, 4), torch.tensor([True, False, True])
     weight = Weight(w.T.double()).transpose() if transposed else Weight(w.double())
     assert_close(weight.times(x), x @ w.T)
-    assert_close(weight.times(x, is_live), (x * is_live[:, None]) @ w.T)
+    assert_close(backward_product(x, w.T, is_live, (1, 3), None)[0], (x * is_live[:, None]) @ w.T)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -58,10 +61,10 @@ def test_times_counts_rows_that_are_not_live_as_zero(transposed):
 def test_what_is_derived_is_kept_until_any_write(target, dtype, layout):
     if target.backend != "cpu":
         pytest.skip("the checksum is a CPU kernel")
-    w, var, kept = layout(torch.randn(161, 255).to(dtype)), torch.rand(161, 255), Kept()
+    w, var, cache = layout(torch.randn(161, 255).to(dtype)), torch.rand(161, 255), WeightCache()
 
     def get(source=var):
-        return kept.for_call([w]).get(w, "anything", source, object)
+        return cache.of_weights([w, source], "anything", object)
 
     for name, write in WRITES.items():
         before = get()
@@ -69,7 +72,29 @@ def test_what_is_derived_is_kept_until_any_write(target, dtype, layout):
         write(w.data)
         assert get() is not before, name
     assert get() is not get(2 * var)
-    assert kept.for_call([var]).get(w, "anything", var, object) is None
+
+
+def test_new_memory_never_passes_for_a_constant_that_was_freed(monkeypatch):
+    """Both tensors lie at one address, as the buffers of a compiled program may."""
+    memory, cache = torch.ones(256, 256).numpy(), WeightCache()
+    w = torch.from_numpy(memory)
+    cache.declare_constant([w])
+    with monkeypatch.context() as patch:
+        patch.setattr(cpu, "checksum", None)
+        assert cache.of_weights([w], "sum", w.sum) is cache.of_weights([w], "sum", w.sum)
+    del w
+    for value in 2, 3:
+        memory.fill(value)
+        w = torch.from_numpy(memory)
+        assert cache.of_weights([w], "sum", w.sum) == value * 256**2
+
+
+def test_an_entry_is_freed_with_its_weight():
+    w, cache = torch.ones(256, 256), WeightCache()
+    value = weakref.ref(cache.of_weights([w.T], "squares", w.square))
+    assert value() is not None
+    del w
+    assert value() is None
 
 
 def predictor_of(name, dtype=torch.float32, compress=False):
@@ -148,4 +173,4 @@ def test_a_call_checks_a_weight_once(compress, monkeypatch):
 
 def test_other_devices_are_never_asked_for_a_value():
     w = torch.empty(160, 256, device="meta")
-    assert Kept().for_call([w]).get(w, "anything", None, object) is None
+    assert not WeightCache().may_hold([w])

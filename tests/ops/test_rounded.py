@@ -6,19 +6,34 @@ from torch.testing import assert_close
 
 from uqkernels.backends import cpu, int8
 from uqkernels.backends.int8 import INSTRUCTION_SETS
-from uqkernels.backends.interface import Epilogue
-from uqkernels.ops import rounded
-from uqkernels.ops.kept import Kept
+from uqkernels.backends.interface import Epilogue, GradientCovariance
+from uqkernels.ops import backward, rounded
+from uqkernels.ops.product import Weight
+
+
+def times(x, matrix, addend=None, is_variance=False):
+    derived = rounded.DerivedMatrix("any", [matrix], lambda: matrix, is_variance)
+    return rounded.try_product(x, matrix, False, Epilogue(addend), derived)
+
+
+def covariance(*operands):
+    return int8.covariance(GradientCovariance(*operands))
+
+
+def transposed_convolution(grads, weight, padding=(0, 0), dilation=(1, 1)):
+    out, is_rounded = backward.backward_convolution(grads, weight, padding, dilation, rounded.Rounding([]))
+    assert is_rounded
+    return out
 
 
 @pytest.fixture(params=list(INSTRUCTION_SETS), ids="cpu-cpu-{}".format)
 def rounding(request, monkeypatch):
     """The relative error for Gaussian operands. Products of any size are taken."""
     monkeypatch.setattr(cpu, "instruction_set", request.param)
-    for name in [x for x in vars(rounded) if x.startswith(("_FEWEST", "_LEAST"))]:
-        monkeypatch.setattr(rounded, name, 0)
-    with rounded.allowed(Kept()):
-        yield 0.015 if INSTRUCTION_SETS[request.param].sum_bits == 16 else 0.01
+    for module in rounded, backward:
+        for name in [x for x in vars(module) if x.lstrip("_").startswith(("FEWEST", "LEAST"))]:
+            monkeypatch.setattr(module, name, 0)
+    return 0.015 if INSTRUCTION_SETS[request.param].sum_bits == 16 else 0.01
 
 
 @pytest.fixture
@@ -46,24 +61,24 @@ LAYOUTS = {
 )
 def test_any_shape_and_layout(rounding, no_fallback, shape):
     x, matrix = torch.randn(shape[:2]), torch.randn(shape[1:])
-    got = rounded.times(x, matrix)
+    got = times(x, matrix)
     assert error(got, x.double() @ matrix.double()) < 1.1 * rounding
     for first in LAYOUTS.values():
         for second in LAYOUTS.values():
             # The order of a sum can move a scale by its last bit, and so a few bytes by one.
-            assert error(rounded.times(first(x), second(matrix)), got.double()) < rounding / 10
+            assert error(times(first(x), second(matrix)), got.double()) < rounding / 10
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_half_precision(rounding, no_fallback, dtype):
     x, matrix = torch.randn(2, 21, 150).to(dtype), torch.randn(70, 150).to(dtype).T
-    assert torch.equal(rounded.times(x, matrix), rounded.times(x.float(), matrix.float()).to(dtype))
+    assert torch.equal(times(x, matrix), times(x.float(), matrix.float()).to(dtype))
 
 
 def test_a_product_is_added(rounding, no_fallback):
     x, matrix, out = torch.randn(3, 7, 150), torch.randn(150, 70), 5 * torch.randn(3, 7, 70)
     truth = out.double() + x.double() @ matrix.double()
-    assert error(rounded.times(x, matrix, addend=out), truth) < 1.1 * rounding
+    assert error(times(x, matrix, addend=out), truth) < 1.1 * rounding
 
 
 @pytest.mark.parametrize("outlier", [500, 5000])
@@ -72,21 +87,19 @@ def test_an_outlier_adds_only_its_share_of_noise(rounding, no_fallback, outlier)
     x, matrix = torch.rand(64, 1024), torch.rand(1024, 64) + 1
     x[:, 5::137] = outlier * torch.randn(64, 8)
     noise = rounding * x.norm() * matrix.norm() / 1024**0.5
-    assert (rounded.times(x, matrix) - x @ matrix).norm() < 1.5 * noise
+    assert (times(x, matrix) - x @ matrix).norm() < 1.5 * noise
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
 @pytest.mark.parametrize(
-    ("window", "geometry"), [((1, 1), ()), ((3, 3), (1, 1)), ((2, 3), ((2, 1), (0, 2), (1, 2)))], ids=str
+    ("window", "geometry"),
+    [((1, 1), ((0, 0), (1, 1))), ((3, 3), ((1, 1), (1, 1))), ((2, 3), ((0, 2), (1, 2)))],
+    ids=str,
 )
 def test_a_convolution(rounding, no_fallback, layout, window, geometry):
-    images, weight = torch.randn(3, 40, 7, 5).contiguous(memory_format=layout), torch.randn(50, 40, *window)
-    truth = torch.conv2d(images.double(), weight.double(), None, *geometry)
-    assert error(rounded.convolution(images, weight, *geometry), truth) < 1.1 * rounding
-    assert (
-        error(rounded.convolution(images, weight.flip(2, 3), *geometry, is_mirrored=True), truth)
-        < 1.1 * rounding
-    )
+    grads, weight = torch.randn(3, 40, 7, 5).contiguous(memory_format=layout), torch.randn(40, 50, *window)
+    truth = torch.conv_transpose2d(grads.double(), weight.double(), padding=geometry[0], dilation=geometry[1])
+    assert error(transposed_convolution(grads, weight, *geometry), truth) < 1.1 * rounding
 
 
 @pytest.mark.parametrize("offset", [0, 1000], ids=["in bytes", "redone"])
@@ -94,7 +107,7 @@ def test_noise_in_the_epilogue(rounding, offset):
     x, matrix, addend = torch.randn(3, 13, 150), torch.randn(150, 70), torch.randn(3, 13, 70)
     x[1:, 4:] += offset
     shares, loadings, flips = 4 * torch.randn(3, 13, 8), torch.randn(3, 8, 70), torch.randn(3, 70).sign()
-    epilogue, plain = Epilogue(addend, flips, shares, loadings), rounded.times(x, matrix)
+    epilogue, plain = Epilogue(addend, flips, shares, loadings), times(x, matrix)
     got = int8.product(x, int8.packed(matrix, False), lambda: matrix, epilogue, compares_rows=True)
     assert_close(got, plain * flips[:, None] + shares @ loadings + addend, rtol=1e-5, atol=1e-4)
 
@@ -104,12 +117,12 @@ def test_the_worst_operands_do_not_overflow(rounding, no_fallback, count):
     """Parallel vectors reach Cauchy-Schwarz's bound, and those with one element the largest bytes."""
     signs = torch.stack([torch.ones(300), -torch.ones(300), torch.randn(300).sign()])
     x = signs * (torch.arange(300) < count)
-    assert_close(rounded.times(x, x.T), x @ x.T, rtol=0, atol=0.02 * count)
+    assert_close(times(x, x.T), x @ x.T, rtol=0, atol=0.02 * count)
 
 
 def test_rounding_adds_no_bias(rounding, no_fallback):
     x, matrix = torch.randn(256, 256), torch.randn(256, 256)
-    got, truth = rounded.times(x, matrix), x @ matrix
+    got, truth = times(x, matrix), x @ matrix
     assert float((got * truth).sum() / truth.square().sum()) == pytest.approx(1, abs=1e-3)
 
 
@@ -117,7 +130,7 @@ def test_rounding_adds_no_bias(rounding, no_fallback):
 def test_rows_columns_and_channels_of_any_size(rounding, no_fallback, size):
     x, matrix = torch.randn(40, 200), torch.randn(200, 50)
     rows, channels, columns = (10 ** (8 * torch.rand(n, 1) - 4) for n in (40, 200, 50))
-    got = rounded.times(size * rows * x * channels.T, size * matrix / channels * columns.T)
+    got = times(size * rows * x * channels.T, size * matrix / channels * columns.T)
     assert error(got / rows / columns.T / size / size, x.double() @ matrix.double()) < 4 * rounding
 
 
@@ -125,21 +138,21 @@ def test_rows_columns_and_channels_of_any_size(rounding, no_fallback, size):
 def test_what_is_not_finite_stays_so(rounding, value):
     x, matrix = torch.randn(40, 200), torch.randn(200, 50)
     x[0], x[3, 150] = 0, value
-    got = rounded.times(x, matrix)
+    got = times(x, matrix)
     assert torch.equal(got.isfinite(), (x @ matrix).isfinite())
     assert not got[0].any()
     matrix[7, 2] = value
-    assert not rounded.times(x, matrix)[:, 2].isfinite().any()
+    assert not times(x, matrix)[:, 2].isfinite().any()
 
 
 def test_a_row_depends_on_neither_the_others_nor_the_threads(rounding):
     x, matrix, before = torch.randn(100, 3000), torch.randn(3000, 300), torch.get_num_threads()
     torch.set_num_threads(3)
     try:
-        whole = rounded.times(x, matrix)
+        whole = times(x, matrix)
     finally:
         torch.set_num_threads(before)
-    assert torch.equal(whole[97:], rounded.times(x[97:], matrix))
+    assert torch.equal(whole[97:], times(x[97:], matrix))
 
 
 def true_covariance(grads, inputs, var):
@@ -153,7 +166,7 @@ def test_the_covariance(rounding, no_fallback, shape, layout):
     count, batch, tokens, rows, columns = shape
     grads, inputs = torch.randn(count, batch, tokens, rows), torch.randn(batch, tokens, columns)
     var, sizes = torch.rand(rows, columns), 10 ** (8 * torch.rand(batch, tokens, 1) - 4)
-    got = rounded.covariance(LAYOUTS[layout](grads * sizes), LAYOUTS[layout](inputs / sizes), var, None)
+    got = covariance(LAYOUTS[layout](grads * sizes), LAYOUTS[layout](inputs / sizes), var, None)
     assert error(got, true_covariance(grads, inputs, var)) < rounding / 3
 
 
@@ -161,10 +174,10 @@ def test_the_covariance_reads_only_the_spans(rounding, no_fallback):
     grads, inputs, var = torch.randn(2, 3, 140, 40), torch.randn(3, 140, 50), torch.rand(40, 50)
     spans, places = torch.tensor([[3, 136], [9, 9], [100, 140]]), torch.arange(140)[:, None]
     is_live = (spans[:, :1, None] <= places) & (places < spans[:, 1:, None])
-    got = rounded.covariance(grads.where(is_live, torch.nan), inputs.where(is_live, torch.nan), var, spans)
+    got = covariance(grads.where(is_live, torch.nan), inputs.where(is_live, torch.nan), var, spans)
     assert error(got, true_covariance(grads * is_live, inputs, var)) < rounding / 3
     grads[0, 0, 5, 0] = torch.nan
-    assert rounded.covariance(grads, inputs, var, spans)[:, 0, 0].isnan().tolist() == [True, False, False]
+    assert covariance(grads, inputs, var, spans)[:, 0, 0].isnan().tolist() == [True, False, False]
 
 
 def heavy(*shape):
@@ -210,7 +223,7 @@ def test_the_stated_error_of_a_signed_product(rounding, kind):
     x, matrix = SIGNED[kind]()
     truth = x.double() @ matrix.double()
     units = (matrix / matrix.abs().sum(1, keepdim=True)).norm(dim=0)
-    errors, truth = (rounded.times(x, matrix) - truth) / units, truth / units
+    errors, truth = (times(x, matrix) - truth) / units, truth / units
 
     def typical(y):
         return y.abs().median(1).values
@@ -224,7 +237,7 @@ def test_the_stated_error_of_a_signed_product(rounding, kind):
 def test_a_convolution_falls_back(rounding, kind):
     x, matrix = SIGNED[kind]()
     images = torch.stack([torch.randn(300, 70), x.T]).view(2, 300, 7, 10)
-    got = rounded.convolution(images, matrix.T[..., None, None])[1].flatten(1).T
+    got = transposed_convolution(images, matrix[..., None, None])[1].flatten(1).T
     truth = x.double() @ matrix.double()
     for dim in 0, 1:
         assert error(got - got.mean(dim, keepdim=True), truth - truth.mean(dim, keepdim=True)) < 0.15
@@ -248,7 +261,7 @@ VARIANCES = {
 def test_every_variance_is_within_a_fifth(rounding, kind, size):
     x, matrix = (size * each for each in VARIANCES[kind]())
     truth = x.double() @ matrix.double()
-    assert_close(rounded.times(x, matrix, is_variance=True).double(), truth, rtol=0.19, atol=1e-37)
+    assert_close(times(x, matrix, is_variance=True).double(), truth, rtol=0.19, atol=1e-37)
 
 
 def centred(grads):
@@ -279,14 +292,14 @@ COVARIANCES = {
 @pytest.mark.parametrize("kind", COVARIANCES)
 def test_the_stated_error_of_a_covariance(rounding, kind):
     operands = COVARIANCES[kind](torch.randn(2, 6, 70, 300), torch.randn(6, 70, 40), torch.rand(300, 40))
-    ratios = rounded.covariance(*operands, None) / true_covariance(*operands)
+    ratios = covariance(*operands, None) / true_covariance(*operands)
     assert (ratios.diagonal(dim1=1, dim2=2).sqrt() - 1).abs().max() < 0.03
 
 
 def test_a_covariance_is_redone_within_its_spans(rounding):
     grads, inputs, var = torch.randn(2, 2, 70, 300), 300 + torch.randn(2, 70, 40), torch.rand(300, 40)
     grads[:, 1, 9:50] = centred(grads[:, 1:, 9:50])[:, 0]
-    got = rounded.covariance(grads, inputs, var, torch.tensor([[0, 70], [9, 50]]))
+    got = covariance(grads, inputs, var, torch.tensor([[0, 70], [9, 50]]))
     assert error(got[1:], true_covariance(grads[:, 1:, 9:50], inputs[1:, 9:50], var)) < 1e-3
 
 
@@ -298,11 +311,11 @@ def test_ordinary_operands_stay_in_8_bits(rounding, outlier, monkeypatch):
     monkeypatch.setattr(int8, "_finished", refuse)
     monkeypatch.setattr(int8, "_unrounded_piece", refuse)
     x, matrix = torch.nn.functional.gelu(torch.randn(4, 64, 256)), torch.randn(256, 256)
-    assert rounded.times(x.square(), matrix.square(), is_variance=True) is not None
+    assert times(x.square(), matrix.square(), is_variance=True) is not None
     x[..., 3] *= outlier
     x[1, 40:] = 0
-    assert error(rounded.times(x, matrix), x.double() @ matrix.double()) > rounding / 4
-    assert rounded.covariance(torch.randn(2, 4, 64, 256), x, matrix.square(), None) is not None
+    assert error(times(x, matrix), x.double() @ matrix.double()) > rounding / 4
+    assert covariance(torch.randn(2, 4, 64, 256), x, matrix.square(), None) is not None
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -314,10 +327,16 @@ def test_weighted_sums_of_squares(rounding, layout):
 
 
 def test_it_is_taken_only_where_it_is_allowed_and_faster():
-    x, matrix = torch.randn(256, 512), torch.randn(512, 512)
-    assert rounded.times(x, matrix) is None
-    with rounded.allowed(Kept()):
-        assert (rounded.times(x, matrix) is not None) == (cpu.instruction_set in INSTRUCTION_SETS)
-        assert rounded.times(x[:4], matrix) is None
-        assert rounded.times(x.double(), matrix.double()) is None
-        assert rounded.times(x.requires_grad_(), matrix) is None
+    x, w = torch.randn(256, 512), torch.randn(512, 512)
+
+    def is_rounded(x, w, rounding):
+        return not torch.equal(Weight(w, rounding=rounding).times(x), x @ w.T)
+
+    assert not is_rounded(x, w, None)
+    assert is_rounded(x, w, rounded.Rounding([])) == (cpu.instruction_set in INSTRUCTION_SETS)
+    # With fewer rows, it only pays for a weight that stays packed.
+    assert is_rounded(x[:64], w, rounded.Rounding([w])) == (cpu.instruction_set in INSTRUCTION_SETS)
+    assert not is_rounded(x[:64], w, rounded.Rounding([]))
+    assert not is_rounded(x[:4], w, rounded.Rounding([w]))
+    assert not is_rounded(x.double(), w.double(), rounded.Rounding([]))
+    assert not is_rounded(x.requires_grad_(), w, rounded.Rounding([]))

@@ -291,6 +291,13 @@ def trace_graph(
     return graph, serves
 
 
+def branch(
+    condition: torch.Tensor, if_true: Callable, if_false: Callable, operands: list[torch.Tensor]
+) -> list[torch.Tensor]:
+    """`torch.cond` for a program that is being recorded. The public one would hand both sides to Dynamo."""
+    return list(torch.ops.higher_order.cond(condition, if_true, if_false, tuple(operands)))
+
+
 def written_arguments(node: torch.fx.Node) -> list[Any]:
     """Those arguments of a graph's op that it writes to."""
     if not isinstance(node.target, OpOverload):

@@ -23,9 +23,11 @@ from uqkernels.backends.interface import (
     Activation,
     ActivationJvp,
     Attention,
-    Covariance,
+    AttentionJvp,
     DenseLayer,
     Diagnosed,
+    GradientCovariance,
+    GradientSquares,
     Grads,
     Gram,
     Noise,
@@ -38,7 +40,6 @@ from uqkernels.backends.interface import (
     ReparamGrads,
     SoftmaxJvp,
     SoftmaxSums,
-    Squares,
     SquareSums,
     Wanted,
 )
@@ -188,10 +189,9 @@ def softmax_jvp(a: SoftmaxJvp, y: Tensor, y_dot: Tensor) -> None:
     _native.softmax_jvp(*arrays(a.x, a.x_dot, y, y_dot), *_jvp_sizes(a))
 
 
-def attention_jvp(tensors: Sequence[Tensor | None], scale: float, is_causal: bool) -> None:
-    """q, k, v, their tangents, a bias, y and its tangents: float32 [S or 1, batch, heads, rows, columns]."""
-    q, k, *_, y_dot = tensors
-    assert q is not None and k is not None and y_dot is not None  # noqa: PT018
+def attention_jvp(a: AttentionJvp, y: Tensor, y_dot: Tensor) -> None:
+    q, k, scale, is_causal = a.q, a.k, score_scale(a.q, a.scale), a.is_causal
+    tensors = [*a[:7], y, y_dot]
     samples, batch, heads, queries, width = y_dot.shape
     keys, features, panel, threads = *k.shape[3:], _C.WIDEST_PANEL, torch.get_num_threads()
     tensors = [x if x is None or (x.stride(4) == 1 and not x.is_neg()) else dense(x) for x in tensors]
@@ -236,7 +236,7 @@ def checksum(x: Tensor) -> bytes:
     return sums.numpy().tobytes()
 
 
-def covariance_forward(a: Covariance, covariance: Tensor) -> None:
+def covariance_forward(a: GradientCovariance, covariance: Tensor) -> None:
     outputs, batch = a.grads.shape[:2]
     pieces, threads = _pieces(a.weight_var), torch.get_num_threads()
     scratch = _tile_scratch(min(threads, batch * pieces), outputs)
@@ -246,7 +246,7 @@ def covariance_forward(a: Covariance, covariance: Tensor) -> None:
     torch.sum(sums, 1, out=covariance)
 
 
-def squares_forward(a: Squares, squares: Tensor) -> None:
+def squares_forward(a: GradientSquares, squares: Tensor) -> None:
     outputs, batch = a.grads.shape[:2]
     pieces, threads = _pieces(squares), torch.get_num_threads()
     # A weight with too few pieces to balance the threads is summed in several shares of the batch.

@@ -15,7 +15,7 @@ from torch import Tensor
 from uqkernels._core.precision import without_autocast
 from uqkernels.backends import cpu
 from uqkernels.backends.buffers import all_dense, arrays, ceil_div, dense
-from uqkernels.backends.interface import Covariance, Epilogue
+from uqkernels.backends.interface import Epilogue, GradientCovariance
 
 _C = importlib.import_module("uqkernels._C")
 
@@ -111,7 +111,7 @@ def mix_channels(images: Tensor, matrix: Tensor, out: Tensor) -> None:
                 results[image, channels] = matrix.T[channels].to(out.dtype) @ patches[image]
 
 
-def covariance(a: Covariance) -> Tensor | None:
+def covariance(a: GradientCovariance) -> Tensor | None:
     """As `gradient_covariance`. Each token's gradient and input are brought to one size."""
     (count, batch, tokens, rows), columns = a.grads.shape, a.inputs.shape[2]
     if count > _C.INT8_OUTPUTS:
@@ -145,14 +145,16 @@ def _coarse_pieces(sums: Tensor, noise: Tensor) -> Tensor:
     return (is_coarse | (in_one_element > _SHARE_OF_ONE_ELEMENT * total)).any(2)
 
 
-def _unrounded_piece(a: Covariance, piece: int, examples: Tensor) -> Tensor:
+def _unrounded_piece(a: GradientCovariance, piece: int, examples: Tensor) -> Tensor:
     side = _C.INT8_PIECE
     down, across = divmod(piece, ceil_div(a.inputs.shape[2], side))
     rows, columns = slice(down * side, (down + 1) * side), slice(across * side, (across + 1) * side)
     grads, inputs = a.grads[..., rows][:, examples], a.inputs[..., columns][examples]
     spans = None if a.spans is None else a.spans[examples]
     cov = grads.new_empty((len(examples), len(grads), len(grads)), dtype=torch.float32)
-    cpu.covariance_forward(all_dense(Covariance(grads, inputs, a.weight_var[rows, columns], spans)), cov)
+    cpu.covariance_forward(
+        all_dense(GradientCovariance(grads, inputs, a.weight_var[rows, columns], spans)), cov
+    )
     return cov
 
 

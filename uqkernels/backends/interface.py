@@ -5,8 +5,8 @@ may change its name, its type or its place. Tensors come first.
 """
 
 import math
-from collections.abc import Sequence
-from typing import Annotated, NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -153,6 +153,101 @@ class DenseLayer(NamedTuple):
     slope: Tensor | None
 
 
+class DenseJvp(NamedTuple):
+    y: Tensor  # The chain's result, of which only the shape is read.
+    x_dot: Tensor | None
+    layers: Sequence[Tensor | None]  # The fields of one `DenseLayer` after another.
+    samples: Size
+
+
+class AttentionJvp(NamedTuple):
+    q: Tensor  # As torch's attention takes them.
+    k: Tensor
+    v: Tensor
+    q_dot: Tensor | None
+    k_dot: Tensor | None
+    v_dot: Tensor | None
+    mask: Tensor | None
+    is_causal: bool
+    scale: float | None
+    enable_gqa: bool
+
+
+class WeightProduct(NamedTuple):
+    x: Tensor
+    matrix: Tensor
+    shares: Tensor | None  # As in `Epilogue`.
+    loadings: Tensor | None
+    is_parameter: bool  # Whether the matrix outlives the call, so that its packed copy is worth caching.
+
+
+class VarianceProduct(NamedTuple):
+    """x·(weight² + S)ᵀ + addend. S is `var`, or the outer product of `rows` and `columns`, or absent."""
+
+    x: Tensor
+    weight: Tensor | None
+    var: Tensor | None
+    rows: Tensor | None
+    columns: Tensor | None
+    addend: Tensor | None
+    is_parameter: bool
+
+
+class SignProduct(NamedTuple):
+    """x·(√var ∘ E)ᵀ·flips + addend, where the signs E come from the `stream`."""
+
+    x: Tensor
+    var: Tensor
+    flips: Tensor
+    addend: Tensor | None
+    stream: int
+    is_transposed: bool
+    may_round: bool
+    compares_rows: bool
+
+
+class LiveRows(NamedTuple):
+    grads: Tensor
+
+
+class BackwardProduct(NamedTuple):
+    grads: Tensor
+    matrix: Tensor
+    is_live: Tensor | None
+    examples: Size
+    block: Size  # So many rows in a run belong to one example.
+    may_round: bool
+    is_parameter: bool
+
+
+class BackwardConvolution(NamedTuple):
+    grads: Tensor
+    weight: Tensor  # This, the padding and the dilation are those of the forward convolution.
+    padding: Sequence[int]
+    dilation: Sequence[int]
+    is_parameter: bool
+
+
+class OuterCovariance(NamedTuple):
+    grads: Tensor
+    inputs: Tensor
+    spans: Tensor | None
+    var: Tensor | None  # Or else the outer product of `rows` and `columns`.
+    rows: Tensor | None
+    columns: Tensor | None
+    may_round: bool
+
+
+class GrossVariance(NamedTuple):
+    grads: Tensor
+    inputs: Tensor
+    spans: Tensor | None
+    var: Tensor | None
+    rows: Tensor | None
+    columns: Tensor | None
+    is_needed: Tensor | None
+
+
 class Epilogue(NamedTuple):
     """What follows a rounded product of [S, rows, width]: product·flips + shares·loadings + addend.
 
@@ -166,14 +261,14 @@ class Epilogue(NamedTuple):
     loadings: Tensor | None = None
 
 
-class Covariance(NamedTuple):
+class GradientCovariance(NamedTuple):
     grads: Tensor
     inputs: Tensor
     weight_var: Tensor
     spans: Tensor | None
 
 
-class Squares(NamedTuple):
+class GradientSquares(NamedTuple):
     grads: Tensor
     inputs: Tensor
     spans: Tensor | None
@@ -241,8 +336,8 @@ class Backend(Protocol):
     def norm_jvp(self, a: NormJvp, y: Tensor, y_dot: Tensor) -> None: ...
     def softmax_jvp(self, a: SoftmaxJvp, y: Tensor, y_dot: Tensor) -> None: ...
     def softmax_sums(self, a: SoftmaxSums, probs: Tensor, squares: Tensor, totals: Tensor) -> None: ...
-    def covariance_forward(self, a: Covariance, covariance: Tensor) -> None: ...
-    def squares_forward(self, a: Squares, squares: Tensor) -> None: ...
+    def covariance_forward(self, a: GradientCovariance, covariance: Tensor) -> None: ...
+    def squares_forward(self, a: GradientSquares, squares: Tensor) -> None: ...
     def gram_forward(self, a: Gram, gram: Tensor) -> None: ...
     def square_sums(self, a: SquareSums, by_row: Tensor, by_column: Tensor) -> None: ...
     def pooled_sums(self, a: PooledSums, out_sums: Tensor) -> None: ...
@@ -252,3 +347,24 @@ class Backend(Protocol):
     def pooled_norm(self, a: PooledNorm, out_mean: Tensor, out_var: Tensor, out_sums: Tensor) -> None: ...
     # The CPU has none, as it uses torch's products.
     def linear_forward(self, a: Linear, mean: Tensor, var: Tensor) -> None: ...
+
+    # Only the CPU has these. The first takes float32 [S or 1, batch, heads, rows, columns] with any strides,
+    # and its mask is a bias.
+    def attention_jvp(self, a: AttentionJvp, y: Tensor, y_dot: Tensor) -> None: ...
+    def dense_jvp(self, x_dot: Tensor | None, layers: Sequence[DenseLayer], y_dot: Tensor) -> None: ...
+    def checksum(self, x: Tensor) -> bytes: ...
+
+
+class RoundedProducts(Protocol):
+    """A backend's products of rounded operands: int8.py for the CPU's, and bfloat16.py for a GPU's."""
+
+    def format_name(self) -> str: ...
+    def packed(self, matrix: Tensor, is_variance: bool) -> Any: ...
+    def product(
+        self, x: Tensor, weight: Any, unrounded: Callable[[], Tensor], epilogue: Epilogue, compares_rows: bool
+    ) -> Tensor: ...
+
+    # Only the CPU has these.
+    def mix_channels(self, images: Tensor, matrix: Tensor, out: Tensor) -> None: ...
+    def covariance(self, a: GradientCovariance) -> Tensor | None: ...
+    def square_sums(self, x: Tensor, weights: Tensor) -> Tensor: ...

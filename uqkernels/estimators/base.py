@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -14,8 +13,7 @@ from uqkernels.engines.adjoint.engine import Recording
 from uqkernels.engines.moments.scales import Scales
 from uqkernels.forms.base import Form
 from uqkernels.likelihoods import Likelihood
-from uqkernels.ops import rounded
-from uqkernels.ops.kept import Kept
+from uqkernels.ops.rounded import Rounding
 from uqkernels.prediction.estimate import MAX_JOINT_OUTPUTS, Estimate, examples_and_outputs
 from uqkernels.tracing.call import Call
 
@@ -42,7 +40,7 @@ class Request:
     Attributes:
         form: on the device of the call's parameters. Without a posterior it is an empty diagonal.
         likelihood: says which outputs belong to one decision, and so need their covariance.
-        kept: holds what is derived from the weights, from call to call.
+        rounding: for a method that may round. None forbids it.
         layer_scales: the calibration's factors on the variances inside the model.
         sink: makes a `Sink` from the mean.
         fitted_state: what `Estimator.fit_state` gave the calibration.
@@ -53,7 +51,7 @@ class Request:
     call: Call
     form: Form
     likelihood: Likelihood | None
-    kept: Kept
+    rounding: Rounding | None
     layer_scales: Scales | None = None
     sink: Callable[..., Sink] | None = None
     fitted_state: Tensor | None = None
@@ -142,10 +140,9 @@ class Estimator(ABC):
     def count(self) -> int:
         return self.num_samples or self.default_samples
 
-    def rounding(self, request: Request, *, of_weights: bool = True) -> AbstractContextManager:
-        """Allows rounded products. In a correlated form large terms cancel, and rounding would show."""
-        may_round = self.is_fast and request.form.independent() is not None
-        return rounded.allowed(request.kept if may_round else None, of_weights)
+    def rounding(self, request: Request) -> Rounding | None:
+        """What it gives its engine. In a correlated form large terms cancel, and rounding would show."""
+        return request.rounding if self.is_fast and request.form.independent() is not None else None
 
     @abstractmethod
     def estimate(self, request: Request) -> Estimate:

@@ -31,7 +31,6 @@ class MomentPropagation(Estimator):
         call = request.call
         by_name = request.form.independent() or {}
         variances = {id(x): by_name[name] for name, x in call.parameters.items()}
-        options = self.variant, request.layer_scales, self.is_fast, request.kept
-        with self.rounding(request):
-            moments = checked_once(lambda: propagate(call, variances, *options), type(call.caches) is Caches)
+        options = self.variant, request.layer_scales, self.is_fast, self.rounding(request)
+        moments = checked_once(lambda: propagate(call, variances, *options), type(call.caches) is Caches)
         return Estimate(*moments)

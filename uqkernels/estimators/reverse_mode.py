@@ -52,8 +52,8 @@ class ReverseMode(Estimator):
         call, form = request.call, request.form
         wants_grad = call.wants_grad()
         may_keep_graph = wants_grad and self.has_gradients(form)
-        with differentiating(may_keep_graph), self.rounding(request):
-            jacobian = jacobian_at(form.subspace, call, request.recording)
+        with differentiating(may_keep_graph):
+            jacobian = jacobian_at(form.subspace, call, request.recording, rounding=self.rounding(request))
             if may_keep_graph and form.closed_form(jacobian):
                 return self.from_jacobian(request, jacobian)
             with differentiating():
@@ -66,9 +66,9 @@ class ReverseMode(Estimator):
 
     @differentiating()
     def by_prior(self, request: Request, priors: Sequence[float]) -> EstimatesByPrior:
-        with self.rounding(request):
-            jacobian = jacobian_at(request.form.subspace, request.call, request.recording)
-            return self.from_jacobian_by_prior(request, jacobian, priors)
+        rounding = self.rounding(request)
+        jacobian = jacobian_at(request.form.subspace, request.call, request.recording, rounding=rounding)
+        return self.from_jacobian_by_prior(request, jacobian, priors)
 
     def _with_graph(self, request: Request) -> Estimate:
         # Torch's fused attention has no second derivative.

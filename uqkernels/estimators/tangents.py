@@ -1,8 +1,7 @@
 """Draws through the linearized model. Their mean is known to be the model's own output."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from torch import Tensor
 
@@ -12,6 +11,7 @@ from uqkernels.estimators.perturbations import perturbations
 from uqkernels.estimators.sample_moments import gaussian_moments
 from uqkernels.forms.base import Form
 from uqkernels.jacobians.jacobian import jacobian_at
+from uqkernels.ops.rounded import Rounding
 from uqkernels.prediction.estimate import Estimate
 
 
@@ -24,7 +24,7 @@ class Tangents(Estimator):
 
     @differentiating()
     def estimate(self, request: Request) -> Estimate:
-        jacobian = jacobian_at(request.form.subspace, request.call)
+        jacobian = jacobian_at(request.form.subspace, request.call, rounding=self.rounding(request))
         passes = perturbations(request.form, request.call, self.seed, self.count, may_use_signs=self.is_fast)
 
         def pieces() -> Iterator[tuple[Tensor, Tensor]]:
@@ -35,8 +35,7 @@ class Tangents(Estimator):
                     del piece  # Free each before the next is computed.
                 del output
 
-        with self.rounding(request):
-            estimate = gaussian_moments(pieces(), self.count, request)
+        estimate = gaussian_moments(pieces(), self.count, request)
         return estimate._replace(mean=estimate.mean.detach().clone())
 
 
@@ -46,5 +45,6 @@ class _OfTokens(Tangents):
     Products with the weights stay unrounded, as their rounding depends on which tokens share a pass.
     """
 
-    def rounding(self, request: Request, *, of_weights: bool = True) -> AbstractContextManager:
-        return super().rounding(request, of_weights=False)
+    def rounding(self, request: Request) -> Rounding | None:
+        rounding = super().rounding(request)
+        return rounding and replace(rounding, of_weights=False)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from uqkernels._core.precision import has_float64
+from uqkernels.engines.adjoint.amplification import RoundedSweep
 from uqkernels.engines.adjoint.gradients import (
     Gradient,
     Lookup,
@@ -53,7 +54,7 @@ class _Hosted(Jacobian):
         self._inner.pull(self._on_device(cotangents), sums)
         out += sums.cpu()
 
-    def gradients(self, cotangents: Tensor) -> Iterator[Piece]:
+    def gradients(self, cotangents: Tensor, rounded: RoundedSweep | None = None) -> Iterator[Piece]:
         for name, gradients, first, examples in self._inner.gradients(self._on_device(cotangents)):
             yield name, list(map(_on_host, gradients)), first, examples
 

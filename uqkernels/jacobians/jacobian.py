@@ -13,6 +13,7 @@ from uqkernels._core.locks import cached_property
 from uqkernels._core.precision import widened, without_autocast
 from uqkernels._core.sizes import numel
 from uqkernels._core.torch_internals import is_fake
+from uqkernels.engines.adjoint.amplification import RoundedSweep
 from uqkernels.engines.adjoint.engine import Recording
 from uqkernels.engines.adjoint.gradients import Gradient, Outer, Stacked, total, whole
 from uqkernels.engines.tangents.dual import Dual, LazyDual
@@ -20,6 +21,7 @@ from uqkernels.engines.tangents.engine import push_forward
 from uqkernels.jacobians.subsets import chosen_parameters
 from uqkernels.jacobians.subspace import Subspace
 from uqkernels.moments import Moments
+from uqkernels.ops.rounded import Rounding
 from uqkernels.structure import last_layer
 from uqkernels.structure.paths import LastSteps
 from uqkernels.tracing.call import Call
@@ -48,10 +50,12 @@ class Jacobian(ABC):
 
     Attributes:
         inputs: the call's uncertain inputs. `gradients` gives theirs too, under their keys.
+        rounding: that of its tangents, and of its covariance under independent weights.
     """
 
     mean: Tensor
     inputs: Mapping[int, Moments] = MappingProxyType({})
+    rounding: Rounding | None = None
 
     @property
     def widest(self) -> int:
@@ -85,7 +89,7 @@ class Jacobian(ABC):
         """Adds Jᵀ times each cotangent to `out`."""
 
     @abstractmethod
-    def gradients(self, cotangents: Tensor) -> Iterator[Piece]:
+    def gradients(self, cotangents: Tensor, rounded: RoundedSweep | None = None) -> Iterator[Piece]:
         """Jᵀ times each cotangent, for each example apart."""
 
 
@@ -138,7 +142,7 @@ class Head(Jacobian):
         rows = cotangents.reshape(len(cotangents), -1, self.shape[0]).to(self.features)
         out += (rows.mT @ self.features.flatten(0, 1)).flatten(1)
 
-    def gradients(self, cotangents: Tensor) -> Iterator[Piece]:
+    def gradients(self, cotangents: Tensor, rounded: RoundedSweep | None = None) -> Iterator[Piece]:
         grads = cotangents.reshape(len(cotangents), *self.features.shape[:2], self.shape[0])
         yield self.name, [Outer(grads, self.features)], 0, self.features.shape[0]
 
@@ -163,6 +167,7 @@ class Network(Jacobian):
     def releasing(self, releases: bool = True) -> "Network":
         network = Network(self._subspace, self._call, self._recording)
         network._releases = releases
+        network.rounding = self.rounding
         return network
 
     def last_steps(self) -> LastSteps:
@@ -180,7 +185,7 @@ class Network(Jacobian):
         self, parameters: Mapping[str, LazyDual], inputs: Mapping[int, LazyDual], count: int, *, repeats: bool
     ) -> Dual:
         by_id = {id(x.mean): x for x in parameters.values()}
-        return push_forward(self._call, by_id, inputs, count, repeats=repeats)
+        return push_forward(self._call, by_id, inputs, count, repeats=repeats, rounding=self.rounding)
 
     def push(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
         by_name = self._subspace.by_parameter(vectors)
@@ -193,9 +198,9 @@ class Network(Jacobian):
         for name, gradients, *_ in self._sweep(cotangents, apart=False):
             sums[name] += total(gradients)[:, 0]
 
-    def gradients(self, cotangents: Tensor) -> Iterator[Piece]:
+    def gradients(self, cotangents: Tensor, rounded: RoundedSweep | None = None) -> Iterator[Piece]:
         if not self._subspace.is_head:
-            yield from self._sweep(cotangents, apart=True)
+            yield from self._sweep(cotangents, apart=True, rounded=rounded)
             return
         # The model works on the head's result, so its weight and bias come apart, and must be joined.
         ((block, shape),) = self._subspace.blocks.items()
@@ -207,8 +212,12 @@ class Network(Jacobian):
             view[:, first : first + examples] = grads.view(count, examples, *view.shape[2:])
         yield block, [Stacked(joined.view(count, size, *shape))], 0, size
 
-    def _sweep(self, cotangents: Tensor, *, apart: bool) -> Iterator[Piece]:
-        return self._recording.gradients(cotangents.to(self.mean.dtype), release=self._releases, apart=apart)
+    def _sweep(
+        self, cotangents: Tensor, *, apart: bool, rounded: RoundedSweep | None = None
+    ) -> Iterator[Piece]:
+        return self._recording.gradients(
+            cotangents.to(self.mean.dtype), release=self._releases, apart=apart, rounded=rounded
+        )
 
 
 def full_rows(subspace: Subspace, jacobian: Jacobian, cotangents: Tensor, dtype: torch.dtype) -> Tensor:
@@ -225,12 +234,23 @@ def full_rows(subspace: Subspace, jacobian: Jacobian, cotangents: Tensor, dtype:
 
 
 def jacobian_at(
-    subspace: Subspace, call: Call, recording: Recording | None = None, *, has_graph: bool = False
+    subspace: Subspace,
+    call: Call,
+    recording: Recording | None = None,
+    *,
+    has_graph: bool = False,
+    rounding: Rounding | None = None,
 ) -> Jacobian:
     """The call's Jacobian. A `recording` of the call spares a pass.
 
     With `has_graph` it is differentiable in the call's inputs. A `Head` is whenever gradients are enabled.
     """
+    jacobian = _jacobian_at(subspace, call, recording, has_graph)
+    jacobian.rounding = rounding
+    return jacobian
+
+
+def _jacobian_at(subspace: Subspace, call: Call, recording: Recording | None, has_graph: bool) -> Jacobian:
     if not subspace.is_head:
         return Network(subspace, call, recording, has_graph)
     weight, *others = call.parameters.values()

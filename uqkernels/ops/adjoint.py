@@ -9,9 +9,8 @@ from torch import Tensor
 
 from uqkernels._core import checks
 from uqkernels.backends.buffers import all_dense
-from uqkernels.backends.interface import Backend, Covariance, Gram, Squares
+from uqkernels.backends.interface import Backend, GradientCovariance, GradientSquares, Gram
 from uqkernels.backends.reference import adjoint as reference
-from uqkernels.ops import rounded
 from uqkernels.ops.fused import Outputs, fused_op
 
 
@@ -29,8 +28,7 @@ def gradient_covariance(
         [B, K, K], in float32 or wider.
     """
     tensors = _checked(spans, grads=(grads, "KBTO"), inputs=(inputs, "BTI"), weight_var=(weight_var, "OI"))
-    found = rounded.covariance(grads, inputs, weight_var, spans)
-    return _COVARIANCE(*tensors, spans)[0] if found is None else found
+    return _COVARIANCE(*tensors, spans)[0]
 
 
 def gradient_squares(grads: Tensor, inputs: Tensor, spans: Tensor | None = None) -> Tensor:
@@ -60,14 +58,14 @@ def _checked(spans: Tensor | None, **arguments: tuple[Tensor, str]) -> list[Tens
     return [x.double() for x in tensors] if any(x.dtype == torch.float64 for x in tensors) else tensors
 
 
-def _covariance(backend: Backend, a: Covariance) -> Outputs:
+def _covariance(backend: Backend, a: GradientCovariance) -> Outputs:
     outputs, batch = a.grads.shape[:2]
     covariance = a.grads.new_empty((batch, outputs, outputs), dtype=torch.float32)
     backend.covariance_forward(all_dense(a), covariance)
     return (covariance,)
 
 
-def _squares(backend: Backend, a: Squares) -> Outputs:
+def _squares(backend: Backend, a: GradientSquares) -> Outputs:
     squares = a.grads.new_empty((a.grads.shape[3], a.inputs.shape[2]), dtype=torch.float32)
     backend.squares_forward(all_dense(a), squares)
     return (squares,)
@@ -81,7 +79,7 @@ def _gram(backend: Backend, a: Gram) -> Outputs:
 
 
 _COVARIANCE = fused_op(
-    "gradient_covariance", "adjoint", Covariance, 1, reference.gradient_covariance, _covariance
+    "gradient_covariance", "adjoint", GradientCovariance, 1, reference.gradient_covariance, _covariance
 )
-_SQUARES = fused_op("gradient_squares", "adjoint", Squares, 1, reference.gradient_squares, _squares)
+_SQUARES = fused_op("gradient_squares", "adjoint", GradientSquares, 1, reference.gradient_squares, _squares)
 _GRAM = fused_op("weighted_gram", "adjoint", Gram, 1, reference.weighted_gram, _gram)

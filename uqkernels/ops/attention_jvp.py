@@ -2,18 +2,21 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from uqkernels._core import checks
+from uqkernels._core.graphs import is_in_graph
 from uqkernels._core.memory import parts
 from uqkernels._core.precision import product_dtype, variance_dtype, without_autocast
+from uqkernels._core.sizes import surely
+from uqkernels.backends.interface import AttentionJvp
 from uqkernels.backends.reference.attention import mask_bias, score_scale, with_heads
 from uqkernels.backends.selection import kernels
+from uqkernels.ops.adaptive import AdaptiveOp
 from uqkernels.ops.attention import check_attention
-from uqkernels.ops.fused import runs_natively
+from uqkernels.ops.fused import Outputs, has_cpu_kernel, runs_natively
 from uqkernels.ops.jvp import softmax_jvp
 
 # A mask's tangents for a run of queries, [S, ..., queries or 1, keys or 1].
@@ -65,14 +68,21 @@ def attend(
     enable_gqa: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`attention_jvp` of a query, key and value whose tangents are known to fit. The mask may have some."""
-    query, key, value = operands
-    batch = check_attention(query, key, value, mask, is_causal, scale, enable_gqa)
-    dtype = product_dtype(query)
-    given = [x for x in (*operands, *dots) if x is not None]
-    if mask_dot is None and len(given) > 3 and runs_natively(*given, mask) and all(x.numel() for x in given):
-        y, y_dot = _in_one_kernel(operands, dots, mask, batch or (1,), score_scale(query, scale), is_causal)
-        shape = *batch, query.shape[-2], value.shape[-1]
-        return y.reshape(shape).to(dtype), y_dot.reshape(-1, *shape).to(dtype)
+    a = AttentionJvp(*operands, *dots, mask, is_causal, scale, enable_gqa)  # type: ignore[call-arg]
+    if mask_dot is not None or not has_cpu_kernel(*a[:7]):
+        return _by_products(a, mask_dot)
+    y, y_dot = _ATTENTION_JVP(a)
+    return y, y_dot
+
+
+def _batch(a: AttentionJvp) -> tuple[int, ...]:
+    return check_attention(a.q, a.k, a.v, a.mask, a.is_causal, a.scale, a.enable_gqa)
+
+
+def _by_products(a: AttentionJvp, mask_dot: MaskTangents | None = None) -> tuple[Tensor, Tensor]:
+    query, operands, dots = a.q, a[:3], a[3:6]
+    mask, is_causal, scale, enable_gqa = a[6:]
+    batch, dtype = _batch(a), product_dtype(query)
     heads = query.shape[-3] if enable_gqa else None
 
     def spread(x: Tensor) -> Tensor:
@@ -107,12 +117,12 @@ def attend(
         y, y_dot = (y, y_dot) if blind is None else (y.masked_fill(blind, 0), y_dot.masked_fill(blind, 0))
         return y.to(dtype), y_dot.to(dtype)
 
-    count = next((len(dot) for dot in dots if dot is not None), None)
+    count = next((dot.shape[0] for dot in dots if dot is not None), None)
     count = len(mask_dot(slice(0))) if count is None and mask_dot is not None else count or 1
     # With so few queries, the scores' tangents are as small as the keys', and the products still fast.
     step = 2 * q.shape[-1]
     runs = [slice(None)]
-    if queries > step:
+    if isinstance(queries, int) and queries > step and not is_in_graph(q):
         steps = parts(-(-queries // step), step * count * q.shape[:-2].numel() * keys)
         runs = [slice(run.start * step, run.stop * step) for run in steps]
     with without_autocast(query.device):
@@ -120,31 +130,46 @@ def attend(
     return (ys[0], y_dots[0]) if len(ys) == 1 else (torch.cat(ys, -2), torch.cat(y_dots, -2))
 
 
-def _in_one_kernel(
-    operands: list[Tensor],
-    dots: list[Tensor | None],
-    mask: Tensor | None,
-    batch: tuple[int, ...],
-    scale: float,
-    is_causal: bool,
-) -> tuple[Tensor, Tensor]:
+def _attention_jvp(a: AttentionJvp) -> Outputs:
+    given = [x for x in a[:6] if x is not None]
+    if len(given) == 3 or not runs_natively(*given, a.mask) or not all(x.numel() for x in given):
+        return _by_products(a)
+    batch = _batch(a) or (1,)
+
     def by_head(x: Tensor) -> Tensor:
         """[n, examples, its own heads, rows, columns], from [n, ...]."""
         x = x.float()[(slice(None), *[None] * (len(batch) + 3 - x.dim()))]
         return x.expand(-1, *batch[:-1], -1, -1, -1).reshape(len(x), -1, *x.shape[-3:])
 
-    tensors: list[Any] = [by_head(x[None]) for x in operands] + [x if x is None else by_head(x) for x in dots]
-    (q, k, v), count = tensors[:3], next(len(x) for x in dots if x is not None)
-    if mask is not None:
-        mask = torch.atleast_2d(torch.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask)
-        mask = by_head(mask.expand(*mask.shape[:-1], k.shape[3])[None]).expand(-1, -1, -1, q.shape[3], -1)
-    # As in torch, the results are laid out like the queries, so that merging the heads copies nothing.
-    order = (0, 1, 3, 2, 4) if q.stride(2) < q.stride(3) else (0, 1, 2, 3, 4)
+    q, k, v = (by_head(x[None]) for x in (a.q, a.k, a.v))
+    q_dot, k_dot, v_dot = (None if x is None else by_head(x) for x in (a.q_dot, a.k_dot, a.v_dot))
+    bias = a.mask
+    if bias is not None:
+        bias = torch.atleast_2d(torch.where(bias, 0.0, -math.inf) if bias.dtype == torch.bool else bias)
+        bias = by_head(bias.expand(*bias.shape[:-1], k.shape[3])[None]).expand(-1, -1, -1, q.shape[3], -1)
+    by_heads = a._replace(q=q, k=k, v=v, q_dot=q_dot, k_dot=k_dot, v_dot=v_dot, mask=bias)
+    y, y_dot = _blanks(a, torch.float32)
     shape = q.shape[1], batch[-1], q.shape[3], v.shape[4]
-    y, y_dot = (q.new_empty([(n, *shape)[dim] for dim in order]).permute(order) for n in (1, count))
-    cpu: Any = kernels("cpu")
-    cpu.attention_jvp([*tensors, mask, y, y_dot], scale, is_causal)
-    return y, y_dot
+    kernels("cpu").attention_jvp(by_heads, y.view(1, *shape), y_dot.view(-1, *shape))
+    return y.to(product_dtype(a.q)), y_dot.to(product_dtype(a.q))
+
+
+def _blanks(a: AttentionJvp, dtype: torch.dtype | None = None) -> Outputs:
+    """As in torch, the results are laid out like the queries, so that merging the heads copies nothing."""
+    batch, queries, width = _batch(a), a.q.shape[-2], a.v.shape[-1]
+    count = next((x.shape[0] for x in (a.q_dot, a.k_dot, a.v_dot) if x is not None), 1)
+
+    def blank(*samples: int) -> Tensor:
+        own_dtype = dtype or product_dtype(a.q)
+        if a.q.dim() > 2 and surely(a.q.stride(-3) < a.q.stride(-2)):
+            shape = *samples, *batch[:-1], queries, batch[-1], width
+            return a.q.new_empty(shape, dtype=own_dtype).transpose(-3, -2)
+        return a.q.new_empty((*samples, *batch, queries, width), dtype=own_dtype)
+
+    return blank(), blank(count)
+
+
+_ATTENTION_JVP = AdaptiveOp("attention_jvp", AttentionJvp, 2, _attention_jvp, _blanks)
 
 
 def queries_of(mask: Tensor, rows: slice) -> Tensor:

@@ -44,7 +44,7 @@ class WeightCache:
         """`derive()`, which reads only the `weights`, and gives no view of them.
 
         Torch counts no write through `.data` or NumPy, so each lookup takes a checksum of every weight that
-        was not declared constant. Nothing is cached on a GPU, where the host would wait for that checksum.
+        was not declared constant. A GPU's host would wait for that checksum, so there only constants count.
         """
         if not self.may_hold(weights):
             return derive()
@@ -68,11 +68,14 @@ class WeightCache:
 
     def may_hold(self, weights: Sequence[Tensor]) -> bool:
         """Whether `of_weights` would cache. Its values lie outside every graph, autograd's among them."""
-        if weights[0].numel() < _SMALLEST_WEIGHT or not weights[0].is_cpu:
+        if all(torch_internals.concrete(x.numel()) < _SMALLEST_WEIGHT for x in weights):
             return False
         if is_observed(weights) or needs_grad(weights) or torch_internals.transform_active():
             return False
-        return obstacle("cpu", "cpu") is None
+        if all(x.untyped_storage() in self._constants for x in weights):
+            # What a CUDA graph allocates while it is captured has no values yet.
+            return not (weights[0].is_cuda and torch.cuda.is_current_stream_capturing())
+        return weights[0].is_cpu and obstacle("cpu", "cpu") is None
 
     def declare_constant(self, tensors: Iterable[Tensor]) -> None:
         """The caller owns these tensors and never writes to them, so they need no checksum."""
@@ -110,8 +113,7 @@ class WeightCache:
         in_memory_order = weight.detach().permute(
             sorted(range(weight.dim()), key=weight.stride, reverse=True)
         )
-        cpu: Any = kernels("cpu")
-        return _place(weight), cpu.checksum(in_memory_order)
+        return _place(weight), kernels("cpu").checksum(in_memory_order)
 
 
 def _place(x: Tensor) -> tuple:

@@ -30,7 +30,12 @@ _LIBRARY = torch.library.Library("uqkernels", "FRAGMENT")
 _PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None)})
 _TYPES: dict[Any, str] = {kind: kind.__name__ for kind in (Tensor, bool, float, int, str)}
 _TYPES |= {kind | None: f"{name}?" for kind, name in _TYPES.items()}
-_TYPES |= {Size: "SymInt", torch.dtype: "ScalarType"}
+_TYPES |= {
+    Size: "SymInt",
+    torch.dtype: "ScalarType",
+    Sequence[int]: "int[]",
+    Sequence[Tensor | None]: "Tensor?[]",
+}
 
 
 class _NoKernels:
@@ -38,6 +43,25 @@ class _NoKernels:
 
     def __getattr__(self, name: str) -> Any:
         return lambda *arguments: None
+
+
+def fields_of(operands: type) -> list[str]:
+    """The fields of a class of operands, as in a `torch.library` schema."""
+    return [f"{_TYPES[kind]} {x}" for x, kind in get_type_hints(operands, include_extras=True).items()]
+
+
+def define(
+    name: str, fields: Sequence[str], outputs: Sequence[str], routes: dict[str, Callable], fake: Callable
+) -> Callable[..., Outputs]:
+    """Registers `torch.ops.uqkernels.<name>`, with a function for each dispatch key in `routes`."""
+    # A schema has no tuple of one.
+    returns = ", ".join(outputs) if len(outputs) > 1 else "Tensor[]"
+    schema = f"{name}(str backend, {', '.join(fields)}) -> ({returns})"
+    _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    for key, route in routes.items():
+        _LIBRARY.impl(name, route, key)
+    torch.library.register_fake(f"uqkernels::{name}", fake, lib=_LIBRARY)
+    return getattr(torch.ops.uqkernels, name).default
 
 
 def fused_op(
@@ -59,7 +83,7 @@ def fused_op(
         backward: also takes the outputs' gradients, and which are needed. Gives one or None for each tensor.
         omitted: the values of the last fields, if the op is not to take those.
     """
-    fields = [f"{_TYPES[kind]} {x}" for x, kind in get_type_hints(operands, include_extras=True).items()]
+    fields = fields_of(operands)
     fields = fields[: len(fields) - len(omitted)]
 
     def plain(*arguments: Any) -> Outputs:
@@ -96,15 +120,12 @@ class FusedOp:
         self.tensor_count = sum(field.startswith("Tensor") for field in fields)
         self.family, self.reference, self.launch = family, reference, launch
         self.backward: FusedOp | None = None
-        # A schema has no tuple of one.
-        returns = ", ".join(outputs) if len(outputs) > 1 else "Tensor[]"
-        schema = f"{name}(str backend, {', '.join(fields)}) -> ({returns})"
-        _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-        _LIBRARY.impl(name, self._below_autograd, "CompositeExplicitAutograd")
-        _LIBRARY.impl(name, self._at_autograd, "Autograd")
-        _LIBRARY.impl(name, lambda requested, *arguments: reference(*arguments), "FuncTorchBatched")
-        torch.library.register_fake(f"uqkernels::{name}", self._fake, lib=_LIBRARY)
-        self.library_op = getattr(torch.ops.uqkernels, name).default
+        routes: dict[str, Callable] = {
+            "CompositeExplicitAutograd": self._below_autograd,
+            "Autograd": self._at_autograd,
+            "FuncTorchBatched": lambda requested, *arguments: reference(*arguments),
+        }
+        self.library_op = define(name, fields, outputs, routes, self._fake)
 
     def __call__(self, *arguments: Any) -> Outputs:
         return self.run(selection.requested(), arguments)
@@ -188,12 +209,19 @@ def _backend(requested: str, first: Tensor) -> str:
     return choose(requested, "cpu" if first.is_cpu else first.device.type, first.dtype)
 
 
-def runs_natively(*tensors: Tensor | None) -> bool:
-    """Whether a CPU kernel that is no op may take these: nothing records the call, or differentiates it."""
-    if is_observed(tensors) or needs_grad(tensors) or torch_internals.transform_active():
+def has_cpu_kernel(*tensors: Tensor | None) -> bool:
+    """Whether a kernel that only the CPU has, and that has no derivative, could take these."""
+    if needs_grad(tensors) or torch_internals.transform_active():
         return False
-    floats = [x for x in tensors if x is not None and x.is_floating_point()]
-    return all(selection.active_backend(x) == "cpu" for x in floats) and is_trusted("fused_jvp", floats[0])
+    return all(
+        selection.active_backend(x) == "cpu" for x in tensors if x is not None and x.is_floating_point()
+    )
+
+
+def runs_natively(first: Tensor, *others: Tensor | None) -> bool:
+    """Whether such a kernel can take them now, which it cannot while the call is being recorded."""
+    tensors = first, *others
+    return not is_observed(tensors) and has_cpu_kernel(*tensors) and is_trusted("fused_jvp", first)
 
 
 def is_trusted(family: str, x: Tensor) -> bool:

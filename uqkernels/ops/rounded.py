@@ -1,206 +1,143 @@
-"""Products of rounded operands: bytes on a CPU, and bfloat16 on a GPU's tensor cores.
+"""When a product takes rounded operands: bytes on a CPU, and bfloat16 on a GPU's tensor cores.
 
-Each gives None unless an estimator has allowed it, and it is faster than torch's own product. Each keeps
-the error that docs/precision.md states, whatever its operands are.
+A product is rounded if its engine was given a `Rounding`, and if that is faster than torch's own product. It
+keeps the error that docs/precision.md states, whatever its operands are.
 """
 
-import math
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from uqkernels._core import torch_internals
+from uqkernels._core.locks import cached_property
+from uqkernels._core.sizes import numel, surely
 from uqkernels.backends import bfloat16
-from uqkernels.backends.interface import Covariance, Epilogue
+from uqkernels.backends.interface import Epilogue, RoundedProducts
 from uqkernels.backends.selection import active_backend, kernels
+from uqkernels.ops.cache import weight_cache
 from uqkernels.ops.fused import is_observed, is_trusted, needs_grad
-from uqkernels.ops.kept import Kept
 
-# Below these, rounding the operands costs more than it saves: the rows, with a weight that is packed anew or
-# kept; the multiplications for each element that a row reads or writes; and all multiplications.
-_FEWEST_ROWS, _FEWEST_ROWS_IF_KEPT, _LEAST_REUSE, _LEAST_WORK = 256, 16, 56, 1 << 23
-_FEWEST_TOKENS = 16  # Or pixels, in one example.
-_FEWEST_CHANNELS = 256  # The outputs of a convolution whose windows must be copied out.
-# Torch reorders a convolution's operands too, so rounding pays sooner there: the rows, and the reuse.
-_FEWEST_PIXELS, _LEAST_REUSE_OF_PIXELS = 128, 48
+# Below any of these, rounding the operands costs more than it saves.
+FEWEST_ROWS = 256  # With a weight that is packed anew.
+FEWEST_ROWS_IF_CACHED = 16
+FEWEST_TOKENS = 16  # Or pixels, in one example.
+LEAST_REUSE = 56  # The multiplications for each element that a row reads or writes.
+LEAST_WORK = 1 << 23  # All multiplications.
+
+_NO_EPILOGUE = Epilogue()
 
 
-class Derived(NamedTuple):
-    """A matrix that `make` forms from a weight and from a `source` that never changes, such as W² + S."""
+@dataclass
+class Rounding:
+    """Lets the products of one call round their operands. Engines take None for full precision.
 
-    name: str
-    source: Any
+    Attributes:
+        parameters: the model's. They outlive the call, so their packed copies are worth caching.
+        of_weights: if false, only the products with noise are rounded, and no row's rounding depends on its
+            neighbours. `generate` needs that, as a cache changes which rows share a product.
+        verdicts: in a graph, a boolean for each check that cannot redo its own work. If any is true, the
+            caller must take the result of a call without rounding.
+    """
+
+    parameters: Sequence[Tensor]
+    of_weights: bool = True
+    verdicts: list[Tensor] = field(default_factory=list)
+
+    def is_parameter(self, x: Tensor) -> bool:
+        """Or a view of one."""
+        return torch_internals.storage_id(x) in self._storages
+
+    @cached_property
+    def _storages(self) -> set[int | None]:
+        return set(map(torch_internals.storage_id, self.parameters))
+
+
+class DerivedMatrix(NamedTuple):
+    """A matrix that `make` forms from the `sources`, such as W² + S. The cache knows it by its `name`."""
+
+    name: Hashable
+    sources: Sequence[Tensor]
     make: Callable[[], Tensor]
+    is_variance: bool = False
+
+    def packed(self, backend: RoundedProducts, is_cached: bool) -> Any:
+        def pack() -> Any:
+            return backend.packed(self.make(), self.is_variance)
+
+        if not is_cached:
+            return pack()
+        return weight_cache.of_weights(self.sources, (self.name, backend.format_name()), pack)
 
 
-class _Permission(threading.local):
-    kept: Kept | None = None
-    of_weights = True
-    products = 0
+def is_wide(shape: Sequence[int], reuse: int | None = None) -> bool:
+    """Whether a product with a matrix of this shape could be worth rounding, given enough rows."""
+    return not surely(numel(shape) < (LEAST_REUSE if reuse is None else reuse) * sum(shape))
 
 
-_permission = _Permission()
-
-
-@contextmanager
-def allowed(kept: Kept | None, of_weights: bool = True) -> Iterator[None]:
-    """In this thread, with a place for the packed weights. None forbids them.
-
-    Without `of_weights`, `times` declines, and only noise is rounded.
-    """
-    previous = _permission.kept, _permission.of_weights, _permission.products
-    _permission.kept, _permission.of_weights, _permission.products = kept, of_weights, 0
-    try:
-        yield
-    finally:
-        _permission.kept, _permission.of_weights, _permission.products = previous
-
-
-def times(
-    x: Tensor,
-    matrix: Tensor,
-    *,
-    derived: Derived | None = None,
-    is_variance: bool = False,
-    addend: Tensor | None = None,
-    low_rank: tuple[Tensor, Tensor] | None = None,
-) -> Tensor | None:
-    """x·matrix, from [..., K] and [K, N], plus the `addend`.
-
-    Args:
-        derived: stands in for `matrix`, whose shape it has.
-        is_variance: whether the operands have no signs.
-        low_rank: [S, rows, 8] and [S, 8, N], whose product is added too. Then x is [S, rows, K].
-    """
-    backend = _permission.of_weights and backend_for(x, matrix)
-    if not backend or not _is_large(x, matrix, _FEWEST_ROWS_IF_KEPT):
-        return None
-    name, source, make = derived or Derived("weight", None, lambda: matrix)
-
-    def pack() -> Any:
-        return backend.packed(make(), is_variance)
-
-    assert _permission.kept
-    weight = _permission.kept.get(matrix, (name, backend.format_name()), source, pack)
-    if weight is None and not _is_large(x, matrix, _FEWEST_ROWS):
-        return None
-    _permission.products += backend is not bfloat16
-    epilogue = Epilogue(addend, None, *(low_rank or (None, None)))
-    return backend.product(x, pack() if weight is None else weight, make, epilogue, compares_rows=True)
-
-
-def convolution(
-    images: Tensor,
-    weight: Tensor,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
-    *,
-    is_mirrored: bool = False,
-) -> Tensor | None:
-    """A convolution with no bias, whose window may be mirrored. Only a CPU has it."""
-    dims, backend = weight.dim() - 2, backend_for(images, weight)
-    if (
-        not backend
-        or backend is bfloat16
-        or groups != 1
-        or isinstance(padding, str)
-        or images.dim() != dims + 2
-    ):
-        return None
-    strides, pads, steps = (
-        [x] * dims if isinstance(x, int) else list(x) * (dims // len(x)) for x in (stride, padding, dilation)
+def may_pay(rows: int, shape: Sequence[int], fewest_rows: int, reuse: int | None = None) -> bool:
+    """Whether rounding saves time. In a graph, whether it does for any value of the symbolic sizes."""
+    return (
+        is_wide(shape, reuse)
+        and not surely(rows < fewest_rows)
+        and not surely(rows * numel(shape) < LEAST_WORK)
     )
-    window = weight.shape[2:]
-    spans = [step * (size - 1) + 1 for step, size in zip(steps, window, strict=True)]
-    pixels = [
-        (n + 2 * pad - span) // jump + 1
-        for n, pad, span, jump in zip(images.shape[2:], pads, spans, strides, strict=True)
-    ]
-    is_pointwise = {*window, *strides} == {1} and not any(pads)
-    if math.prod(pixels) < _FEWEST_TOKENS or (not is_pointwise and len(weight) < _FEWEST_CHANNELS):
-        return None
-    least = (_FEWEST_PIXELS, _LEAST_REUSE_OF_PIXELS) if is_pointwise else (_FEWEST_ROWS, _LEAST_REUSE)
-    if not _is_worth(len(images) * math.prod(pixels), (weight[0].numel(), len(weight)), *least):
-        return None
-    matrix = (
-        (weight.flip(list(range(-dims, 0))) if is_mirrored and window.numel() > 1 else weight).flatten(1).T
-    )
-    if is_pointwise and images.stride(1) == 1:
-        rows = times(images.movedim(1, -1), matrix)
-        return None if rows is None else rows.movedim(-1, 1)
-    out = images.new_empty(len(images), len(weight), *pixels)
-    patches = images if is_pointwise else _patches(images, spans, strides, pads, steps)
-    _permission.products += 1
-    backend.mix_channels(patches, matrix, out.flatten(2))
-    return out
 
 
-def covariance(grads: Tensor, inputs: Tensor, weight_var: Tensor, spans: Tensor | None) -> Tensor | None:
-    """As `gradient_covariance`. Only a CPU has it: a GPU's own kernel runs on the tensor cores."""
-    backend = backend_for(grads, weight_var, inputs)
-    if not backend or backend is bfloat16:
-        return None
-    if not _is_large(grads, weight_var, _FEWEST_ROWS_IF_KEPT) or grads.shape[2] < _FEWEST_TOKENS:
-        return None
-    return backend.covariance(Covariance(grads, inputs, weight_var, spans))
+def may_round(x: Tensor, matrix: Tensor, *others: Tensor) -> bool:
+    """Whether x·matrix could be rounded when it runs. Otherwise a graph should hold torch's own product."""
+    is_large = may_pay(numel(x.shape[:-1]), matrix.shape, FEWEST_ROWS_IF_CACHED)
+    return is_large and has_kernels(x, matrix, *others)
 
 
-def is_allowed() -> bool:
-    return _permission.kept is not None
-
-
-def products_in_bytes() -> int:
-    """How many products and convolutions have been taken in 8 bits since `restart_count`."""
-    return _permission.products
-
-
-def restart_count() -> None:
-    _permission.products = 0
-
-
-def compares_rows() -> bool:
-    """Whether a row's rounding may depend on its neighbours. In `generate` a cache changes those."""
-    return _permission.of_weights
+def has_kernels(*tensors: Tensor) -> bool:
+    """Whether this machine may have rounded products for such operands. They have no derivatives."""
+    if needs_grad(tensors) or torch_internals.transform_active():
+        return False
+    backends = set(map(active_backend, tensors))
+    if not tensors[0].is_cpu:
+        return "reference" not in backends
+    int8: Any = kernels("int8") if backends == {"cpu"} else None
+    return int8 is not None and int8.kernels() is not None
 
 
 def backend_for(*tensors: Tensor) -> Any:
-    """The module that would round these operands, or None if they may not be rounded."""
-    # A recording would miss the kernel.
-    if (
-        _permission.kept is None
-        or is_observed(tensors)
-        or needs_grad(tensors)
-        or torch_internals.transform_active()
-    ):
+    """The module that rounds these operands now, or None. Only an op may call it, as no graph sees it."""
+    if is_observed(tensors) or not has_kernels(*tensors):
         return None
     if all(map(bfloat16.serves, tensors)):
-        return bfloat16 if is_trusted("rounded", tensors[0]) else None
-    if any(active_backend(x) != "cpu" for x in tensors):
+        backend = bfloat16
+    elif tensors[0].is_cpu:
+        backend = kernels("int8")  # type: ignore[assignment]
+    else:
         return None
-    int8: Any = kernels("int8")
-    return int8 if int8.kernels() and is_trusted("rounded", tensors[0]) else None
+    return backend if is_trusted("rounded", tensors[0]) else None
 
 
-def _is_large(left: Tensor, matrix: Tensor, fewest_rows: int) -> bool:
-    return _is_worth(left.shape[:-1].numel(), matrix.shape, fewest_rows, _LEAST_REUSE)
+def int8_for(*tensors: Tensor) -> Any:
+    """As `backend_for`, for the kernels that only a CPU has."""
+    backend = backend_for(*tensors)
+    return None if backend is bfloat16 else backend
 
 
-def _is_worth(rows: int, shape: Sequence[int], fewest_rows: int, reuse: int) -> bool:
-    size = math.prod(shape)
-    return rows >= fewest_rows and rows * size >= _LEAST_WORK and size >= reuse * sum(shape)
+def try_product(
+    x: Tensor,
+    matrix: Tensor,
+    is_parameter: bool,
+    epilogue: Epilogue = _NO_EPILOGUE,
+    derived: DerivedMatrix | None = None,
+) -> Tensor | None:
+    """x·matrix, from [..., K] and [K, N], through the `epilogue`. It is None unless rounding pays.
 
-
-def _patches(
-    images: Tensor, spans: Sequence[int], strides: Sequence[int], pads: Sequence[int], steps: Sequence[int]
-) -> Tensor:
-    """A view, [B, C, *window, *pixels]."""
-    x, dims = F.pad(images, [pad for pad in reversed(pads) for _ in range(2)]), len(spans)
-    for dim in range(dims):
-        x = x.unfold(2 + dim, spans[dim], strides[dim])[..., :: steps[dim]]
-    return x.movedim(list(range(2, 2 + dims)), list(range(-dims, 0)))
+    Args:
+        derived: stands in for `matrix`, whose shape it has.
+    """
+    derived = derived or DerivedMatrix("weight", [matrix], lambda: matrix)
+    is_cached = is_parameter and weight_cache.may_hold(derived.sources)
+    if not may_pay(numel(x.shape[:-1]), matrix.shape, FEWEST_ROWS_IF_CACHED if is_cached else FEWEST_ROWS):
+        return None
+    backend = backend_for(x, *derived.sources)
+    if backend is None:
+        return None
+    return backend.product(x, derived.packed(backend, is_cached), derived.make, epilogue, compares_rows=True)

@@ -11,15 +11,19 @@ The second is Flipout (Wen et al., 2018).
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from uqkernels.backends.interface import Epilogue
+from uqkernels.backends.interface import Epilogue, SignProduct
 from uqkernels.ops import rounded
+from uqkernels.ops.adaptive import AdaptiveOp
+from uqkernels.ops.cache import weight_cache
+from uqkernels.ops.fused import Outputs, is_observed
 from uqkernels.ops.noise import gaussian_noise, noise_of_rows, normals
 from uqkernels.ops.product import Weight
+from uqkernels.ops.rounded import DerivedMatrix
 from uqkernels.ops.variances import RankOne
 
 RANK = 8
@@ -73,28 +77,21 @@ class LowRank(SignNoise):
         return weight.times(x_dot, low_rank=(shares, self.left))
 
 
-class FixedSigns:
-    """√S ∘ E. Where products are rounded, it is kept in float32 only once a row has been redone."""
+class FixedSigns(NamedTuple):
+    """√S ∘ E, for the variances S of a posterior. The cache holds the matrix, or only its packed copy."""
 
-    def __init__(self, var: Tensor, stream: int) -> None:
-        self.var, self._stream, self._kept = var, stream, dict[Any, Any]()
+    var: Tensor
+    stream: int
 
     def matrix(self) -> Tensor:
-        if None not in self._kept:
-            self._kept[None] = self._made()
-        return self._kept[None]
-
-    def packed(self, backend: Any, is_transposed: bool) -> Any:
-        if (key := (backend.format_name(), is_transposed)) not in self._kept:
-            self._kept[key] = backend.packed(self._made() if is_transposed else self._made().T, False)
-        return self._kept[key]
+        return weight_cache.of_weights([self.var], ("signs", self.stream), self.made)
 
     def rows(self, index: Tensor) -> Tensor:
         var = self.var[index]
-        return var.sqrt().copysign(noise_of_rows(var, index, _FIXED_SEED, self._stream, 0, 1)[0])
+        return var.sqrt().copysign(noise_of_rows(var, index, _FIXED_SEED, self.stream, 0, 1)[0])
 
-    def _made(self) -> Tensor:
-        return self.var.sqrt().copysign_(gaussian_noise(self.var, _FIXED_SEED, self._stream, 0, 1)[0])
+    def made(self) -> Tensor:
+        return self.var.sqrt().copysign_(gaussian_noise(self.var, _FIXED_SEED, self.stream, 0, 1)[0])
 
 
 # Any E gives exact second moments, so all seeds share one.
@@ -113,6 +110,8 @@ class Flipped(SignNoise):
     def drawn(
         cls, fixed: FixedSigns, bases: tuple, seed: int, stream: int, first: int, count: int
     ) -> "Flipped":
+        if not is_observed([fixed.var]):
+            weight_cache.declare_constant([fixed.var])
         ones = fixed.var.new_ones(sum(fixed.var.shape))
         both = ones.copysign(normals(ones, seed, stream, first, count))
         left, right = (x.contiguous() for x in both.split(list(fixed.var.shape), 1))
@@ -132,18 +131,43 @@ class Flipped(SignNoise):
         return _times(rows, self.bases[1], back=True)
 
     def tangents(self, x: Tensor, x_dot: Tensor | None, weight: Weight) -> Tensor:
-        (u, v), out = self.bases, None if x_dot is None else weight.times(x_dot)
+        u, v = self.bases
+        out = None if x_dot is None else weight.times(x_dot)
         flipped = _times(x.to(self.right), v) * self.right[:, None]
-        if u is None and (backend := rounded.backend_for(flipped)):
-            packed, epilogue = self.fixed.packed(backend, self.is_transposed), Epilogue(out, self.left)
-            return backend.product(
-                flipped, packed, lambda: self._matrix().T, epilogue, rounded.compares_rows()
-            )
-        noise = _times((flipped @ self._matrix().T) * self.left[:, None], u, back=True)
+        may_round = weight.rounding is not None and u is None
+        compares_rows = weight.rounding is not None and weight.rounding.of_weights
+        options = self.fixed.stream, self.is_transposed, may_round, compares_rows
+        if u is None:
+            return _SIGNS(SignProduct(flipped, self.fixed.var, self.left, out, *options))[0]
+        noise = _SIGNS(SignProduct(flipped, self.fixed.var, self.left, None, *options))[0] @ u.T
         return noise if out is None else out.add_(noise)
 
     def _matrix(self) -> Tensor:
         return self.fixed.matrix().T if self.is_transposed else self.fixed.matrix()
+
+
+def _sign_product(a: SignProduct) -> Outputs:
+    fixed = FixedSigns(a.var, a.stream)
+
+    def as_operand(matrix: Tensor) -> Tensor:
+        return matrix if a.is_transposed else matrix.T
+
+    backend = rounded.backend_for(a.x, a.var) if a.may_round else None
+    if backend is None:
+        noise = (a.x @ as_operand(fixed.matrix())) * a.flips[:, None]
+        return (noise if a.addend is None else noise.add_(a.addend).to(a.addend.dtype),)
+    derived = DerivedMatrix(("signs", a.stream, a.is_transposed), [a.var], lambda: as_operand(fixed.made()))
+    packed = derived.packed(backend, is_cached=True)
+    epilogue = Epilogue(a.addend, a.flips)
+    return (backend.product(a.x, packed, lambda: as_operand(fixed.matrix()), epilogue, a.compares_rows),)
+
+
+def _blank(a: SignProduct) -> Outputs:
+    like = a.x if a.addend is None else a.addend
+    return (like.new_empty(*a.x.shape[:-1], a.flips.shape[1]),)
+
+
+_SIGNS = AdaptiveOp("sign_product", SignProduct, 1, _sign_product, _blank)
 
 
 def _times(x: Tensor, basis: Tensor | None, back: bool = False) -> Tensor:

@@ -46,3 +46,16 @@ def as_matrix(var: Variance, *, transposed: bool = False) -> Variance:
 def rows_of(var: Variance, index: Tensor) -> Tensor:
     """The rows of a matrix of variances that `index` names."""
     return var[index] if isinstance(var, Tensor) else var.rows[index].unsqueeze(-1) * var.columns
+
+
+def as_tensors(var: Variance | None) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """A matrix of variances as an op takes it: either whole, or as its rows and its columns."""
+    return (None, var.rows, var.columns) if isinstance(var, RankOne) else (var, None, None)
+
+
+def from_tensors(whole: Tensor | None, rows: Tensor | None, columns: Tensor | None) -> Variance:
+    """The inverse of `as_tensors`."""
+    if rows is None or columns is None:
+        assert whole is not None
+        return whole
+    return RankOne(rows, columns, torch.Size((rows.shape[0], columns.shape[0])))

@@ -42,8 +42,8 @@ class _Compiled:
         self.tensors = weights.tensors
         self.state: ModelState | None = None
 
-        def function(tensors: list[Tensor], args: tuple, kwargs: dict[str, Any]) -> Any:
-            _, estimate, reading = predict(weights, pipeline, tensors, args, kwargs)
+        def function(*call: Any) -> Any:
+            _, estimate, reading = predict(weights, pipeline, *call)
             shape = tuple(map(torch_internals.concrete, reading.shape))
             return tuple(estimate), (shape, *reading[1:])
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from uqkernels._core import torch_internals
 from uqkernels.likelihoods import LIKELIHOODS
+from uqkernels.ops.cache import weight_cache
 from uqkernels.pipeline import Pipeline
 from uqkernels.prediction.estimate import Estimate
 from uqkernels.prediction.prediction import Prediction
@@ -118,12 +119,13 @@ class FrozenPredictor(nn.Module):
         answers = self._answers
         weights = Weights(model, pipeline.placed_form(model))
         tensors = [x.detach() for x in weights.tensors]
+        weight_cache.declare_constant(x for x in tensors if x.is_cpu)
         torch_internals.own_buffers(self).clear()
         for name, x in zip(weights.names(), tensors, strict=True):
             self.register_buffer(name, x, persistent=False)
 
-        def function(tensors: list[Tensor], args: tuple, kwargs: dict[str, Any]) -> dict[str, Tensor]:
-            used, estimate, reading = predict(weights, pipeline, tensors, args, kwargs)
+        def function(*call: Any) -> dict[str, Tensor]:
+            used, estimate, reading = predict(weights, pipeline, *call)
             return dict(zip(answers.names(), answers.of(used.prediction(estimate, reading)), strict=True))
 
         program = Program(function, model, frozen_weights=tensors, is_portable=self._is_portable)

@@ -7,8 +7,8 @@ of ours or of the model's. Running it under `torch.compile` or `torch.export` ha
 import collections
 import contextlib
 import traceback
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,8 +18,10 @@ from torch import Tensor, nn
 import uqkernels
 from uqkernels._core import torch_internals
 from uqkernels._core.data import arguments_of
+from uqkernels._core.graphs import is_in_graph
 from uqkernels._core.sizes import surely
 from uqkernels.backends.selection import requested
+from uqkernels.ops.cache import weight_cache
 from uqkernels.serving import folding, portable
 from uqkernels.serving.arguments import CallSignature, split
 from uqkernels.tracing.errors import UnsupportedOpError
@@ -29,7 +31,8 @@ _TORCH, _UQKERNELS = (f"{Path(x.__file__).parent}" for x in (torch, uqkernels))
 _MOST_GRAPHS = 128
 
 # From a model's tensors and a call's `args` and `kwargs` to any tree of tensors and constants.
-Function = Callable[[list[Tensor], tuple, dict[str, Any]], Any]
+# Last comes a list for the verdicts of the checks on rounding, or None if nothing may be rounded.
+Function = Callable[[list[Tensor], tuple, dict[str, Any], list[Tensor] | None], Any]
 # For each tensor among the arguments, the sizes that a graph is tied to, and None for those that may vary.
 Sizes = list[list[int | None]]
 
@@ -146,18 +149,22 @@ class Program:
         self._graphs = [graph, *self._graphs][:_MOST_GRAPHS]
         return graph
 
-    def _trace(self, key: GraphKey, inputs: list[Tensor], sizes: Sizes) -> CallGraph:
+    def _trace(self, key: GraphKey, inputs: list[Tensor], sizes: Sizes, may_round: bool = True) -> CallGraph:
         weight_count = len(inputs) - len(sizes)
         leaves: list[Any] = []  # Of the result, with the class `Tensor` in the place of each tensor.
         layout = None
+        verdicts: list[Tensor] = []
 
         def flat(*inputs: Tensor) -> list[Tensor]:
             nonlocal leaves, layout
             args, kwargs = key.signature.arguments(inputs[weight_count:])
-            result = self._function(list(inputs[:weight_count]), args, kwargs)
+            result = self._function(
+                list(inputs[:weight_count]), args, kwargs, verdicts if may_round else None
+            )
             found, layout = torch_internals.flatten(result, Tensor)
             leaves = [Tensor if isinstance(x, Tensor) else x for x in found]
-            return [x for x in found if isinstance(x, Tensor)]
+            outputs = [x for x in found if isinstance(x, Tensor)]
+            return [*outputs, torch.stack(verdicts).any()] if verdicts else outputs
 
         def rebuild(outputs: list[Tensor]) -> Any:
             remaining = iter(outputs)
@@ -181,7 +188,36 @@ class Program:
             constants = folding.shared_with(self._graphs[0].constants, constants)
         if self._is_portable:
             portable.check(module)
-        return CallGraph(key, sizes, guards, constants, module.forward, rebuild)
+        weight_cache.declare_constant(x for x in constants if x.is_cpu and self._frozen_weights is not None)
+        graph = CallGraph(key, sizes, guards, constants, module.forward, rebuild)
+        return _with_fallback(graph, self._trace(key, inputs, sizes, may_round=False)) if verdicts else graph
+
+
+def _with_fallback(rounded: CallGraph, exact: CallGraph) -> CallGraph:
+    """The last output of `rounded` says whether rounding could show in the others. Then `exact` runs too."""
+    count = len(rounded.constants)
+    constants = rounded.constants + folding.shared_with(rounded.constants, exact.constants)
+
+    def forward(*tensors: Tensor) -> list[Tensor]:
+        *outputs, is_too_coarse = rounded.forward(*tensors[:count], *tensors[len(constants) :])
+        if not is_in_graph(is_too_coarse):
+            return exact.forward(*tensors[count:]) if is_too_coarse else outputs
+
+        # The two sides must give one layout, and no tensor may share its memory with another.
+        def copies(results: Sequence[Tensor]) -> tuple[Tensor, ...]:
+            return tuple(x.clone(memory_format=torch.contiguous_format) for x in results)
+
+        return torch_internals.branch(
+            is_too_coarse,
+            lambda *operands: copies(exact.forward(*operands[len(outputs) :])),
+            lambda *operands: copies(operands[: len(outputs)]),
+            [*copies(outputs), *tensors[count:]],
+        )
+
+    def guards(inputs: list[Tensor]) -> bool:
+        return rounded.guards(inputs) and exact.guards(inputs)
+
+    return replace(rounded, guards=guards, constants=constants, forward=forward)
 
 
 def _sizes(tensors: list[Tensor], earlier: Sizes | None) -> Sizes:

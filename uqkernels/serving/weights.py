@@ -14,6 +14,7 @@ from uqkernels._core.data import inputs_of_pair
 from uqkernels._core.trees import find
 from uqkernels.estimators.base import Request
 from uqkernels.forms.base import Form
+from uqkernels.ops.rounded import Rounding
 from uqkernels.pipeline import Derived, Pipeline
 from uqkernels.prediction.estimate import Estimate
 from uqkernels.structure.readout import NoOutputError, Reading
@@ -73,20 +74,28 @@ class Weights:
 
 
 def predict(
-    weights: Weights, pipeline: Pipeline, tensors: list[Tensor], args: tuple, kwargs: dict[str, Any]
+    weights: Weights,
+    pipeline: Pipeline,
+    tensors: list[Tensor],
+    args: tuple,
+    kwargs: dict[str, Any],
+    verdicts: list[Tensor] | None,
 ) -> tuple[Pipeline, Estimate, Reading]:
-    """One call with `tensors` for the weights: the pipeline with its method, the estimate, its reading."""
+    """One call with `tensors` for the weights: the pipeline with its method, the estimate, its reading.
+
+    The checks on rounding add to `verdicts`. If that is None, nothing is rounded.
+    """
     with weights.replaced(tensors) as (model, form):
         # It keeps nothing for later calls.
         pipeline = replace(pipeline, derived=Derived((pipeline.place(model), form)))
         try:
-            return _estimate(pipeline, pipeline.request(model, args, kwargs))
+            return _estimate(pipeline, pipeline.request(model, args, kwargs), verdicts)
         except (TypeError, AttributeError) as error:
             # A pair is the model's own argument if the model can take it, and otherwise a batch.
             inputs = inputs_of_pair(model, args, kwargs)
             if isinstance(error, NoOutputError) or not inputs:
                 raise
-            return _estimate(pipeline, pipeline.request(model, inputs, {}))
+            return _estimate(pipeline, pipeline.request(model, inputs, {}), verdicts)
 
 
 def snapshot(model: nn.Module, pipeline: Pipeline) -> tuple[nn.Module, Pipeline]:
@@ -114,14 +123,17 @@ def check_traceable(model: nn.Module, pipeline: Pipeline) -> None:
             raise UnsupportedOpError(f"{path or 'the model'} is quantized, which a graph cannot hold")
 
 
-def _estimate(pipeline: Pipeline, request: Request) -> tuple[Pipeline, Estimate, Reading]:
+def _estimate(
+    pipeline: Pipeline, request: Request, verdicts: list[Tensor] | None
+) -> tuple[Pipeline, Estimate, Reading]:
     estimator, call = pipeline.estimator, request.call
     if (estimator.is_chosen or estimator.name == "auto") and (call.inputs or not call.parameters):
         raise ValueError(
             'method="auto" tests in each call whether the noise of the inputs or of the model needs "mc", '
             'which a graph cannot do. Name a method, such as "adjoint" or "moments".'
         )
-    pipeline, request = pipeline.for_call(request)
+    rounding = None if verdicts is None else Rounding(call.all_parameters, verdicts=verdicts)
+    pipeline, request = pipeline.for_call(replace(request, rounding=rounding))
     if request.call.wants_grad() and not pipeline.estimator.has_gradients(request.form):
         raise ValueError(f'a graph of method="{pipeline.estimator.name}" has no gradient. Detach the input.')
     return pipeline, pipeline.estimate(request), request.call.reading

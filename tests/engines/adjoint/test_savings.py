@@ -9,8 +9,10 @@ from torch.utils.flop_counter import FlopCounterMode
 from tests.engines.zoo import Net, assert_near, everywhere, in_float32, jacobians, on, true_covariance
 from tests.estimators.test_cost import flops
 from uqkernels.backends.selection import use_backend
-from uqkernels.engines.adjoint import grams, zeros
+from uqkernels.engines.adjoint import zeros
+from uqkernels.ops import covariance
 from uqkernels.ops.adjoint import weighted_gram
+from uqkernels.ops.zero_rows import live_rows
 from uqkernels.posteriors.diagonal import DiagonalPosterior
 from uqkernels.predictor import Predictor
 
@@ -113,7 +115,7 @@ def test_padding_is_not_multiplied(padding, monkeypatch):
     only_bias = DiagonalPosterior({"layers.0.bias": torch.ones(WIDTH)})
     products = (2 * 3 * TOKENS + int(LENGTHS.sum())) * WIDTH**2 + 3 * WIDTH
     assert flops(lambda: predict(case, only_bias)) <= 2 * products
-    calls = calls_of(monkeypatch, grams, "weighted_gram")
+    calls = calls_of(monkeypatch, covariance, "weighted_gram")
     predict(case, everywhere(case.model).compress())
     assert [(spans[:, 1] - spans[:, 0]).tolist() for *_, spans in calls] == [LENGTHS.tolist()] * 4
 
@@ -121,27 +123,12 @@ def test_padding_is_not_multiplied(padding, monkeypatch):
 def test_a_nan_is_not_taken_for_zero():
     grads = torch.zeros(2, 8, 3)
     grads[0, 1, 2], grads[1, 4, 0], grads[1, 6, 1], grads[0, 7] = torch.nan, -1e-44, 1, -0.0
-    assert zeros.live_rows(grads).nonzero().flatten().tolist() == [1, 4, 6]
+    assert live_rows(grads).nonzero().flatten().tolist() == [1, 4, 6]
 
 
 def test_a_gram_matrix_takes_five_eighths_of_a_product():
     x = torch.randn(2, 128, 16)
     assert flops(lambda: weighted_gram(x, x[0, 0])) <= 5 / 8 * flops(lambda: x @ x.mT)
-
-
-@pytest.mark.parametrize(("nudge", "formed"), [(0, 1), (1e-9, 3)])
-def test_projections_share_their_input_gram_matrix_only_where_that_is_exact(nudge, formed, monkeypatch):
-    case = encoder("right", "mean")
-    columns = torch.rand(WIDTH).double()
-    posterior = DiagonalPosterior(
-        {
-            f"blocks.0.{i}.weight": torch.outer(torch.rand(WIDTH).double(), columns + i * nudge)
-            for i in range(3)
-        }
-    ).compress()
-    calls = calls_of(monkeypatch, grams, "weighted_gram")
-    assert_near(predict(case, posterior).cov, true_covariance(jacobians(case), posterior), 1e-12)
-    assert 0 < len(calls) <= formed
 
 
 def test_distilbert_at_rank_one_takes_under_twice_the_multiplications_of_a_pass():

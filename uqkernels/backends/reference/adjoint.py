@@ -8,13 +8,13 @@ from torch import Tensor
 
 from uqkernels._core.precision import widened, without_autocast
 from uqkernels._core.torch_internals import concrete
-from uqkernels.backends.interface import Covariance, Gram, Squares
+from uqkernels.backends.interface import GradientCovariance, GradientSquares, Gram
 
 _TILE = 2**21  # elements of the per-example gradients that exist at a time
 _BANDS, _LEAST_BAND = 4, 32
 
 
-def gradient_covariance(a: Covariance) -> tuple[Tensor]:
+def gradient_covariance(a: GradientCovariance) -> tuple[Tensor]:
     outputs, batch = a.grads.shape[:2]
     s = widened(a.weight_var)
     covariance = s.new_zeros(batch, outputs, outputs)
@@ -24,7 +24,7 @@ def gradient_covariance(a: Covariance) -> tuple[Tensor]:
     return (covariance,)
 
 
-def gradient_squares(a: Squares) -> tuple[Tensor]:
+def gradient_squares(a: GradientSquares) -> tuple[Tensor]:
     with without_autocast(a.grads.device):
         return (torch.cat([tile.square().sum((0, 1)) for _, tile in _tiles(a)]),)
 
@@ -44,7 +44,7 @@ def weighted_gram(a: Gram) -> tuple[Tensor]:
     return (lower.tril() + lower.tril(-1).mT,)
 
 
-def _tiles(a: Covariance | Squares) -> Iterator[tuple[slice, Tensor]]:
+def _tiles(a: GradientCovariance | GradientSquares) -> Iterator[tuple[slice, Tensor]]:
     """A few rows of G at a time, [B, K, rows, I]."""
     g, x = _within(a.grads, a.spans).transpose(0, 1), _within(a.inputs, a.spans)
     # In a graph the batch may be symbolic, and the size of the example stands for it.

@@ -43,7 +43,7 @@ def layer_moments(
 ) -> Moments:
     """The arithmetic of `linear_moments` and `conv2d_moments`, without their argument checks."""
     var_dtype = result_var_dtype(mean, var, weight_var, bias_var)
-    # Squares and small variances both leave the range of float16.
+    # GradientSquares and small variances both leave the range of float16.
     dtype = torch.float32 if var_dtype == torch.float16 else var_dtype
     if var is not None:
         mean, var = torch.broadcast_tensors(mean, var.to(dtype))

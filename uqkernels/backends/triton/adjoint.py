@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from uqkernels.backends.buffers import ceil_div
-from uqkernels.backends.interface import Covariance, Gram, Squares
+from uqkernels.backends.interface import GradientCovariance, GradientSquares, Gram
 from uqkernels.backends.triton.launch import card, launch, resident_programs
 from uqkernels.backends.triton.tiles import PRECISION, Values, load, product
 
@@ -25,7 +25,7 @@ def tile_of(device: torch.device) -> tuple[int, int]:
     return 32 if own.family == "short" else 64, 128 if own.shared >= 160 << 10 else 64
 
 
-def covariance_forward(a: Covariance, covariance: Tensor) -> None:
+def covariance_forward(a: GradientCovariance, covariance: Tensor) -> None:
     (outputs, batch, tokens), (rows, columns) = a.grads.shape[:3], a.weight_var.shape
     height, length = tile_of(a.grads.device)
     group = min(triton.next_power_of_2(max(outputs, 1)), height)
@@ -40,7 +40,7 @@ def covariance_forward(a: Covariance, covariance: Tensor) -> None:
     torch.sum(sums, 0, out=covariance)
 
 
-def squares_forward(a: Squares, squares: Tensor) -> None:
+def squares_forward(a: GradientSquares, squares: Tensor) -> None:
     (outputs, batch, tokens), (rows, columns) = a.grads.shape[:3], squares.shape
     height, length = tile_of(a.grads.device)
     tiles = ceil_div(rows, height) * ceil_div(columns, length)
@@ -95,7 +95,7 @@ def gradient_tile(
 
 @triton.jit(do_not_specialize=["outputs", "batch", "tokens", "parts"])
 def covariance_fwd_kernel(
-    a: Covariance,
+    a: GradientCovariance,
     sums: tl.tensor,
     outputs: tl.tensor,
     batch: tl.tensor,
@@ -148,7 +148,7 @@ def covariance_fwd_kernel(
 
 @triton.jit(do_not_specialize=["outputs", "batch", "tokens", "shares"])
 def squares_fwd_kernel(
-    a: Squares,
+    a: GradientSquares,
     sums: tl.tensor,
     outputs: tl.tensor,
     batch: tl.tensor,

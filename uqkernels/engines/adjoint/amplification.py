@@ -8,15 +8,15 @@ A rounded product leaves each gradient with an independent error, of a few perce
 - A few channels of the gradient hold most of the variance.
 """
 
+import functools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from uqkernels._core.precision import widened
-from uqkernels.backends.selection import kernels
+from uqkernels._core.sizes import numel
 from uqkernels.engines.adjoint.gradients import (
     Gradient,
     Lookup,
@@ -26,50 +26,77 @@ from uqkernels.engines.adjoint.gradients import (
     factored,
     stacked,
 )
+from uqkernels.ops.backward import Flag
+from uqkernels.ops.covariance import gross_variance, marginals
+from uqkernels.ops.rounded import Rounding
 from uqkernels.ops.variances import RankOne, Variance, as_matrix, expanded, rows_of
 
 # With errors of 3% in the gradients, each limit lets an sd move by about 0.7%.
 _LARGEST_GROSS_RATIO, _FEWEST_CHANNELS = 16, 16
 
-# The row and column sums of each weight's variances, for as long as those exist.
-_MARGINALS = WeakIdKeyDictionary()
-_EXACT = WeakIdKeyDictionary()
 
+class RoundedSweep:
+    """One sweep whose products may be rounded, with the sums that show whether it must be redone.
 
-def mark_exact(gradients: Sequence[Gradient | None]) -> None:
-    """No rounded product lies before these gradients, although one may run before they are summed.
-
-    That matters for a wide last layer, where the top classes hold nearly all of the variance.
+    Attributes:
+        is_rounded: whether any product so far has run in 8 bits. In a graph it may be a tensor.
     """
-    _EXACT.update((x, True) for x in gradients if x is not None)
 
+    def __init__(self, rounding: Rounding, cotangents: Tensor) -> None:
+        self.rounding = rounding
+        self.is_rounded: Flag = False
+        self._cotangents = cotangents
+        self._rounded_before = WeakIdKeyDictionary()
+        # Both are [K, B]. The second is the Euclidean norm of the channels' shares of the variance.
+        self._sums: tuple[Tensor, Tensor] | None = None
 
-class Amplification:
-    """Sums, [K, B], over the tensors whose gradients have passed through a rounded product."""
+    def passed(self, is_rounded: Flag, own: Sequence[Gradient | None] = ()) -> None:
+        """The sweep has passed a product. The gradients of that layer's `own` parameters lie before it.
 
-    def __init__(self, cotangents: Tensor) -> None:
-        self._gross = widened(cotangents.new_zeros(cotangents.shape[:2], device="cpu"))
-        # The Euclidean norm of the channels' shares of the variance.
-        self._concentrated = torch.zeros_like(self._gross)
+        Such gradients matter for a wide last layer, whose top classes hold nearly all of the variance.
+        """
+        if self.is_rounded is not True:
+            self._rounded_before.update((x, self.is_rounded) for x in own if x is not None)
+            self.is_rounded = _either(self.is_rounded, is_rounded)
 
     def add(self, gradients: Sequence[Gradient], var: Variance, cov: Tensor, examples: slice) -> None:
-        """One tensor, whose share of the covariance is `cov`."""
-        inexact = [x for x in gradients if x not in _EXACT]
-        if not inexact or (channels := _gross_by_channel(inexact, var)) is None:
+        """Counts one tensor, whose share of the covariance is `cov`."""
+        if self.is_rounded is False:
             return
+        flags = [self._rounded_before.get(x, self.is_rounded) for x in gradients]
+        inexact = [x for x, flag in zip(gradients, flags, strict=True) if flag is not False]
+        is_rounded = functools.reduce(_either, flags, False)
+        channels = _gross_by_channel(inexact, var, is_rounded) if inexact else None
+        if channels is None:
+            return
+        if isinstance(is_rounded, Tensor):
+            channels = channels * is_rounded
+        if self._sums is None:
+            zeros = widened(self._cotangents.new_zeros(self._cotangents.shape[:2]))
+            self._sums = zeros, zeros.clone()
+        all_gross, concentrated = self._sums
         gross = channels.sum(2)
         variance = cov.diagonal(dim1=1, dim2=2).T if len(inexact) == len(gradients) else gross
         shares = torch.linalg.vector_norm(channels / gross[..., None], dim=2).nan_to_num_(0)
-        self._gross[:, examples] += gross
-        self._concentrated[:, examples].hypot_(shares * variance)
+        all_gross[:, examples].add_(gross)
+        concentrated[:, examples].hypot_(shares * variance)
 
-    def is_too_large(self, cov: Tensor) -> bool:
-        """Beside the whole covariance, [B, K, K]."""
-        least = torch.maximum(self._gross / _LARGEST_GROSS_RATIO, self._concentrated * _FEWEST_CHANNELS**0.5)
-        return bool((cov.diagonal(dim1=1, dim2=2).T.cpu() < least).any())
+    def must_be_redone(self, cov: Tensor) -> Tensor | None:
+        """A boolean, given the whole covariance [B, K, K]. It is None if no gradient has any error."""
+        if self._sums is None:
+            return None
+        gross, concentrated = self._sums
+        least = torch.maximum(gross / _LARGEST_GROSS_RATIO, concentrated * _FEWEST_CHANNELS**0.5)
+        return (least > cov.diagonal(dim1=1, dim2=2).T).any()
 
 
-def _gross_by_channel(gradients: Sequence[Gradient], var: Variance) -> Tensor | None:
+def _either(a: Flag, b: Flag) -> Flag:
+    if a is False or a is b:
+        return b
+    return a if b is False else a | b
+
+
+def _gross_by_channel(gradients: Sequence[Gradient], var: Variance, is_needed: Flag) -> Tensor | None:
     """[K, B, channels]. A weight's variances are taken to have rank one."""
     match gradients:
         case [Stacked(), *others] if all(isinstance(x, Stacked) for x in others):
@@ -77,36 +104,22 @@ def _gross_by_channel(gradients: Sequence[Gradient], var: Variance) -> Tensor | 
             return (widened(grad).square() * expanded(var)).reshape(*grad.shape[:2], -1)
         case [PerExampleGrad() as x]:
             terms = widened(x.grad).square() * expanded(var)
-            return x.by_example(terms.reshape(len(terms), -1), 1, x.block)
+            return x.by_example(terms.reshape(x.count, -1), 1, x.block)
         case [Lookup() as x]:
             return (widened(x.grads).square() * rows_of(var, x.ids)).flatten(2)
         case [Patches() as x]:
-            return _of_patches(x, _marginals(var))
+            return _of_patches(x, marginals(var))
     outer, _ = factored(gradients)
     if outer is None:
         return None
-    rank_one = as_matrix(_marginals(var), transposed=outer.transposed)
-    assert isinstance(rank_one, RankOne)
-    int8: Any = kernels("int8")
-    by_token = int8.square_sums(outer.inputs, rank_one.columns[None])
-    by_channel = int8.square_sums(outer.grads.flatten(0, 1).mT, by_token)
-    return by_channel.unflatten(0, outer.grads.shape[:2]) * rank_one.rows
+    matrix = as_matrix(var, transposed=outer.transposed)
+    return gross_variance(outer.grads, outer.inputs, outer.spans, matrix, is_needed)
 
 
 def _of_patches(x: Patches, var: RankOne) -> Tensor:
     """Every patch is taken to have the mean square of its image's channels."""
     grads = torch.linalg.vector_norm(widened(x.grads).flatten(4), dim=(2, 4)).square()
     images = torch.linalg.vector_norm(widened(x.images).flatten(3), dim=(1, 3)).square()
-    pixels = x.images[0, :, 0].numel()
-    by_group = (
-        images.unflatten(1, (x.groups, -1)) @ var.columns.view(x.shape[1], -1).sum(1).to(images) / pixels
-    )
+    by_channel = var.columns.view(x.shape[1], -1).sum(1).to(images)
+    by_group = images.unflatten(1, (x.groups, -1)) @ by_channel / numel(x.images.shape[3:])
     return grads * var.rows * by_group.repeat_interleave(x.shape[0] // x.groups, 1)
-
-
-def _marginals(var: Variance) -> RankOne:
-    if isinstance(var, RankOne):
-        return var
-    if var not in _MARGINALS:
-        _MARGINALS[var] = RankOne.fit(var)
-    return _MARGINALS[var]

@@ -1,4 +1,4 @@
-"""One tensor's share of the output covariance, Σ S·Gₖ·Gₗ, by the cheapest exact route.
+"""Each tensor's share of the output covariance, Σ S·Gₖ·Gₗ, from whichever form its gradients have.
 
 G is one example's gradient, summed over all uses of the tensor before anything is squared. No route holds
 it for a whole batch, unless it fits the workspace, or the tensor was broadcast over that batch.
@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from uqkernels._core.memory import parts
+from uqkernels._core.graphs import is_in_graph
 from uqkernels._core.torch_internals import concrete
-from uqkernels.engines.adjoint.amplification import Amplification
+from uqkernels.engines.adjoint.amplification import RoundedSweep
 from uqkernels.engines.adjoint.gradients import (
     Gradient,
     Lookup,
@@ -23,64 +23,68 @@ from uqkernels.engines.adjoint.gradients import (
     factored,
     stacked,
 )
-from uqkernels.engines.adjoint.grams import InputGrams, by_grams, multiplications
 from uqkernels.engines.adjoint.transposing import transposed
-from uqkernels.ops import rounded
-from uqkernels.ops.adjoint import gradient_covariance
+from uqkernels.ops.covariance import may_round_covariance, outer_covariance, weighted_products
 from uqkernels.ops.variances import RankOne, Variance, as_matrix, expanded, rows_of
 
 
 def summed_covariance(jacobian: Any, cotangents: Tensor, variances: Mapping[Any, Variance]) -> Tensor:
     """[B, K, K], over all tensors of a `Jacobian`. If rounding could show in it, it is redone without."""
-    (count, size), grams = cotangents.shape[:2], InputGrams()
-    total, amplification = cotangents.new_zeros(size, count, count), None
-    rounded.restart_count()
-    # A sweep that may be redone must not free the record.
-    may_be_redone = rounded.is_allowed() and cotangents.is_cpu
-    swept = jacobian.releasing(False) if may_be_redone else jacobian
-    for name, gradients, first, examples in swept.gradients(cotangents):
-        cov, own = covariance(gradients, variances[name], examples, grams), slice(first, first + examples)
-        total[own] += cov.to(total)
-        if rounded.products_in_bytes() and cov.is_cpu:
-            amplification = amplification or Amplification(cotangents)
-            amplification.add(gradients, variances[name], cov, own)
-    if amplification and amplification.is_too_large(total):
-        with rounded.allowed(None):
-            return summed_covariance(jacobian, cotangents, variances)
+    if jacobian.rounding is None:
+        return _sweep(jacobian, cotangents, variances, None)
+    rounded = RoundedSweep(jacobian.rounding, cotangents)
+    # A sweep that may be redone must not free the record. Only a CPU's can be.
+    first_try = jacobian.releasing(False) if cotangents.is_cpu else jacobian
+    total = _sweep(first_try, cotangents, variances, rounded)
+
+    verdict = rounded.must_be_redone(total)
+    if verdict is not None and is_in_graph(verdict):
+        jacobian.rounding.verdicts.append(verdict)
+    elif verdict:
+        return _sweep(jacobian, cotangents, variances, None)
+    return total
+
+
+def _sweep(
+    jacobian: Any, cotangents: Tensor, variances: Mapping[Any, Variance], rounded: RoundedSweep | None
+) -> Tensor:
+    count, size = cotangents.shape[:2]
+    total = cotangents.new_zeros(size, count, count)
+    for name, gradients, first, examples in jacobian.gradients(cotangents, rounded):
+        cov = covariance(gradients, variances[name], examples, may_round=rounded is not None)
+        own = slice(first, first + examples)
+        total[own].add_(cov.to(total))
+        if rounded is not None:
+            rounded.add(gradients, variances[name], cov, own)
     return total
 
 
 def covariance(
-    gradients: Sequence[Gradient], var: Variance, examples: int, grams: InputGrams | None = None
+    gradients: Sequence[Gradient], var: Variance, examples: int, may_round: bool = False
 ) -> Tensor:
-    """[B, K, K], in the dtype of `var`. Calls that are given the same `grams` may share work."""
-    grams = grams or InputGrams()
+    """[B, K, K], in the dtype of `var`."""
     outer, lookup = factored(gradients)
     if lookup:
-        return _of_rows(lookup, outer, var, grams)
+        return _of_table(lookup, outer, var, may_round)
     if outer:
-        return _of_outer(outer, as_matrix(var, transposed=outer.transposed), grams)
+        return _of_outer(outer, as_matrix(var, transposed=outer.transposed), may_round)
     match gradients:
-        case [Patches(is_pointwise=True) as x] if (found := _of_pixels(x, var)) is not None:
-            return found
+        case [Patches(is_pointwise=True) as x] if may_round and isinstance(var, Tensor):
+            # The kernel for bytes reads either layout, so nothing is transposed for it.
+            pixels, matrix = x.by_pixel(), var.flatten(1)
+            if may_round_covariance(pixels.grads, pixels.inputs, matrix):
+                return _of_outer(pixels, matrix, may_round)
+    match gradients:
         case [Patches(are_worth_unfolding=True) as x]:
             # The variances are reordered to suit the patches, unless they are the larger of the two.
             reorders = isinstance(var, RankOne) or concrete(examples * x.tokens) > x.shape[0]
             var = _channels_last(var) if reorders else as_matrix(var)
-            return torch.cat([_of_outer(outer, var, grams) for outer in x.outers(channels_last=reorders)])
+            return torch.cat([_of_outer(outer, var, may_round) for outer in x.outers(channels_last=reorders)])
         case [PerExampleGrad() as x]:
             weights = x.by_example(expanded(var).flatten(), 0, x.block)
-            return _weighted(x.by_example(x.grad.reshape(x.count, -1), 1, x.block), weights)
+            return weighted_products(x.by_example(x.grad.reshape(x.count, -1), 1, x.block), weights)
     weights = expanded(var).flatten()
-    return torch.cat([_weighted(grads, weights) for grads in stacked(gradients, examples)])
-
-
-def _of_pixels(x: Patches, var: Variance) -> Tensor | None:
-    """The kernel for bytes rounds its operands in either layout, so nothing is transposed for it."""
-    if not (isinstance(var, Tensor) and var.is_cpu and rounded.backend_for(x.grads, x.images, var)):
-        return None
-    outer = x.by_pixel()
-    return rounded.covariance(outer.grads, outer.inputs, var.flatten(1), None)
+    return torch.cat([weighted_products(grads, weights) for grads in stacked(gradients, examples)])
 
 
 def _channels_last(var: Variance) -> Variance:
@@ -90,46 +94,16 @@ def _channels_last(var: Variance) -> Variance:
     return as_matrix(replace(var, columns=var.columns.reshape(var.shape[1], -1).T.flatten()))
 
 
-def _weighted(grads: Tensor, weights: Tensor, others: Tensor | None = None) -> Tensor:
-    """Σ weights·gradsₖ·othersₗ, from [K, B, ...] and [n] or [B, n]. The others default to the same."""
-
-    def rows(x: Tensor) -> Tensor:
-        return x.to(weights).reshape(*x.shape[:2], -1).transpose(0, 1)
-
-    left = rows(grads)
-    return (left * weights.unsqueeze(-2)) @ (left if others is None else rows(others)).mT
+def _of_outer(outer: Outer, var: Variance, may_round: bool) -> Tensor:
+    return outer_covariance(outer.grads, outer.inputs, outer.spans, var, may_round)
 
 
-def _of_outer(outer: Outer, var: Variance, grams: InputGrams) -> Tensor:
-    count, examples, tokens, outputs = outer.grads.shape
-    width = outer.inputs.shape[-1]
-    if tokens == 1:
-        # Gₖ·Gₗ = gₖgₗ(x²)ᵀ, so the whole batch is one product.
-        if isinstance(var, RankOne):
-            sums = outer.inputs[:, 0].to(var.columns).square() @ var.columns
-            return _weighted(outer.grads, var.rows) * sums[:, None, None]
-        return _weighted(outer.grads, outer.inputs[:, 0].to(var).square() @ var.T)
-    if isinstance(var, RankOne):
-        # The other route forms G, and then its K(K + 1)/2 products.
-        if multiplications(count, tokens, outputs, width) <= count * outputs * width * (
-            tokens + (count + 1) / 2
-        ):
-            runs = parts(examples, count * tokens * (tokens + outputs) + tokens * (tokens + width))
-            found = [cov for run in runs if (cov := by_grams(outer.of(run), var, grams)) is not None]
-            if sum(map(len, found)) == examples:
-                return torch.cat(found)
-        var = expanded(var)
-    if count == 1 and not var.is_contiguous():
-        # G's transpose has the same sum, and its variances lie in rows as they are stored.
-        return gradient_covariance(outer.inputs[None], outer.grads[0], var.T, outer.spans).to(var)
-    return gradient_covariance(outer.grads, outer.inputs, var, outer.spans).to(var)
-
-
-def _of_rows(lookup: Lookup, outer: Outer | None, var: Variance, grams: InputGrams) -> Tensor:
+def _of_table(lookup: Lookup, outer: Outer | None, var: Variance, may_round: bool) -> Tensor:
     """For an embedding table, which may also be the weight of a linear layer. Only rows in use are read."""
     weights = rows_of(var, lookup.ids).flatten(1)
     rows = lookup.distinct(weights.dtype)
+    of_rows = weighted_products(rows, weights)
     if outer is None:
-        return _weighted(rows, weights)
-    cross = _weighted(rows, weights, outer.rows(lookup.ids, weights.dtype))
-    return _of_outer(outer, var, grams) + _weighted(rows, weights) + cross + cross.mT
+        return of_rows
+    cross = weighted_products(rows, weights, outer.rows(lookup.ids, weights.dtype))
+    return _of_outer(outer, var, may_round) + of_rows + cross + cross.mT

@@ -10,6 +10,7 @@ from uqkernels._core.precision import without_autocast
 from uqkernels._core.sizes import numel
 from uqkernels._core.trees import find
 from uqkernels.engines.adjoint import autograd, lstm, picks, products, views, zeros
+from uqkernels.engines.adjoint.amplification import RoundedSweep
 from uqkernels.engines.adjoint.gradients import Gradient, PerExampleGrad, total
 from uqkernels.engines.adjoint.graph import Node, Recorded, record, sweep
 from uqkernels.engines.adjoint.last_steps import last_steps, note, noting
@@ -90,7 +91,7 @@ class Recording:
         return max((numel(node.shape) for node in seen), default=0)
 
     def gradients(
-        self, cotangents: Tensor, *, release: bool, apart: bool = True
+        self, cotangents: Tensor, *, release: bool, apart: bool = True, rounded: RoundedSweep | None = None
     ) -> Iterator[tuple[str, list[Gradient], int, int]]:
         """Jᵀ times `cotangents`, [K, *mean.shape], kept `apart` by example or else as for a single one.
 
@@ -103,7 +104,7 @@ class Recording:
         examples = numel(self.mean.shape[:1]) if apart else 1
         cotangents = cotangents.reshape(len(cotangents), *self.mean.shape)
         start = PerExampleGrad(cotangents, examples, self.mean.numel() // examples, is_sparse=True)
-        steps = sweep({self._root: [start]}, examples, start.count, release=release)
+        steps = sweep({self._root: [start]}, examples, start.count, release=release, rounded=rounded)
         while True:
             # Between steps the caller runs, in its own modes.
             with differentiating(self._has_graph), without_autocast(self.mean.device):

@@ -16,13 +16,14 @@ from torch import Tensor
 from uqkernels._core import torch_internals
 from uqkernels._core.memory import parts
 from uqkernels._core.sizes import numel
+from uqkernels.engines.adjoint.amplification import RoundedSweep
 from uqkernels.engines.adjoint.gradients import Gradient, PerExampleGrad, total, unmerged
 from uqkernels.engines.adjoint.routing import Owned, Routed, assumed, groups_of, owners_of_sum, placed, probed
 from uqkernels.tracing.errors import UnsupportedOpError
 from uqkernels.tracing.trace import Value
 
 # From a result's gradients to its operands'. None stands for those whose owners the rule cannot tell.
-Pull = Callable[[PerExampleGrad], Sequence[Gradient | None]]
+Pull = Callable[..., Sequence[Gradient | None]]
 
 _CLOCK = itertools.count(1)
 
@@ -31,6 +32,7 @@ class Node:
     """How a tensor was made. It does not hold the tensor. A leaf is a parameter or an input."""
 
     operation: Any = None  # The move, function or product that made it, as `last_steps.py` notes.
+    may_round = False  # Whether its pull also takes the `RoundedSweep`.
 
     def __init__(self, mean: Tensor, parents: Sequence["Node"] = (), pull: Pull | None = None) -> None:
         self.shape, self.dtype, self.device = mean.shape, mean.dtype, mean.device
@@ -90,7 +92,12 @@ class Finished(NamedTuple):
 
 
 def sweep(
-    pending: dict[Node, list[Gradient]], examples: int, count: int, *, release: bool
+    pending: dict[Node, list[Gradient]],
+    examples: int,
+    count: int,
+    *,
+    release: bool,
+    rounded: RoundedSweep | None,
 ) -> Iterator[Finished]:
     """Takes `count` gradients back from the `pending` nodes. With `release`, nodes are emptied on the way."""
     queue = [(-node.time, node) for node in pending]
@@ -114,7 +121,7 @@ def sweep(
             for parent in node.parents:
                 send(parent)
             return
-        for parent, gradient in zip(node.parents, _pulled(node, g), strict=True):
+        for parent, gradient in zip(node.parents, _pulled(node, g, rounded), strict=True):
             send(parent, gradient)
         if release:
             node.parents, node.pull, node.operation = (), None, None
@@ -130,11 +137,11 @@ def sweep(
 
     if postponed:
         widest = max(torch_internals.concrete(numel(x.shape)) for x in (*postponed, *waiting))
-        yield from _finish(postponed, examples, count, widest)
+        yield from _finish(postponed, examples, count, widest, rounded)
 
 
 def _finish(
-    postponed: dict[Node, list[Gradient]], examples: int, count: int, size: int
+    postponed: dict[Node, list[Gradient]], examples: int, count: int, size: int, rounded: RoundedSweep | None
 ) -> Iterator[Finished]:
     """Takes each example's `count` gradients back as so many more cotangents of a single example."""
     for some in parts(examples, count * size):
@@ -143,7 +150,7 @@ def _finish(
             node: [PerExampleGrad.whole(x.flatten(0, 1))] for node, x in dense.items()
         }
         covered = next(iter(dense.values())).shape[1]
-        for leaf, gradients, *_ in sweep(merged, 1, count * covered, release=False):
+        for leaf, gradients, *_ in sweep(merged, 1, count * covered, release=False, rounded=rounded):
             yield Finished(leaf, [unmerged(x, count) for x in gradients], some.start or 0, covered)
 
 
@@ -170,10 +177,11 @@ def _merged(gradients: list[Gradient], node: Node, examples: int) -> Owned | Non
     return with_owners(grad, are_all_owned and all(groups_of(x).is_sparse for x in owned))
 
 
-def _pulled(node: Node, g: Owned) -> Sequence[Any]:
+def _pulled(node: Node, g: Owned, rounded: RoundedSweep | None) -> Sequence[Any]:
     """The gradients of a node's operands. Where its rule cannot tell their owners, those are looked for."""
     assert node.pull is not None
-    pulled = [g.regrouped(x) for x in node.pull(g.groups)] if isinstance(g, Routed) else node.pull(g)
+    pull = functools.partial(node.pull, rounded=rounded) if node.may_round else node.pull
+    pulled = [g.regrouped(x) for x in pull(g.groups)] if isinstance(g, Routed) else pull(g)
     unknown = [i for i, gradient in enumerate(pulled) if gradient is None]
     if not unknown:
         return pulled

@@ -1,7 +1,7 @@
 """Rules for sums and products. A weight gets the factors of its gradient, and never the gradient itself."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,20 +9,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from uqkernels._core.graphs import is_in_graph
 from uqkernels._core.precision import widened
-from uqkernels._core.sizes import numel
-from uqkernels.engines.adjoint.amplification import mark_exact
+from uqkernels._core.sizes import numel, surely
+from uqkernels.engines.adjoint.amplification import RoundedSweep
 from uqkernels.engines.adjoint.gradients import Gradient, Lookup, Outer, Patches, PerExampleGrad, strided
-from uqkernels.engines.adjoint.graph import Recorded, record, saved
-from uqkernels.engines.adjoint.zeros import live_rows, trimmed
-from uqkernels.ops import rounded
-from uqkernels.ops.product import Weight
+from uqkernels.engines.adjoint.graph import Pull, Recorded, record, saved
+from uqkernels.ops.backward import backward_convolution, backward_product
+from uqkernels.ops.rounded import is_wide
+from uqkernels.ops.zero_rows import live_rows, trimmed
 from uqkernels.tracing.rules.tables import by_spelling
 from uqkernels.tracing.trace import mean_of
-
-# Rounding errors average out over an example's tokens, unless one holds most of its gradient, as the last one
-# does in a language model. So a token with this share of the squared gradient is not rounded.
-_HEAVY_SHARE = 1 / 2
 
 
 def linear(input: Any, weight: Any, bias: Any = None) -> Recorded:
@@ -42,51 +39,53 @@ def _times_matrix(mean: Tensor, input: Any, weight: Any, bias: Any, transposed: 
     if isinstance(weight, Recorded) and weight.transposes is not None:
         weight, transposed = weight.transposes, not transposed
     wanted = [isinstance(x, Recorded) for x in (input, weight, bias)]
+    wants_input, wants_weight, wants_bias = wanted
     matrix = saved(mean_of(weight))
-    inputs = saved(mean_of(input) if wanted[1] else None)
-    shape, leading, bias_shape = mean_of(input).shape, mean.dim() - 1, bias.mean.shape if wanted[2] else ()
+    inputs = saved(mean_of(input) if wants_weight else None)
+    shape, leading = mean_of(input).shape, mean.dim() - 1
+    bias_shape = bias.mean.shape if wants_bias else ()
 
-    def pull(g: PerExampleGrad) -> list[Gradient | None]:
-        if (block := g.rows_per_block(leading)) is None:
+    def pull(g: PerExampleGrad, rounded: RoundedSweep | None = None) -> list[Gradient | None]:
+        block = g.rows_per_block(leading)
+        if block is None:
             return [None] * sum(wanted)
         count, rows = g.count, numel(shape[:-1])
         grads = g.grad.reshape(count, rows, -1)
-        # A lone token tells nothing about the tokens before it, so the hint passes on.
-        is_live = live_rows(grads) if g.is_sparse and rows > g.examples else None
-        is_sparse = is_live is not None or (g.is_sparse and rows == g.examples)
+        has_tokens = not surely(rows == g.examples)
+        # In a graph, a narrow weight gets torch's plain product, and the next layer looks for the zeros.
+        looks = g.is_sparse and has_tokens and not (is_in_graph(grads) and not is_wide(matrix().shape))
+        is_live = live_rows(grads) if looks else None
 
-        pulled: list[Gradient | None] = []
-        earlier = rounded.products_in_bytes()
-        if wanted[0]:
-            back = Weight(matrix(), is_transposed=not transposed)
-            # A lone token holds all of its example's gradient.
-            with rounded.allowed(None) if rows == g.examples else nullcontext():
-                grad = back.times(grads, is_live)
-            if rounded.products_in_bytes() > earlier:
-                _redo_heavy_tokens(g, block, back, grad)
-            pulled.append(replace(g.with_rows(grad.view(count, *shape), leading), is_sparse=is_sparse))
-        if wanted[1]:
-            tokens = g.by_example(inputs().reshape(rows, shape[-1]), 0, block)
-            outer = Outer(g.by_example(grads, 1, block), tokens, transposed)
-            pulled.append(outer if is_live is None else trimmed(outer, g.by_example(is_live, 0, block)))
-        if wanted[2]:
-            pulled.append(g.summed_to(bias_shape))
-        if earlier == 0 and rounded.is_allowed():
-            mark_exact(pulled[1:] if wanted[0] else pulled)
-        return pulled
+        own: list[Gradient | None] = []
+        if wants_weight:
+            factors = g.by_example(grads, 1, block), g.by_example(inputs().reshape(rows, shape[-1]), 0, block)
+            spans = None
+            if is_live is not None:
+                *factors, spans = trimmed(*factors, g.by_example(is_live, 0, block))
+            own.append(Outer(factors[0], factors[1], transposed, spans))
+        if wants_bias:
+            own.append(g.summed_to(bias_shape))
+        if not wants_input:
+            return own
 
-    return Recorded(mean, [x for x in (input, weight, bias) if isinstance(x, Recorded)], pull)
+        # A lone token holds all of its example's gradient, so it has no others to average its errors with.
+        rounding = rounded.rounding if rounded and has_tokens else None
+        back = matrix().T if transposed else matrix()
+        grad, is_rounded = backward_product(grads, back, is_live, (g.examples, block), rounding)
+        if rounded and is_wide(back.shape):
+            rounded.passed(is_rounded, own)
+        to_input = g.with_rows(grad.view(count, *shape), leading)
+        if looks and is_live is None:
+            to_input = replace(to_input, is_sparse=False)
+        return [to_input, *own]
+
+    return _product(mean, (input, weight, bias), pull)
 
 
-def _redo_heavy_tokens(g: PerExampleGrad, block: int, weight: Weight, out: Tensor) -> None:
-    """In `out`, the rounded product of `g`, [K, rows, width]. The rows' example changes every `block`."""
-    grads = g.grad.reshape(*out.shape[:2], -1)
-    sizes = torch.linalg.vector_norm(grads, dim=2).view(grads.shape[0], -1, g.examples, block)
-    least = _HEAVY_SHARE**0.5 * torch.linalg.vector_norm(sizes, dim=(1, 3), keepdim=True)
-    heavy = (sizes > least).flatten(1).nonzero(as_tuple=True)
-    if len(heavy[0]):
-        with rounded.allowed(None):
-            out[heavy] = weight.times(grads[heavy])
+def _product(mean: Tensor, operands: Sequence[Any], pull: Pull) -> Recorded:
+    result = Recorded(mean, [x for x in operands if isinstance(x, Recorded)], pull)
+    result.node.may_round = True
+    return result
 
 
 def _convolution(func: Callable, dims: int) -> Callable:
@@ -114,52 +113,47 @@ def _convolution(func: Callable, dims: int) -> Callable:
         mean = func(x, w, mean_of(bias), *geometry)
         shape, kernel_shape, images, kernel = x.shape, w.shape, saved(x), saved(w)
 
-        def to_input(g: PerExampleGrad) -> Gradient | None:
-            if g.rows_per_block(1) is None:
-                return None
-            grad = _transpose(g.grad.flatten(0, 1), kernel().to(g.grad.dtype), shape[1:], *geometry)
-            return replace(g.with_rows(grad.unflatten(0, g.grad.shape[:2]), 1), is_sparse=False)
+        wanted = [isinstance(operand, Recorded) for operand in (input, weight, bias)]
 
-        def to_weight(g: PerExampleGrad) -> Gradient | None:
-            if (block := g.rows_per_block(1)) is None:
-                return None
-            return Patches(
-                g.by_example(g.grad, 1, block), g.by_example(images(), 0, block), kernel_shape, *geometry
-            )
+        def pull(g: PerExampleGrad, rounded: RoundedSweep | None = None) -> list[Gradient | None]:
+            block = g.rows_per_block(1)
+            pulled: list[Gradient | None] = [None] * 3
+            if wanted[0] and block is not None:
+                grad = _transpose(
+                    g.grad.flatten(0, 1), kernel().to(g.grad.dtype), shape[1:], geometry, rounded
+                )
+                pulled[0] = replace(g.with_rows(grad.unflatten(0, g.grad.shape[:2]), 1), is_sparse=False)
+            if wanted[1] and block is not None:
+                factors = g.by_example(g.grad, 1, block), g.by_example(images(), 0, block)
+                pulled[1] = Patches(*factors, kernel_shape, *geometry)
+            if wanted[2] and (summed := g.summed_to((kernel_shape[0], *[1] * dims))):
+                pulled[2] = summed.reshaped(kernel_shape[:1])
+            return list(itertools.compress(pulled, wanted))
 
-        def to_bias(g: PerExampleGrad) -> Gradient | None:
-            summed = g.summed_to((kernel_shape[0], *[1] * dims))
-            return summed and summed.reshaped(kernel_shape[:1])
-
-        return record(mean, (input, to_input), (weight, to_weight), (bias, to_bias))
+        return _product(mean, (input, weight, bias), pull)
 
     return rule
 
 
 def _transpose(
-    grads: Tensor,
-    weights: Tensor,
-    image: torch.Size,
-    stride: tuple,
-    padding: tuple,
-    dilation: tuple,
-    groups: int,
+    grads: Tensor, weights: Tensor, image: Sequence[int], geometry: tuple, rounded: RoundedSweep | None
 ) -> Tensor:
     """The gradients of a convolution's inputs, each of which has the shape `image`."""
-    window, is_strided = weights.shape[2:], set(stride) != {1}
-    if is_strided and window.numel() == 1 and not any(padding):
+    stride, padding, dilation, groups = geometry
+    is_strided = set(stride) != {1}
+    if is_strided and numel(weights.shape[2:]) == 1 and not any(padding):
         # Most pixels were not read. Torch takes twice as long to find that their gradients are zero.
-        read = torch.Size((image[0], *grads.shape[2:]))
-        some = _transpose(grads, weights, read, (1,) * len(stride), padding, dilation, groups)
-        grad = some.new_zeros(grads.shape[0], *image)
-        strided(grad, stride).copy_(some)
+        without_strides = (1,) * len(stride), padding, dilation, groups
+        of_read = _transpose(grads, weights, (image[0], *grads.shape[2:]), without_strides, rounded)
+        grad = of_read.new_zeros(grads.shape[0], *image)
+        strided(grad, stride).copy_(of_read)
         return grad
-    rest = [step * (size - 1) - pad for step, size, pad in zip(dilation, window, padding, strict=True)]
-    if groups == 1 and not is_strided and min(rest) >= 0:
-        # Without strides, a convolution's transpose is the convolution with its mirrored kernel.
-        found = rounded.convolution(grads, weights.transpose(0, 1), 1, rest, dilation, is_mirrored=True)
+    if rounded and groups == 1 and not is_strided:
+        found = backward_convolution(grads, weights, padding, dilation, rounded.rounding)
         if found is not None:
-            return found
+            grad, is_rounded = found
+            rounded.passed(is_rounded)
+            return grad
     # Only its shape is read. `torch.nn.grad` passes an expanded one, which is then filled.
     blank = grads.new_empty(grads.shape[0], *image)
     settings = stride, padding, dilation, False, [0] * len(stride), groups, [True, False, False]

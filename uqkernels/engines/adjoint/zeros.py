@@ -1,51 +1,21 @@
-"""Skipping rows whose gradient is zero.
-
-Padding has none, and a classifier that reads one token leaves the others without one in most of its last
-block. The zeros are looked for, so nothing is assumed about the model. A gradient only hints whether to look.
-Only a CPU looks: on any other device, the host would have to wait for the answer.
-"""
+"""The rule for attention, which skips the queries whose gradient is zero where those are most."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 
-from uqkernels._core.torch_internals import is_fake
+from uqkernels._core.graphs import is_in_graph
 from uqkernels.engines.adjoint.autograd import differentiate
-from uqkernels.engines.adjoint.gradients import Outer, PerExampleGrad
+from uqkernels.engines.adjoint.gradients import PerExampleGrad
 from uqkernels.engines.adjoint.graph import Recorded, record, saved
+from uqkernels.ops.zero_rows import live_rows
 from uqkernels.tracing.rules.composites import refuse_dropout
 from uqkernels.tracing.trace import mean_of
 
-# Finding and gathering rows costs about this share of a product with them.
-_LEAST_SKIPPED = 1 / 8
 # Attention is run again for the queries that count: 7 products for each, in place of 5 for all.
 _LEAST_SKIPPED_QUERIES = 1 / 2
-
-
-def live_rows(grads: Tensor, least_skipped: float = _LEAST_SKIPPED) -> Tensor | None:
-    """Which rows of [..., rows, n] are not all zero, or None if too few could be skipped."""
-    if not grads.is_cpu or is_fake(grads) or grads.requires_grad or grads.numel() == 0:
-        return None
-    # These two are vectorized, where `any` on floats is not. A NaN counts as live.
-    is_live = ((grads.amax(-1) != 0) | (grads.amin(-1) != 0)).flatten(0, -2).any(0)
-    return is_live if int(is_live.sum()) <= (1 - least_skipped) * len(is_live) else None
-
-
-def trimmed(outer: Outer, is_live: Tensor) -> Outer:
-    """`outer`, with the spans of its live tokens, [B, T]. Where they are few, it holds no others."""
-    counts, tokens = is_live.sum(1), is_live.shape[1]
-    most = max(int(counts.max()), 1)
-    if 2 * most > tokens:
-        start, after = is_live.byte().argmax(1), is_live.flip(1).byte().argmax(1)
-        return replace(outer, spans=torch.stack([start, (tokens - after) * (counts > 0)], 1))
-    examples = torch.arange(len(is_live), device=is_live.device)[:, None]
-    kept = is_live.argsort(dim=1, descending=True, stable=True)[:, :most]
-    spans = F.pad(counts[:, None], (1, 0))
-    return Outer(outer.grads[:, examples, kept], outer.inputs[examples, kept], outer.transposed, spans)
 
 
 def scaled_dot_product_attention(
@@ -78,7 +48,7 @@ def scaled_dot_product_attention(
     reads = [saved(mean_of(x)) for x in (query, key, value, attn_mask)]
 
     def pull(g: PerExampleGrad) -> Any:
-        may_skip = g.is_sparse and g.rows_per_block(leading) is not None
+        may_skip = g.is_sparse and g.rows_per_block(leading) is not None and not is_in_graph(g.grad)
         is_live = live_rows(g.grad, _LEAST_SKIPPED_QUERIES) if may_skip else None
         if is_live is None or not is_live.any():
             return whole(g)  # type: ignore[misc]

@@ -17,8 +17,8 @@ from uqkernels.engines.moments.one_product import OneProduct
 from uqkernels.engines.moments.scales import Fitted, Scales, Sites
 from uqkernels.engines.moments.weights import Parameter
 from uqkernels.moments import Moments
-from uqkernels.ops.kept import Kept
 from uqkernels.ops.product import Weight
+from uqkernels.ops.rounded import Rounding
 from uqkernels.ops.variances import RankOne, Variance
 from uqkernels.tracing.call import Call
 from uqkernels.tracing.errors import Refusal
@@ -110,7 +110,7 @@ def propagate(
     variant: Variant,
     scales: Scales | None,
     is_fast: bool,
-    kept: Kept,
+    rounding: Rounding | None,
 ) -> Moments:
     """The moments of the call's output. `variances` are by the parameters' ids.
 
@@ -118,14 +118,17 @@ def propagate(
     """
     is_fitting = isinstance(scales, Fitted)
     frozen = {id(x): x.detach() for x in call.all_parameters if is_fitting and may_vary(x)}
-    weights = {id(x): Weight(frozen.get(id(x), x), variances.get(id(x)), kept) for x in call.all_parameters}
+    weights = {
+        id(x): Weight(frozen.get(id(x), x), variances.get(id(x)), rounding, caches_squares=True)
+        for x in call.all_parameters
+    }
     certain = {id(weight.mean): weight for weight in weights.values() if weight.var is None}
     uncertain = {key: Parameter(weight) for key, weight in weights.items() if weight.var is not None}
     has_shortcut = is_fast and any(isinstance(x, RankOne) for x in variances.values())
     shortcut = OneProduct(call.model, variances) if has_shortcut else None
     with torch.set_grad_enabled(is_fitting or call.wants_grad()):
         trace = MomentsTrace(
-            call.model, uncertain, rules_for(products.LayerContext(certain, shortcut)), frozen
+            call.model, uncertain, rules_for(products.LayerContext(certain, shortcut, rounding)), frozen
         )
         if scales is not None or variant != Variant():
             trace.calibrate(variant, scales)

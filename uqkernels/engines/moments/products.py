@@ -14,6 +14,7 @@ from uqkernels.engines.moments.gaussian import Gaussian, Operand, lineage_of, sq
 from uqkernels.engines.moments.one_product import OneProduct
 from uqkernels.engines.moments.weights import Parameter
 from uqkernels.ops.product import Convolution, Weight
+from uqkernels.ops.rounded import Rounding
 from uqkernels.ops.variances import RankOne, rows_of
 from uqkernels.tracing.errors import Refusal
 from uqkernels.tracing.rules.tables import by_spelling
@@ -25,6 +26,7 @@ class LayerContext(NamedTuple):
 
     certain: Mapping[int, Weight]
     shortcut: OneProduct | None = None
+    rounding: Rounding | None = None
 
 
 def linear(context: LayerContext, input: Operand, weight: Operand, bias: Operand | None = None) -> Gaussian:
@@ -79,7 +81,7 @@ def _layer(
 def _weight(context: LayerContext, x: Operand) -> Weight:
     if isinstance(x, Parameter):
         return x.weight
-    return context.certain.get(id(x)) or Weight(mean_of(x), var_of(x))
+    return context.certain.get(id(x)) or Weight(mean_of(x), var_of(x), context.rounding)
 
 
 def embedding(input: Any, weight: Gaussian, max_norm: float | None = None, **options: Any) -> Gaussian:

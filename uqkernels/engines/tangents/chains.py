@@ -8,17 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from uqkernels._core.sizes import surely
 from uqkernels._core.torch_internals import concrete
 from uqkernels.backends.interface import DenseLayer
-from uqkernels.backends.selection import kernels
 from uqkernels.engines.tangents.dual import Dual, count_of, tangent_of
-from uqkernels.ops.fused import runs_natively
+from uqkernels.ops.dense_jvp import FEWEST_ROWS, dense_jvp
+from uqkernels.ops.fused import has_cpu_kernel
 from uqkernels.tracing.trace import mean_of
 
 # Up to this width, the panels of a layer's weight fit the CPU's first cache.
 _WIDEST = 256
-# Fewer rows would leave the kernel's vectors mostly empty.
-_FEWEST_ROWS = 24
 # A chain keeps the operands of all its layers in memory, so its length is limited.
 _LONGEST = 4
 
@@ -36,10 +35,9 @@ class Chained(Dual):
     @property
     def tangent(self) -> Tensor:
         if self._layers:
-            cpu: Any = kernels("cpu")
-            out = self.mean.new_empty(self.count, *self.mean.shape)
-            cpu.dense_jvp(self._x_dot, self._layers, out.view(self.count, -1, out.shape[-1]))
-            self._x_dot, self._layers = out, []
+            with torch.no_grad():  # As when the chain was made. It may be read after the pass.
+                self._x_dot = dense_jvp(self.mean, self.count, self._x_dot, self._layers)
+            self._layers = []
         assert self._x_dot is not None
         return self._x_dot
 
@@ -71,9 +69,9 @@ def linear(mean: Tensor, input: Any, weight: Any, bias: Any) -> Chained | None:
     x, w = mean_of(input), mean_of(weight)
     outputs, inputs = map(concrete, w.shape)
     is_narrow = 0 < outputs <= _WIDEST and 0 < inputs <= _WIDEST
-    if not is_narrow or concrete(mean.numel()) < _FEWEST_ROWS * outputs:
+    if not is_narrow or surely(mean.numel() < FEWEST_ROWS * outputs):
         return None
-    if any(t.dtype != torch.float32 for t in (mean, x, w)) or not runs_natively(mean, x, w):
+    if any(t.dtype != torch.float32 for t in (mean, x, w)) or not has_cpu_kernel(mean, x, w):
         return None
     if isinstance(input, Chained):
         x_dot, layers = input.continued()

@@ -22,6 +22,7 @@ from uqkernels.engines.tangents import fused, lookups, products, reverse
 from uqkernels.engines.tangents.deferred import deferring, product
 from uqkernels.engines.tangents.dual import Dual, count_of, tangent_or_zeros
 from uqkernels.engines.tangents.signed import Signed
+from uqkernels.ops.rounded import Rounding
 from uqkernels.tracing.call import Call
 from uqkernels.tracing.errors import Refusal
 from uqkernels.tracing.functions import NO_DERIVATIVE, Apply, is_foreign
@@ -126,9 +127,16 @@ def _distances(x1: Tensor, x2: Tensor, p: float = 2, compute_mode: Any = None) -
 
 
 def push_forward(
-    call: Call, parameters: Mapping[int, Dual], inputs: Mapping[int, Dual], count: int, *, repeats: bool
+    call: Call,
+    parameters: Mapping[int, Dual],
+    inputs: Mapping[int, Dual],
+    count: int,
+    *,
+    repeats: bool,
+    rounding: Rounding | None = None,
 ) -> Dual:
     """The call's output with its `count` tangents. `parameters` and `inputs` are by the tensors' ids."""
     with differentiating():
-        result = TangentsTrace(call.model, parameters, RULES).run(call, inputs, repeats=repeats)
+        rules = RULES | products.matrix_rules(rounding)
+        result = TangentsTrace(call.model, parameters, rules).run(call, inputs, repeats=repeats)
         return result if isinstance(result, Dual) else Dual(result, tangent_or_zeros(result, count))

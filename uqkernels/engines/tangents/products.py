@@ -1,5 +1,6 @@
 """Rules for sums and products: ẏ = ȧb + aḃ, with all S tangents in each product."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,13 +14,14 @@ from uqkernels.engines.tangents import chains, deferred
 from uqkernels.engines.tangents.dual import Dual, aligned, broadcast, count_of, tangent_of
 from uqkernels.engines.tangents.signed import Signed
 from uqkernels.ops.product import Weight
+from uqkernels.ops.rounded import Rounding
 from uqkernels.ops.signs import RANK, LowRank
 from uqkernels.tracing.errors import Refusal
 from uqkernels.tracing.rules.tables import by_spelling
 from uqkernels.tracing.trace import mean_of
 
 
-def linear(input: Any, weight: Any, bias: Any = None) -> Dual:
+def linear(rounding: Rounding | None, input: Any, weight: Any, bias: Any = None) -> Dual:
     if mean_of(weight).dim() != 2 or (bias is not None and mean_of(bias).shape != mean_of(weight).shape[:1]):
         return NotImplemented
     mean = F.linear(mean_of(input), mean_of(weight), mean_of(bias))
@@ -29,29 +31,31 @@ def linear(input: Any, weight: Any, bias: Any = None) -> Dual:
         return chained
 
     def rule(x: Any, w: Any, b: Any) -> Dual:
-        return Dual(mean, _times_matrix(mean, x, w, transposed=False), tangent_of(b))
+        return Dual(mean, _times_matrix(mean, x, w, rounding, transposed=False), tangent_of(b))
 
     return deferred.product(mean, mean_of(input).shape[-1], rule, input, weight, bias)
 
 
-def matmul(input: Any, other: Any) -> Dual:
+def matmul(rounding: Rounding | None, input: Any, other: Any) -> Dual:
     if mean_of(other).dim() != 2:
         return _bilinear(torch.matmul, input, other)
     mean = mean_of(input) @ mean_of(other)
 
     def rule(x: Any, w: Any) -> Dual:
-        return Dual(mean, _times_matrix(mean, x, w, transposed=True))
+        return Dual(mean, _times_matrix(mean, x, w, rounding, transposed=True))
 
     return deferred.product(mean, mean_of(other).shape[0], rule, input, other)
 
 
-def _times_matrix(mean: Tensor, input: Any, weight: Any, *, transposed: bool) -> Tensor:
+def _times_matrix(
+    mean: Tensor, input: Any, weight: Any, rounding: Rounding | None, *, transposed: bool
+) -> Tensor:
     """The tangents of `mean` = input @ W.T, in one new buffer. `weight` is W, or W.T if `transposed`."""
     count = count_of(input, weight)
     rows, width = numel(mean.shape[:-1]), mean_of(input).shape[-1]
     x = mean_of(input)
     x_dot = input.tangent.reshape(count, rows, width).to(mean.dtype) if isinstance(input, Dual) else None
-    matrix = Weight(mean_of(weight), is_transposed=transposed)
+    matrix = Weight(mean_of(weight), rounding=rounding, is_transposed=transposed)
     if isinstance(weight, Signed):
         noise = weight.noise().transpose() if transposed else weight.noise()
         with without_autocast(mean.device):
@@ -157,9 +161,6 @@ def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Dual:
 
 RULES = by_spelling(
     {
-        "linear": linear,
-        "matmul __matmul__": matmul,
-        "mm bmm": lambda input, mat2: matmul(input, mat2),
         "add": add,
         "sub subtract": sub,
         "mul multiply": mul,
@@ -168,3 +169,15 @@ RULES = by_spelling(
 )
 RULES |= {func: _convolution(func, dims) for dims, func in enumerate((F.conv1d, F.conv2d, F.conv3d), 1)}
 RULES[F.embedding] = embedding
+_ROUNDED = by_spelling(
+    {
+        "linear": linear,
+        "matmul __matmul__": matmul,
+        "mm bmm": lambda rounding, input, mat2: matmul(rounding, input, mat2),
+    }
+)
+
+
+def matrix_rules(rounding: Rounding | None) -> dict[Callable, Callable]:
+    """The rules whose products may be rounded."""
+    return {func: functools.partial(rule, rounding) for func, rule in _ROUNDED.items()}

@@ -42,11 +42,10 @@ def score(
         raise ValueError('score linearizes the model, so it cannot use a calibration for method="moments"')
     batch = _batch(model, input_ids, attention_mask, labels)
     request = for_tokens(pipeline, model, None).request(model, *batch)
-    with pipeline.estimator.rounding(request):
-        jacobian = jacobian_at(request.form.subspace, request.call)
-        with without_autocast(jacobian.mean.device):
-            total, gradient = _log_probability(jacobian.mean, batch.targets)
-            var = _variance(request, jacobian, gradient, pipeline.estimator.count)
+    jacobian = jacobian_at(request.form.subspace, request.call, rounding=pipeline.estimator.rounding(request))
+    with without_autocast(jacobian.mean.device):
+        total, gradient = _log_probability(jacobian.mean, batch.targets)
+        var = _variance(request, jacobian, gradient, pipeline.estimator.count)
     return Moments(total, var.to(total) * (pipeline.calibration.scale if pipeline.calibration else 1))
 
 

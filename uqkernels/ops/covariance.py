@@ -1,0 +1,174 @@
+"""One weight matrix's share of the output covariance, Σ S·Gₖ·Gₗ, by the cheapest route.
+
+Gₖ = Σₜ gₖₜ·xₜᵀ is one example's gradient of the weight, and is given by its factors: the gradients g,
+[K, B, T, O], and the inputs x, [B, T, I]. `spans` is as in ops/adjoint.py.
+"""
+
+import torch
+from torch import Tensor
+
+from uqkernels._core.graphs import is_in_graph
+from uqkernels._core.memory import parts
+from uqkernels._core.precision import widened
+from uqkernels._core.sizes import surely
+from uqkernels.backends.interface import GradientCovariance, GrossVariance, OuterCovariance
+from uqkernels.ops import rounded
+from uqkernels.ops.adaptive import AdaptiveOp
+from uqkernels.ops.adjoint import gradient_covariance, weighted_gram
+from uqkernels.ops.cache import weight_cache
+from uqkernels.ops.fused import Outputs
+from uqkernels.ops.variances import RankOne, Variance, as_tensors, expanded, from_tensors
+from uqkernels.ops.zero_rows import within_spans
+
+# The Gram kernel's tiles reach about this far over the matrix's diagonal.
+_OVERHANG = 16
+# The share of a variance that Gram matrices may lose to floating point.
+_LARGEST_ERROR = 1e-3
+
+
+def outer_covariance(
+    grads: Tensor, inputs: Tensor, spans: Tensor | None, var: Variance, may_round: bool
+) -> Tensor:
+    """[B, K, K], in the dtype of `var`, which is S as the matrix [O, I]."""
+    if surely(inputs.shape[1] == 1):
+        return _of_one_token(grads, inputs, var)
+    return _COVARIANCE(OuterCovariance(grads, inputs, spans, *as_tensors(var), may_round))[0]
+
+
+def may_round_covariance(grads: Tensor, inputs: Tensor, var: Tensor) -> bool:
+    """Only a CPU has the kernel. A GPU's own runs on the tensor cores."""
+    has_tokens = not surely(inputs.shape[1] < rounded.FEWEST_TOKENS)
+    return has_tokens and grads.is_cpu and rounded.may_round(grads, var, inputs)
+
+
+def gross_variance(
+    grads: Tensor, inputs: Tensor, spans: Tensor | None, var: Variance, is_needed: bool | Tensor
+) -> Tensor:
+    """Σₜ Σᵢ S·g²·x², which has no cross terms of tokens: [K, B, O]. S is taken to have rank one.
+
+    In a graph, `is_needed` may turn out to be false. The result is then zero, and costs nothing.
+    """
+    flag = is_needed if isinstance(is_needed, Tensor) else None
+    return _GROSS(GrossVariance(grads, inputs, spans, *as_tensors(var), flag))[0]
+
+
+def marginals(var: Variance) -> RankOne:
+    """The variances of rank one with the same row sums and column sums."""
+    if isinstance(var, RankOne):
+        return var
+    return weight_cache.of_weights([var], "marginals", lambda: RankOne.fit(var))
+
+
+def weighted_products(grads: Tensor, weights: Tensor, others: Tensor | None = None) -> Tensor:
+    """Σ weights·gradsₖ·othersₗ, from [K, B, ...] and [n] or [B, n]. The others default to `grads`."""
+
+    def rows(x: Tensor) -> Tensor:
+        return x.to(weights).reshape(*x.shape[:2], -1).transpose(0, 1)
+
+    left = rows(grads)
+    right = left if others is None else rows(others)
+    return (left * weights.unsqueeze(-2)) @ right.mT
+
+
+def _of_one_token(grads: Tensor, inputs: Tensor, var: Variance) -> Tensor:
+    """Gₖ·Gₗ = gₖgₗ(x²)ᵀ, so the whole batch is one product."""
+    if isinstance(var, RankOne):
+        sums = inputs[:, 0].to(var.columns).square() @ var.columns
+        return weighted_products(grads, var.rows) * sums[:, None, None]
+    return weighted_products(grads, inputs[:, 0].to(var).square() @ var.T)
+
+
+def _covariance(a: OuterCovariance) -> Outputs:
+    grads, inputs, spans = within_spans(a.grads, a.inputs, a.spans)
+    var = from_tensors(a.var, a.rows, a.columns)
+    if surely(inputs.shape[1] == 1):
+        return (_of_one_token(grads, inputs, var),)
+    if isinstance(var, RankOne):
+        cov = _by_grams(grads, inputs, spans, var)
+        if cov is not None:
+            return (cov,)
+        var = expanded(var)
+    if surely(grads.shape[0] == 1) and not var.is_contiguous():
+        # G's transpose has the same sum, and its variances lie in rows as they are stored.
+        grads, inputs, var = inputs[None], grads[0], var.T
+    cov = None
+    if a.may_round and may_round_covariance(grads, inputs, var):
+        int8 = rounded.int8_for(grads, inputs, var)
+        cov = int8 and int8.covariance(GradientCovariance(grads, inputs, var, spans))
+    if cov is None:
+        cov = gradient_covariance(grads, inputs, var, spans)
+    return (cov.to(var),)
+
+
+def _by_grams(grads: Tensor, inputs: Tensor, spans: Tensor | None, var: RankOne) -> Tensor | None:
+    """For S = abᵀ, the covariance is Σₜₛ (gₖₜᵀ diag(a) gₗₛ)(xₜᵀ diag(b) xₛ), as in ghost clipping.
+
+    It is None if forming G is cheaper, or if the terms cancel too far. A portable graph cannot check that.
+    """
+    if is_in_graph(grads) or not len(inputs):
+        return None
+    count, examples, tokens, outputs = grads.shape
+    width = inputs.shape[2]
+    lower_half = tokens * min(tokens, (tokens + _OVERHANG) / 2)
+    mixing = lower_half if count == 1 else count * tokens * (tokens + count)
+    # The other route forms G, and then its K(K + 1)/2 products.
+    if lower_half * width + outputs * mixing > count * outputs * width * (tokens + (count + 1) / 2):
+        return None
+    found = []
+    for run in parts(examples, count * tokens * (tokens + outputs) + tokens * (tokens + width)):
+        cov = _of_grams(grads[:, run], inputs[run], None if spans is None else spans[run], var)
+        if cov is None:
+            return None
+        found.append(cov)
+    return torch.cat(found)
+
+
+def _of_grams(grads: Tensor, inputs: Tensor, spans: Tensor | None, var: RankOne) -> Tensor | None:
+    """None where terms cancel, as this route loses twice the digits that forming G does."""
+    gram = weighted_gram(inputs, var.columns, spans).to(var.columns)
+    if len(grads) == 1:
+        of_grads = weighted_gram(grads[0], var.rows, spans)
+        cov = (of_grads * gram).sum((1, 2)).view(-1, 1, 1)
+        squares = of_grads.diagonal(dim1=1, dim2=2)[None]
+    else:
+        # Mixing each output's tokens by the inputs' matrix takes K products, and pairs of outputs K²/2.
+        grads = grads.to(var.rows)
+        mixed = (gram @ grads).mul_(var.rows)
+        cov = mixed.flatten(2).transpose(0, 1) @ grads.flatten(2).permute(1, 2, 0)
+        cov = (cov + cov.mT) / 2
+        squares = torch.linalg.vector_norm(grads, dim=3).square() * var.rows.max()  # An upper bound.
+    if not cov.is_cpu:  # The host would have to wait for the answer.
+        return cov
+    error = torch.finfo(cov.dtype).eps * (squares * gram.diagonal(dim1=1, dim2=2)).sum(2)
+    variances = cov.diagonal(dim1=1, dim2=2).T
+    return None if (error > _LARGEST_ERROR * variances).any() else cov
+
+
+def _blank_covariance(a: OuterCovariance) -> Outputs:
+    count, examples = a.grads.shape[:2]
+    like = a.rows if a.var is None else a.var
+    assert like is not None
+    return (like.new_empty(examples, count, count),)
+
+
+def _gross(a: GrossVariance) -> Outputs:
+    if a.is_needed is not None and not a.is_needed:
+        return (_blank_gross(a)[0].zero_(),)
+    grads, inputs, _ = within_spans(a.grads, a.inputs, a.spans)
+    var = marginals(from_tensors(a.var, a.rows, a.columns))
+    int8 = rounded.int8_for(grads, inputs)
+    if int8 is None:
+        by_token = widened(inputs).square() @ var.columns.to(widened(inputs))
+        by_channel = (widened(grads).square() * by_token[..., None]).sum(2)
+    else:
+        by_token = int8.square_sums(inputs, var.columns[None])
+        by_channel = int8.square_sums(grads.flatten(0, 1).mT, by_token).unflatten(0, grads.shape[:2])
+    return (by_channel * var.rows,)
+
+
+def _blank_gross(a: GrossVariance) -> Outputs:
+    return (a.grads.new_empty((*a.grads.shape[:2], a.grads.shape[3]), dtype=torch.float32),)
+
+
+_COVARIANCE = AdaptiveOp("outer_covariance", OuterCovariance, 1, _covariance, _blank_covariance)
+_GROSS = AdaptiveOp("gross_variance", GrossVariance, 1, _gross, _blank_gross)
