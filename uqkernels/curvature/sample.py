@@ -61,7 +61,8 @@ class Selection(NamedTuple):
         hashes = sorted(key for examples in self.batches for key in examples.hashes)
         if len(hashes) <= count:
             return self
-        return Selection(_below(self.batches, hashes[count]), hashes[count] / _HASHES)
+        batch_size = max(len(examples.hashes) for examples in self.batches)
+        return Selection(_rebatched(self.batches, hashes[count], batch_size), hashes[count] / _HASHES)
 
 
 class TrainingSample:
@@ -110,7 +111,7 @@ class TrainingSample:
         if len(self._hashes) > 2 * self._capacity:
             self._bound = sorted(self._hashes)[self._capacity]
             self._hashes = {key for key in self._hashes if key < self._bound}
-            self._kept = _below(self._kept, self._bound)
+            self._kept = _rebatched(self._kept, self._bound, self._capacity)
             new &= self._hashes
         if new:
             self._kept.append(examples.with_hashes(sorted(new)))
@@ -127,10 +128,10 @@ class TrainingSample:
     @cached_property
     def selection(self) -> Selection:
         """The sample of all ranks. Read it only after the first pass."""
-        own = self._kept, self._fallback
+        everyone = [(self._kept, self._fallback, self._bound, self._seen, self._batch_size, self._capacity)]
         if self.data.ranks > 1:
-            own = map_tensors(Tensor.cpu, own)
-        everyone = self.data.gathered((*own, self._bound, self._seen, self._batch_size, self._capacity))
+            everyone = self.data.gathered(map_tensors(Tensor.cpu, everyone[0]))
+            everyone = map_tensors(lambda x: x.to(self.model.device), everyone)
         kept_by_rank, fallbacks, bounds, seen, batch_sizes, capacities = zip(*everyone, strict=True)
         kept = [examples for of_rank in kept_by_rank for examples in of_rank]
         count = max(capacities)
@@ -139,11 +140,10 @@ class TrainingSample:
             count = min(count, max(_FEWEST_ROWS, sum(seen) // 8))
         hashes = sorted({key for examples in kept for key in examples.hashes})
         bound = min(*bounds, *hashes[count:], _HASHES)
-        batches = _rebatched(kept, bound, max(batch_sizes), self.model.device)
+        batches = _rebatched(kept, bound, max(batch_sizes))
         if batches and self._gives_same_output(batches[0]):
             return Selection(batches, bound / _HASHES)
         _, fallback = min(fallbacks, key=lambda pair: pair[0])
-        fallback = map_tensors(lambda x: x.to(self.model.device), fallback)
         return Selection([Examples(fallback, [], torch.empty(0))], len(fallback.targets) / sum(seen))
 
     def inputs(self) -> list[Tensor]:
@@ -181,12 +181,7 @@ def _tail(output: Tensor) -> Tensor:
     return output.reshape(len(output), -1)[:, -8:].float().nan_to_num(0, 0, 0)
 
 
-def _below(batches: list[Examples], bound: int) -> list[Examples]:
-    """Those examples whose hashes are below the bound."""
-    return [x.with_hashes([key for key in x.hashes if key < bound]) for x in batches if min(x.hashes) < bound]
-
-
-def _rebatched(kept: list[Examples], bound: int, size: int, device: torch.device) -> list[Examples]:
+def _rebatched(kept: list[Examples], bound: int, size: int) -> list[Examples]:
     """The examples below the bound, in batches of one shape each, in the order of their hashes."""
     by_shape: dict[tuple, list[Examples]] = {}
     for examples in sorted(kept, key=lambda x: min(x.hashes)):
@@ -196,7 +191,7 @@ def _rebatched(kept: list[Examples], bound: int, size: int, device: torch.device
     for group in by_shape.values():
         trees = [(examples.batch, examples.tail) for examples in group]
         columns = zip(*map(tensors_of, trees), strict=True)
-        joined = {id(x[0]): (torch.cat(x) if x[0].dim() else x[0]).to(device) for x in columns}
+        joined = {id(x[0]): torch.cat(x) for x in columns if x[0].dim()}
         batch, tail = with_contents(trees[0], joined)
         whole = Examples(batch, [key for examples in group for key in examples.hashes], tail)
         hashes = sorted({key for key in whole.hashes if key < bound})

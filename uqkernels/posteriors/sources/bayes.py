@@ -17,7 +17,9 @@ def bayes_variances(model: nn.Module, subset: Subset) -> dict[str, Tensor]:
     parameters = chosen_parameters(model, subset)
     log_vars: dict[int, Tensor] = {}
     for path, layer in canonical_modules(model):
-        for mean, log_var in layer.gaussians() if isinstance(layer, BayesLayer) else ():
+        if not isinstance(layer, BayesLayer):
+            continue
+        for mean, log_var in layer.gaussians():
             if log_vars.setdefault(id(mean), log_var) is not log_var:
                 raise ValueError(f"{path!r} shares a mean with another layer, but has a variance of its own")
     variances = {

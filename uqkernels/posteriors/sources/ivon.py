@@ -20,14 +20,15 @@ Group = Mapping[str, Any]
 def ivon_variances(
     model: nn.Module, optimizer: Any, names: Sequence[Sequence[str]] | None, subset: Subset
 ) -> dict[str, Tensor]:
-    chosen, groups = chosen_parameters(model, subset), _groups(optimizer)
+    chosen = chosen_parameters(model, subset)
+    groups = _groups(optimizer)
     own_names = {id(x): name for name, x in canonical_parameters(model).items()}
     variances = {}
     for i, (group, members) in enumerate(zip(groups, _members(model, groups, names), strict=True)):
         sizes = [x.numel() for x in members]
-        if _extent_of(members) != _extent(group):
+        if not _matches(group, members):
             raise ValueError(
-                f"group {i} of the optimizer has {_extent(group)[1]:,} elements in {_extent(group)[0]} "
+                f"group {i} of the optimizer has {group['hess'].numel():,} elements in {len(group['params'])} "
                 f"parameters, but {[own_names[id(x)] for x in members]} have {sum(sizes):,}"
             )
         var = (group["ess"] * (widened(group["hess"]) + group["weight_decay"])).reciprocal_()
@@ -47,24 +48,23 @@ def _groups(optimizer: Any) -> list[Group]:
     return groups
 
 
-def _extent(group: Group) -> tuple[int, int]:
-    return len(group["params"]), group["hess"].numel()
-
-
-def _extent_of(parameters: Sequence[Tensor]) -> tuple[int, int]:
-    return len(parameters), sum(x.numel() for x in parameters)
+def _matches(group: Group, parameters: Sequence[Tensor]) -> bool:
+    """Whether the group has as many parameters as these, and as many elements."""
+    elements = sum(x.numel() for x in parameters)
+    return len(group["params"]) == len(parameters) and group["hess"].numel() == elements
 
 
 def _members(model: nn.Module, groups: list[Group], names: Any) -> list[list[Tensor]]:
     """The model's parameters in each group."""
     if names is None and all(isinstance(x, Tensor) for group in groups for x in group["params"]):
         known = set(map(id, model.parameters()))
-        for i, x in ((i, x) for i, group in enumerate(groups) for x in group["params"]):
-            if id(x) not in known:
-                raise ValueError(
-                    f"group {i} of the optimizer holds a tensor of shape {tuple(x.shape)} that is not a "
-                    "parameter of the model. Pass the model that it trained, or names=."
-                )
+        for i, group in enumerate(groups):
+            for x in group["params"]:
+                if id(x) not in known:
+                    raise ValueError(
+                        f"group {i} of the optimizer holds a tensor of shape {tuple(x.shape)} that is not a "
+                        "parameter of the model. Pass the model that it trained, or names=."
+                    )
         return [group["params"] for group in groups]
     if names is None and not all("param_names" in group for group in groups):
         return [_whole_model(model, groups)]
@@ -83,8 +83,9 @@ def _members(model: nn.Module, groups: list[Group], names: Any) -> list[list[Ten
 def _whole_model(model: nn.Module, groups: list[Group]) -> list[Tensor]:
     """For a state_dict without names, whose one group must be `model.parameters()` or the trainable ones."""
     everything: list[Tensor] = list(model.parameters())
-    for parameters in [x for x in everything if x.requires_grad], everything:
-        if [_extent(group) for group in groups] == [_extent_of(parameters)]:
+    trainable = [x for x in everything if x.requires_grad]
+    for parameters in trainable, everything:
+        if len(groups) == 1 and _matches(groups[0], parameters):
             return parameters
     raise ValueError(
         "the state_dict has no names, so it does not tell which parameters each group holds, or in which "

@@ -20,11 +20,11 @@ def relative_variances(model: nn.Module, scale: float) -> dict[str, Tensor]:
     chosen = {name: x for name, x in model.named_parameters() if id(x) in weights and may_vary(x)}
     if not chosen:
         raise ValueError("model has no weight matrix or convolution among its floating-point parameters")
-    left = weights - set(map(id, chosen.values()))
+    skipped = weights - set(map(id, chosen.values()))
     certain = {
         path: module
         for path, module in model.named_modules()
-        if is_packed(module) or not left.isdisjoint(map(id, product_weights(module)))
+        if is_packed(module) or not skipped.isdisjoint(map(id, product_weights(module)))
     }
     message = "these layers stay certain, as their weights are quantized, complex or no parameters: {}."
     warn_of_certain(certain, message, stacklevel=3)

@@ -20,10 +20,11 @@ class SWAG:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self._model, self._names = model, list(chosen_parameters(model, "trainable"))
+        self._model = model
+        self._names = list(chosen_parameters(model, "trainable"))
         self.count = 0
         # By name, stacked: the first snapshot, the mean offset from it, and the sum of squared deviations.
-        # A running mean of the weights themselves would round away steps below count × their last digit.
+        # A running mean of the weights themselves would round away steps below `count` of their last digits.
         self._moments: dict[str, Tensor] = {}
 
     @torch.inference_mode(False)
@@ -40,9 +41,9 @@ class SWAG:
                 self._moments[name] = x.new_zeros(3, *x.shape, dtype=variance_dtype(x))
                 self._moments[name][0] = x
             self._moments[name] = self._moments[name].to(x.device)
-            origin, offset, squares = self._moments[name]
+            first, offset, squares = self._moments[name]
             # Welford's update.
-            deviation = (x - origin).sub_(offset)
+            deviation = (x - first).sub_(offset)
             offset.add_(deviation, alpha=1 / self.count)
             squares.addcmul_(deviation, deviation, value=1 - 1 / self.count)
 
@@ -67,10 +68,12 @@ class SWAG:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         parameters = named_parameters(self._model, self._names, "SWAG")
         shapes = {name: x.shape[1:] for name, x in state["moments"].items()}
-        for name in (*parameters, *shapes) if state["count"] else ():
-            if name not in parameters or shapes.get(name) != parameters[name].shape:
-                raise ValueError(f"the state is that of another model: they differ in {name!r}")
-        self.count, self._moments = state["count"], {name: x.clone() for name, x in state["moments"].items()}
+        if state["count"]:
+            for name in (*parameters, *shapes):
+                if name not in parameters or shapes.get(name) != parameters[name].shape:
+                    raise ValueError(f"the state is that of another model: they differ in {name!r}")
+        self.count = state["count"]
+        self._moments = {name: x.clone() for name, x in state["moments"].items()}
 
     def _mean(self, name: str) -> Tensor:
         return self._moments[name][:2].sum(0)
