@@ -108,3 +108,13 @@ def test_many_targets_for_each_weight_need_no_further_pass():
     model.register_forward_hook(lambda *_: calls.append(1))
     assert not fit(model, [(x, torch.randn(200, 1))], likelihood="regression").is_overfitted
     assert len(calls) == 1
+
+
+@pytest.mark.parametrize("overfits", [False, True])
+def test_the_whole_sample_is_run_only_if_a_small_one_leaves_a_doubt(overfits, monkeypatch):
+    orders, eigh = [], torch.linalg.eigh
+    monkeypatch.setattr(torch.linalg, "eigh", lambda x: orders.append(len(x)) or eigh(x))
+    monkeypatch.setattr(overfit, "_FIRST_EXAMPLES", 100)
+    model, train, _ = trained("regression", 200 if overfits else 4)
+    assert fit(model, train, likelihood="regression").is_overfitted == overfits
+    assert orders == ([100, 200] if overfits else [100])

@@ -9,6 +9,7 @@ from torch import nn
 import uqkernels as uq
 from tests.curvature.truth import fit, mlp, problem
 from tests.estimators.test_cost import peak_bytes
+from uqkernels.posteriors import fingerprint
 from uqkernels.posteriors.fingerprint import check_fitted_weights
 
 REGRESSION = {"likelihood": "regression"}
@@ -184,3 +185,15 @@ def test_a_quantized_backbone_is_another_model_with_its_own_fingerprint(kind, tm
         quantized.load_state_dict(other.state_dict())
         with pytest.raises(ValueError, match="calibrate"):
             predictor(x).prediction_set()
+
+
+def test_a_stack_of_wide_matrices_is_read_in_small_pieces_with_the_same_result(monkeypatch):
+    model = nn.ParameterDict({"experts": nn.Parameter(torch.randn(3, 20, 25))})
+    whole = fingerprint.weights_fingerprint(model)
+    counts, waves = [], fingerprint._waves
+    monkeypatch.setattr(fingerprint, "_waves", lambda *args: counts.append(args[1]) or waves(*args))
+    monkeypatch.setattr(fingerprint, "_PIECE", 64)
+    assert fingerprint.difference(whole, model) is None
+    assert max(counts) == 64
+    model["experts"].data[1, 18, 3] += 0.01
+    assert "other values" in fingerprint.difference(whole, model)

@@ -128,10 +128,8 @@ class TrainingSample:
     @cached_property
     def selection(self) -> Selection:
         """The sample of all ranks. Read it only after the first pass."""
-        everyone = [(self._kept, self._fallback, self._bound, self._seen, self._batch_size, self._capacity)]
-        if self.data.ranks > 1:
-            everyone = self.data.gathered(map_tensors(Tensor.cpu, everyone[0]))
-            everyone = map_tensors(lambda x: x.to(self.model.device), everyone)
+        own = self._kept, self._fallback, self._bound, self._seen, self._batch_size, self._capacity
+        everyone = self.data.gathered(map_tensors(Tensor.cpu, own) if self.data.ranks > 1 else own)
         kept_by_rank, fallbacks, bounds, seen, batch_sizes, capacities = zip(*everyone, strict=True)
         kept = [examples for of_rank in kept_by_rank for examples in of_rank]
         count = max(capacities)
@@ -141,9 +139,10 @@ class TrainingSample:
         hashes = sorted({key for examples in kept for key in examples.hashes})
         bound = min(*bounds, *hashes[count:], _HASHES)
         batches = _rebatched(kept, bound, max(batch_sizes))
+        _, fallback = min(fallbacks, key=lambda pair: pair[0])
+        batches, fallback = map_tensors(lambda x: x.to(self.model.device), (batches, fallback))
         if batches and self._gives_same_output(batches[0]):
             return Selection(batches, bound / _HASHES)
-        _, fallback = min(fallbacks, key=lambda pair: pair[0])
         return Selection([Examples(fallback, [], torch.empty(0))], len(fallback.targets) / sum(seen))
 
     def inputs(self) -> list[Tensor]:

@@ -3,10 +3,12 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from uqkernels._core import storage
+from uqkernels.curvature.fit import Fit
 from uqkernels.forms.base import Form
+from uqkernels.posteriors.fingerprint import weights_fingerprint
 from uqkernels.structure.readout import Facts
 
 _P = TypeVar("_P", bound="Posterior")
@@ -16,7 +18,7 @@ _UNSEEN_INPUTS = 16
 
 @dataclass(frozen=True)
 class Origin:
-    """What a fit knew, beyond its result. None is for what it did not.
+    """What is recorded of a fit, beside its result. The defaults are for a posterior that was not fitted.
 
     Attributes:
         readout: how it read the model's output.
@@ -46,7 +48,8 @@ class Posterior:
     is_overfitted: bool = False
 
     def __init__(self, form: Form) -> None:
-        self.form, self.origin = form, Origin()
+        self.form = form
+        self.origin = Origin()
 
     @property
     def holds_examples(self) -> bool:
@@ -64,6 +67,13 @@ class Posterior:
     def load(cls: type[_P], path: storage.PathLike) -> _P:
         """The posterior that `save` wrote. No code in the file is run."""
         return unpacked(storage.read(path, _kind(cls)), cls)
+
+    def _record(self, fit: Fit, model: nn.Module, likelihood: str, num_samples: int = 32) -> None:
+        """Takes over what either Laplace fit has found, beside its form."""
+        self.likelihood = likelihood
+        self.noise_var = fit.noise_var
+        self.is_overfitted = fit.is_overfitted
+        self.origin = Origin(fit.facts, num_samples, weights_fingerprint(model), fit.holds_examples)
 
     def _pack(self) -> dict[str, Any]:
         """All but the attributes above, as JSON values and tensors, nested in any way."""
@@ -87,12 +97,11 @@ def packed(posterior: Posterior, include_data: bool) -> dict[str, Any]:
             "this posterior was solved exactly on few examples, so anyone with its file could read them, or "
             'their features. Fit with solver="kronecker", "cg" or "sgd", or pass include_data=True.'
         )
-    fitted = {"likelihood": posterior.likelihood, "noise_var": posterior.noise_var}
-    contents = posterior._pack()
     return {
         "kind": _kind(type(posterior)),
-        "contents": contents,
-        **fitted,
+        "contents": posterior._pack(),
+        "likelihood": posterior.likelihood,
+        "noise_var": posterior.noise_var,
         "is_overfitted": posterior.is_overfitted,
         "holds_examples": posterior.origin.holds_examples,
         "readout": posterior.origin.readout._asdict(),

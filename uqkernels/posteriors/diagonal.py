@@ -75,11 +75,11 @@ class DiagonalPosterior(Posterior):
             likelihood: "classification", "multilabel", "regression" or "heteroscedastic".
             output, class_dim: as for `Predictor`.
             prior_precision: of a Gaussian prior about zero. None maximizes the marginal likelihood, as far
-                as that does the predictions no harm.
+                as that does not spoil the predictions.
             noise_var: for "regression", a variance, or one for each output. With None, each is chosen.
             subset: "trainable", "all", or names of parameters and modules. The others are certain.
             num_samples: the most backward passes that an example gets. The exact curvature takes one per
-                output, less one per softmax. Where that is more, so many random columns estimate it.
+                output, less one per softmax. Where that is more, this many random columns estimate it.
             seed: decides those columns.
             distributed: how the ranks of a process group share the loader. True deals out its batches,
                 unless it has a `DistributedSampler`. "sharded" says that each rank has its own part.
@@ -95,15 +95,13 @@ class DiagonalPosterior(Posterior):
             distributed=distributed,
             class_dim=class_dim,
         )
-        found = fit_diagonal(model, loader, options)
-        form, noise = cast(Diagonal, found.solution.form), found.noise_var
+        fit = fit_diagonal(model, loader, options)
         posterior = cls({})
-        posterior.form, posterior.prior_precision = form, found.solution.hyperparameters.precision
-        posterior.likelihood, posterior.is_overfitted = likelihood, found.is_overfitted
-        posterior.noise_var = None if noise is None else noise.to(form.tensors()[0])
-        posterior.origin = Origin(
-            found.facts, weights=weights_fingerprint(model), holds_examples=found.holds_examples
-        )
+        posterior.form = cast(Diagonal, fit.solution.form)
+        posterior.prior_precision = fit.solution.hyperparameters.precision
+        posterior._record(fit, model, likelihood)
+        if posterior.noise_var is not None:
+            posterior.noise_var = posterior.noise_var.to(posterior.form.tensors()[0])
         return posterior
 
     @classmethod
@@ -123,20 +121,20 @@ class DiagonalPosterior(Posterior):
                 it is refused, unless it has names of its own or one group with all the parameters.
             subset: as for `fit_laplace`. So frozen parameters are certain, also those in the optimizer.
         """
-        return cls._about(model, ivon_variances(model, optimizer, names, subset))
+        return cls._at_weights_of(model, ivon_variances(model, optimizer, names, subset))
 
     @classmethod
     def from_bayes(cls, model: nn.Module, *, subset: Subset = "all") -> "DiagonalPosterior":
         """The variances of the model's Bayes-by-Backprop layers, which then draw no noise in a Predictor."""
-        return cls._about(model, bayes_variances(model, subset))
+        return cls._at_weights_of(model, bayes_variances(model, subset))
 
     @classmethod
     def from_swag(cls, model: nn.Module, swag: SWAG, *, subset: Subset = "all") -> "DiagonalPosterior":
         """The variances of the snapshots in `swag`. `model` must hold their mean: use `swag.averaged()`."""
-        return cls._about(model, swag_variances(model, swag, subset))
+        return cls._at_weights_of(model, swag_variances(model, swag, subset))
 
     @classmethod
-    def _about(cls, model: nn.Module, variances: Mapping[str, Tensor]) -> "DiagonalPosterior":
+    def _at_weights_of(cls, model: nn.Module, variances: Mapping[str, Tensor]) -> "DiagonalPosterior":
         posterior = cls(variances)
         posterior.origin = Origin(weights=weights_fingerprint(model))
         return posterior

@@ -19,7 +19,7 @@ from uqkernels.tracing.quantized import is_quantized_layer
 Fingerprint = Mapping[str, Any]
 
 _PROBES = 8
-# The elements that are widened to float64 at a time, on a CPU. A GPU needs far more work in a launch.
+# This many elements are widened to float64 at a time on a CPU, and 64 times as many on a GPU.
 _PIECE = 1 << 17
 # Of a larger parameter, a fit of format 2 read about so many elements, from the start of every row.
 _OLD_READ, _OLD_FEWEST_COLUMNS = 1 << 16, 16
@@ -30,7 +30,7 @@ _NOT_SWITCHES = frozenset({"training", "inplace", "gradient_checkpointing"})
 
 
 def weights_fingerprint(model: nn.Module) -> dict[str, Any]:
-    """For each parameter and persistent buffer: its shape, its size, some elements and projections."""
+    """For each parameter and persistent buffer: its `_summary`."""
     return {name: _summary(x) for name, x in named_tensors(model)}
 
 
@@ -111,9 +111,8 @@ def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 
 def _dense_parts(name: str, x: Tensor) -> Iterator[tuple[str, Tensor]]:
-    if type(x) not in (Tensor, nn.Parameter) and hasattr(
-        x, "__tensor_flatten__"
-    ):  # As torchao's weights are.
+    # A subclass that wraps other tensors, as torchao's weights do.
+    if type(x) not in (Tensor, nn.Parameter) and hasattr(x, "__tensor_flatten__"):
         for n, part in enumerate(x.__tensor_flatten__()[0]):
             yield from _dense_parts(f"{name}.{part}" if n else name, getattr(x, part))
     elif x.layout != torch.strided:
@@ -126,12 +125,12 @@ def named_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """All that a fingerprint reads, as ordinary tensors."""
     for path, module in canonical_modules(model):
         own = dict(own_tensors(module))
-        for name in "weight", "bias":  # Torch's quantized layers unpack these on request.
-            is_packed = type(module).__module__.startswith("torch.ao") and callable(
-                getattr(module, name, None)
-            )
-            if is_packed and (unpacked := getattr(module, name)()) is not None:
-                own[name] = unpacked
+        if type(module).__module__.startswith("torch.ao"):  # Its quantized layers unpack these by a method.
+            for name in "weight", "bias":
+                unpack = getattr(module, name, None)
+                unpacked = unpack() if callable(unpack) else None
+                if unpacked is not None:
+                    own[name] = unpacked
         for name, x in own.items():
             yield f"{path}.{name}" if path else name, _readable(x)
 
@@ -163,6 +162,7 @@ def _start_of_rows(x: Tensor) -> Tensor:
 
 
 def _change(name: str, before: Fingerprint, now: Fingerprint) -> str | None:
+    """How two summaries of a tensor differ, by more than a cast between their precisions would."""
     if before["shape"] != now["shape"]:
         return f"{name!r} had shape {tuple(before['shape'])}, and here has {tuple(now['shape'])}"
     if not before["values"] or not now["values"]:  # An offloaded weight is a meta tensor, which has none.
@@ -187,23 +187,29 @@ def _change(name: str, before: Fingerprint, now: Fingerprint) -> str | None:
 
 @torch.no_grad()
 def _summary(x: Tensor) -> dict[str, Any]:
-    """Projections see every element and its place, as when two classes of a head have been swapped.
+    """The shape, the root mean square with a few elements, some random projections, and the precision.
 
-    The precision is the narrowest that holds all values, since weights keep the rounding of a cast.
+    The projections depend on every element and its place, so they show a swap of two classes in a head. The
+    precision is the narrowest that holds all values, since weights keep the rounding of a cast.
     """
     if not x.numel() or x.is_meta:
         return {"shape": list(x.shape), "precision": "full", "values": [], "projections": []}
-    matrix, device = x.reshape(len(x) if x.dim() else 1, -1), float64_device(x.device)
+    matrix = x.reshape(len(x) if x.dim() else 1, -1)
     rows, columns = matrix.shape
-    right = _waves(0, columns, device)
-    squares, projections = right.new_zeros(()), right.new_zeros(_PROBES)
+    device = float64_device(x.device)
+    squares = torch.zeros((), dtype=torch.float64, device=device)
+    projections = squares.new_zeros(_PROBES)
     halves = list(reversed(HALF_DTYPES)) if x.is_floating_point() else []
-    step = max((_PIECE if x.is_cpu else 64 * _PIECE) // max(columns, _PROBES), 1)
-    for first in range(0, rows, step):
-        piece = matrix[first : first + step].to(device).double()
-        squares += torch.linalg.vector_norm(piece).square()
-        projections += torch.linalg.vecdot(_waves(first, len(piece), device) @ piece, right)
-        halves = [half for half in halves if x.dtype == half or piece.to(half).double().equal(piece)]
+    piece_size = _PIECE if x.is_cpu else 64 * _PIECE
+    width = min(columns, piece_size)  # One row of a stack of experts can be a whole matrix.
+    height = max(piece_size // max(width, _PROBES), 1)
+    for left in range(0, columns, width):
+        column_waves = _waves(left, min(width, columns - left), device)
+        for top in range(0, rows, height):
+            piece = matrix[top : top + height, left : left + width].to(device).double()
+            squares += torch.linalg.vector_norm(piece).square()
+            projections += torch.linalg.vecdot(_waves(top, len(piece), device) @ piece, column_waves)
+            halves = [half for half in halves if x.dtype == half or piece.to(half).double().equal(piece)]
     places = (divmod(n * (x.numel() - 1) // (_PROBES - 1), columns) for n in range(_PROBES))
     elements = torch.stack([matrix[place].to(device).double() for place in places])
     return {

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from uqkernels._core import checks
-from uqkernels._core.checks import check_count
 from uqkernels._core.data import Distributed
 from uqkernels._core.precision import without_autocast
 from uqkernels.curvature.fit import fit_linearized, least_free_energy
@@ -24,7 +23,6 @@ from uqkernels.jacobians.subsets import Subset
 from uqkernels.jacobians.subspace import Subspace
 from uqkernels.likelihoods import Classification, likelihood_named
 from uqkernels.posteriors.base import Origin, Posterior
-from uqkernels.posteriors.fingerprint import weights_fingerprint
 from uqkernels.tracing.call import Output
 
 _FORMS: dict[str, Any] = {form.name: form for form in (Dense, Kernel, Kronecker, Drawn)}
@@ -86,10 +84,10 @@ class LinearizedPosterior(Posterior):
             output: maps the model's result to a tensor. The default is the result itself, or its `.logits`.
             subset: "last_layer", "all", "trainable", or a list of names of parameters and modules.
             num_samples: the draws that an iterative solver stores. The others store the covariance.
-            prior_precision: λ. With None, that of the least free energy, raised until it does no harm.
+            prior_precision: λ. None takes that of the least free energy, raised if it spoils predictions.
             noise_var: for regression, a number or one for each output. With None, each output's is chosen.
                 If the model overfits, what rests on a chosen noise raises until `calibrate`.
-            solver: one of these, or "auto" for the most exact that is quick and fits the memory.
+            solver: one of these, or "auto" to choose by the fit's size and the memory.
 
                 - "direct": exact, in parameter space or data space, whichever is smaller.
                 - "kronecker": one pass, for a Kronecker product in place of each layer's curvature.
@@ -114,28 +112,38 @@ class LinearizedPosterior(Posterior):
             MemoryError: after one batch, if the fit would pass `memory_limit`. It names settings that fit.
         """
         options = Options(
-            *(likelihood, output, subset, num_samples, prior_precision, noise_var, solver, last_layer),
-            *(free_energy, tolerance, max_iterations, probes, memory_limit, seed, distributed, class_dim),
+            likelihood=likelihood,
+            output=output,
+            subset=subset,
+            num_samples=num_samples,
+            prior_precision=prior_precision,
+            noise_var=noise_var,
+            solver=solver,
+            last_layer=last_layer,
+            free_energy=free_energy,
+            tolerance=tolerance,
+            max_iterations=max_iterations,
+            probes=probes,
+            memory_limit=memory_limit,
+            seed=seed,
+            distributed=distributed,
+            class_dim=class_dim,
         )
-        found = fit_linearized(model, loader, options)
-        chosen, form, residual, iterations = found.solution
+        fit = fit_linearized(model, loader, options)
+        chosen, form, residual, iterations = fit.solution
         posterior = cls(
-            form, chosen.precision, chosen.energy, found.solver, residual, iterations, options.num_samples
+            form, chosen.precision, chosen.energy, fit.solver, residual, iterations, options.num_samples
         )
-        posterior.likelihood, posterior.noise_var = likelihood, found.noise_var
-        posterior.is_overfitted = found.is_overfitted
-        posterior.origin = Origin(
-            found.facts, options.num_samples, weights_fingerprint(model), found.holds_examples
-        )
+        posterior._record(fit, model, likelihood, options.num_samples)
         return posterior
 
     @staticmethod
     def compare(model: nn.Module, loader: Iterable[Any], *, likelihood: str, **options: Any) -> Comparison:
         """Is the last layer sufficient? The least free energy with it alone, and with all weights.
 
-        It takes the keyword arguments of `fit`, but `subset`. For regression `free_energy` is "exact" by
+        It takes the keyword arguments of `fit`, except `subset`. For regression `free_energy` is "exact" by
         default, which also serves a model that is not trained. Give it data that the model was not trained
-        on: features that have seen the targets flatter the last layer.
+        on: features that have seen the targets make the last layer look too good.
         """
         if options.get("solver") == "noise_free" or options.get("probes") == 0:
             raise ValueError('solver="noise_free" and probes=0 give no free energy to compare')
@@ -148,7 +156,7 @@ class LinearizedPosterior(Posterior):
 
     @property
     def names(self) -> tuple[str, ...]:
-        """Those of the uncertain parameters."""
+        """The names of the uncertain parameters."""
         return tuple(self.form.subspace.shapes)
 
     @property
@@ -166,25 +174,23 @@ class LinearizedPosterior(Posterior):
 
         After an iterative solver these are the stored draws, or the first `num_samples` of them.
         """
-        check_count("num_samples", num_samples)
-        count, step, seed = (
-            num_samples or self.num_samples,
-            self.form.subspace.draws_at_once,
-            int(checks.count("seed", seed)),
-        )
+        checks.check_count("num_samples", num_samples)
+        seed = checks.count("seed", seed)
+        count = num_samples or self.num_samples
+        step = self.form.subspace.draws_at_once
         with differentiating(), without_autocast(self.form.tensors()[0].device):
             draws = [self.form.draw(seed, first, min(step, count - first)) for first in range(0, count, step)]
             return self.form.subspace.by_parameter(torch.cat(draws))
 
     def __repr__(self) -> str:
-        subspace = self.form.subspace
-        where = (
-            ", ".join(subspace.shapes) if len(subspace.shapes) <= 2 else f"{len(subspace.shapes)} parameters"
-        )
-        facts = [f"{subspace.size:,} weights in {where}", f'solver="{self.solver}"']
-        facts += [f"prior_precision={self.prior_precision:.3g}"]
-        facts += [f"residual={self.residual:.2g}"] if self.residual is not None else []
-        facts += [f"free_energy={self.free_energy}"] if self.free_energy else []
+        names = self.names
+        where = ", ".join(names) if len(names) <= 2 else f"{len(names)} parameters"
+        facts = [f"{self.form.subspace.size:,} weights in {where}", f'solver="{self.solver}"']
+        facts.append(f"prior_precision={self.prior_precision:.3g}")
+        if self.residual is not None:
+            facts.append(f"residual={self.residual:.2g}")
+        if self.free_energy is not None:
+            facts.append(f"free_energy={self.free_energy}")
         return f"LinearizedPosterior({', '.join(facts)})"
 
     def _pack(self) -> dict[str, Any]:

@@ -28,8 +28,9 @@ def ivon_variances(
         sizes = [x.numel() for x in members]
         if not _matches(group, members):
             raise ValueError(
-                f"group {i} of the optimizer has {group['hess'].numel():,} elements in {len(group['params'])} "
-                f"parameters, but {[own_names[id(x)] for x in members]} have {sum(sizes):,}"
+                f"group {i} of the optimizer has {group['hess'].numel():,} elements in "
+                f"{len(group['params'])} parameters, but {[own_names[id(x)] for x in members]} have "
+                f"{sum(sizes):,}"
             )
         var = (group["ess"] * (widened(group["hess"]) + group["weight_decay"])).reciprocal_()
         for x, part in zip(members, var.split(sizes), strict=True):
