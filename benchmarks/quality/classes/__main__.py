@@ -1,4 +1,4 @@
-"""How close do one or two backward passes come to a classifier's exact covariance?"""
+"""How close do a few backward passes come to a classifier's exact covariance?"""
 
 from dataclasses import replace
 
@@ -54,14 +54,14 @@ def from_the_exact_covariance(task, scales):
 
 
 def predictors(task):
-    """Each with its bulk. Of a calibration only that is used, as its scale would change the truth."""
+    """Each with its fitted lines. Of a calibration only those are used, as its scale would change the truth."""
 
     def made(method="auto", **options):
         return uq.Predictor(task.model, task.posterior, method, **options, **CLASSES)
 
     return {
-        "two directions": (made(), None),
-        "one, with the fitted bulk": (made(), made().calibrate(task.held_out).calibration.bulk),
+        "default": (made(), None),
+        "calibrated": (made(), made().calibrate(task.held_out).calibration.bulk),
         "one direction": (made(directions=1), None),
         "`top_k=2`": (made(top_k=2), None),
     }
@@ -149,7 +149,7 @@ def main(argv=None):
         aurocs += (
             [[name, *(report.spread(report.column(found, key)) for key in found[0])]] if found[0] else []
         )
-    header = ["AUROC", "entropy", "last layer", "two directions", "one, with the fitted bulk"]
+    header = ["AUROC", "entropy", "last layer", "default", "calibrated"]
     medians = [[name, f"{report.column(runs, 'median').mean():.2g}"] for name, runs in results.items()]
     tables = [*(table(title, results) for title in TABLES), report.table(header, aurocs)]
     tables.append(report.table(["Task", "Median mutual information, nats"], medians))
