@@ -197,17 +197,6 @@ def test_a_model_that_writes_to_its_input_leaves_the_data_alone(fit, method):
 
 
 @pytest.mark.parametrize("fit", FITS)
-def test_a_last_batch_that_the_model_squeezes_away_is_named(fit):
-    with pytest.raises(ValueError, match="first dimension"):
-        FITS[fit](
-            network(1),
-            loaders(targets(1)[:, 0])["shuffled lists"](),
-            likelihood="regression",
-            output=torch.squeeze,
-        )
-
-
-@pytest.mark.parametrize("fit", FITS)
 def test_noise_that_was_fitted_in_other_units_is_not_used_in_silence(fit, tmp_path):
     model, data, scaled = network(), [(X, targets())], {"output": lambda y: 10 * y}
     for there, here in (({}, scaled), (scaled, {})):

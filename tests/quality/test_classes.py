@@ -21,7 +21,7 @@ def test_runs_and_reports(tmp_path, monkeypatch):
     options = ["--data", tmp_path, "--out", tmp_path / "out", "--seeds", 1, "--tasks", "garments", "words"]
     classes.main(list(map(str, options)))
     text = (tmp_path / "out" / "classes.md").read_text("utf-8")
-    assert text.count("| two directions | ") == len(classes.TABLES) + 1
+    assert text.count("| default | ") == len(classes.TABLES) + 1
     assert text.count("| words, narrow | ") == len(classes.TABLES) + 1
     assert "nan" not in text
 
