@@ -54,7 +54,7 @@ def from_the_exact_covariance(task, scales):
 
 
 def predictors(task):
-    """Each with its fitted lines. Of a calibration only those are used, as its scale would change the truth."""
+    """Each with the fitted lines of a calibration, whose scale would change the truth."""
 
     def made(method="auto", **options):
         return uq.Predictor(task.model, task.posterior, method, **options, **CLASSES)
