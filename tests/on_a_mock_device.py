@@ -16,7 +16,7 @@ from tests import mock_device
 from tests.engines.zoo import Net
 from tests.hf.generation.models import IDS, MASK, language_model
 from uqkernels._core import precision
-from uqkernels.ops import signs
+from uqkernels.ops.tangents import signs
 
 mock_device.install()
 DEVICE = mock_device.NAME

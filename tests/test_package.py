@@ -30,7 +30,7 @@ LAYERS = [
     {"estimators"},
     {"predictor", "pipeline", "calibration", "serving"},
     {"baselines", "hf.generation"},
-    {"audit", "metrics", "plots", "proofs"},
+    {"audit", "metrics", "plots"},
     {"__init__", "__main__"},
 ]
 

@@ -1,7 +1,6 @@
 """Fused kernels that make uncertainty in neural networks cheap."""
 
 from uqkernels import baselines, metrics, nn, plots, reference
-from uqkernels import proofs as _proofs  # noqa: F401 (it enters the kernels' checks)
 from uqkernels.audit import Agreement, Audit, audit
 from uqkernels.backends.selection import active_backend, use_backend
 from uqkernels.calibration.result import Calibration
@@ -12,7 +11,8 @@ from uqkernels.engines.registry import Rule, register_rule
 from uqkernels.hf.generation.generate import Generation, generate
 from uqkernels.hf.generation.score import score
 from uqkernels.moments import Moments
-from uqkernels.ops.activations import (
+from uqkernels.ops import selftest as _selftest  # noqa: F401 (it registers the kernels' self-tests)
+from uqkernels.ops.moments.activations import (
     gelu_moments,
     leaky_relu_moments,
     relu_moments,
@@ -20,10 +20,13 @@ from uqkernels.ops.activations import (
     silu_moments,
     tanh_moments,
 )
-from uqkernels.ops.attention import attention_moments
-from uqkernels.ops.attention_jvp import attention_jvp
-from uqkernels.ops.convolution import conv2d_moments
-from uqkernels.ops.jvp import (
+from uqkernels.ops.moments.attention import attention_moments
+from uqkernels.ops.moments.convolution import conv2d_moments
+from uqkernels.ops.moments.linear import linear_moments
+from uqkernels.ops.moments.norms import layer_norm_moments, rms_norm_moments
+from uqkernels.ops.reparam import Activity, Diagnostics, reparam_kl
+from uqkernels.ops.tangents.attention_jvp import attention_jvp
+from uqkernels.ops.tangents.jvp import (
     gelu_jvp,
     layer_norm_jvp,
     leaky_relu_jvp,
@@ -34,9 +37,6 @@ from uqkernels.ops.jvp import (
     softmax_jvp,
     tanh_jvp,
 )
-from uqkernels.ops.linear import linear_moments
-from uqkernels.ops.norms import layer_norm_moments, rms_norm_moments
-from uqkernels.ops.reparam import Activity, Diagnostics, reparam_kl
 from uqkernels.posteriors.diagonal import DiagonalPosterior
 from uqkernels.posteriors.linearized import LinearizedPosterior
 from uqkernels.posteriors.sources.swag import SWAG

@@ -36,9 +36,9 @@ def milliseconds(mean: Tensor, var: Tensor) -> float:
 def failures(backend: str, device: torch.device) -> list[str]:
     """Each family of kernels against the reference, as on its first use."""
     found = []
-    for family in trust.PROOFS:
+    for family in trust.SELF_TESTS:
         try:
-            trust.prove(family, backend, device)
+            trust.self_test(family, backend, device)
         except Exception as error:
             found.append(f"{family}: {type(error).__name__}: {error}")
     return found
@@ -66,7 +66,7 @@ def main() -> int:
             detail = f", {vars(selection.kernels(name))['instruction_set']}" if name == "cpu" else ""
             print(f"  {name:<10} {time:8.2f} ms, error {share:.2f} of the bound: {verdict}{detail}")
             if name != "reference":
-                print(f"  {'':<10} all {len(trust.PROOFS)} families of kernels agree with the reference")
+                print(f"  {'':<10} all {len(trust.SELF_TESTS)} families of kernels agree with the reference")
     if not torch.cuda.is_available():
         print("\ntorch sees no GPU.")
     return 0 if passed else 1

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 from uqkernels.backends.selection import use_backend
-from uqkernels.ops import activations, attention, convolution, jvp, linear, norms, reparam
-from uqkernels.ops.attention_jvp import attention_jvp as _attention_jvp
+from uqkernels.ops import reparam
+from uqkernels.ops.moments import activations, attention, convolution, linear, norms
+from uqkernels.ops.tangents import jvp
+from uqkernels.ops.tangents.attention_jvp import attention_jvp as _attention_jvp
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")

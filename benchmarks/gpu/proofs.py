@@ -16,7 +16,7 @@ def verdict(family, backend, device, instruction_set=None):
         cpu = selection.kernels("cpu")
         cpu.instruction_set, cpu._native = instruction_set, cpu.INSTRUCTION_SETS[instruction_set]
     try:
-        trust.prove(family, backend, torch.empty(0, device=device).device)
+        trust.self_test(family, backend, torch.empty(0, device=device).device)
     except Exception as error:
         return f"FAILED: {type(error).__name__}: {' '.join(str(error).split())[:300]}"
     return "ok"

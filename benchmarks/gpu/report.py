@@ -71,7 +71,7 @@ def timed(arguments, folder, page, tabulate):
 
 def kernels(folder, page):
     """Every kernel once against the reference, on the GPU and on each instruction set of the host."""
-    families, device = list(trust.PROOFS) if GPU else ["softmax"], "cuda" if GPU else "cpu"
+    families, device = list(trust.SELF_TESTS) if GPU else ["softmax"], "cuda" if GPU else "cpu"
     is_built = all(map(importlib.util.find_spec, ["uqkernels._C", *["uqkernels._CUDA"] * GPU]))
     command = ["timeout", str(PART_SECONDS // 2), sys.executable, "setup.py", "-q", "build_ext", "--inplace"]
     build = (

@@ -17,31 +17,33 @@ HOST = torch.device("cpu")
 
 
 @pytest.fixture
-def proofs(monkeypatch):
+def self_tests(monkeypatch):
     """On hardware with no recorded pass: the families that have been checked."""
-    checked, prove = [], trust.prove
+    checked, prove = [], trust.self_test
     monkeypatch.setattr(trust, "_PASSED", {})
     monkeypatch.setattr(trust, "_verdicts", {})
-    monkeypatch.setattr(trust, "prove", lambda family, *rest: checked.append(family) or prove(family, *rest))
+    monkeypatch.setattr(
+        trust, "self_test", lambda family, *rest: checked.append(family) or prove(family, *rest)
+    )
     return checked
 
 
-def test_it_is_checked_once_and_leaves_no_trace(proofs, recwarn):
+def test_it_is_checked_once_and_leaves_no_trace(self_tests, recwarn):
     x, state = torch.ones(3, requires_grad=True), torch.get_rng_state()
     with torch.autocast("cpu"):
         checkpoint(lambda x: uq.gelu_moments(x, x).var, x, use_reentrant=False).sum().backward()
     uq.relu_moments(x, x)
-    assert proofs == ["activations"]
+    assert self_tests == ["activations"]
     assert torch.equal(state, torch.get_rng_state())
     assert not recwarn
 
 
-def test_a_recorded_pass_or_a_forced_backend_needs_no_check(proofs, monkeypatch):
+def test_a_recorded_pass_or_a_forced_backend_needs_no_check(self_tests, monkeypatch):
     with uq.use_backend("cpu"):
         uq.relu_moments(torch.ones(3), 1.0)
     monkeypatch.setattr(trust, "_PASSED", {"cpu": {cpu.instruction_set}})
     uq.relu_moments(torch.ones(3), 1.0)
-    assert not proofs
+    assert not self_tests
 
 
 def cannot_launch(*_):
@@ -51,7 +53,7 @@ def cannot_launch(*_):
 @pytest.mark.parametrize(
     "fault", [lambda a, mean, var: (mean.zero_(), var.zero_()), cannot_launch], ids=["wrong", "raises"]
 )
-def test_a_kernel_that_fails_gives_way_with_one_warning(proofs, monkeypatch, fault):
+def test_a_kernel_that_fails_gives_way_with_one_warning(self_tests, monkeypatch, fault):
     monkeypatch.setattr(cpu, "activation_forward", fault)
     x = torch.rand(5)
     with pytest.warns(UserWarning, match="activations kernels as slower(?s:.*)Please report") as caught:
@@ -60,7 +62,7 @@ def test_a_kernel_that_fails_gives_way_with_one_warning(proofs, monkeypatch, fau
     assert_close([tuple(x) for x in results], [tuple(uq.reference.gelu_moments(x, x))] * 2)
 
 
-def test_a_later_failure_to_compile_falls_back_unless_the_backend_is_forced(proofs, monkeypatch):
+def test_a_later_failure_to_compile_falls_back_unless_the_backend_is_forced(self_tests, monkeypatch):
     x, error = torch.rand(5), type("OutOfResources", (Exception,), {"__module__": "triton.runtime.errors"})
     expected = uq.gelu_moments(x, x)
 
@@ -91,24 +93,24 @@ KERNELS = {
 @pytest.mark.parametrize(
     ("family", "name"), [(family, x) for family, names in KERNELS.items() for x in names]
 )
-def test_each_proof_notices_each_of_its_kernels(family, name, monkeypatch):
+def test_each_self_test_notices_each_of_its_kernels(family, name, monkeypatch):
     """Skipped, a kernel leaves the NaN that fills fresh memory in these tests."""
     skipped = (lambda *_, **__: torch.zeros(2, 1, 1)) if family == "rounded" else lambda *_: None
     monkeypatch.setattr(int8 if family == "rounded" else cpu, name, skipped)
     with pytest.raises(ArithmeticError):
-        trust.prove(family, "cpu", HOST)
+        trust.self_test(family, "cpu", HOST)
 
 
 @pytest.mark.parametrize("name", cpu.INSTRUCTION_SETS)
-def test_the_cpu_s_kernels_pass_their_proofs(name, monkeypatch):
+def test_the_cpu_s_kernels_pass_their_self_tests(name, monkeypatch):
     monkeypatch.setattr(cpu, "_native", cpu.INSTRUCTION_SETS[name])
     monkeypatch.setattr(cpu, "instruction_set", name)
     assert failures("cpu", HOST) == []
 
 
-def test_every_op_names_a_proof():
+def test_every_op_names_a_self_test():
     ops = [x for x in gc.get_objects() if type(x) is fused.FusedOp]
-    assert {op.family for op in ops} == trust.PROOFS.keys() - {"fused_jvp", "rounded"}
+    assert {op.family for op in ops} == trust.SELF_TESTS.keys() - {"fused_jvp", "rounded"}
 
 
 def test_variances_of_convolutions_are_kept_from_tensor_float():

@@ -14,7 +14,7 @@ from tests.engines.zoo import everywhere
 from tests.estimators.test_methods import EVERY_METHOD
 from uqkernels.engines.registry import register_rule
 from uqkernels.moments import Moments
-from uqkernels.ops.linear import linear_moments
+from uqkernels.ops.moments.linear import linear_moments
 from uqkernels.posteriors.diagonal import DiagonalPosterior
 from uqkernels.predictor import Predictor
 from uqkernels.tracing.errors import UnsupportedOpError

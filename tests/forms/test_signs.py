@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import uqkernels as uq
 from tests.engines.zoo import Net
 from uqkernels.estimators import perturbations
-from uqkernels.ops import signs as ops
+from uqkernels.ops.tangents import signs as ops
 from uqkernels.ops.variances import RankOne
 
 

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 from uqkernels.moments import Moments
-from uqkernels.ops.attention import attention_moments
+from uqkernels.ops.moments.attention import attention_moments
 
 
 def operands(dtype=torch.float64, batch=(2, 4), queries=5, keys=6, noise=0.1):

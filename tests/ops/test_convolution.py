@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from uqkernels.ops.convolution import conv2d_moments
-from uqkernels.ops.linear import linear_moments
+from uqkernels.ops.moments.convolution import conv2d_moments
+from uqkernels.ops.moments.linear import linear_moments
 
 
 def operands(dtype=torch.float32):

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from tests.estimators.test_cost import flops
-from uqkernels.ops.linear import linear_moments
+from uqkernels.ops.moments.linear import linear_moments
 
 NAMES = ("mean", "var", "weight", "bias", "weight_var", "bias_var")
 

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 import uqkernels as uq
 from uqkernels.backends.interface import Activation
 from uqkernels.backends.reference.activations import ACTIVATIONS, activation_moments
-from uqkernels.ops import pooled
+from uqkernels.ops.moments import pooled
 
 # One is wider than every block, and one has rows for several tasks.
 SHAPES = [(1,), (2, 3, 37), (2, 8300), (300, 64), (0, 40)]

@@ -287,7 +287,7 @@ class SquareSums(NamedTuple):
 class PooledSums(NamedTuple):
     mean: Tensor
     var: Tensor
-    shares: Tensor  # ops/pooled.py explains this, `sums` and `gains`.
+    shares: Tensor  # ops/moments/pooled.py explains this, `sums` and `gains`.
 
 
 class PooledActivation(NamedTuple):

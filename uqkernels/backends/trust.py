@@ -1,4 +1,4 @@
-"""A family of kernels proves itself against the reference, on hardware where it has no recorded pass."""
+"""A family of kernels is tested against the reference on first use, unless its hardware has passed."""
 
 import warnings
 from collections.abc import Callable
@@ -11,23 +11,23 @@ from uqkernels.backends import selection
 # The hardware on which the whole test suite has passed, by backend. For a CPU it is the instruction set.
 _PASSED = {"cpu": {"baseline", "avx2", "avx512"}, "int8": {"avx2", "avx512", "avx512 with 32-bit sums"}}
 
-# Each family's check, which `proofs.py` enters. It takes a backend and a device, and raises if they fail.
-PROOFS: dict[str, Callable[[str, torch.device], None]] = {}
+# ops/selftest.py fills this, by family. A test takes a backend and a device, and raises if they fail.
+SELF_TESTS: dict[str, Callable[[str, torch.device], None]] = {}
 _verdicts: dict[tuple[str, str, torch.device], bool] = {}
 
 
 def holds(family: str, backend: str, device: torch.device) -> bool:
     """Whether the automatic choice may take these kernels."""
-    if (verdict := _verdicts.get(key := (family, backend, device))) is not None:
-        return verdict
-    if hardware(family, backend, device) in _PASSED.get(
-        "int8" if family == "rounded" and backend == "cpu" else backend, ()
-    ):
+    key = family, backend, device
+    if key in _verdicts:
+        return _verdicts[key]
+    kernels = "int8" if family == "rounded" and backend == "cpu" else backend
+    if hardware(*key) in _PASSED.get(kernels, ()):
         return _verdicts.setdefault(key, True)
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         return False  # A check would wait for the device.
     try:
-        prove(*key)
+        self_test(*key)
     except torch.OutOfMemoryError:
         return False
     except Exception as error:
@@ -35,15 +35,16 @@ def holds(family: str, backend: str, device: torch.device) -> bool:
     return _verdicts.setdefault(key, True)
 
 
-def prove(family: str, backend: str, device: torch.device) -> None:
-    """In a thread of its own, which has none of the caller's modes, autocast or hooks on saved tensors."""
+def self_test(family: str, backend: str, device: torch.device) -> None:
+    """Runs in a new thread, which has none of the caller's modes, autocast or hooks on saved tensors."""
     with ThreadPoolExecutor(1) as thread:
-        thread.submit(PROOFS[family], backend, device).result()
+        thread.submit(SELF_TESTS[family], backend, device).result()
 
 
 def distrust(family: str, backend: str, device: torch.device, error: Exception) -> None:
-    """From now on the reference runs in their place."""
-    if _verdicts.get(key := (family, backend, device)) is not False:
+    """Makes the reference run in place of these kernels, and warns once."""
+    key = family, backend, device
+    if _verdicts.get(key) is not False:
         _verdicts[key] = False
         warnings.warn(
             f"uqkernels runs its {family} kernels as slower, plain PyTorch, because on "

@@ -16,7 +16,7 @@ from uqkernels.engines.moments.engine import MomentsTrace
 from uqkernels.engines.moments.gaussian import REGISTERED, Gaussian
 from uqkernels.engines.moments.lineage import intersect
 from uqkernels.moments import Moments
-from uqkernels.ops.operands import check_moments
+from uqkernels.ops.moments.operands import check_moments
 from uqkernels.tracing.errors import Refusal
 from uqkernels.tracing.overrides import OVERRIDES
 from uqkernels.tracing.replica import copy_tree

@@ -10,7 +10,7 @@ from uqkernels.engines.tangents.dual import SAMPLES_PER_PASS, LazyDual
 from uqkernels.engines.tangents.signed import Signed
 from uqkernels.forms.base import Block, Form
 from uqkernels.ops.cache import weight_cache
-from uqkernels.ops.signs import RANK, FixedSigns, Flipped, LowRank, SignNoise
+from uqkernels.ops.tangents.signs import RANK, FixedSigns, Flipped, LowRank, SignNoise
 from uqkernels.ops.variances import RankOne
 from uqkernels.tracing.call import Call
 

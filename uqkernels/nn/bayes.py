@@ -17,7 +17,7 @@ from uqkernels._core.precision import variance_dtype
 from uqkernels.backends.reference.linear import Convolve, layer_moments
 from uqkernels.moments import Moments
 from uqkernels.nn.variational import Variational, check_variances
-from uqkernels.ops.linear import linear_moments
+from uqkernels.ops.moments.linear import linear_moments
 from uqkernels.ops.reparam import reparam_kl
 
 _TRANSPOSED = {1: F.conv_transpose1d, 2: F.conv_transpose2d, 3: F.conv_transpose3d}

@@ -18,8 +18,14 @@ from uqkernels._core.precision import variance_dtype
 from uqkernels.moments import Moments
 from uqkernels.nn.tape import this_thread
 from uqkernels.nn.variational import Variational, check_variances
-from uqkernels.ops.activations import gelu_moments, relu_moments, sigmoid_moments, silu_moments, tanh_moments
-from uqkernels.ops.linear import linear_moments
+from uqkernels.ops.moments.activations import (
+    gelu_moments,
+    relu_moments,
+    sigmoid_moments,
+    silu_moments,
+    tanh_moments,
+)
+from uqkernels.ops.moments.linear import linear_moments
 from uqkernels.ops.reparam import reparam_kl
 from uqkernels.tracing.overrides import OVERRIDES
 from uqkernels.tracing.rules.randomness import gaussian_draw

@@ -7,7 +7,7 @@ from transformers.pytorch_utils import Conv1D
 from uqkernels.backends.reference.linear import Convolve
 from uqkernels.moments import Moments
 from uqkernels.nn.bayes import BayesLayer
-from uqkernels.ops.linear import linear_moments
+from uqkernels.ops.moments.linear import linear_moments
 
 
 class BayesGPT2Linear(BayesLayer, Conv1D):

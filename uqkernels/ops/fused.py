@@ -77,7 +77,7 @@ def fused_op(
     """An op that takes the fields of `operands`. The first tensor decides the backend.
 
     Args:
-        family: the proof in `proofs.py` that vouches for its kernels.
+        family: the self-test in selftest.py that covers its kernels.
         reference: the op in differentiable PyTorch.
         forward: allocates the outputs, and calls the backend's kernel.
         backward: also takes the outputs' gradients, and which are needed. Gives one or None for each tensor.
@@ -148,7 +148,7 @@ class FusedOp:
             return self.reference(*arguments)
 
     def _give_up(self, requested: str, backend: str, device: torch.device, error: Exception) -> None:
-        """Triton compiles anew for other sizes, and that may fail although the proof has passed."""
+        """Triton compiles anew for other sizes, and that may fail although the self-test has passed."""
         if requested != "auto" or not type(error).__module__.startswith("triton"):
             raise error
         trust.distrust(self.family, backend, device, error)
@@ -225,7 +225,7 @@ def runs_natively(first: Tensor, *others: Tensor | None) -> bool:
 
 
 def is_trusted(family: str, x: Tensor) -> bool:
-    """Whether the backend for `x` is forced, or has proved those kernels."""
+    """Whether the backend for `x` is forced, or those kernels have passed their self-test."""
     return selection.requested() != "auto" or trust.holds(family, selection.active_backend(x), x.device)
 
 

@@ -15,7 +15,7 @@ from uqkernels.ops import rounded
 from uqkernels.ops.adaptive import AdaptiveOp
 from uqkernels.ops.cache import weight_cache
 from uqkernels.ops.fused import Outputs
-from uqkernels.ops.linear import linear_moments, runs_fused
+from uqkernels.ops.moments.linear import linear_moments, runs_fused
 from uqkernels.ops.rounded import DerivedMatrix, Rounding
 from uqkernels.ops.variances import RankOne, Variance, as_matrix, as_tensors, from_tensors
 

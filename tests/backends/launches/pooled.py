@@ -1,7 +1,7 @@
 import torch
 
 from uqkernels.backends import triton as backend
-from uqkernels.ops import pooled
+from uqkernels.ops.moments import pooled
 
 
 def operands(rows, width, dtype=torch.float32):

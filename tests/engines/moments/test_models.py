@@ -10,9 +10,9 @@ from torch.testing import assert_close
 
 from tests.estimators.test_cost import flops
 from uqkernels.moments import Moments
-from uqkernels.ops.attention import attention_moments
-from uqkernels.ops.linear import linear_moments
-from uqkernels.ops.norms import layer_norm_moments, rms_norm_moments
+from uqkernels.ops.moments.attention import attention_moments
+from uqkernels.ops.moments.linear import linear_moments
+from uqkernels.ops.moments.norms import layer_norm_moments, rms_norm_moments
 from uqkernels.posteriors.diagonal import DiagonalPosterior
 from uqkernels.predictor import Predictor
 

@@ -13,9 +13,10 @@ from uqkernels.engines.moments.factored import Factored, waiting
 from uqkernels.engines.moments.gaussian import Gaussian, Operand, lineage_of, var_of
 from uqkernels.engines.moments.scales import Scale
 from uqkernels.moments import Moments
-from uqkernels.ops import activations, jvp
-from uqkernels.ops.norms import layer_norm_moments, norm_options, rms_norm_moments
-from uqkernels.ops.pooled import pooled_activation, pooled_norm
+from uqkernels.ops.moments import activations
+from uqkernels.ops.moments.norms import layer_norm_moments, norm_options, rms_norm_moments
+from uqkernels.ops.moments.pooled import pooled_activation, pooled_norm
+from uqkernels.ops.tangents import jvp
 from uqkernels.tracing.rules.tables import ACTIVATIONS, by_spelling
 from uqkernels.tracing.trace import has_tensor, mean_of
 from uqkernels.tracing.traced import Value

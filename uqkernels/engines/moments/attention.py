@@ -10,7 +10,7 @@ from uqkernels.backends.reference.attention import average_values, mask_bias, ma
 from uqkernels.engines.moments.gaussian import Gaussian, Operand, var_of
 from uqkernels.engines.moments.lineage import Lineage
 from uqkernels.moments import Moments
-from uqkernels.ops.attention import attention_moments
+from uqkernels.ops.moments.attention import attention_moments
 from uqkernels.tracing.errors import Refusal
 from uqkernels.tracing.rules.composites import refuse_dropout
 from uqkernels.tracing.rules.tables import by_spelling

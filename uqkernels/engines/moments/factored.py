@@ -15,7 +15,7 @@ from uqkernels._core.sizes import same_shape
 from uqkernels.engines.moments.gaussian import Gaussian
 from uqkernels.engines.moments.lineage import Lineage, fresh
 from uqkernels.ops.fused import Outputs
-from uqkernels.ops.pooled import Outer, pooled_sums
+from uqkernels.ops.moments.pooled import Outer, pooled_sums
 from uqkernels.tracing.traced import Deferred, Traced
 
 

@@ -16,7 +16,7 @@ from uqkernels.engines.moments import lineage
 from uqkernels.engines.moments.gaussian import Gaussian, Operand, var_of
 from uqkernels.engines.moments.products import check_independent
 from uqkernels.moments import Moments
-from uqkernels.ops.activations import relu_moments
+from uqkernels.ops.moments.activations import relu_moments
 from uqkernels.tracing.errors import Refusal
 from uqkernels.tracing.trace import mean_of
 

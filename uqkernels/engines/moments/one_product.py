@@ -14,7 +14,7 @@ from uqkernels._core.precision import variance_dtype, without_autocast
 from uqkernels.backends.reference.linear import Convolve
 from uqkernels.engines.moments.factored import Factored, Waiting
 from uqkernels.engines.moments.gaussian import Gaussian, Operand, var_of
-from uqkernels.ops.pooled import Outer, pooled_sums, square_sums
+from uqkernels.ops.moments.pooled import Outer, pooled_sums, square_sums
 from uqkernels.ops.product import Weight
 from uqkernels.ops.variances import RankOne, Variance
 from uqkernels.tracing.trace import mean_of
@@ -82,7 +82,7 @@ class OneProduct:
 
 
 def _factors(weight: Weight, bias: Operand | None) -> tuple[Tensor, Tensor, Tensor]:
-    """W, and the `shares` and `gains` of ops/pooled.py."""
+    """W, and the `shares` and `gains` of ops/moments/pooled.py."""
     mean, var = weight.oriented()
     assert isinstance(var, RankOne)
     by_row, by_column = square_sums(mean.flatten(1))

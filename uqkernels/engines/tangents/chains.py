@@ -12,8 +12,8 @@ from uqkernels._core.sizes import surely
 from uqkernels._core.torch_internals import concrete
 from uqkernels.backends.interface import DenseLayer
 from uqkernels.engines.tangents.dual import Dual, count_of, tangent_of
-from uqkernels.ops.dense_jvp import FEWEST_ROWS, dense_jvp
 from uqkernels.ops.fused import has_cpu_kernel
+from uqkernels.ops.tangents.dense_jvp import FEWEST_ROWS, dense_jvp
 from uqkernels.tracing.trace import mean_of
 
 # Up to this width, the panels of a layer's weight fit the CPU's first cache.

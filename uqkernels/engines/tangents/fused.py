@@ -10,8 +10,8 @@ from uqkernels._core.precision import product_dtype
 from uqkernels.engines.tangents.chains import Chained
 from uqkernels.engines.tangents.dual import Dual, aligned, count_of, tangent_of, tangent_or_zeros
 from uqkernels.engines.tangents.lookups import Gathered
-from uqkernels.ops import jvp
-from uqkernels.ops.attention_jvp import MaskTangents, attend, queries_of
+from uqkernels.ops.tangents import jvp
+from uqkernels.ops.tangents.attention_jvp import MaskTangents, attend, queries_of
 from uqkernels.tracing.rules.composites import refuse_dropout
 from uqkernels.tracing.rules.tables import ACTIVATIONS, by_spelling
 from uqkernels.tracing.trace import has_tensor, mean_of

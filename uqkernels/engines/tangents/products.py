@@ -15,7 +15,7 @@ from uqkernels.engines.tangents.dual import Dual, aligned, broadcast, count_of, 
 from uqkernels.engines.tangents.signed import Signed
 from uqkernels.ops.product import Weight
 from uqkernels.ops.rounded import Rounding
-from uqkernels.ops.signs import RANK, LowRank
+from uqkernels.ops.tangents.signs import RANK, LowRank
 from uqkernels.tracing.errors import Refusal
 from uqkernels.tracing.rules.tables import by_spelling
 from uqkernels.tracing.trace import mean_of

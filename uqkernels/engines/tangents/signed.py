@@ -6,7 +6,7 @@ from torch import Tensor
 
 from uqkernels._core.precision import without_autocast
 from uqkernels.engines.tangents.dual import Dual, LazyDual
-from uqkernels.ops.signs import SignNoise
+from uqkernels.ops.tangents.signs import SignNoise
 
 
 class Signed(LazyDual):

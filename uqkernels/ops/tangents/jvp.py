@@ -13,8 +13,8 @@ from uqkernels._core import checks
 from uqkernels.backends.buffers import all_dense
 from uqkernels.backends.interface import ActivationJvp, Backend, NormJvp, SoftmaxJvp
 from uqkernels.backends.reference import jvp as reference
-from uqkernels.ops.activations import checked_slope, gelu_form
 from uqkernels.ops.fused import Outputs, fused_op
+from uqkernels.ops.moments.activations import checked_slope, gelu_form
 
 A = TypeVar("A", ActivationJvp, NormJvp, SoftmaxJvp)
 Pair = tuple[Tensor, Tensor]

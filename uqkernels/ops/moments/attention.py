@@ -11,7 +11,7 @@ from uqkernels.backends.interface import Attention, Backend
 from uqkernels.backends.reference import attention as reference
 from uqkernels.moments import Moments
 from uqkernels.ops.fused import Outputs, fused_op
-from uqkernels.ops.operands import check_broadcast, check_expands, check_factor, check_moments
+from uqkernels.ops.moments.operands import check_broadcast, check_expands, check_factor, check_moments
 
 
 def attention_moments(

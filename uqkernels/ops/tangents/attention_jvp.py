@@ -15,9 +15,9 @@ from uqkernels.backends.interface import AttentionJvp
 from uqkernels.backends.reference.attention import mask_bias, score_scale, with_heads
 from uqkernels.backends.selection import kernels
 from uqkernels.ops.adaptive import AdaptiveOp
-from uqkernels.ops.attention import check_attention
 from uqkernels.ops.fused import Outputs, has_cpu_kernel, runs_natively
-from uqkernels.ops.jvp import softmax_jvp
+from uqkernels.ops.moments.attention import check_attention
+from uqkernels.ops.tangents.jvp import softmax_jvp
 
 # A mask's tangents for a run of queries, [S, ..., queries or 1, keys or 1].
 MaskTangents = Callable[[slice], Tensor]

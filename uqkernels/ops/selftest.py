@@ -8,18 +8,21 @@ from torch import Tensor
 
 from uqkernels._core.trees import find
 from uqkernels.backends import trust
+from uqkernels.backends.interface import DenseLayer
 from uqkernels.backends.selection import use_backend
-from uqkernels.engines.batched import batched_jvp
 from uqkernels.moments import Moments
-from uqkernels.ops import activations, adjoint, jvp, noise, norms, pooled
-from uqkernels.ops.attention import attention_moments
-from uqkernels.ops.attention_jvp import attention_jvp
+from uqkernels.ops import adjoint, noise
 from uqkernels.ops.covariance import outer_covariance
-from uqkernels.ops.linear import linear_moments
+from uqkernels.ops.moments import activations, norms, pooled
+from uqkernels.ops.moments.attention import attention_moments
+from uqkernels.ops.moments.linear import linear_moments
 from uqkernels.ops.product import Weight
 from uqkernels.ops.reparam import reparam_kl
 from uqkernels.ops.rounded import Rounding
 from uqkernels.ops.softmax import softmax_sums
+from uqkernels.ops.tangents import jvp
+from uqkernels.ops.tangents.attention_jvp import attention_jvp
+from uqkernels.ops.tangents.dense_jvp import dense_jvp
 
 # Gives Gaussian numbers of a shape, the same ones for every backend.
 Draw = Callable[..., Tensor]
@@ -60,11 +63,10 @@ def _jvp(draw: Draw) -> object:
 
 
 def _fused_jvp(draw: Draw) -> object:
-    layer = torch.nn.Linear(100, 100, bias=False, device="meta")
-    layer.weight = torch.nn.Parameter(draw(100, 100) / 10)
-    model = torch.nn.Sequential(layer, torch.nn.Tanh(), layer)
+    x = draw(ROWS, 100)
+    layer = DenseLayer(draw(100, 100) / 10, draw(2, 100, 100), draw(2, 100), x, slope=draw(ROWS, 100))
     operands = [draw(2, ROWS, 64) for _ in range(3)] + [draw(2, 2, ROWS, 64) for _ in range(3)]
-    return attention_jvp(*operands), batched_jvp(model, {"0.weight": draw(2, 100, 100)}, draw(ROWS, 100))
+    return attention_jvp(*operands), dense_jvp(x, 2, None, [layer, layer])
 
 
 def _attention(draw: Draw) -> object:
@@ -101,22 +103,22 @@ def _rounded(draw: Draw) -> object:
     return y, outer_covariance(draw(1, 2, ROWS, 192), x, None, weight.mean.square(), may_round=True)
 
 
-def _prove(case: Callable[[Draw], object], tolerance: float, backend: str, device: torch.device) -> None:
+def _compare(case: Callable[[Draw], object], tolerance: float, backend: str, device: torch.device) -> None:
     def results(name: str) -> list[Tensor]:
         generator = torch.Generator().manual_seed(0)
+
+        def draw(*shape: int) -> Tensor:
+            return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device)
+
         with use_backend(name):
-            found = case(
-                lambda *shape: torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(
-                    device
-                )
-            )
+            found = case(draw)
         return [x.detach() for x in find(Tensor, [found]) if x.numel()]
 
     # The reference multiplies in TensorFloat-32 if the user lets torch do so.
     is_coarse = device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
     for got, expected in zip(results(backend), results("reference"), strict=True):
         error = float((got - expected).abs().max() / expected.abs().max())
-        if not error <= max(tolerance, 1e-2 * is_coarse):
+        if not error <= (max(tolerance, 1e-2) if is_coarse else tolerance):
             raise ArithmeticError(f"a result is off by {error:.1e} of its largest element")
 
 
@@ -125,4 +127,6 @@ _TOLERANCES = {_activations: 2e-3, _rounded: 0.05}
 _TOLERANCES |= dict.fromkeys(
     [_norms, _noise, _jvp, _fused_jvp, _attention, _linear, _adjoint, _pooled, _softmax], 2e-4
 )
-trust.PROOFS |= {case.__name__[1:]: functools.partial(_prove, case, x) for case, x in _TOLERANCES.items()}
+trust.SELF_TESTS |= {
+    case.__name__[1:]: functools.partial(_compare, case, x) for case, x in _TOLERANCES.items()
+}

@@ -12,9 +12,9 @@ from uqkernels.backends.reference import linear as reference
 from uqkernels.backends.reference.activations import WITHOUT_PARAMETER, activation_moments
 from uqkernels.backends.selection import requested
 from uqkernels.moments import Moments
-from uqkernels.ops.activations import moments_by_name
 from uqkernels.ops.fused import Outputs, fused_op, needs_grad
-from uqkernels.ops.operands import check_layer, check_operand, check_parameters
+from uqkernels.ops.moments.activations import moments_by_name
+from uqkernels.ops.moments.operands import check_layer, check_operand, check_parameters
 
 
 def linear_moments(

@@ -9,7 +9,7 @@ from torch import Tensor
 from uqkernels._core.checks import Var, variance
 from uqkernels.backends.reference.linear import layer_moments
 from uqkernels.moments import Moments
-from uqkernels.ops.operands import check_layer, check_operand, check_parameters
+from uqkernels.ops.moments.operands import check_layer, check_operand, check_parameters
 
 
 def conv2d_moments(

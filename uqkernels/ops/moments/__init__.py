@@ -1,0 +1,1 @@
+"""Ops that take means and variances through one layer."""

@@ -1,0 +1,1 @@
+"""Ops that take several tangents through one layer."""
