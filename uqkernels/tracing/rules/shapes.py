@@ -45,13 +45,11 @@ class Move:
     """A call of `func`, as a function of the moved tensors alone. `settings` are its other arguments."""
 
     func: Callable
+    apply: Callable
     settings: tuple[list[Any], dict[str, Any]]
 
     def __call__(self, *tensors: Tensor) -> Any:
-        args, kwargs = self.settings
-        if self.func in _WHERE:
-            return torch.where(args[0], *tensors)
-        return self.func(tensors if self.func in JOINS else tensors[0], *args, **kwargs)
+        return self.apply(*tensors)
 
 
 def bind_move(func: Callable, args: tuple, kwargs: dict[str, Any]) -> tuple[Move, list[Any]]:
@@ -62,11 +60,14 @@ def bind_move(func: Callable, args: tuple, kwargs: dict[str, Any]) -> tuple[Move
     first, *rest = args or [kwargs.pop("tensors" if func in JOINS else "input")]
     for setting in find(_REFUSED_SETTINGS, [*rest, *kwargs.values()]):
         raise Refusal(_UNCERTAIN_SETTING if isinstance(setting, Traced) else _OTHER_DTYPE)
+    if func in JOINS:
+        return Move(func, lambda *tensors: func(tensors, *rest, **kwargs), (rest, kwargs)), list(first)
     if func in _ANY_STRIDES:
-        return Move(_ANY_STRIDES[func], ([*rest, *kwargs.values()], {})), [first]
-    if func == _DATA:
+        func = _ANY_STRIDES[func]
+        rest, kwargs = [*rest, *kwargs.values()], {}
+    elif func == _DATA:
         func = Tensor.detach
-    return Move(func, (rest, kwargs)), list(first) if func in JOINS else [first]
+    return Move(func, lambda tensor: func(tensor, *rest, **kwargs), (rest, kwargs)), [first]
 
 
 def _bind_where(func: Callable, args: tuple, kwargs: dict[str, Any]) -> tuple[Move, list[Any]]:
@@ -77,4 +78,4 @@ def _bind_where(func: Callable, args: tuple, kwargs: dict[str, Any]) -> tuple[Mo
         raise Refusal(_UNCERTAIN_SETTING)
     condition, branches = given["condition"], (given["input"], given["other"])
     operands = [x if isinstance(x, Tensor) else tensors[0].new_full((), x) for x in branches]
-    return Move(func, ([condition], {})), operands
+    return Move(func, lambda a, b: torch.where(condition, a, b), ([condition], {})), operands
