@@ -8,7 +8,7 @@ DEMO := $(if $(wildcard .venv/built),.venv,.venv-demo)
 SOURCES := Makefile pyproject.toml setup.py $(wildcard csrc/*.* csrc/cpu/* csrc/cuda/* csrc/math/*.h)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint bench static-check static-check-whole gpu-report sanitize portable-test dist-test version-test toolchain-test
+.PHONY: demo test lint bench static-check static-check-whole gpu-report sanitize portable-test serving-test dist-test version-test toolchain-test
 
 demo: $(DEMO)/built
 	$(DEMO)/bin/python examples/demo.py
@@ -32,6 +32,9 @@ gpu-report:
 
 portable-test: .venv/built
 	$(BIN)/python -m tests.backends.portable
+
+serving-test: .venv/built
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 -m matrix tests/serving
 
 sanitize: .venv/built
 	$(BIN)/python -m tests.backends.sanitize

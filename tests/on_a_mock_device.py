@@ -9,13 +9,16 @@ import torch
 import transformers
 from torch import nn
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import uqkernels as uq
 from tests import mock_device
 from tests.engines.zoo import Net
 from tests.hf.generation.models import IDS, MASK, language_model
+from tests.serving.cases import Case, build
 from uqkernels._core import precision
+from uqkernels._core.trees import find
 from uqkernels.ops.tangents import signs
 
 mock_device.install()
@@ -239,6 +242,37 @@ def test_moments_never_wait_while_a_graph_is_captured(name, compress, monkeypatc
     monkeypatch.setattr("uqkernels.engines.moments.lineage.is_capturing", lambda device: True)
     found, own = waits_of(name, "moments", compress, lambda x: x.var)
     assert len(found) == own, found
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("mlp", "last layer", 40),
+        Case("mlp", "kronecker", 2, "regression"),
+        Case("depthwise", "compressed", 2),
+        Case("llama", "diagonal"),
+    ],
+    ids=str,
+)
+def test_a_frozen_predictor_never_waits_and_takes_nothing_from_the_host(case):
+    """So a CUDA graph can capture its call."""
+    built = build(case)
+    if case.model == "llama":  # Its cache starts as a literal, which torch cannot fake on the mock device.
+        built.predictor.model.config.use_cache = False
+    frozen, (first, second) = built.freeze().to(DEVICE), (built.inputs(n, n + 2) for n in (3, 4))
+    frozen(*(x.to(DEVICE) for x in first))
+    moved = [x.to(DEVICE) for x in second]
+    with mock_device.waits() as found, OnlyOnDevice():
+        got = frozen(*moved)
+    assert not found
+    built.check({name: x.cpu() for name, x in got.items()}, second)
+
+
+class OnlyOnDevice(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        assert not any(x.is_cpu for x in find(torch.Tensor, (args, kwargs, result))), func
+        return result
 
 
 def test_the_device_counts_waits_and_refuses_what_a_gpu_would(like_apple):

@@ -1,5 +1,6 @@
 """Every private torch call that the package makes. A test pins what each does."""
 
+import builtins
 import ctypes
 import dataclasses
 import sys
@@ -167,6 +168,20 @@ def compile_again_unless(make_check: Callable[[], Callable[[], bool]]) -> None:
     install_guard(GlobalStateSource().make_guard(add))
 
 
+@constant_when_compiled
+def count_compilations_apart(module_id: int) -> None:
+    """If this module is the one being compiled, gives it a limit of its own on compiling again.
+
+    All instances of a class otherwise share one, so the ninth with graphs of its own could not be compiled.
+    """
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import LocalSource
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    if id(InstructionTranslator.current_tx().f_locals.get("self")) == module_id:
+        install_guard(LocalSource("self", is_input=True).make_guard(GuardBuilder.ID_MATCH))
+
+
 def break_graph(reason: str) -> None:
     """While the compiler reads a program. If it may not break its graph, it raises with this reason."""
     torch._dynamo.graph_break(msg=reason)
@@ -296,6 +311,27 @@ def branch(
 ) -> list[torch.Tensor]:
     """`torch.cond` for a program that is being recorded. The public one would hand both sides to Dynamo."""
     return list(torch.ops.higher_order.cond(condition, if_true, if_false, tuple(operands)))
+
+
+@contextmanager
+def python_min() -> Iterator[None]:
+    """Restores the `min` that export replaces with a symbolic one.
+
+    With that, a view which merges a batch and a length gets strides that export then refuses as constraints.
+    """
+    replaced = builtins.min
+    builtins.min = getattr(replaced, "keywords", {}).get("real_callable", replaced)
+    try:
+        yield
+    finally:
+        builtins.min = replaced
+
+
+def backward_decompositions() -> dict[Any, Callable]:
+    """Torch's own formulas for its backward ops, in terms of other ops."""
+    from torch._decomp import decomposition_table
+
+    return {op: formula for op, formula in decomposition_table.items() if "_backward." in str(op)}
 
 
 def written_arguments(node: torch.fx.Node) -> list[Any]:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx.immutable_collections import immutable_dict, immutable_list
 
 from uqkernels._core import torch_internals
 from uqkernels.moments import Moments
@@ -75,20 +76,28 @@ def split(args: tuple, kwargs: dict[str, Any]) -> tuple[list[Tensor], CallSignat
 def first_places(args: tuple, kwargs: dict[str, Any]) -> list[int]:
     """For each `Moments` among the arguments, the place of the first that is the same random variable.
 
-    The compiler copies each on its way into an opaque call. `with_shared_moments` undoes that.
+    The compiler copies each on its way into an opaque call.
     """
     found = [x for x in torch_internals.leaves((args, kwargs), Moments) if isinstance(x, Moments)]
     return [_first_place(x, found) for x in found]
 
 
-def with_shared_moments(
-    args: tuple, kwargs: dict[str, Any], places: list[int]
-) -> tuple[tuple, dict[str, Any]]:
+def as_given(args: tuple, kwargs: dict[str, Any], places: list[int]) -> tuple[tuple, dict[str, Any]]:
+    """The arguments of an opaque call as the caller gave them, with the `places` of `first_places`."""
     found = [Moments(*x) for x in torch_internals.leaves((args, kwargs), Moments) if isinstance(x, Moments)]
     shared = (found[place] for place in places)
     return torch_internals.map_leaves(
-        lambda x: next(shared) if isinstance(x, Moments) else x, (args, kwargs), Moments
+        lambda x: next(shared) if isinstance(x, Moments) else x, _mutable((args, kwargs)), Moments
     )
+
+
+def _mutable(x: Any) -> Any:
+    """The compiler replaces lists and dicts with immutable types of its own."""
+    if isinstance(x, immutable_dict):
+        return {name: _mutable(value) for name, value in x.items()}
+    if isinstance(x, immutable_list):
+        return [_mutable(value) for value in x]
+    return tuple(map(_mutable, x)) if type(x) is tuple else x
 
 
 def _first_place(x: Any, among: list[Any]) -> int:

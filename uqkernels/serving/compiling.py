@@ -60,6 +60,7 @@ def compiled_call(
         return _exported_call(predictor, args, kwargs) if is_exporting else eagerly(args, kwargs)
 
     key, pipeline = id(predictor), predictor.pipeline
+    torch_internals.count_compilations_apart(key)
     result = _prepare(key)
     if isinstance(result, int):
         compiled = pipeline.derived.compiled[result]

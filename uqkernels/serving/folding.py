@@ -1,19 +1,46 @@
-"""Constant folding: the part of a graph that no call can change runs once, when the graph is traced.
+"""Two passes that spare a graph's calls work: merging repeated ops, and folding constants.
 
-That covers packed and squared weights, a posterior's factors, and the normal draws, which would otherwise be
-copied from the host in each call.
+The graph may write to its tensors, so both keep track of which nodes share memory.
 """
+
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from uqkernels._core import torch_internals
+from uqkernels._core.sizes import same_shape
 from uqkernels._core.trees import find
+
+aten = torch.ops.aten
+# Views that are the tensor itself if they have its shape.
+_RESHAPES = aten.view.default, aten.expand.default, aten.slice.Tensor, aten.alias.default, aten.detach.default
+
+
+def merge_repeats(graph: Graph) -> None:
+    """Leaves one of each set of equal ops, such as the draws that several statistics average over.
+
+    It also drops the views that change nothing, `detach` among them, so the graph is not for gradients.
+    """
+    written = find(Node, [torch_internals.written_arguments(node) for node in graph.nodes])
+    untouchable = _storages([*written, *graph.output_node().all_input_nodes])
+    first: dict[Any, Node] = {}
+    for node in graph.nodes:
+        if node.op != "call_function" or _is_random(node):
+            continue
+        if not untouchable.isdisjoint(_storages([node, *node.all_input_nodes])):
+            continue
+        # The text of a node is its name, which no other has.
+        equal = first.setdefault((node.target, str(node.args), str(node.kwargs)), node)
+        node.replace_all_uses_with(node.all_input_nodes[0] if _changes_nothing(node) else equal)
 
 
 def fold(module: GraphModule, weights: list[Tensor] | None) -> list[Tensor]:
-    """Replaces that part, and every tensor that the graph holds, with new first inputs. Returns their values.
+    """Runs what no call can change, and makes its results the graph's first inputs. Returns their values.
+
+    Those are packed and squared weights, a posterior's factors, and the normal draws, which each call would
+    otherwise copy from the host.
 
     Args:
         weights: the values of the present first inputs, if they never change.
@@ -50,8 +77,18 @@ def shared_with(earlier: list[Tensor], constants: list[Tensor]) -> list[Tensor]:
     return [next((y for y in earlier if is_same(x, y)), x) for x in constants]
 
 
+def _changes_nothing(node: Node) -> bool:
+    if node.target not in _RESHAPES:
+        return False
+    return same_shape(node.meta["val"].shape, node.all_input_nodes[0].meta["val"].shape)
+
+
+def _is_random(node: Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
 def _is_literal(node: Node) -> bool:
-    return all(user.target is torch.ops.aten.lift_fresh_copy.default for user in node.users)
+    return all(user.target is aten.lift_fresh_copy.default for user in node.users)
 
 
 def _storages(nodes: list[Node]) -> set[int | None]:
@@ -70,10 +107,13 @@ def _constant_nodes(graph: Graph, known: set[Node]) -> set[Node]:
         constant: set[Node] = set()
         in_use = _storages(list(known))
         for node in graph.nodes:
-            is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
             is_derived = node.op == "call_function" and constant.issuperset(node.all_input_nodes)
             written = _storages(find(Node, torch_internals.written_arguments(node)))
-            if (node in known or is_derived) and not is_random and varying.isdisjoint(_storages([node])):
+            if (
+                (node in known or is_derived)
+                and not _is_random(node)
+                and varying.isdisjoint(_storages([node]))
+            ):
                 constant.add(node)
                 varying |= written & in_use
             else:

@@ -92,8 +92,7 @@ class FrozenPredictor(nn.Module):
         weights = list(torch_internals.own_buffers(self).values())
         if not torch.compiler.is_dynamo_compiling():
             return self._opaque.program(weights, args, kwargs)
-        # This ties the compiled code to one module, so that each has its own limit on compilations.
-        id(self)
+        torch_internals.count_compilations_apart(id(self))
         result = self._opaque(weights, args, kwargs)
         if isinstance(result, str):
             torch_internals.break_graph(result)
@@ -125,7 +124,7 @@ class FrozenPredictor(nn.Module):
             self.register_buffer(name, x, persistent=False)
 
         def function(*call: Any) -> dict[str, Tensor]:
-            used, estimate, reading = predict(weights, pipeline, *call)
+            used, estimate, reading = predict(weights, pipeline, *call, needs_joint=False)
             return dict(zip(answers.names(), answers.of(used.prediction(estimate, reading)), strict=True))
 
         program = Program(function, model, frozen_weights=tensors, is_portable=self._is_portable)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from uqkernels.serving.arguments import first_places, with_shared_moments
+from uqkernels.serving.arguments import as_given, first_places
 from uqkernels.serving.program import Program
 from uqkernels.serving.registry import register, registered
 from uqkernels.tracing.errors import UnsupportedOpError
@@ -50,7 +50,7 @@ def _choose(
 ) -> Tensor:
     owner = registered(int(key))
     try:
-        graph_key, inputs = owner.program.inputs(weights, *with_shared_moments(args, kwargs, places))
+        graph_key, inputs = owner.program.inputs(weights, *as_given(args, kwargs, places))
         graph = owner.program.graph(graph_key, inputs, len(weights))
     except (UnsupportedOpError, ValueError) as refusal:
         graph = str(refusal)
@@ -71,5 +71,5 @@ def _run(
     places: list[int],
 ) -> list[Tensor]:
     owner = registered(int(key))
-    _, inputs = owner.program.inputs(weights, *with_shared_moments(args, kwargs, places))
+    _, inputs = owner.program.inputs(weights, *as_given(args, kwargs, places))
     return getattr(owner.graphs, name).run(constants, inputs)

@@ -6,6 +6,7 @@ of ours or of the model's. Running it under `torch.compile` or `torch.export` ha
 
 import collections
 import contextlib
+import os
 import traceback
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +16,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-import uqkernels
 from uqkernels._core import torch_internals
 from uqkernels._core.data import arguments_of
 from uqkernels._core.graphs import is_in_graph
@@ -26,7 +26,8 @@ from uqkernels.serving import folding, portable
 from uqkernels.serving.arguments import CallSignature, split
 from uqkernels.tracing.errors import UnsupportedOpError
 
-_TORCH, _UQKERNELS = (f"{Path(x.__file__).parent}" for x in (torch, uqkernels))
+_TORCH = f"{Path(torch.__file__).parent}{os.sep}"
+_UQKERNELS = f"{Path(__file__).parents[1]}{os.sep}"
 # A model that ties each graph to one length, or takes a number, must not fill the memory with graphs.
 _MOST_GRAPHS = 128
 
@@ -77,7 +78,9 @@ class CallGraph:
 
     def run(self, constants: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
         # The graph has the casts of autocast in it, and has left them out where precision matters.
-        with _without_autocast(self.key):
+        with _without_autocast(self.key) as stack:
+            if inputs and torch_internals.is_fake(inputs[-1]):
+                stack.enter_context(torch_internals.python_min())
             return self.forward(*constants, *inputs)
 
 
@@ -141,7 +144,7 @@ class Program:
                 raise UnsupportedOpError(message)
         earlier = next((graph.sizes for graph in self._graphs if graph.key == key), None)
         try:
-            with torch.inference_mode(False), torch_internals.without_modes():
+            with torch.inference_mode(False), torch_internals.without_modes(), torch_internals.python_min():
                 graph = self._trace(key, inputs, _sizes(inputs[weight_count:], earlier))
         except UnsupportedOpError as error:
             self._failures.append((call, str(error)))
@@ -171,8 +174,9 @@ class Program:
             return torch_internals.unflatten([next(remaining) if x is Tensor else x for x in leaves], layout)
 
         varying = [set[int]()] * weight_count + [{dim for dim, n in enumerate(x) if n is None} for x in sizes]
-        # With NNPACK, torch would choose a convolution's kernel by the batch, and so tie the graph to it.
+        # With these two, torch would choose a convolution's kernel by the batch, and so tie the graph to it.
         with (
+            torch.backends.mkldnn.flags(False, deterministic=None, allow_tf32=None, fp32_precision=None),
             torch.backends.nnpack.flags(enabled=False),
             portable.plain_ops() if self._is_portable else contextlib.nullcontext({}) as decompositions,
         ):
@@ -182,6 +186,8 @@ class Program:
                 raise
             except RuntimeError as error:
                 raise _naming_the_line(error) from error
+        if not key.requires_grad:
+            folding.merge_repeats(module.graph)
         with _without_autocast(key):
             constants = folding.fold(module, self._frozen_weights)
         if self._frozen_weights is not None and self._graphs:
@@ -244,7 +250,8 @@ def _naming_the_line(error: Exception) -> UnsupportedOpError:
     frames = traceback.extract_tb(error.__traceback__)
     elsewhere = _TORCH, _UQKERNELS, "<", contextlib.__file__
     of_model = [x for x in frames if not x.filename.startswith(elsewhere)]
-    frame = (of_model or [x for x in frames if x.filename.startswith(_UQKERNELS)])[-1]
+    ours = [x for x in frames if x.filename.startswith(_UQKERNELS) and x.name != "__torch_function__"]
+    frame = (of_model or ours)[-1]
     reason = str(error).partition("\n")[0].rstrip(".")
     if "DataDependent" in type(error).__name__ or "data-dependent" in reason:
         reason = "it depends on the values of a tensor"

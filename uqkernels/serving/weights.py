@@ -80,6 +80,7 @@ def predict(
     args: tuple,
     kwargs: dict[str, Any],
     verdicts: list[Tensor] | None,
+    needs_joint: bool = True,
 ) -> tuple[Pipeline, Estimate, Reading]:
     """One call with `tensors` for the weights: the pipeline with its method, the estimate, its reading.
 
@@ -89,13 +90,13 @@ def predict(
         # It keeps nothing for later calls.
         pipeline = replace(pipeline, derived=Derived((pipeline.place(model), form)))
         try:
-            return _estimate(pipeline, pipeline.request(model, args, kwargs), verdicts)
+            return _estimate(pipeline, pipeline.request(model, args, kwargs), verdicts, needs_joint)
         except (TypeError, AttributeError) as error:
             # A pair is the model's own argument if the model can take it, and otherwise a batch.
             inputs = inputs_of_pair(model, args, kwargs)
             if isinstance(error, NoOutputError) or not inputs:
                 raise
-            return _estimate(pipeline, pipeline.request(model, inputs, {}), verdicts)
+            return _estimate(pipeline, pipeline.request(model, inputs, {}), verdicts, needs_joint)
 
 
 def snapshot(model: nn.Module, pipeline: Pipeline) -> tuple[nn.Module, Pipeline]:
@@ -124,7 +125,7 @@ def check_traceable(model: nn.Module, pipeline: Pipeline) -> None:
 
 
 def _estimate(
-    pipeline: Pipeline, request: Request, verdicts: list[Tensor] | None
+    pipeline: Pipeline, request: Request, verdicts: list[Tensor] | None, needs_joint: bool
 ) -> tuple[Pipeline, Estimate, Reading]:
     estimator, call = pipeline.estimator, request.call
     if (estimator.is_chosen or estimator.name == "auto") and (call.inputs or not call.parameters):
@@ -133,7 +134,7 @@ def _estimate(
             'which a graph cannot do. Name a method, such as "adjoint" or "moments".'
         )
     rounding = None if verdicts is None else Rounding(call.all_parameters, verdicts=verdicts)
-    pipeline, request = pipeline.for_call(replace(request, rounding=rounding))
+    pipeline, request = pipeline.for_call(replace(request, rounding=rounding, needs_joint=needs_joint))
     if request.call.wants_grad() and not pipeline.estimator.has_gradients(request.form):
         raise ValueError(f'a graph of method="{pipeline.estimator.name}" has no gradient. Detach the input.')
     return pipeline, pipeline.estimate(request), request.call.reading

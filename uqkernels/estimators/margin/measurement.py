@@ -138,8 +138,9 @@ def measure(
         totals = [form.covariance(jacobian, cotangents)] if each is None else list(each)
         of_head = sum(x.along(found.vectors[:, :count]) for x in head)
         tables = [x.to(logits) - of_head for x in totals]
-    for table in tables:  # Rounding, or a weight that is also an embedding, may leave less than nothing.
-        table.diagonal(dim1=1, dim2=2).clamp_min_(0)
+    # Rounding, or a weight that is also an embedding, may leave a variance below zero.
+    is_diagonal = torch.eye(count, dtype=torch.bool, device=logits.device)
+    tables = [x.clamp_min(0).where(is_diagonal, x) for x in tables]
     return [Measurement(mean, x, counts, found, weight, ridge, head, slopes) for x in tables]
 
 

@@ -1,0 +1,40 @@
+"""A frozen predictor in each real runtime, against the eager Predictor, at sizes that it was not traced with.
+
+The default run has each model, posterior and runtime at least once. `make serving-test` runs them all.
+"""
+
+import functools
+import itertools
+
+import pytest
+
+from tests.serving.cases import MODELS, POSTERIORS, Case
+from tests.serving.runtimes import RUNTIMES, Deployment
+
+COVERING = [
+    (Case("mlp", "last layer", 40), "onnx"),
+    (Case("mlp", "diagonal", 2, "regression"), "aoti"),
+    (Case("mlp", "diagonal", 2, "regression"), "onnx"),
+    (Case("mlp", "kronecker", 3, "multilabel"), "export"),
+    (Case("resnet", "kronecker", 2), "eager"),
+    (Case("vit", "compressed", 2, is_calibrated=False), "compile"),
+    (Case("bert", "diagonal"), "export"),
+    (Case("llama", "diagonal"), "eager"),
+]
+# Pairs of a model and a posterior take these in turn.
+_TASKS = itertools.cycle(
+    [(7,), (2,), (40,), (3, "multilabel"), (2, "regression"), (7, "classification", False), (2,)]
+)
+MATRIX = [
+    pytest.param(Case(model, posterior, *task), runtime, marks=pytest.mark.matrix)
+    for (model, posterior), task in zip(itertools.product(MODELS, POSTERIORS), _TASKS, strict=False)
+    for runtime in RUNTIMES
+]
+
+deployed = functools.lru_cache(1)(Deployment)
+
+
+@pytest.mark.parametrize(("case", "runtime"), COVERING + MATRIX, ids=str)
+def test_the_answers_are_the_eager_ones(case, runtime, tmp_path):
+    deployment = deployed(case)
+    deployment.check(RUNTIMES[runtime](deployment, tmp_path))
