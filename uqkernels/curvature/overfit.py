@@ -14,7 +14,7 @@ from torch import Tensor
 
 from uqkernels._core.precision import widened
 from uqkernels.curvature.linear_model import LinearModel
-from uqkernels.curvature.sample import Selection, TrainingSample
+from uqkernels.curvature.sample import Subsample, TrainingSample
 from uqkernels.jacobians import terms
 from uqkernels.jacobians.subsets import chosen_parameters
 from uqkernels.jacobians.subspace import Subspace
@@ -71,7 +71,7 @@ def estimate_optimism(sample: TrainingSample, targets: int) -> float | None:
     return sample.data.gathered(optimism)[0]
 
 
-def _leave_one_out(model: LinearModel, selection: Selection, is_final: bool) -> float | None:
+def _leave_one_out(model: LinearModel, selection: Subsample, is_final: bool) -> float | None:
     """The optimism, from the best of many ridge regressions on these examples. None if it is not finite."""
     kernel, fitted, errors = _kernel_regression(model, selection)
     if not kernel.isfinite().all():
@@ -94,7 +94,7 @@ def _leave_one_out(model: LinearModel, selection: Selection, is_final: bool) -> 
     return 1 + max(ratio - 1, 0) * 2 * math.sqrt(max(share, 0.1))
 
 
-def _kernel_regression(model: LinearModel, selection: Selection) -> tuple[Tensor, Tensor, Tensor]:
+def _kernel_regression(model: LinearModel, selection: Subsample) -> tuple[Tensor, Tensor, Tensor]:
     """The kernel JJᵀ, the fitted values Jθ and the errors, for one number per example.
 
     That number is a weighted sum of the example's outputs, each in units of its noise.

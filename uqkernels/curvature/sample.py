@@ -46,7 +46,7 @@ class Examples(NamedTuple):
         return Examples(batch, hashes, tail)
 
 
-class Selection(NamedTuple):
+class Subsample(NamedTuple):
     """Batches about as large as the loader's, and the share of the training data that they hold."""
 
     batches: list[Examples]
@@ -56,13 +56,13 @@ class Selection(NamedTuple):
     def size(self) -> int:
         return sum(len(examples.batch.targets) for examples in self.batches)
 
-    def at_most(self, count: int) -> "Selection":
+    def at_most(self, count: int) -> "Subsample":
         """The smaller sample of `count` examples, if these can be cut down to that."""
         hashes = sorted(key for examples in self.batches for key in examples.hashes)
         if len(hashes) <= count:
             return self
         batch_size = max(len(examples.hashes) for examples in self.batches)
-        return Selection(_rebatched(self.batches, hashes[count], batch_size), hashes[count] / _HASHES)
+        return Subsample(_rebatched(self.batches, hashes[count], batch_size), hashes[count] / _HASHES)
 
 
 class TrainingSample:
@@ -126,7 +126,7 @@ class TrainingSample:
             yield LinearBatch(Head(self.model.subspace, mean, features), batch.targets, root, batch, 0)
 
     @cached_property
-    def selection(self) -> Selection:
+    def selection(self) -> Subsample:
         """The sample of all ranks. Read it only after the first pass."""
         own = self._kept, self._fallback, self._bound, self._seen, self._batch_size, self._capacity
         everyone = self.data.gathered(map_tensors(Tensor.cpu, own) if self.data.ranks > 1 else own)
@@ -142,8 +142,8 @@ class TrainingSample:
         _, fallback = min(fallbacks, key=lambda pair: pair[0])
         batches, fallback = map_tensors(lambda x: x.to(self.model.device), (batches, fallback))
         if batches and self._gives_same_output(batches[0]):
-            return Selection(batches, bound / _HASHES)
-        return Selection([Examples(fallback, [], torch.empty(0))], len(fallback.targets) / sum(seen))
+            return Subsample(batches, bound / _HASHES)
+        return Subsample([Examples(fallback, [], torch.empty(0))], len(fallback.targets) / sum(seen))
 
     def inputs(self) -> list[Tensor]:
         """The input tensors of the largest batch that have several rows."""
