@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from uqkernels._core import checks, storage
+from uqkernels._core import checks, migrations, storage
 from uqkernels._core.checks import check_count
 from uqkernels._core.data import Data, Distributed, arguments_of, inputs_of_pair
 from uqkernels.calibration.fit import calibrate
@@ -238,7 +238,7 @@ class Predictor(nn.Module):
             check_weights: with False, the model need only have the uncertain parameters. If it is not the one
                 that was calibrated, all that has a guarantee raises until `calibrate`.
         """
-        state = storage.read(path, cls.__name__)
+        state = migrations.predictor(storage.read(path, cls.__name__))
         if state["has_output"] and output is None:
             raise ValueError(f"{path} was saved with an output function: pass the same one as output=")
         model = nn.ModuleList(model) if isinstance(model, (list, tuple)) else model
@@ -252,9 +252,8 @@ class Predictor(nn.Module):
         if state["posterior"] is not None:
             # The model was checked as it was saved, and may have trained on since the fit.
             settings |= {"posterior": unpacked(state["posterior"]), "check_weights": False}
-        predictor = cls(model, output=output, class_dim=state.get("class_dim"), **settings)
-        # Format 1 has no precision, and took no shortcut.
-        predictor._requested = replace(predictor._requested, precision=state.get("precision", "full"))
+        predictor = cls(model, output=output, class_dim=state["class_dim"], **settings)
+        predictor._requested = replace(predictor._requested, precision=state["precision"])
         predictor._load(state["method"], state["calibration"])
         _finish_loading(predictor, weights=None if check_weights else state["model"])
         return predictor
@@ -288,8 +287,9 @@ class Predictor(nn.Module):
     def _load(self, method: str, flat: dict[str, Tensor] | None) -> None:
         if (estimator := self._requested.restored(method)) is None:
             raise ValueError(f'the state was calibrated for method="{method}", not "{self.method}"')
-        if flat and (was_fast := bool(flat.get("is_fast", False))) != estimator.is_fast:
-            precision = "fast" if was_fast else "full"
+        flat = migrations.calibration(flat) if flat else None
+        if flat and bool(flat["is_fast"]) != estimator.is_fast:
+            precision = "fast" if flat["is_fast"] else "full"
             if estimator.precision is not None:
                 raise ValueError(
                     f'the state was calibrated with precision="{precision}", not "{estimator.precision}". '
@@ -338,12 +338,10 @@ def _finish_loading(predictor: Predictor, *_: Any, weights: dict[str, Any] | Non
         weights: the fingerprint of the weights that were stored with it, unless those are the model's own.
     """
     pipeline, model = predictor.pipeline, predictor.model
-    if (found := pipeline.calibration) is not None and found.fingerprint is None:
-        # Formats 1 and 2 do not say which model was calibrated, so it is taken to be the stored one.
-        found = replace(found, fingerprint=model_fingerprint(model, weights))
+    if pipeline.calibration is not None and pipeline.calibration.fingerprint is None:
+        members = None
         if pipeline.estimator.name == "ensemble" and not likelihood_named(pipeline.likelihood).has_logits:
-            # Their scores were measured with the members' unbiased variance.
             members = len(list(model.children()))
-            found = replace(found, scale=found.scale * members / (members - 1))
+        found = migrations.calibration_for(pipeline.calibration, model_fingerprint(model, weights), members)
         predictor.pipeline = replace(pipeline, calibration=found)
     predictor.pipeline.is_stale(model)

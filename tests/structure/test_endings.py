@@ -461,7 +461,7 @@ def test_a_posterior_of_format_2_serves_unless_its_fit_misread_the_output(name, 
 @pytest.mark.parametrize(
     ("end", "lacking"),
     [
-        (nn.Softmax(1), ("class_dim", "knows_mixtures")),
+        (nn.Softmax(1), ("class_dim", "is_literal", "knows_mixtures")),
         (lambda x: x.softmax(1) @ torch.eye(4), "knows_mixtures"),
     ],
     ids=["format 1", "format 2"],

@@ -5,15 +5,13 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from uqkernels._core import storage
+from uqkernels._core import migrations, storage
 from uqkernels.curvature.fit import Fit
 from uqkernels.forms.base import Form
 from uqkernels.posteriors.fingerprint import weights_fingerprint
 from uqkernels.structure.readout import Facts
 
 _P = TypeVar("_P", bound="Posterior")
-# A layer with so many input directions that no example reached has seen sparse inputs, or few.
-_UNSEEN_INPUTS = 16
 
 
 @dataclass(frozen=True)
@@ -81,7 +79,7 @@ class Posterior:
 
     @classmethod
     def _unpack(cls: type[_P], contents: dict[str, Any]) -> _P:
-        """The inverse of `_pack`. It must go on reading every layout that was ever released."""
+        """The inverse of `_pack`. A change to the layout needs a step in `_core/migrations.py`."""
         raise TypeError(f"a {cls.__name__} has no file format")
 
 
@@ -110,23 +108,22 @@ def packed(posterior: Posterior, include_data: bool) -> dict[str, Any]:
 
 
 def unpacked(state: dict[str, Any], cls: Any = None) -> Any:
+    state = migrations.posterior(state)
     cls = cls or {_kind(x): x for x in Posterior.__subclasses__()}[state["kind"]]
     posterior = cls._unpack(state["contents"])
-    posterior.likelihood, posterior.noise_var = state["likelihood"], state["noise_var"]
-    released = {"had_output": state.get("had_output"), "is_literal": posterior.likelihood is not None}
-    facts = Facts(**state.get("readout", released))
-    posterior.is_overfitted = state.get("is_overfitted", False)
-    holds_examples = state["holds_examples"] if "holds_examples" in state else _has_unseen_inputs(posterior)
+    posterior.likelihood = state["likelihood"]
+    posterior.noise_var = state["noise_var"]
+    posterior.is_overfitted = state["is_overfitted"]
+    holds_examples = state["holds_examples"]
+    if holds_examples is None:
+        holds_examples = migrations.may_hold_examples(posterior)
     posterior.origin = replace(
-        posterior.origin, readout=facts, weights=state.get("weights", {}), holds_examples=holds_examples
+        posterior.origin,
+        readout=Facts(**state["readout"]),
+        weights=state["weights"],
+        holds_examples=holds_examples,
     )
     return posterior
-
-
-def _has_unseen_inputs(posterior: Any) -> bool:
-    """For a file that does not say whether it holds examples: sparse or few ones leave this trace."""
-    precision = posterior.prior_precision
-    return precision is not None and posterior.form.unseen_inputs(precision) >= _UNSEEN_INPUTS
 
 
 def _kind(cls: type) -> str:

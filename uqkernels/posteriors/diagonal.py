@@ -188,7 +188,7 @@ class DiagonalPosterior(Posterior):
 
         posterior = cls({})
         posterior.form = Diagonal.of({name: variance(name, x) for name, x in contents["variances"].items()})
-        posterior.prior_precision = contents.get("prior_precision")
+        posterior.prior_precision = contents["prior_precision"]
         return posterior
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from uqkernels._core import torch_internals
+from uqkernels._core import migrations, torch_internals
 from uqkernels._core.precision import HALF_DTYPES, float64_device
 from uqkernels.hf.adapters import adapters_of
 from uqkernels.tracing.names import canonical_modules, find_parameters
@@ -21,8 +21,6 @@ Fingerprint = Mapping[str, Any]
 _PROBES = 8
 # This many elements are widened to float64 at a time on a CPU, and 64 times as many on a GPU.
 _PIECE = 1 << 17
-# Of a larger parameter, a fit of format 2 read about so many elements, from the start of every row.
-_OLD_READ, _OLD_FEWEST_COLUMNS = 1 << 16, 16
 # Either side may have been cast to bfloat16 or float16, whose smallest step is 6e-8.
 _HALF_RTOL, _HALF_ATOL, _FULL_RTOL = 2.0**-7, 1e-7, 1e-6
 # These change how a module computes, or are checked elsewhere.
@@ -70,10 +68,8 @@ def difference(saved: Fingerprint, model: nn.Module) -> str | None:
         if name not in found:
             return f"{name!r} is missing from this one"
     extra = [name for name in found if name not in saved]
-    if any(map(_is_old, saved.values())):  # Formats 1 and 2 listed the state dict's floating-point tensors.
-        extra = [name for name in extra if found[name].is_floating_point()]
-        stored = set(map(id, model.state_dict(keep_vars=True).values())) if extra else set()
-        extra = [name for name in extra if id(found[name]) in stored]
+    if any(x.get("is_partial") for x in saved.values()):
+        extra = migrations.in_partial_fingerprint(model, {name: found[name] for name in extra})
     if extra:
         return f"{extra[0]!r} is only in this one"
     return shared_difference(saved, found)
@@ -92,7 +88,8 @@ def check_fitted_weights(fitted: Fingerprint, model: nn.Module) -> None:
     found = find_parameters(model, fitted) | dict(named_tensors(model)) if fitted else {}
     for name in (name for name in fitted if name in found):
         x = found[name]
-        now = _summary(_start_of_rows(x) if _is_old(fitted[name]) else x) | {"shape": list(x.shape)}
+        read = migrations.read_by_partial_fit(x) if fitted[name].get("is_partial") else x
+        now = _summary(read) | {"shape": list(x.shape)}
         if reason := _change(name, fitted[name], now):
             raise ValueError(
                 f"the posterior was fitted at other weights than this model's: {reason}. Pass "
@@ -151,23 +148,13 @@ def _settings(module: nn.Module) -> dict[str, str]:
     return {name: str(x) for name, x in values.items() if isinstance(x, (float, str))}
 
 
-def _is_old(summary: Fingerprint) -> bool:
-    return "precision" not in summary
-
-
-def _start_of_rows(x: Tensor) -> Tensor:
-    if x.dim() < 2 or x.numel() <= _OLD_READ:
-        return x
-    return x.detach().flatten(1)[:, : max(_OLD_READ // len(x), _OLD_FEWEST_COLUMNS)]
-
-
 def _change(name: str, before: Fingerprint, now: Fingerprint) -> str | None:
     """How two summaries of a tensor differ, by more than a cast between their precisions would."""
     if before["shape"] != now["shape"]:
         return f"{name!r} had shape {tuple(before['shape'])}, and here has {tuple(now['shape'])}"
     if not before["values"] or not now["values"]:  # An offloaded weight is a meta tensor, which has none.
         return None
-    precision = before.get("precision", "half" if before.get("is_half") else "full")
+    precision = before["precision"]
     size = before["values"][0]
     if precision == now["precision"]:
         rtol = _FULL_RTOL
@@ -177,7 +164,7 @@ def _change(name: str, before: Fingerprint, now: Fingerprint) -> str | None:
         rtol = _HALF_RTOL
     atol = 0.0 if precision == now["precision"] == "full" else _HALF_ATOL
     # Rounding errors add up in a projection as the elements do, however small their sum happens to be.
-    projections = zip(before.get("projections", ()), now["projections"], strict=False)
+    projections = zip(before["projections"], now["projections"], strict=False)
     is_moved = any(abs(x - y) > atol + rtol * (size + abs(x)) for x, y in projections)
     old, new = (torch.tensor(x["values"], dtype=torch.float64, device="cpu") for x in (before, now))
     if is_moved or not torch.allclose(old, new, rtol, atol, equal_nan=True):

@@ -211,11 +211,8 @@ class LinearizedPosterior(Posterior):
         scope = contents["scope"] | {
             "shapes": {name: tuple(x) for name, x in contents["scope"]["shapes"].items()}
         }
-        kind, state = _FORMS[contents["form"]], contents["state"]
-        # Format 1 had it in the form only for a kernel.
-        state = state if kind is Drawn else {"precision": contents["prior_precision"]} | state
         posterior = cls(
-            kind(Subspace(**scope), **state),
+            _FORMS[contents["form"]](Subspace(**scope), **contents["state"]),
             contents["prior_precision"],
             contents["free_energy"] and FreeEnergy(*contents["free_energy"]),
             *(contents[name] for name in ("solver", "residual", "iterations", "num_samples")),

@@ -14,7 +14,7 @@ from uqkernels.likelihoods import Multilabel, as_tensor, likelihood_named, with_
 from uqkernels.prediction.conformal import Quantiles
 from uqkernels.prediction.estimate import Estimate
 from uqkernels.prediction.predictives import Normal, Predictive, Swept, predictive
-from uqkernels.prediction.risks import NEEDS_TOLERANCE, RiskCurve, with_counts
+from uqkernels.prediction.risks import NEEDS_TOLERANCE, RiskCurve
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,9 +158,9 @@ class Prediction:
         self._require_same_model("abstain")
         if is_real and tolerance is None:
             raise ValueError(NEEDS_TOLERANCE)
-        if risks.counts is None and not is_real and all(surely(n == 1) for n in own.shape[1:]):
-            risks = with_counts(risks)
-        return ~(own >= look_up(risks, "threshold", risk, confidence, tolerance))
+        needs_counts = risks.counts is None and not is_real and all(surely(n == 1) for n in own.shape[1:])
+        method = "_threshold_of_single_decisions" if needs_counts else "threshold"
+        return ~(own >= look_up(risks, method, risk, confidence, tolerance))
 
     def _require_same_model(self, method: str) -> None:
         message = (

@@ -8,13 +8,14 @@ next threshold, and a failure loses it (the fallback procedure: Wiens, 2003).
 
 import math
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from uqkernels._core import torch_internals
+from uqkernels._core import migrations, torch_internals
 from uqkernels._core.locks import cached_property
 
 _MOST_THRESHOLDS = 4096
@@ -108,6 +109,10 @@ class RiskCurve:
         found = self._found[key] = self._lowest(counts, errors, risk, chance)
         return found
 
+    def _threshold_of_single_decisions(self, *options: Any) -> float:
+        """`threshold` for a curve without counts, where each example is one class or one label."""
+        return migrations.with_counts(self).threshold(*options)
+
     @cached_property
     def _found(self) -> dict[tuple, float]:
         return {}
@@ -147,13 +152,6 @@ class RiskCurve:
             else:
                 allowed = 0.0
         return lowest
-
-
-@torch_internals.without_modes()
-def with_counts(curve: RiskCurve) -> RiskCurve:
-    """A curve of format 1, of independent classes or labels. Each threshold keeps at least one more."""
-    counts = torch.arange(1.0, len(curve.risks) + 1, dtype=torch.float64, device=curve.risks.device)
-    return replace(curve, counts=counts, errors=(curve.risks * counts - 1e-6).ceil())
 
 
 def _needed(risk: float, chance: float) -> float:

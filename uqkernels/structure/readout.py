@@ -169,22 +169,22 @@ class Readout:
         return self
 
     def state(self) -> dict[str, Tensor]:
-        """What is stored beside a calibration, which holds for one reading. Format 1 stored nothing."""
-        if self.is_literal:
-            return {}
-        state = {"class_dim": self.learned.get("class_dim", 0)}
-        if self.knows_mixtures:
-            state["knows_mixtures"] = True
+        """What is stored beside a calibration, which holds for one reading."""
+        state = {
+            "class_dim": self.learned.get("class_dim", 0),
+            "is_literal": self.is_literal,
+            "knows_mixtures": self.knows_mixtures,
+        }
         return {name: torch.tensor(x, device="cpu") for name, x in state.items()}
 
     def restored(self, state: Mapping[str, Tensor]) -> "Readout":
         """This readout, as it was when a calibration stored its `state`."""
-        dim = int(state.get("class_dim", 0))
+        dim = int(state["class_dim"])
         return replace(
             self,
             learned={"class_dim": dim} if dim else {},
-            is_literal="class_dim" not in state,
-            knows_mixtures="knows_mixtures" in state,
+            is_literal=bool(state["is_literal"]),
+            knows_mixtures=bool(state["knows_mixtures"]),
         )
 
     def facts(self) -> Facts:
