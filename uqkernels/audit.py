@@ -23,12 +23,14 @@ from uqkernels.predictor import Predictor
 
 _T = TypeVar("_T")
 
-# A faithful method reaches this share of the best possible rank correlation, with error bars within this
-# factor of Monte Carlo's. Below the last figure, Monte Carlo's own order is too noisy to judge by.
-_RANK_SHARE, _SCALE_FACTOR, _LEAST_CEILING = 0.9, 1.25, 0.7
-_FEWEST_OUTPUTS = 8
+# A faithful method reaches this share of the best possible rank correlation.
+_RANK_SHARE = 0.9
+# Its error bars are within this factor of Monte Carlo's.
+_SCALE_FACTOR = 1.25
 # Its probabilities may be this far off, beyond twice Monte Carlo's own error.
 _PROBABILITY = 0.01
+# With a lower best possible rank correlation, or fewer outputs, Monte Carlo's order is too noisy to judge by.
+_LEAST_CEILING, _FEWEST_OUTPUTS = 0.7, 8
 
 _MEANINGS = {
     "faithful": "the error bars agree with Monte Carlo in order and in size",
@@ -91,11 +93,15 @@ class Audit:
 
     def __str__(self) -> str:
         order = f"rank correlation {self.rank_correlation:.2f} of about {self.rank_ceiling:.2f} possible"
-        unknown = "not measured: pass uncompressed=, the posterior as it was" * self.is_compressed
+        probabilities = None
+        if self.mutual_information:
+            probabilities = (
+                f"off by {self.probs_error:.4f}, where Monte Carlo's own are off by {self.probs_noise:.4f}"
+            )
+        unknown = "not measured: pass uncompressed=, the posterior as it was" if self.is_compressed else None
         lines = {
             "mutual information": self.mutual_information,
-            "probabilities": self.mutual_information
-            and f"off by {self.probs_error:.4f}, where Monte Carlo's own are off by {self.probs_noise:.4f}",
+            "probabilities": probabilities,
             "sd": f"{order}, ratio {self.sd_ratio:.2f}",
             'sd, "fast" to "full"': self.precision,
             "sd, compressed to not": self.compression or unknown,
@@ -142,18 +148,19 @@ def audit(
         if not found:
             predictor(*args, **kwargs)  # Choices and caches of the first call are no part of the cost.
             first, _ = predictor.pipeline.for_call(predictor.pipeline.request(model, args, kwargs))
-            twins = _twins(predictor.pipeline, first.estimator.is_fast, uncompressed)
+            exact = _exact_pipelines(predictor.pipeline, first.estimator.is_fast, uncompressed)
         own, seconds = _timed(functools.partial(predictor, *args, **kwargs))
+        spent += seconds
         # Two independent halves, whose disagreement measures Monte Carlo's noise.
-        sampled = twins.get("uncompressed", predictor.pipeline)
-        draws = (
-            MonteCarlo(n, seed=int(torch.randint(2**62, (), generator=seeds, device="cpu"))) for n in counts
-        )
-        halves = [_sampled(sampled, x, model, args, kwargs) for x in draws]
+        sampled = exact.get("uncompressed", predictor.pipeline)
+        halves = []
+        for count in counts:
+            draws = MonteCarlo(count, seed=int(torch.randint(2**62, (), generator=seeds, device="cpu")))
+            halves.append(_sampled(sampled, draws, model, args, kwargs))
         call = sampled.request(model, args, kwargs).call
         with ordinary_pass(call.with_model(sampled.estimator.sampled_model(call.model))) as run:
-            spent, plain = spent + seconds, plain + _timed(run)[1]
-        others = {name: _predicted(x, model, args, kwargs) for name, x in twins.items()}
+            plain += _timed(run)[1]
+        others = {name: _predicted(x, model, args, kwargs) for name, x in exact.items()}
         for name, x in {"own": own, "first": halves[0], "second": halves[1], **others}.items():
             found[name].append(_described(x.var, own))
         if own.likelihood and likelihood_named(own.likelihood).has_logits:
@@ -162,13 +169,15 @@ def audit(
     return replace(_judge(predictor.method, joined, spent / plain), is_compressed=is_compressed)
 
 
-def _twins(pipeline: Pipeline, is_fast: bool, uncompressed: DiagonalPosterior | None) -> dict[str, Pipeline]:
+def _exact_pipelines(
+    pipeline: Pipeline, is_fast: bool, uncompressed: DiagonalPosterior | None
+) -> dict[str, Pipeline]:
     """The pipeline without its shortcuts, and then without its compression too."""
     full = replace(pipeline, estimator=replace(pipeline.estimator, precision="full"), derived=Derived())
-    twins = {"full": full} if is_fast else {}
+    exact = {"full": full} if is_fast else {}
     if uncompressed is not None:
-        twins["uncompressed"] = replace(full, posterior=uncompressed, derived=Derived())
-    return twins
+        exact["uncompressed"] = replace(full, posterior=uncompressed, derived=Derived())
+    return exact
 
 
 def _predicted(pipeline: Pipeline, model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Prediction:
@@ -179,15 +188,14 @@ def _predicted(pipeline: Pipeline, model: nn.Module, args: tuple, kwargs: dict[s
 def _sampled(
     pipeline: Pipeline, draws: MonteCarlo, model: nn.Module, args: tuple, kwargs: dict[str, Any]
 ) -> Prediction:
-    """Of a calibration, the prior and the temperature say what is sampled. Its scale is what is judged."""
+    """Monte Carlo's prediction, with the calibration's prior and temperature but without its scale."""
     calibration = pipeline.calibration and replace(pipeline.calibration, scale=1.0)
     reference = replace(pipeline, estimator=draws, calibration=calibration)
     request = reference.request(model, args, kwargs)
     call = request.call.with_model(pipeline.estimator.sampled_model(request.call.model))
     likelihood = request.likelihood if request.likelihood and request.likelihood.has_logits else None
-    return reference.prediction(
-        draws.estimate(replace(request, call=call, likelihood=likelihood)), call.reading
-    )
+    estimate = draws.estimate(replace(request, call=call, likelihood=likelihood))
+    return reference.prediction(estimate, call.reading)
 
 
 def _described(x: Tensor, own: Prediction) -> Tensor:
@@ -196,8 +204,11 @@ def _described(x: Tensor, own: Prediction) -> Tensor:
 
 
 def _decisions(own: Prediction, halves: list[Prediction], counts: tuple[int, int]) -> Tensor:
-    """[5, decisions]: the three mutual informations, and the errors of both sets of probabilities."""
-    # As a sample variance does, so few draws underestimate it.
+    """[5, decisions]: the mutual information of `own` and of each half, and two errors of probabilities.
+
+    The first error is that of `own` against Monte Carlo, and the second is Monte Carlo's own.
+    """
+    # Few draws underestimate it by the same factor as they do a variance.
     information = [x.mutual_information() * (n / (n - 1)) for x, n in zip(halves, counts, strict=True)]
     first, second = (x.probs() for x in halves)
     gaps = (own.probs() - (first + second) / 2).abs(), (first - second).abs() / 2
@@ -217,9 +228,11 @@ def _judge(method: str, found: dict[str, Tensor], cost: float) -> Audit:
     changes: dict[str, Any] = {}
     if "full" in found:
         changes["precision"] = _compared(own, found["full"], found["full"], 0.5)[0]
-    if (whole := found.get("uncompressed")) is not None:
+    if "uncompressed" in found:
+        whole = found["uncompressed"]
         changes["compression"] = _compared(found.get("full", own), whole, whole, 0.5)[0]
-    if (decisions := found.get("decisions")) is not None and decisions[:3].any():
+    decisions = found.get("decisions")
+    if decisions is not None and decisions[:3].any():
         information, verdict = _compared(decisions[0], decisions[1], decisions[2], 1)
         error, noise = decisions[3:].mean(1).tolist()
         changes |= {"mutual_information": information, "probs_error": error, "probs_noise": noise}
@@ -229,11 +242,15 @@ def _judge(method: str, found: dict[str, Tensor], cost: float) -> Audit:
 
 
 def _compared(own: Tensor, first: Tensor, second: Tensor, power: float) -> tuple[Agreement, str]:
-    """For variances, or what grows as they do, with two estimates of the truth. Ratios are to the `power`."""
+    """The agreement and the verdict for variances or mutual informations, given two estimates of the truth.
+
+    The ratios are reported to the `power`, which is 0.5 to make variances standard deviations.
+    """
     is_uncertain = (own != 0) | (first != 0) | (second != 0)
     own, first, second = (x[is_uncertain] for x in (own, first, second))
     truth = (first + second) / 2
-    rank, ratios = rank_correlation(own, truth), (own / truth).sort().values
+    rank = rank_correlation(own, truth)
+    ratios = (own / truth).sort().values
     ratio, low, high = (
         float(ratios[int(q * (len(own) - 1))]) if len(own) else 1.0 for q in (0.5, 0.05, 0.95)
     )

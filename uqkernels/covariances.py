@@ -1,6 +1,6 @@
 """The covariance within each decision, such as a token's logits, in as little memory as its structure allows.
 
-Each holds tables with a row per decision. No size of the output makes one of them drop a correlation.
+Each kind holds tables with a row per decision. None drops a correlation, however large the output is.
 """
 
 import math
@@ -52,7 +52,7 @@ class Covariance(ABC):
         raise NotImplementedError
 
     def sampler(self, normals: Callable[[int], Tensor], is_live: Tensor) -> Sampler:
-        """`normals` gives S standard draws of any size, and `is_live` is as for `where`."""
+        """How to draw the noise. `normals(size)` gives [size, S], and `is_live` is as for `where`."""
         draws = normals(self.table.shape[1])
         return (self.where(is_live).root(),), lambda root: self.noise(root, draws)
 
@@ -64,7 +64,7 @@ class Covariance(ABC):
         """That of the outputs `chosen`, [rows, K], in some rows."""
 
     def where(self, is_live: Tensor) -> "Covariance":
-        """With no NaN from the outputs that are not live, [R, C], and the same noise on the others."""
+        """Without the noise, which may be NaN, of the masked outputs. `is_live` [R, C] is False for those."""
         is_kept = is_live[:, :, None] & is_live[:, None] if self.table.dim() == 3 else is_live
         return replace(self, table=self.table.where(is_kept, 0))
 
@@ -148,11 +148,11 @@ class Factors(Covariance):
         return self
 
     def select(self, rows: Tensor, chosen: Tensor) -> Covariance:
-        some = (
-            self.loadings[chosen[x]] * self.table[rows[x], None].sqrt()
-            for x in parts(rows.shape[0], self.loadings.numel())
-        )
-        return Blocks(torch.cat([x @ x.mT for x in some]))
+        blocks = []
+        for part in parts(rows.shape[0], self.loadings.numel()):
+            root = self.loadings[chosen[part]] * self.table[rows[part], None].sqrt()
+            blocks.append(root @ root.mT)
+        return Blocks(torch.cat(blocks))
 
 
 def deviation(var: Tensor) -> Tensor:

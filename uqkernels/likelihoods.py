@@ -145,8 +145,8 @@ class Classification(Likelihood):
     probability for each class, in floating point and with the output's shape.
     """
 
-    name, has_logits, couples_outputs = "classification", True, True
-    is_along_classes = True
+    name = "classification"
+    has_logits = couples_outputs = is_along_classes = True
 
     def may_lie_in(self, size: int) -> bool:
         return size > 1
@@ -166,7 +166,8 @@ class Classification(Likelihood):
         return output.shape[-1]
 
     def targets(self, output: Tensor, targets: Any) -> Tensor:
-        classes, targets = self.classes(output), _beside(targets, output)
+        classes = self.classes(output)
+        targets = _on_device_of(targets, output)
         if targets.shape == output.shape:
             shares = targets.to(torch.promote_types(output.dtype, torch.float32))
             if not _are_distributions(shares, -1):
@@ -208,11 +209,12 @@ class Classification(Likelihood):
 class Multilabel(Likelihood):
     """A sigmoid for each element. Targets lie from 0 to 1, with -100 for none."""
 
-    name, has_logits = "multilabel", True
+    name = "multilabel"
+    has_logits = True
 
     def targets(self, output: Tensor, targets: Any) -> Tensor:
         dtype = torch.promote_types(output.dtype, torch.float32)
-        targets = _shaped(_beside(targets, output), output.shape, output).to(dtype)
+        targets = _shaped(_on_device_of(targets, output), output.shape, output).to(dtype)
         valid = (targets == IGNORED) | ((targets >= 0) & (targets <= 1))
         _require(valid, targets, f"from 0 to 1, or {IGNORED} for none")
         return targets
@@ -233,7 +235,8 @@ class Regression(Likelihood):
     `noise_var` is a number, or a tensor that expands to the output.
     """
 
-    name, has_noise = "regression", True
+    name = "regression"
+    has_noise = True
 
     def split(self, output: Tensor, noise_var: Noise = None) -> tuple[Tensor, Tensor]:
         """The mean and the variance of each decision's Gaussian."""
@@ -249,7 +252,7 @@ class Regression(Likelihood):
 
     def targets(self, output: Tensor, targets: Any) -> Tensor:
         mean, _ = self.split(output)
-        targets = _shaped(_beside(targets, output), mean.shape, output).to(mean.dtype)
+        targets = _shaped(_on_device_of(targets, output), mean.shape, output).to(mean.dtype)
         _require(~targets.isinf(), targets, "finite, or NaN for none")
         return targets
 
@@ -267,7 +270,8 @@ class Regression(Likelihood):
 class Heteroscedastic(Regression):
     """The last dimension holds D means, then their D log-variances."""
 
-    name, has_noise = "heteroscedastic", False
+    name = "heteroscedastic"
+    has_noise = False
     is_along_classes = True
 
     def may_lie_in(self, size: int) -> bool:
@@ -288,7 +292,7 @@ class Heteroscedastic(Regression):
 
     def decisions(self, output: Tensor) -> Tensor:
         if output.shape[-1] % 2:
-            self.halves(output)
+            self.halves(output)  # It raises, and says why.
         return output.unflatten(-1, (2, output.shape[-1] // 2)).mT
 
     def split(self, output: Tensor, noise_var: Noise = None) -> tuple[Tensor, Tensor]:
@@ -330,12 +334,12 @@ def with_classes_last(targets: Tensor, shape: Sequence[int], dim: int) -> Tensor
 
 
 def _fits(targets: Tensor, shape: Sequence[int], dim: int, size: int) -> bool:
-    """Whether they have an output's `shape`, but `size` elements along `dim`. A single one needs no `dim`."""
+    """Whether the targets have `shape`, but with `size` along `dim`. With a size of 1 they may lack `dim`."""
     before, after = tuple(shape[:dim]), tuple(shape[dim:][1:])
     return targets.shape == (*before, size, *after) or (size == 1 and targets.shape == (*before, *after))
 
 
-def _beside(targets: Any, output: Tensor) -> Tensor:
+def _on_device_of(targets: Any, output: Tensor) -> Tensor:
     """On the output's device. Integers become int64, since torch has little arithmetic for unsigned ones."""
     if not isinstance(targets, Tensor):
         return as_tensor(targets).to(output.device, torch.promote_types(output.dtype, torch.float32))

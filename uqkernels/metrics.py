@@ -23,7 +23,7 @@ from uqkernels.likelihoods import (
     normal_log_prob,
     with_classes_last,
 )
-from uqkernels.prediction.risks import sweep, within
+from uqkernels.prediction.risks import check_risk, sweep
 
 __all__ = [
     "Reliability",
@@ -77,8 +77,8 @@ def reliability(
         raise ValueError(f"bins must be a whole number of at least 1, got {bins!r}")
     confidence, right = _top(*_answers(probs, targets, multilabel, class_dim))
     _, index, counts = (confidence * bins).ceil().unique(return_inverse=True, return_counts=True)
-    means = (index.bincount(x) / counts for x in (confidence, right))
-    return Reliability(next(means), next(means), counts.double() / len(index))
+    shares = counts.double() / len(index)
+    return Reliability(index.bincount(confidence) / counts, index.bincount(right) / counts, shares)
 
 
 def ece(
@@ -134,8 +134,9 @@ def coverage_at_risk(confidence: Any, loss: Any, risk: float) -> float:
 
     The threshold is the best one for this data. One fitted elsewhere, as in `abstain`, does no better.
     """
+    check_risk(risk)
     risks, coverage = risk_coverage(confidence, loss)
-    return float(coverage.where(within(risks, risk), 0).max())
+    return float(coverage.where(risks <= risk, 0).max())
 
 
 def aurc(confidence: Any, loss: Any) -> float:
@@ -149,10 +150,8 @@ def auroc(inside: Any, outside: Any) -> float:
 
     Both hold an uncertainty for each example, such as its entropy. A tie counts half.
     """
-    inside, outside = (
-        _numbers("inside", inside).flatten().sort().values,
-        _numbers("outside", outside).flatten(),
-    )
+    inside = _numbers("inside", inside).flatten().sort().values
+    outside = _numbers("outside", outside).flatten()
     below = torch.searchsorted(inside, outside) + torch.searchsorted(inside, outside, right=True)
     return _mean(below) / (2 * len(inside))
 
@@ -211,10 +210,11 @@ def _rows_of_classes(probs: Tensor, targets: Tensor, class_dim: int | None) -> t
         for dim in dims
     }
     errors = {dim: float((rows.sum(1) - 1).abs().max()) for dim, (rows, _) in readings.items()}
-    # The wide slack admits probabilities that were once rounded to bfloat16. It would also admit another
-    # dimension of nearly uniform ones.
+    # The wide slack is for probabilities that were once rounded to bfloat16. It is the second choice, because
+    # it would also accept a wrong dimension of nearly uniform probabilities.
     slack = 1e-5 if min(errors.values()) <= 1e-5 else 0.01
-    if not (found := [dim for dim in dims if errors[dim] <= slack]):
+    found = [dim for dim in dims if errors[dim] <= slack]
+    if not found:
         raise ValueError(
             f"probs {list(probs.shape)} must sum to 1 over the classes, which for targets "
             f"{list(targets.shape)} are in dimension {' or '.join(map(str, dims))}. If these are logits, "
@@ -230,6 +230,7 @@ def _rows_of_classes(probs: Tensor, targets: Tensor, class_dim: int | None) -> t
 
 
 def _named(class_dim: int | None, like: Tensor) -> list[int]:
+    """The user's `class_dim`, checked, as a list of the dimensions to try. It is empty for None."""
     if class_dim is not None and class_dim not in (*range(1 - like.ndim, 0), *range(1, like.ndim)):
         raise ValueError(
             f"class_dim must be a dimension of {list(like.shape)} but the first, got {class_dim!r}"
@@ -240,12 +241,14 @@ def _named(class_dim: int | None, like: Tensor) -> list[int]:
 def _counted(kind: Likelihood, values: Tensor, targets: Any) -> tuple[Tensor, Tensor]:
     """The values and the targets of the decisions that have a target."""
     targets = kind.targets(values, targets).detach()
-    if not (counted := kind.counted(targets)).any():
+    counted = kind.counted(targets)
+    if not counted.any():
         raise ValueError("every target is -100 or NaN, so there is nothing to score")
     return values[counted], targets[counted]
 
 
 def _top(probs: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
+    """The predicted and the true probability of the likeliest answer."""
     confidence, index = probs.max(1)
     return confidence, truth.gather(1, index[:, None])[:, 0]
 

@@ -9,6 +9,7 @@ from torch import nn
 import uqkernels as uq
 from tests.curvature.truth import fit, mlp, problem
 from tests.estimators.test_cost import peak_bytes
+from uqkernels._core import migrations
 from uqkernels.posteriors import fingerprint
 from uqkernels.posteriors.fingerprint import check_fitted_weights
 
@@ -125,7 +126,7 @@ def test_buffers_are_checked_unless_they_are_transient():
 
 def test_a_fit_of_format_2_is_checked_from_the_start_of_every_row():
     weight = (torch.arange(300 * 400, dtype=torch.float64) ** 2).sin().float().view(300, 400)
-    model, fitted = nn.Linear(400, 300, bias=False), {"weight": RELEASED}
+    model, fitted = nn.Linear(400, 300, bias=False), migrations.fingerprint({"weight": RELEASED})
     model.weight.data = weight
     check_fitted_weights(fitted, model)
     weight[150, 0] += 0.1

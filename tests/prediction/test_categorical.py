@@ -121,7 +121,7 @@ def test_zero_variance_gives_the_softmax_and_finite_gradients(classes, joint):
     ("classes", "joint", "rank"), [(2, True, 2), (4, False, 4), (4, True, 4), (4, True, 1)]
 )
 def test_the_gradient_in_a_variance_scale(classes, joint, rank, recompute, monkeypatch):
-    monkeypatch.setattr(pieces, "_KEPT", 0 if recompute else pieces._KEPT)
+    monkeypatch.setattr(pieces, "_MOST_SAVED", 0 if recompute else pieces._MOST_SAVED)
     base = gaussian((2, classes), joint=joint, rank=rank, dtype=torch.float64)
 
     def score(mean, scale):

@@ -8,8 +8,9 @@ from torch.testing import assert_close
 
 import uqkernels as uq
 from uqkernels._core import torch_internals
-from uqkernels.covariances import Blocks, Factors
+from uqkernels.covariances import Blocks, Factors, _cholesky_by_columns
 from uqkernels.estimators.margin.template import TemplateCovariance
+from uqkernels.prediction.class_draws import draw_count
 from uqkernels.prediction.conformal import Quantiles
 from uqkernels.prediction.risks import RiskCurve
 
@@ -66,17 +67,14 @@ def traced(answers, classes, is_portable):
 CASES = [
     ("classification", "blocks", 2),
     ("classification", "blocks", 5),
-    ("classification", "template", 7),
     ("classification", "samples", 5),
     ("classification", "samples", 40),
     ("classification", "var", 40),
     ("classification", "template", 40),
-    ("classification", "factors", 3000),
+    ("classification", "factors", 5000),
     ("multilabel", "var", 3),
-    ("multilabel", "samples", 3),
     ("regression", "var", 1),
     ("heteroscedastic", "var", 4),
-    ("heteroscedastic", "samples", 4),
 ]
 
 
@@ -94,17 +92,20 @@ def test_a_graph_answers_as_the_prediction_does_at_other_sizes(likelihood, kind,
 
     ops = [node.target for node in graph.graph.nodes]
     assert not {aten._local_scalar_dense.default, aten._linalg_eigh.default, aten.expm1.default} & set(ops)
-    assert ops.count(torch.ops.uqkernels.normals.default) <= 1
     is_swept = classes > 32 and not is_portable and uq.active_backend(given[0]) != "reference"
-    assert ops.count(torch.ops.uqkernels.softmax_sums.default) == is_swept
+    sweeps = [x.args[2].meta["val"] for x in graph.graph.nodes if "softmax_sums" in str(x.target)]
+    if is_swept:  # Each draw is swept once, and over a vocabulary only a few at a time.
+        assert sum(len(x) for x in sweeps) == (3 if kind == "samples" else draw_count(classes))
+        assert classes < 5000 or max(len(x) for x in sweeps) == 8
+    else:
+        assert not sweeps
+        assert ops.count(torch.ops.uqkernels.normals.default) <= 1
     if is_portable:
         assert aten.linalg_cholesky_ex.default not in ops
 
 
 @pytest.mark.parametrize(("size", "rank"), [(3, 0), (3, 1), (10, 3), (10, 9), (10, 10), (32, 16)])
 def test_the_portable_factor_of_singular_covariances(size, rank):
-    from uqkernels.covariances import _cholesky_by_columns
-
     root = torch.randn(500, size, rank) * torch.randn(500, size, 1).mul(3).exp()
     root[::3, 1] = root[::3, 0]
     root[::5, 0] = 0

@@ -22,7 +22,7 @@ _ELEMENTS_READ, _FEWEST_COLUMNS_READ = 1 << 16, 16
 def predictor(state: State) -> State:
     """What `Predictor.save` wrote. Its posterior and its calibration have functions of their own."""
     # Format 1 took no shortcut.
-    return {"precision": "full", "class_dim": None} | state | {"model": _fingerprint(state["model"])}
+    return {"precision": "full", "class_dim": None} | state | {"model": fingerprint(state["model"])}
 
 
 def posterior(state: State) -> State:
@@ -34,7 +34,7 @@ def posterior(state: State) -> State:
         # In format 1, only a kernel's form held the prior precision.
         contents["state"] = {"precision": contents["prior_precision"]} | contents["state"]
     missing = {"readout": readout, "is_overfitted": False, "holds_examples": None}
-    return missing | state | {"contents": contents, "weights": _fingerprint(state.get("weights", {}))}
+    return missing | state | {"contents": contents, "weights": fingerprint(state.get("weights", {}))}
 
 
 def may_hold_examples(loaded: Any) -> bool:
@@ -54,16 +54,16 @@ def calibration(flat: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name: torch.tensor(x, device="cpu") for name, x in missing.items()} | dict(flat)
 
 
-def calibration_for(loaded: Any, fingerprint: State, real_members: int | None) -> Any:
+def calibration_for(loaded: Any, of_model: State, real_members: int | None) -> Any:
     """A Calibration of format 1 or 2, which does not say what model it is for, with that model's fingerprint.
 
     Args:
         real_members: for an ensemble with real targets, the number of its members.
     """
     if real_members is None:
-        return replace(loaded, fingerprint=fingerprint)
+        return replace(loaded, fingerprint=of_model)
     # The scores were measured with the members' unbiased variance, and not with that of their mixture.
-    return replace(loaded, fingerprint=fingerprint, scale=loaded.scale * real_members / (real_members - 1))
+    return replace(loaded, fingerprint=of_model, scale=loaded.scale * real_members / (real_members - 1))
 
 
 def with_counts(curve: Any) -> Any:
@@ -75,7 +75,7 @@ def with_counts(curve: Any) -> Any:
     return replace(curve, counts=counts, errors=(curve.risks * counts - 1e-6).ceil())
 
 
-def _fingerprint(saved: State) -> State:
+def fingerprint(saved: State) -> State:
     """Formats 1 and 2 read less of a model. Their summaries become `is_partial`."""
 
     def summary(x: State) -> State:

@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-VERSION = 3
+VERSION = 3  # migrations.py reads the older ones.
 _REFERENCE = "$tensor"
 _WRITABLE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
 
@@ -65,8 +65,10 @@ def _put(draft: Path, target: Path) -> None:
     with draft.open("rb+") as file:
         os.fsync(file.fileno())
     # safetensors makes files that only their owner can read, so a new one takes after an ordinary file.
-    if not (like := target).exists():
-        (like := draft.with_name("ordinary")).touch()
+    like = target
+    if not target.exists():
+        like = draft.with_name("ordinary")
+        like.touch()
     old, new = like.stat(), draft.stat()
     if (old.st_uid, old.st_gid) != (new.st_uid, new.st_gid):
         try:
@@ -74,7 +76,7 @@ def _put(draft: Path, target: Path) -> None:
         except OSError:  # Only root can give a file away. Others keep its owner by writing into it.
             shutil.copyfile(draft, target)
             return
-    shutil.copystat(like, draft)  # Unlike the mode alone, this has access control lists.
+    shutil.copystat(like, draft)  # Unlike `copymode`, this also copies access control lists.
     draft.touch()
     draft.replace(target)
 
@@ -109,7 +111,8 @@ def _checksum(layout: str, tensors: Mapping[str, Tensor]) -> str:
     crc = zlib.crc32(layout.encode())
     for key, x in sorted(tensors.items()):
         crc = zlib.crc32(f"{key} {x.dtype} {list(x.shape)}".encode(), crc)
-        crc = zlib.crc32(x.flatten().view(torch.uint8).numpy().data, crc) if x.numel() else crc
+        if x.numel():
+            crc = zlib.crc32(x.flatten().view(torch.uint8).numpy().data, crc)
     return str(crc)
 
 

@@ -26,7 +26,7 @@ from uqkernels.posteriors.fingerprint import (
 )
 from uqkernels.tracing.tree import ModelTree
 
-# The sample has all of a tensor up to the first size, and about the second number of a larger one's elements.
+# A tensor of up to `_WHOLE` elements is compared whole. Of a larger one, about `_SAMPLED` elements are.
 _WHOLE, _SAMPLED = 1 << 14, 1 << 10
 
 
@@ -75,9 +75,8 @@ class Watch:
             return last is None or last.is_stale
         on_host, on_devices = _samples(tensors)
         if last is None or last.on_host != on_host:
-            is_same = has_layers(fingerprint["layers"], model) and not difference(
-                fingerprint["weights"], model
-            )
+            is_same = has_layers(fingerprint["layers"], model)
+            is_same = is_same and difference(fingerprint["weights"], model) is None
             self._verdict = _Verdict(fingerprint, stamp, on_host, on_devices, not is_same)
             self._tensors = weakref.WeakValueDictionary(named_tensors(model))
             return not is_same

@@ -127,8 +127,8 @@ def from_samples(samples: Tensor, shape: Sequence[int]) -> DrawSource:
     def draw(logits: Tensor) -> ClassDraws:
         if logits.shape[-1] == 1:
             return ClassDraws(_two_classes(logits))
-        are_few = logits.shape[2] < logits.shape[1]
-        return ClassDraws(logits.mT.log_softmax(1).mT if are_few else logits.log_softmax(-1))
+        has_few_classes = logits.shape[2] < logits.shape[1]
+        return ClassDraws(logits.mT.log_softmax(1).mT if has_few_classes else logits.log_softmax(-1))
 
     return DrawSource(draw, math.prod(logits.shape[1:]), (logits,))
 
@@ -138,10 +138,10 @@ def from_margin(mean: Tensor, var: Tensor) -> DrawSource:
 
     def draw(mean: Tensor, var: Tensor) -> ClassDraws:
         sd = deviation(var.where(mean.isfinite(), 0))
-        nodes, log_weights = _quadrature(mean.detach()[:, None, None], sd.detach()[:, None, None])
-        return ClassDraws(_two_classes(mean[:, None, None] + sd[:, None, None] * nodes), log_weights)
+        nodes, log_weights = _quadrature(mean.detach(), sd.detach())
+        return ClassDraws(_two_classes(mean + sd * nodes), log_weights)
 
-    return DrawSource(draw, 2 * _NODES, (mean, var))
+    return DrawSource(draw, 2 * _NODES, (mean[:, None, None], var[:, None, None]))
 
 
 def from_gaussian(mean: Tensor, covariance: Covariance, indices: Tensor | None, seed: int) -> DrawSource:
@@ -150,29 +150,32 @@ def from_gaussian(mean: Tensor, covariance: Covariance, indices: Tensor | None, 
     if isinstance(covariance, Certain):
         return from_samples(mean[None], mean.shape)
     if classes == 2 and indices is None and isinstance(covariance, (Blocks, Independent)):
-        x = covariance.where(mean != -math.inf).table.to(mean.dtype)
-        var = (x[:, 0, 0] + x[:, 1, 1] - 2 * x[:, 0, 1]).clamp(min=0) if x.dim() == 3 else x.sum(1)
+        table = covariance.where(mean != -math.inf).table.to(mean.dtype)
+        if isinstance(covariance, Independent):
+            var = table.sum(1)
+        else:
+            var = (table[:, 0, 0] + table[:, 1, 1] - 2 * table[:, 0, 1]).clamp(min=0)
         return from_margin(mean[:, 1] - mean[:, 0], var)
-    count = draw_count(classes)
 
+    count = draw_count(classes)
     with without_autocast(mean.device):
         is_live = (mean if indices is None else mean.gather(1, indices)) != -math.inf
-        tables, sampled = covariance.sampler(lambda size: normals_like(mean, count, size, seed), is_live)
+        tables, noise_of = covariance.sampler(lambda size: normals_like(mean, count, size, seed), is_live)
 
     def draw(mean: Tensor, places: Tensor, *tables: Tensor) -> ClassDraws:
         with without_autocast(mean.device):
-            noise = sampled(*(x.to(mean.dtype) for x in tables))
+            noise = noise_of(*(x.to(mean.dtype) for x in tables))
         if indices is not None:
-            noise = noise.new_zeros(mean.shape[0], classes, count).scatter(
-                1, places[..., None].expand_as(noise), noise
-            )
+            zeros = noise.new_zeros(mean.shape[0], classes, count)
+            noise = zeros.scatter(1, places[..., None].expand_as(noise), noise)
         return ClassDraws((mean[..., None] + noise).log_softmax(1).mT)
 
+    # Without indices, the mean only fills their place among the tables.
     return DrawSource(draw, count * classes, (mean, mean if indices is None else indices, *tables))
 
 
 def draw_count(classes: int) -> int:
-    """For a Gaussian over so many logits."""
+    """For a Gaussian over so many logits: a power of two that makes about 2¹⁸ elements, within limits."""
     return min(max(2**18 >> (classes - 1).bit_length(), _FEWEST_DRAWS), _MOST_DRAWS)
 
 
@@ -231,14 +234,14 @@ def _normals(count: int, size: int, seed: int) -> Tensor:
             half = torch.special.ndtri(uniform.clamp(1e-9, 1 - 1e-9))
         else:
             half = torch.randn(count // 2, size, generator=torch.Generator().manual_seed(seed))
-        if 2 * size <= len(half):
+        if 2 * size <= len(half):  # With enough draws, their sample correlations can be made zero.
             left, _, right = torch.linalg.svd(half.double(), full_matrices=False)
             half = left @ right
         half = (half * half.square().mean(0).rsqrt()).float()
         return torch.cat([half, -half])
 
 
-# As an op, the draws are opaque to export and compilation, whose fake tensors must not reach the cache.
+# The draws are an op, so that compilation and export do not trace into the cache with fake tensors.
 torch.library.define("uqkernels::normals", "(int count, int size, int seed) -> Tensor")
 torch.library.impl(
     "uqkernels::normals",

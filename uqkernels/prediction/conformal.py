@@ -27,16 +27,19 @@ class Quantiles:
     @classmethod
     def fit(cls, scores: Tensor, most_per_example: int = 1) -> "Quantiles":
         scores = scores.detach().cpu().double().flatten().sort().values
+        # The highest scores are all kept, as they serve the levels that matter most.
         ranks = (len(scores) - thinned(len(scores), _MOST_SCORES)).flip(0)
         return cls(scores[ranks - 1], ranks.double() / (len(scores) + most_per_example))
 
     def at(self, level: float) -> float:
-        if (covering := self.scores[self.levels >= level - 1e-12]).numel():
+        """The lowest score that covers at this level."""
+        covering = self.scores[self.levels >= level - 1e-12]
+        if len(covering):
             return float(covering[0])
         warnings.warn(
             f"a level of {level:g} takes at least {math.ceil(level / (1 - level) - 1e-9):,} held-out "
             "examples, which the calibration did not have. No target is ruled out.",
-            stacklevel=5,
+            stacklevel=4,
         )
         return math.inf
 

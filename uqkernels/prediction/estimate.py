@@ -35,7 +35,7 @@ class Estimate(NamedTuple):
         return Independent(var.reshape(-1, size)) if self.cov is None else Blocks.within(self.cov, size)
 
     def scaled(self, scale: Tensor | float) -> "Estimate":
-        """With its variance times `scale`, which for a matrix may be a column with one for each row."""
+        """With its variance times `scale`. For a mean [R, C], that may be [R, 1], with one for each row."""
         if not isinstance(scale, Tensor) and scale == 1:
             return self
         samples = self.samples
@@ -44,7 +44,7 @@ class Estimate(NamedTuple):
         return self._times(scale)._replace(samples=samples)
 
     def tempered(self, temperature: Tensor | float | None) -> "Estimate":
-        """That of the output over `temperature`, which may be such a column too."""
+        """The estimate of the output divided by `temperature`, which may be [R, 1] too."""
         if temperature is None or (not isinstance(temperature, Tensor) and temperature == 1):
             return self
 
@@ -65,19 +65,15 @@ class Estimate(NamedTuple):
         dim, source = dim % mean.dim(), source % mean.dim()
         if cov is not None:
             shape = (mean if indices is None else indices).shape[1:]
-            order = (
-                torch.arange(cov.shape[1], device=cov.device)
-                .view(shape)
-                .movedim(source - 1, dim - 1)
-                .flatten()
-            )
+            places = torch.arange(cov.shape[1], device=cov.device).view(shape)
+            order = places.movedim(source - 1, dim - 1).flatten()
             cov = cov[:, order][:, :, order]
         indices = None if indices is None else indices.movedim(source, dim)
         samples = None if samples is None else samples.movedim(source + 1, dim + 1)
         return Estimate(mean.movedim(source, dim), var.movedim(source, dim), cov, indices, samples, factors)
 
     def refusing_gradients(self, inputs: list[Tensor], method: str) -> "Estimate":
-        """Linked to the `inputs`, so that a backward pass raises where it would have left this out."""
+        """Linked to the `inputs`, so that a backward pass raises and does not take this for a constant."""
         message = (
             f'this prediction by method="{method}" has no gradient in its input. "adjoint", "margin" and '
             '"moments" have one. To treat it as a constant, detach the input.'
@@ -89,13 +85,12 @@ class Estimate(NamedTuple):
 
     def _times(self, factor: Tensor | float) -> "Estimate":
         factors = self.factors.times(factor) if isinstance(self.factors, Covariance) else self.factors
-        # Independent factors are the variances again, and for a vocabulary too large to hold twice.
-        is_var = isinstance(factors, Independent)
-        return self._replace(
-            var=factors.table.to(self.var).reshape(self.var.shape) if is_var else self.var * factor,
-            cov=None if self.cov is None else Blocks(self.cov).times(factor).table,
-            factors=factors,
-        )
+        if isinstance(factors, Independent):  # These are the variances, which may be too large to hold twice.
+            var = factors.table.to(self.var).reshape(self.var.shape)
+        else:
+            var = self.var * factor
+        cov = None if self.cov is None else Blocks(self.cov).times(factor).table
+        return self._replace(var=var, cov=cov, factors=factors)
 
 
 def examples_and_outputs(output: Tensor) -> tuple[int, int]:

@@ -8,23 +8,25 @@ from torch.utils.checkpoint import checkpoint
 
 from uqkernels._core.graphs import is_in_graph
 
-# Elements of draws: in one piece, which then stays in cache, and the most that autograd may keep.
-_PIECE, _KEPT = 2**19, 2**25
+# The elements of draws in one piece. On a CPU they stay in cache, and a GPU needs far more work in a launch.
+_PIECE, _PIECE_ON_GPU = 2**19, 2**25
+# With more elements of draws than this, the backward pass makes them again.
+_MOST_SAVED = 2**25
 
 
 def in_pieces(work: Callable[..., Tensor], width: int, *tables: Tensor) -> Tensor:
     """`work(*tables)`, a few rows at a time. It makes `width` elements of draws for each row."""
     if is_in_graph(tables[0]):  # A graph serves any number of rows, so it cannot loop over them.
         return work(*tables)
-    step = max((_PIECE if tables[0].is_cpu else _KEPT) // width, 1)  # A GPU needs far more work in a launch.
+    step = max((_PIECE if tables[0].is_cpu else _PIECE_ON_GPU) // width, 1)
     pieces = list(zip(*(table.split(step) for table in tables), strict=True))
     has_graph = torch.is_grad_enabled() and any(table.requires_grad for table in tables)
-    if has_graph and len(tables[0]) * width > _KEPT:
+    if has_graph and len(tables[0]) * width > _MOST_SAVED:
         return torch.cat([checkpoint(work, *piece, use_reentrant=False) for piece in pieces])
     if has_graph or len(pieces) == 1:
         return torch.cat([work(*piece) for piece in pieces])
-    # Kept in a list, each small result would split a block that its draws have freed, and malloc could not
-    # use that again. The process would grow by as much as all the draws together.
+    # The results go into one tensor. In a list they would fragment the heap: each would sit in the block that
+    # its draws have freed, and the process would grow by as much as all the draws together.
     for n, piece in enumerate(pieces):
         result = work(*piece)
         if n == 0:

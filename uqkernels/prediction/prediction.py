@@ -108,9 +108,10 @@ class Prediction:
         Gaussian. Logits have no noise, so for classes and labels it is that of the logits either way.
         """
         _check_level(level)
-        if noise and self.quantiles and isinstance(real := self._predictive("interval"), Normal):
+        calibrated = self._predictive("interval") if noise and self.quantiles else None
+        if isinstance(calibrated, Normal):
             self._require_same_model("interval")
-            low, high = real.conformal_interval(look_up(self.quantiles, "at", level))
+            low, high = calibrated.conformal_interval(look_up(self.quantiles, "at", level))
             return self._laid_out(low), self._laid_out(high)
         # The interval of the output itself is the same for every likelihood.
         own = replace(self, likelihood=Multilabel.name) if self.likelihood is None and not noise else self
@@ -151,15 +152,17 @@ class Prediction:
         That holds with this `confidence` over the draw of the held-out data, for data like them.
         Real targets need a `tolerance`: an answer is wrong if it misses its target by more.
         """
-        own, risks = self.confidence(), self.risks
+        own = self.confidence()
+        risks = self.risks
         is_real = not likelihood_named(self.likelihood).has_logits
         if risks is None:
             raise ValueError("abstain needs a threshold from held-out data: call predictor.calibrate(loader)")
         self._require_same_model("abstain")
         if is_real and tolerance is None:
             raise ValueError(NEEDS_TOLERANCE)
-        needs_counts = risks.counts is None and not is_real and all(surely(n == 1) for n in own.shape[1:])
-        method = "_threshold_of_single_decisions" if needs_counts else "threshold"
+        method = "threshold"
+        if risks.counts is None and not is_real and all(surely(n == 1) for n in own.shape[1:]):
+            method = "_threshold_of_single_decisions"
         return ~(own >= look_up(risks, method, risk, confidence, tolerance))
 
     def _require_same_model(self, method: str) -> None:
@@ -208,6 +211,7 @@ class Prediction:
         return vars(self)
 
     def _laid_out(self, x: Tensor) -> Tensor:
+        """A result with the classes last, in the model's layout."""
         return x.movedim(-1, self.class_dim) if self.class_dim and x.dim() == self.mean.dim() else x
 
     def _targets(self, targets: Any) -> Tensor:
@@ -219,7 +223,7 @@ class Prediction:
 
 
 class FactoredPrediction(Prediction):
-    """One whose `cov` is formed from its `factors`, each time that it is read."""
+    """A Prediction whose `cov` is formed from its `factors`, each time that it is read."""
 
     @property
     def cov(self) -> Tensor:

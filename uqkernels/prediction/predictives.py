@@ -24,7 +24,7 @@ from uqkernels.prediction.summary import SoftmaxSummary
 
 # Up to this many classes, the draws are the longer dimension, and vectorize better.
 _FEW_CLASSES = 32
-# A smaller log-probability may have lost draws to underflow.
+# Below this log-probability, a sum of probabilities may have lost draws to underflow.
 _LEAST_SUMMED = -70.0
 # Sets and intervals are wider by this share, so that rounding cannot exclude a tie at their edge.
 _ROUNDING = 1e-5
@@ -55,7 +55,7 @@ class Predictive(ABC):
         return self.output.samples if self.output.factors is None else None
 
     def statistic(self, name: str) -> Tensor:
-        """One of those in `class_draws`, for each decision."""
+        """One of those of `ClassDraws`, for each decision."""
         raise ValueError(
             f"{name} is for classes and labels. For real targets, use epistemic, aleatoric or interval"
         )
@@ -121,6 +121,8 @@ class DrawnPredictive(Predictive):
 
 
 class Categorical(DrawnPredictive):
+    """One of several classes, by a softmax."""
+
     likelihood = Classification()
 
     def statistic(self, name: str) -> Tensor:
@@ -128,26 +130,23 @@ class Categorical(DrawnPredictive):
 
     def mutual_information(self) -> Tensor:
         """S draws can show no more than log S, and within a nat of that they show too little."""
-        found, count = super().mutual_information(), self._draw_count()
-        if count < self.output.mean.shape[-1] and not is_observed((found,)):
-            most = math.log(count)
-            if (found > max(most - 1, most / 2)).any():
-                remedy = _MORE_SAMPLES if self._is_sampled() else _OTHER_METHOD
-                warnings.warn(
-                    f"some mutual information is near {most:.2f} nats, the most that {count} draws can "
-                    f"show, so read it as a lower bound. {remedy}",
-                    stacklevel=3,
-                )
+        found = super().mutual_information()
+        count = self._draw_count()
+        most = math.log(count)
+        may_saturate = count < self.output.mean.shape[-1] and not is_observed((found,))
+        if may_saturate and (found > max(most - 1, most / 2)).any():
+            are_methods_draws = self.samples is not None or isinstance(self.output.factors, SoftmaxSummary)
+            warnings.warn(
+                f"some mutual information is near {most:.2f} nats, the most that {count} draws can show, so "
+                f"read it as a lower bound. {_MORE_SAMPLES if are_methods_draws else _OTHER_METHOD}",
+                stacklevel=3,
+            )
         return found
 
-    def _is_sampled(self) -> bool:
-        """Whether the draws are the method's own, and not made here from a covariance."""
-        return self.samples is not None or isinstance(self.output.factors, SoftmaxSummary)
-
     def _draw_count(self) -> int:
-        return (
-            class_draws.draw_count(self.output.mean.shape[-1]) if self.samples is None else len(self.samples)
-        )
+        if self.samples is not None:
+            return len(self.samples)
+        return class_draws.draw_count(self.output.mean.shape[-1])
 
     def decision(self) -> Tensor:
         return self._each("decision")
@@ -185,7 +184,7 @@ class Categorical(DrawnPredictive):
 
 
 class Summarized(Categorical):
-    """From draws that were too many to keep."""
+    """Classes, from a `SoftmaxSummary` of draws that were too many to keep."""
 
     scores = Predictive.scores
 
@@ -195,7 +194,7 @@ class Summarized(Categorical):
 
     def statistic(self, name: str) -> Tensor:
         result = self.summary.statistic(name)
-        if self.output.var.requires_grad:  # An empty sum keeps the link by which a gradient is refused.
+        if self.output.var.requires_grad:  # Adding an empty sum makes a backward pass raise, as for `var`.
             result = result + self.output.var[:0].sum()
         return result.view(self.output.mean.shape[:-1] + result.shape[1:])
 
@@ -222,11 +221,11 @@ class Swept(Summarized):
 
     @cached_property
     def summary(self) -> SoftmaxSummary:
-        output, mean = self.output, self.output.mean.reshape(-1, self.output.mean.shape[-1])
         if self.samples is not None:
             return SoftmaxSummary.of_samples(self.samples.flatten(1, -2), self.temperature)
+        output = self.output
         covariance = output.factors or output.within_rows()
-        return SoftmaxSummary.of_gaussian(mean, covariance, self.seed, self.temperature)
+        return SoftmaxSummary.of_gaussian(output.mean.flatten(0, -2), covariance, self.seed, self.temperature)
 
     def log_likelihood(self, targets: Tensor) -> Tensor:
         if not targets.is_floating_point() and not is_in_graph(targets):
@@ -274,6 +273,8 @@ class Bernoulli(DrawnPredictive):
 
 @dataclass(frozen=True)
 class Normal(Predictive):
+    """A real target: the output, plus Gaussian noise."""
+
     is_overfitted: bool = False
     likelihood = Regression()
 
@@ -287,7 +288,7 @@ class Normal(Predictive):
         return self._gaussian_mixture(), mean.shape
 
     def entropy(self) -> Tensor:
-        return (2 * math.pi * math.e * (self.epistemic() + self.aleatoric())).log() / 2
+        return (2 * math.pi * math.e * self._variance()).log() / 2
 
     def mutual_information(self) -> Tensor:
         return (self.epistemic() / self.aleatoric()).log1p() / 2
@@ -300,13 +301,13 @@ class Normal(Predictive):
         return self.likelihood.split(self.output.mean, self.noise_var)[1]
 
     def confidence(self) -> Tensor:
-        return -(self.epistemic() + self.aleatoric()) if self._knows_noise() else -self.epistemic()
+        return -self._variance() if self._knows_noise() else -self.epistemic()
 
     def decision(self) -> Tensor:
         return self.likelihood.split(self.output.mean)[0]
 
     def log_likelihood(self, targets: Tensor) -> Tensor:
-        # A gap is filled first, since a NaN in a branch that is not taken still reaches the gradient.
+        # Missing targets are filled in, since a NaN in a branch that is not taken still reaches the gradient.
         counted = self.likelihood.counted(targets)
         filled = targets.where(counted, self.decision().detach())
         return self.mixture(True)[0].log_prob(filled.flatten()).view(targets.shape).where(counted, 0)
@@ -319,15 +320,19 @@ class Normal(Predictive):
 
     def conformal_interval(self, score: float) -> tuple[Tensor, Tensor]:
         """The targets whose nonconformity is at most `score`, up to rounding."""
-        mean, width = self.decision(), score * (self.epistemic() + self.aleatoric()).sqrt()
+        mean = self.decision()
+        width = score * self._variance().sqrt()
         width = width * (1 + _ROUNDING) + 4 * torch.finfo(mean.dtype).eps * mean.abs()
         return mean - width, mean + width
 
     def nonconformity(self, targets: Tensor) -> Tensor:
-        return (targets - self.decision()).abs() * (self.epistemic() + self.aleatoric()).rsqrt()
+        return (targets - self.decision()).abs() * self._variance().rsqrt()
 
     def _gaussian_mixture(self) -> mixtures.Mixture:
-        return mixtures.equal_parts(self.decision()[None], (self.epistemic() + self.aleatoric())[None])
+        return mixtures.equal_parts(self.decision()[None], self._variance()[None])
+
+    def _variance(self) -> Tensor:
+        return self.epistemic() + self.aleatoric()
 
     def _knows_noise(self) -> bool:
         return not self.is_overfitted and (self.noise_var is not None or not self.likelihood.has_noise)
@@ -342,6 +347,8 @@ class Normal(Predictive):
 
 
 class HeteroscedasticNormal(Normal):
+    """The output also holds the log-variance of the noise, which is uncertain too."""
+
     likelihood: Heteroscedastic = Heteroscedastic()
 
     def aleatoric(self) -> Tensor:
@@ -352,11 +359,13 @@ class HeteroscedasticNormal(Normal):
 
     def _gaussian_mixture(self) -> mixtures.Mixture:
         output = self.output
-        (mean, log_var), (var, log_var_var) = map(self.likelihood.halves, (output.mean, output.var))
-        cov, half = torch.zeros_like(var), var.shape[-1]
+        mean, log_var = self.likelihood.halves(output.mean)
+        var, log_var_var = self.likelihood.halves(output.var)
+        cov = torch.zeros_like(var)  # Of each mean with its log-variance.
         if isinstance(output.factors, Blocks):
             cov = output.factors.table[:, 0, 1]
         elif output.cov is not None and output.indices is None:
+            half = var.shape[-1]
             cov = Blocks.within(output.cov, 2 * half).table.diagonal(half, 1, 2)
         return mixtures.uncertain_noise(mean, var, log_var, log_var_var, cov)
 
@@ -372,7 +381,7 @@ _PREDICTIVES: dict[str, Callable[..., Predictive]] = {
 def predictive(
     likelihood: str, output: Estimate, noise_var: Tensor | None, seed: int, temperature: float | None = None
 ) -> Predictive:
-    if isinstance(output.factors, SoftmaxSummary):  # It has met the temperature already.
+    if isinstance(output.factors, SoftmaxSummary):  # Its sums include the temperature.
         return Summarized(output, noise_var, seed)
     kind = _PREDICTIVES[likelihood_named(likelihood).name]
     if kind is Categorical and not isinstance(temperature, Tensor) and _may_sweep(output):

@@ -21,8 +21,8 @@ from uqkernels._core.locks import cached_property
 _MOST_THRESHOLDS = 4096
 # The most places at which a part of δ is added, and the least ratio of their counts.
 _MOST_STARTS, _START_RATIO = 3, 3
-# A real target's error is stored among at least so many others, and with so many bits. So no held-out target
-# can be computed from its input.
+# A real target's error is stored in a sorted group of at least so many, and rounded to so many bits. That way
+# nobody can compute a held-out target from its input.
 _FEWEST_TOGETHER, _ERROR_BITS = 8, 7
 
 NEEDS_TOLERANCE = (
@@ -67,9 +67,9 @@ class RiskCurve:
         thresholds, risks, coverages = sweep(confidence, loss)
         order = confidence.cpu().flatten().argsort(descending=True, stable=True)
         loss = loss.detach().cpu().double().flatten()[order]
-        is_counted = (
-            torch.ones_like(loss).bool() if independent is None else independent.cpu().flatten()[order]
-        )
+        is_counted = torch.ones_like(loss, dtype=torch.bool)
+        if independent is not None:
+            is_counted = independent.cpu().flatten()[order]
         last_kept = (coverages * len(loss)).round().long() - 1
         counts = is_counted.double().cumsum(0)[last_kept]
         chosen = thinned(len(thresholds), _MOST_THRESHOLDS)
@@ -90,24 +90,26 @@ class RiskCurve:
         """
         if not 0 < confidence < 1:
             raise ValueError(f"confidence must lie between 0 and 1, as 0.9 does, got {confidence}")
-        _check_risk(risk)
-        key = risk, confidence, None if tolerance is None else float(tolerance)
-        if (found := self._found.get(key)) is not None:
-            return found
-        counts, errors = self._counts_and_errors(key[2])
+        check_risk(risk)
+        tolerance = None if tolerance is None else float(tolerance)
+        key = risk, confidence, tolerance
+        if key in self._found:
+            return self._found[key]
+        counts, errors = self._counts_and_errors(tolerance)
         if risk >= 1:
             return float(self.thresholds[-1])
         chance = (1 - confidence) * float(self.chance_factor or 1)
-        if (have := int(counts[-1])) < (needed := _needed(risk, chance)):
+        have, needed = int(counts[-1]), _needed(risk, chance)
+        if have < needed:
             warnings.warn(
                 f"a risk of {risk:g} with confidence {confidence:g} takes at least {needed:,.0f} independent "
                 f"held-out examples, and the calibration had {have:,}. Every decision is withheld. One "
                 "input's tokens count as one example, as does a batch whose rows cannot be told apart.",
-                stacklevel=5,
+                stacklevel=4,
             )
             return math.inf
-        found = self._found[key] = self._lowest(counts, errors, risk, chance)
-        return found
+        self._found[key] = self._lowest(counts, errors, risk, chance)
+        return self._found[key]
 
     def _threshold_of_single_decisions(self, *options: Any) -> float:
         """`threshold` for a curve without counts, where each example is one class or one label."""
@@ -115,6 +117,7 @@ class RiskCurve:
 
     @cached_property
     def _found(self) -> dict[tuple, float]:
+        """The thresholds that were asked for."""
         return {}
 
     def _counts_and_errors(self, tolerance: float | None) -> tuple[Tensor, Tensor]:
@@ -136,7 +139,8 @@ class RiskCurve:
         return counts, misses[counts.long()]
 
     def _lowest(self, counts: Tensor, errors: Tensor, risk: float, chance: float) -> float:
-        # The places depend on the counts alone, and not on the losses.
+        """The lowest threshold that the tests accept. `chance` is δ."""
+        # The starts, where parts of δ are added, depend on the counts alone and not on the losses.
         total = float(counts[-1])
         places = min(1 + int(math.log(total / _needed(risk, chance), _START_RATIO)), _MOST_STARTS)
         first = _needed(risk, chance / places)
@@ -177,7 +181,7 @@ def _blurred(residuals: Tensor, counts: Tensor) -> Tensor:
 
 
 def thinned(size: int, most: int) -> Tensor:
-    """At most so many indices, with the last. Every one of the first few is among them."""
+    """At most `most` indices below `size`: all of the first few, and then ever fewer, up to the last."""
     if size <= most:
         return torch.arange(size, device="cpu")
     spread = torch.logspace(
@@ -188,16 +192,18 @@ def thinned(size: int, most: int) -> Tensor:
 
 def _binomial_cdf(errors: Tensor, counts: Tensor, risk: float) -> Tensor:
     """The chance of so few errors at that risk. Above their expectation it is given as 1."""
-    n, e, odds = counts, errors, (1 - risk) / risk
-    last = (n + 1).lgamma() - (e + 1).lgamma() - (n - e + 1).lgamma() - e * math.log(odds)
-    # Each term follows from the one above it. Those ten standard deviations further down add nothing.
-    k = (e[:, None] - torch.arange(20 + int(10 * (risk * n[-1]) ** 0.5), device="cpu")).clamp_min_(0)
-    others = (k * odds).div_(n[:, None] + 1 - k).cumprod_(1).sum(1)
-    return ((last + n * math.log1p(-risk)).exp() * (1 + others)).where(e < risk * n, 1)
+    odds = (1 - risk) / risk
+    log_ways = (counts + 1).lgamma() - (errors + 1).lgamma() - (counts - errors + 1).lgamma()
+    of_exactly = (log_ways - errors * math.log(odds) + counts * math.log1p(-risk)).exp()
+    # The chance of k − 1 errors follows from that of k. Ten standard deviations further down it is nil.
+    terms = 20 + int(10 * (risk * counts[-1]) ** 0.5)
+    k = (errors[:, None] - torch.arange(terms, device="cpu")).clamp_min_(0)
+    of_fewer = (k * odds).div_(counts[:, None] + 1 - k).cumprod_(1).sum(1)
+    return (of_exactly * (1 + of_fewer)).where(errors < risk * counts, 1)
 
 
 def sweep(confidence: Tensor, loss: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Thresholds, risks and coverages, in float64 on the CPU. No threshold can split a tie, so none does."""
+    """Thresholds, risks and coverages, in float64 on the CPU. Tied decisions share one threshold."""
     if confidence.shape != loss.shape or not loss.numel():
         raise ValueError(
             f"confidence and loss need one shape, not empty: {list(confidence.shape)}, {list(loss.shape)}"
@@ -211,12 +217,7 @@ def sweep(confidence: Tensor, loss: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return thresholds, loss[order].cumsum(0)[kept - 1] / kept, kept.double() / len(loss)
 
 
-def within(risks: Tensor, risk: float) -> Tensor:
-    _check_risk(risk)
-    return risks <= risk
-
-
-def _check_risk(risk: float) -> None:
+def check_risk(risk: float) -> None:
     if not risk >= 0:
         raise ValueError(f"risk must be at least 0, got {risk}")
 

@@ -1,6 +1,6 @@
 """A softmax's statistics from one sweep over its draws, which are never held together."""
 
-from collections.abc import Callable
+import functools
 
 import torch
 from torch import Tensor
@@ -16,12 +16,13 @@ from uqkernels.prediction.estimate import deviations
 
 # Elements in one piece of the rows, and of their draws where those must be formed.
 _PIECE = 1 << 20
+_VOCABULARY, _DRAWS_IN_GRAPH = 4096, 8
 
 
 class SoftmaxSummary:
-    """Sums over the draws (mean + √scale · deviation) / temperature, which take the room of two of them.
+    """Sums over the draws softmax((mean + √scale · deviation) / temperature). They are the size of two draws.
 
-    Each draw p is compared with q, the softmax of the mean, as a difference of entropies would cancel.
+    Each draw p is compared with q, the softmax of the mean, because a difference of entropies would cancel.
 
     Attributes:
         count: the number of draws.
@@ -30,53 +31,66 @@ class SoftmaxSummary:
     def __init__(
         self, mean: Tensor, scale: float = 1.0, temperature: float = 1.0, has_probs_var: bool = True
     ) -> None:
-        self._mean, self._sd, self._temperature = mean.flatten(0, -2), scale**0.5, temperature
+        self.count = 0
+        self.needs_mean = scale != 1
+        self._mean = mean.flatten(0, -2)
+        self._temperature = temperature
+        self._factor = scale**0.5 / temperature
+        # The sums of p, of (p − q)², and for each row those of KL(p ‖ q) and of the entropy of p.
         self._sums = torch.zeros_like(widened(self._mean))
         self._squares = torch.zeros_like(self._sums) if has_probs_var else None
         self._totals = self._sums.new_zeros(self._mean.shape[0], 2)
-        self.count, self.needs_mean = 0, scale != 1
 
     @classmethod
     def of_samples(cls, samples: Tensor, temperature: float) -> "SoftmaxSummary":
         """From [S, R, C]. Each class is measured from its largest draw, which is finite if any is."""
-        self = cls(top := widened(samples.amax(0)), temperature=temperature)
-        self._add(
-            len(samples), len(samples), lambda rows: (deviations(widened(samples[:, rows]), top[rows]), None)
-        )
-        return self
+        largest = widened(samples.amax(0))
+        summary = cls(largest, temperature=temperature)
+        summary.count = len(samples)
+        for rows in summary._pieces(len(samples)):
+            summary._add(rows, deviations(widened(samples[:, rows]), largest[rows]))
+        return summary
 
     @classmethod
     def of_gaussian(
         cls, mean: Tensor, covariance: Covariance, seed: int, temperature: float
     ) -> "SoftmaxSummary":
         """From [R, C], with the draws that `class_draws.from_gaussian` makes."""
-        self, count = cls(mean, temperature=temperature), class_draws.draw_count(mean.shape[1])
-        like = self._sums
+        summary = cls(mean, temperature=temperature)
+        classes, like = mean.shape[1], summary._sums
+        count = summary.count = class_draws.draw_count(classes)
 
-        def normals(size: int) -> Tensor:
-            return class_draws.normals_like(like, count, size, seed)
+        def normals(size: int, some: slice = slice(None)) -> Tensor:
+            return class_draws.normals_like(like, count, size, seed)[:, some]
 
         if isinstance(covariance, Independent):
-            shared = normals(mean.shape[1]).T.contiguous()[:, None]
-            self._add(count, 1, lambda rows: (shared, deviation(covariance.table[rows])))
-            return self
+            shared = normals(classes).T.contiguous()[:, None]
+            for rows in summary._pieces(1):
+                summary._add(rows, shared, deviation(covariance.table[rows]))
+            return summary
+        # A graph cannot take a few rows at a time, so over a vocabulary it takes a few draws at a time.
+        step = _DRAWS_IN_GRAPH if is_in_graph(mean) and classes > _VOCABULARY else count
         with without_autocast(mean.device):
-            tables, sampled = covariance.sampler(normals, mean != -torch.inf)
-
-            def draws(rows: slice) -> tuple[Tensor, None]:
-                noise = sampled(*(x[rows].to(like.dtype) for x in tables))
-                return transposed(noise).transpose(0, 1), None
-
-            self._add(count, count, draws)
-        return self
+            for first in range(0, count, step):
+                some_normals = functools.partial(normals, some=slice(first, first + step))
+                tables, noise_of = covariance.sampler(some_normals, mean != -torch.inf)
+                for rows in summary._pieces(step):
+                    noise = noise_of(*(x[rows].to(like.dtype) for x in tables))
+                    summary._add(rows, transposed(noise).transpose(0, 1))
+        return summary
 
     def add(self, deviations: Tensor) -> None:
-        self._add(len(deviations), 1, lambda rows: (deviations.flatten(1, -2)[:, rows], None))
+        """Takes some more draws, [S, ..., C]."""
+        self.count += len(deviations)
+        for rows in self._pieces(1):
+            self._add(rows, deviations.flatten(1, -2)[:, rows])
 
     def statistic(self, name: str) -> Tensor:
-        """One of those in `class_draws`, for each row."""
-        if name in ("probs", "max_prob"):
-            return (self._sums if name == "probs" else self._sums.amax(1)) / self.count
+        """One of those of `ClassDraws`, for each row."""
+        if name == "probs":
+            return self._sums / self.count
+        if name == "max_prob":
+            return self._sums.amax(1) / self.count
         if name == "expected_entropy":
             return self._totals[:, 1] / self.count
         out = torch.empty_like(self._sums if name == "probs_var" else self._totals[:, 0])
@@ -84,39 +98,35 @@ class SoftmaxSummary:
             probs = self._sums[rows] / self.count
             if name == "entropy":
                 out[rows] = -torch.linalg.vecdot(probs, probs.log().clamp_min_(MASKED))
-                continue
-            log_q = self._log_q(rows)
-            if name == "probs_var":
+            elif name == "probs_var":
                 assert self._squares is not None
-                out[rows] = self._squares[rows] / self.count - (probs - log_q.exp()).square()
-            else:
-                shift = _divergence_terms(probs, log_q)
-                out[rows] = self._totals[rows, 0] / self.count - shift.sum(1)
+                out[rows] = self._squares[rows] / self.count - (probs - self._log_q(rows).exp()).square()
+            else:  # The mutual information is the mean of KL(p ‖ q), less that KL of the mean p.
+                of_mean = _divergence_terms(probs, self._log_q(rows)).sum(1)
+                out[rows] = self._totals[rows, 0] / self.count - of_mean
         return out.clamp_min_(0)
 
-    def _add(self, count: int, formed: int, noise: Callable[[slice], tuple[Tensor, Tensor | None]]) -> None:
-        """`noise` gives some rows' draws, and any sd on them. It has `formed` so many for each element."""
-        self.count += count
-        for rows in self._pieces(formed):
-            probs, squares, totals = softmax_sums(
-                self._log_q(rows), *noise(rows), scale=self._sd / self._temperature
-            )
-            self._sums[rows] += probs
-            self._totals[rows] += totals
-            if self._squares is not None:
-                self._squares[rows] += squares
+    def _add(self, rows: slice, draws: Tensor, sd: Tensor | None = None) -> None:
+        probs, squares, totals = softmax_sums(self._log_q(rows), draws, sd, scale=self._factor)
+        self._sums[rows] += probs
+        self._totals[rows] += totals
+        if self._squares is not None:
+            self._squares[rows] += squares
 
-    def _pieces(self, cost: int) -> list[slice]:
+    def _pieces(self, copies: int) -> list[slice]:
+        """Runs of rows, for work that holds so many `copies` of each."""
         if is_in_graph(self._mean):
             return [slice(None)]
-        # A GPU needs far more work in each launch.
-        step = max((_PIECE if self._mean.is_cpu else 32 * _PIECE) // (cost * self._mean.shape[1]), 2)
+        elements = _PIECE if self._mean.is_cpu else 32 * _PIECE  # A GPU needs far more work in each launch.
+        step = max(elements // (copies * self._mean.shape[1]), 2)
         return [slice(first, first + step) for first in range(0, len(self._mean), step)]
 
     def _log_q(self, rows: slice) -> Tensor:
+        # Over a vocabulary, `log_softmax` would lose one more digit of the sum.
         logits = widened(self._mean[rows]) / self._temperature
-        # Over a vocabulary, `log_softmax` loses a digit more of the sum.
-        return logits.sub_(logits.amax(1, True)).sub_(logits.exp().sum(1, True).log_()).clamp_min_(MASKED)
+        logits -= logits.amax(1, True)
+        logits -= logits.exp().sum(1, True).log_()
+        return logits.clamp_min_(MASKED)
 
 
 def _divergence_terms(p: Tensor, log_q: Tensor) -> Tensor:
