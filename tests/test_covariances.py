@@ -61,3 +61,12 @@ def test_a_nan_stays_in_its_row_and_a_masked_one_vanishes():
     table[0, 0] = table[0, :, 0] = math.nan
     assert of_noise(Blocks(table)).isnan().flatten(1).any(1).tolist() == [True, False]
     assert_close(of_noise(Blocks(table).where(~table.diagonal(dim1=1, dim2=2).isnan())), table.nan_to_num(0))
+
+
+@pytest.mark.parametrize("below", [0, 1e-7, 1e-5, 1e-3])
+def test_a_matrix_that_rounds_to_below_singular_takes_a_jitter_of_that_order(below):
+    table = torch.ones(2, 3, 3, dtype=torch.float64)
+    table[1] -= below * torch.eye(3)
+    error = (of_noise(Blocks(table)) - table).abs().amax((1, 2))
+    assert error[0] < 1e-9
+    assert error[1] < 1e-9 + 100 * below

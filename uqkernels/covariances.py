@@ -17,6 +17,7 @@ from uqkernels._core.graphs import is_in_graph
 from uqkernels._core.memory import parts
 from uqkernels._core.precision import in_float64
 from uqkernels.backends.selection import requested
+from uqkernels.ops.fused import is_observed
 
 # What may be added to a matrix's diagonal so that it factors, as shares of its largest element.
 _JITTERS = 1e-10, 2e-7, 3e-6, 1e-4, 1e-2
@@ -164,18 +165,22 @@ def _cholesky(cov: Tensor) -> Tensor:
     """A factor with finite gradients, also where `cov` is singular or rounds to just below that."""
     wide = in_float64(cov)
     eye = torch.eye(cov.shape[-1], dtype=wide.dtype, device=wide.device)
-    is_finite = wide.isfinite().flatten(1).all(1)[:, None, None]
     largest = wide.detach().abs().amax((1, 2), keepdim=True)
+    is_finite = largest.isfinite()
     has_factor = is_finite & (largest > 0)
-    wide = wide.where(has_factor, eye)
+    wide, largest = wide.where(has_factor, eye), largest.where(has_factor, 1)
 
     # Each matrix takes the least jitter that lets it factor. Its lowest eigenvalue would tell that too, but
-    # `eigvalsh` waits for a GPU.
-    tried = torch.stack([largest.where(has_factor, 1) * share for share in (*_JITTERS, 2 * cov.shape[-1])])
-    has_failed = torch.linalg.cholesky_ex(wide.detach() + tried[:-1] * eye).info != 0
-    jitter = tried.gather(0, has_failed.sum(0)[None, :, None, None])[0]
-
-    factor = torch.linalg.cholesky_ex(wide + jitter * eye).L
+    # `eigvalsh` is slower, and waits for a GPU. The last jitter makes any matrix diagonally dominant.
+    may_stop = wide.is_cpu and not is_observed((wide,)) and not torch_internals.transform_active()
+    jitter = largest * _JITTERS[0]
+    for share in *_JITTERS[1:], 2 * cov.shape[-1]:
+        factor, info = torch.linalg.cholesky_ex(wide + jitter * eye)
+        if may_stop and not info.any():
+            break
+        jitter = jitter.where(info[:, None, None] == 0, largest * share)
+    else:
+        factor = torch.linalg.cholesky_ex(wide + jitter * eye).L
     factor = factor.where(has_factor, 0).where(is_finite, math.nan)
     return factor.to(cov.dtype).to(cov.device, non_blocking=not cov.is_cpu)
 

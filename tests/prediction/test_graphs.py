@@ -29,7 +29,7 @@ def spread(kind, mean, noise):
         size, directions = rows[:, 0, 0].square(), rows.mT[:, :1] / classes
         head = (Factors(rows[:, 0].square(), loadings),)
         parts = size[:, None, None], size, size, directions, directions, loadings, torch.tensor(0.1), head
-        return {"factors": TemplateCovariance(*parts)}
+        return {"factors": TemplateCovariance(*parts, mean.flatten(0, 1).isfinite())}
     return {"samples": mean + noise.movedim(-1, 0)} if kind == "samples" else {}
 
 
