@@ -13,7 +13,7 @@ from torch import Tensor
 from uqkernels._core.graphs import is_in_graph
 from uqkernels._core.locks import cached_property
 from uqkernels._core.precision import widened
-from uqkernels._core.torch_internals import transform_active
+from uqkernels._core.torch_internals import constant_when_compiled, transform_active
 from uqkernels.backends.selection import requested
 from uqkernels.covariances import Blocks, Certain
 from uqkernels.likelihoods import Classification, Heteroscedastic, Multilabel, Regression, likelihood_named
@@ -89,7 +89,7 @@ class Predictive(ABC):
 
     def conformal_set(self, score: float) -> Tensor:
         """The classes or labels whose nonconformity is at most `score`, up to rounding."""
-        return ~(self.statistic("probs") < math.exp(-score * (1 + _ROUNDING)) * (1 - _ROUNDING))
+        return ~(self.statistic("probs") < _least_probability(score))
 
     @abstractmethod
     def decision(self) -> Tensor: ...
@@ -387,6 +387,11 @@ def predictive(
     if kind is Categorical and not isinstance(temperature, Tensor) and _may_sweep(output):
         return Swept(output, noise_var, seed, temperature or 1.0)
     return kind(output.tempered(temperature), noise_var, seed)
+
+
+@constant_when_compiled
+def _least_probability(score: float) -> float:
+    return math.exp(-score * (1 + _ROUNDING)) * (1 - _ROUNDING)
 
 
 def _may_sweep(output: Estimate) -> bool:
