@@ -251,7 +251,7 @@ def _follow_mixtures(last: Step) -> None:
             continue
         for operand in operands:
             # Unknown weights cannot show that they are learned. Without this, every layer would be probed.
-            if operand.func in PRODUCTS or not _unknown_constants(step):
+            if operand.func in PRODUCTS or not _has_unknown_constant(step):
                 _follow_mixtures(operand)
         if all(_bounds(probes.extremes(x)) for x in operands):
             step.parents = operands
@@ -275,23 +275,22 @@ def _is_mixture(product: Step) -> bool:
 
     A layer after sigmoid units does not, even if its weights are so small that it stays from 0 to 1.
     """
+    if _has_unknown_constant(product):
+        return True  # It may. If that matters, `find_ending` raises.
     takes_distribution = any(probes.summing_dim(x) is not None for x in product.parents)
-    if unknown := _unknown_constants(product):
-        # Where it may be one, the caller raises. Two computed tensors are a layer's weight and bias.
-        return takes_distribution or len(unknown) == 1
     bounds = _bounds(probes.extremes(product))
     return bounds is not None and (takes_distribution or bounds[1] > 1 - _TOLERANCE)
 
 
 def _depends_on_unknowns(last: Step) -> bool:
     """Whether some step weighs probabilities by a tensor whose values are unknown."""
-    weighing = (x for x in probes.ancestors(last) if x.parents and not x.is_move and _unknown_constants(x))
+    weighing = (x for x in probes.ancestors(last) if x.parents and not x.is_move and _has_unknown_constant(x))
     return any(all(_bounds(probes.extremes(x)) for x in step.parents) for step in weighing)
 
 
-def _unknown_constants(step: Step) -> list[Tensor]:
+def _has_unknown_constant(step: Step) -> bool:
     constants = map(value_of, find(Tensor, step.arguments))
-    return [x for x in constants if x.is_floating_point() and known_values(x) is None]
+    return any(x.is_floating_point() and known_values(x) is None for x in constants)
 
 
 def _bounds(outcomes: Iterable[Tensor]) -> tuple[float, float] | None:

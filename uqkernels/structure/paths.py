@@ -6,7 +6,7 @@ The results follow from what the model did, and not from the values that it gave
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,29 +25,17 @@ _UNTAGGED = frozenset(
 # An ending is a few steps. Without a limit, the search would follow a recurrence to its start.
 _MOST_STEPS = 32
 
-
-class RecordedStep(Protocol):
-    """How a tensor was made from its `parents`. `operation` is a `Move`, a torch function or a `Product`."""
-
-    @property
-    def shape(self) -> Sequence[int]: ...
-
-    @property
-    def parents(self) -> Sequence[Any]: ...
-
-    @property
-    def operation(self) -> Any: ...
-
-
+# It has a `shape`, its `parents`, and the `operation` that made it: a `Move`, a torch function or a `Product`.
+RecordedStep = Any
 # For an elementwise step: its slopes in the parent with this number, times that parent's slopes if it has
 # any. None if they cannot be had.
-ChainRule = Callable[[Any, int, Tensor | None], Tensor | None]
+ChainRule = Callable[[RecordedStep, int, Tensor | None], Tensor | None]
 
 
 class Path(NamedTuple):
     """To first order, a tensor is `moves` of the tensor of `source`, times `slopes` in its own shape."""
 
-    source: Any
+    source: RecordedStep
     moves: tuple[Callable, ...] = ()
     slopes: Tensor | None = None
 

@@ -18,7 +18,6 @@ from uqkernels.structure.endings import Ending, find_ending, find_logits, spelli
 from uqkernels.structure.layouts import feature_dims, squeezes_channels
 from uqkernels.structure.record import Chain, EndingRecorder, Recorder
 from uqkernels.structure.steps import Step
-from uqkernels.tracing.errors import UnsupportedOpError
 from uqkernels.tracing.traced import Traced
 
 Output = Callable[[Any], Tensor] | None
@@ -105,23 +104,6 @@ class _Finding(NamedTuple):
     first_functions: frozenset[Callable] = frozenset()
 
 
-class _RecordedPass(NamedTuple):
-    """The model's `result`, the `output` and its `chain`, and an engine's `refusal` that was put off."""
-
-    result: Any
-    output: Tensor
-    chain: Chain
-    squeezes: bool
-    refusal: UnsupportedOpError | None
-
-    def logits(self, ending: Ending | None) -> Tensor:
-        if ending:
-            return ending.logits(self.chain, self.output)
-        if self.refusal:
-            raise self.refusal
-        return self.output
-
-
 @dataclass(frozen=True, eq=False)
 class Readout:
     """Takes the tensor to describe from a model's result, and learns on the first pass what that means.
@@ -199,10 +181,8 @@ class Readout:
             found: _Finding | None = _Finding((-1,), is_certain=True)
         else:
             found = self._findings.get(key) if self.likelihood else _Finding()
-        if found is None:
-            output, found = self._first_pass(run, inputs, key, targets)
-        elif found.has_ending:
-            output = self._logits_of_pass(run, inputs, key, targets)
+        if found is None or found.has_ending:
+            output, found = self._recorded_pass(run, inputs, key, targets)
         else:
             output = self._with_examples(_selected(self.output, run()), inputs, targets, found.squeezes)
         reading = self._reading(found, output.shape, targets)
@@ -212,55 +192,43 @@ class Readout:
     def _family(self) -> Likelihood:
         return LIKELIHOODS[str(self.likelihood)]
 
-    def _first_pass(
+    def _recorded_pass(
         self, run: Callable[[], Any], inputs: tuple, key: Hashable, targets: Tensor | None
     ) -> tuple[Tensor, _Finding]:
-        recorded = self._record(Recorder(tensors_of(inputs), self._family.has_logits), run, inputs, targets)
-        ending = self._ending(recorded.chain, recorded.output, key)
-        last = recorded.chain[-1].step
-        with without_modes(), torch.no_grad():
-            found = self._find(last, ending, recorded.result)._replace(squeezes=recorded.squeezes)
-            if ending:
-                found = found._replace(first_functions=ending.first_functions(recorded.chain))
-        if all(last.shape):  # An empty output shows nothing.
-            self._findings[key] = found
-        output = recorded.logits(ending if found.has_ending else None)
-        if self.fit is None and self.output and "signature" not in self.learned:
-            self._sign(recorded.result, self._reading(found, output.shape, targets).class_dim)
-        return output, found
-
-    def _logits_of_pass(
-        self, run: Callable[[], Any], inputs: tuple, key: Hashable, targets: Tensor | None
-    ) -> Tensor:
-        """For a model that is known to end in probabilities. Each pass must show that again."""
-        found = self._findings[key]
-        if found.first_functions:
-            recorded = self._record(
-                EndingRecorder(found.first_functions), run, inputs, targets, found.squeezes
-            )
-            ending = self._ending(recorded.chain, recorded.output, key, is_whole=False)
-            if ending or not all(recorded.chain[-1].step.shape):
-                return recorded.logits(ending)
-            # The model has ended in another way, so this pass and all later ones are recorded whole.
-            self._findings[key] = found._replace(first_functions=frozenset())
-        recorded = self._record(Recorder(tensors_of(inputs), keeps_chains=True), run, inputs, targets)
-        return recorded.logits(self._ending(recorded.chain, recorded.output, key))
-
-    def _record(
-        self,
-        recorder: Recorder,
-        run: Callable[[], Any],
-        inputs: tuple,
-        targets: Tensor | None,
-        squeezes: bool = False,
-    ) -> _RecordedPass:
+        """The first pass, or one of a model that ends in probabilities, which must show that each time."""
+        found = self._findings.get(key)
+        if found and found.first_functions:
+            recorder: Recorder = EndingRecorder(found.first_functions)
+        else:
+            recorder = Recorder(tensors_of(inputs), self._family.has_logits)
         with recorder:
             result = run()
             output = _selected(self.output, result)
             with without_modes():
-                squeezes = squeezes or squeezes_channels(recorder.step_of(output))
+                squeezes = found.squeezes if found else squeezes_channels(recorder.step_of(output))
             output = self._with_examples(output, inputs, targets, squeezes)
-        return _RecordedPass(result, output, recorder.finish(output), squeezes, recorder.refusal)
+        chain = recorder.finish(output)
+        is_empty = not all(chain[-1].step.shape)  # Such an output shows nothing.
+        ending = self._ending(chain, output, key, is_whole=type(recorder) is Recorder)
+
+        if found is None:
+            with without_modes(), torch.no_grad():
+                found = self._find(chain[-1].step, ending, result)._replace(squeezes=squeezes)
+                if self.fit is None and self.output and "signature" not in self.learned:
+                    self._sign(result, self._reading(found, output.shape, targets).class_dim)
+            found = found._replace(first_functions=ending.first_functions(chain)) if ending else found
+            if not is_empty:
+                self._findings[key] = found
+        elif found.first_functions and not ending and not is_empty:
+            # The model has ended in another way. This pass is repeated, and all are recorded whole from here.
+            self._findings[key] = found._replace(first_functions=frozenset())
+            return self._recorded_pass(run, inputs, key, targets)
+
+        if ending and found.has_ending:
+            return ending.logits(chain, output), found
+        if recorder.refusal:
+            raise recorder.refusal
+        return output, found
 
     def _with_examples(self, output: Tensor, inputs: tuple, targets: Tensor | None, squeezes: bool) -> Tensor:
         """Gives a batch of one its first dimension back, if the model has squeezed that away.
@@ -361,12 +329,11 @@ class Readout:
     def _sign(self, result: Any, dim: int) -> None:
         """Learns the signature of a fit's `output`, unless that fails on every probe."""
         self.learned["signature"] = None
-        with without_modes(), torch.no_grad():
-            for shapes in signatures.probe_shapes(result):
-                with contextlib.suppress(Exception):
-                    signature = signatures.signature(self._probe(self.output, result, shapes), dim)
-                    self.learned.update(shapes=shapes, signature=signature)
-                    return
+        for shapes in signatures.probe_shapes(result):
+            with contextlib.suppress(Exception):
+                signature = signatures.signature(self._probe(self.output, result, shapes), dim)
+                self.learned.update(shapes=shapes, signature=signature)
+                return
 
     def _probe(self, output: Output, result: Any, shapes: signatures.Shapes) -> Tensor:
         """What `output` makes of a fixed random result, without any ending of its own."""

@@ -30,7 +30,11 @@ QUERIES = frozenset(x for x in METADATA if not re.search("_like$|^new_", x.__nam
 _BOUNDS = frozenset(spellings("clamp clamp_ clamp_min clamp_max clip max min maximum minimum"))
 _IN_PLACE_OPERATORS = frozenset(f"__{x}__" for x in ("setitem", "iadd", "isub", "imul", "itruediv", "ipow"))
 # These read only the shape of their second tensor, so the record takes them with that shape.
-_BY_SHAPE = {Tensor.view_as: Tensor.view, Tensor.reshape_as: Tensor.reshape, Tensor.expand_as: Tensor.expand}
+_BY_SHAPE: dict[Callable, Callable] = {
+    Tensor.view_as: Tensor.view,
+    Tensor.reshape_as: Tensor.reshape,
+    Tensor.expand_as: Tensor.expand,
+}
 # So many of the latest layers keep their weights, which may be temporary copies and large.
 _RECENT_LAYERS = 16
 

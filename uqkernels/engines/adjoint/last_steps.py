@@ -86,10 +86,16 @@ def _last_product(path: Path, names: Mapping[Node, Any]) -> LastProduct | None:
         rows, classes = found
 
     features = {}
-    weight_name, bias_name = (names.get(getattr(x, "node", None)) for x in (product.weight, product.bias))  # type: ignore[arg-type]
-    if _is_linear(product) and isinstance(weight_name, str):
-        inputs = mean_of(product.input).reshape(-1, weight.shape[1])
-        features[weight_name] = inputs if rows is None else inputs[rows]
-    if _is_linear(product) and isinstance(bias_name, str) and product.bias.mean.shape == weight.shape[:1]:
-        features[bias_name] = weight.new_ones(shape[0] if rows is None else rows.shape[0], 1)
+    if _is_linear(product):
+        if name := _name(product.weight, names):
+            inputs = mean_of(product.input).reshape(-1, weight.shape[1])
+            features[name] = inputs if rows is None else inputs[rows]
+        if (name := _name(product.bias, names)) and product.bias.mean.shape == weight.shape[:1]:
+            features[name] = weight.new_ones(shape[0] if rows is None else rows.shape[0], 1)
     return LastProduct(weight if classes is None else weight[classes], classes, features)
+
+
+def _name(operand: Any, names: Mapping[Node, Any]) -> str | None:
+    """Of an uncertain parameter. An uncertain input has a number instead."""
+    name = names.get(operand.node) if isinstance(operand, Recorded) else None
+    return name if isinstance(name, str) else None
