@@ -255,6 +255,9 @@ def test_masks_and_labels_among_the_inputs_keep_their_values():
     assert_close(
         uq.baselines.MeanNetwork(model, likelihood="classification")(*inputs).probs(), model(*inputs)
     )
+    posterior = uq.DiagonalPosterior.relative(model, 1e-5)
+    frozen = uq.Predictor(model, posterior, "adjoint", likelihood="classification").freeze()
+    assert_close(frozen(*inputs)["probs"], model(*inputs), rtol=0, atol=1e-4)
 
 
 def test_an_ending_after_a_table_of_parameters():
@@ -334,8 +337,20 @@ def test_a_trace_reads_the_weights_that_decide_the_ending(likelihood, make, is_l
     assert_close(probs, squash(model(x)) if is_logits else model(x), rtol=0, atol=1e-4)
 
 
+@pytest.mark.parametrize("name", ["groups, twice", "groups in float64", "columns", "overlapping groups"])
+def test_a_trace_computes_the_constants_that_decide_the_ending(name):
+    likelihood, end = WITHOUT_LOGITS[name]
+    model, x = Ended(body(5), end), torch.randn(5, 3)
+    posterior = uq.DiagonalPosterior.relative(model, 1e-5)
+    frozen = uq.Predictor(model, posterior, "adjoint", likelihood=likelihood).freeze()
+    assert_close(frozen(x)["probs"], model(x), rtol=0, atol=1e-4)
+
+
 def test_export_does_not_guess_at_values_that_it_cannot_see():
-    model, x = Weighed(lambda z, g: z.softmax(1) @ F.one_hot(g, 3).float(), GROUP), torch.randn(5, 3)
+    def grouped(z, group):
+        return z.softmax(1) @ torch.zeros(4, 3).scatter_(1, group[:, None], 1)
+
+    model, x = Weighed(grouped, GROUP), torch.randn(5, 3)
     posterior = uq.DiagonalPosterior.relative(model, 1e-5)
     predictor = uq.Predictor(model, posterior, "adjoint", likelihood="classification")
     with pytest.raises(ValueError, match="call the Predictor once"):

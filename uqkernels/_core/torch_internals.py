@@ -37,7 +37,7 @@ TRACING = ForkSafeLock()
 WEIGHT_NORM, GROUPED_MM = torch._weight_norm, torch._grouped_mm
 PACK, UNPACK = torch._pack_padded_sequence, torch._pad_packed_sequence
 DUALS = frozenset({torch._make_dual, torch._unpack_dual})
-# Where `trace_graph` leaves, on its fake mode, the pairs of a fake weight and the tensor that it stands for.
+# Where `trace_graph` leaves, on its fake mode, the pairs of a fake input and the tensor that it stands for.
 _STAND_INS = "uqkernels_stand_ins"
 _APPLY = torch.autograd.Function.apply.__code__
 
@@ -208,7 +208,7 @@ def is_fake(tensor: torch.Tensor) -> bool:
 
 
 def real_values(tensor: torch.Tensor) -> torch.Tensor | None:
-    """`tensor`, or if it is fake, the same view of the real weight that it stands for.
+    """`tensor`, or if it is fake, the same view of the real weight or input that it stands for.
 
     None for a fake tensor that was computed. Call it `without_modes`.
     """
@@ -268,7 +268,9 @@ def trace_graph(
     from torch.fx.experimental.proxy_tensor import make_fx
     from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
 
-    symbols, places, sizes = ShapeEnv(duck_shape=False), [], []
+    symbols = ShapeEnv(duck_shape=False)
+    places: list[tuple[int, int]] = []
+    sizes: list[Any] = []
     mode = FakeTensorMode(shape_env=symbols, allow_non_fake_inputs=True)
 
     def fake(number: int, x: torch.Tensor) -> torch.Tensor:
@@ -290,11 +292,10 @@ def trace_graph(
 
     with TRACING, without_modes(), tracing(None), known_as_compiling():
         fakes = [fake(*pair) for pair in enumerate(examples)]
-        vars(mode)[_STAND_INS] = [
-            pair for n, pair in enumerate(zip(fakes, examples, strict=True)) if not dynamic[n]
-        ]
+        vars(mode)[_STAND_INS] = list(zip(fakes, examples, strict=True))
         with mode, enable_python_dispatcher():
             graph = make_fx(func, decompositions)(*fakes)
+        vars(mode)[_STAND_INS].clear()  # The graph keeps its mode, but must not keep the examples.
         code = compile(
             symbols.produce_guards_expression(sizes, ignore_static=False) or "True", "guards", "eval"
         )

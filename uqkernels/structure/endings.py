@@ -17,9 +17,10 @@ from uqkernels._core.precision import widened
 from uqkernels._core.torch_internals import is_fake
 from uqkernels._core.trees import find
 from uqkernels.structure import probes
+from uqkernels.structure.constants import known_values, value_of
 from uqkernels.structure.products import PRODUCTS
 from uqkernels.structure.record import Chain
-from uqkernels.structure.steps import Step, known_values, value_of
+from uqkernels.structure.steps import Step
 from uqkernels.tracing.errors import UnsupportedOpError
 from uqkernels.tracing.traced import Deferred
 
@@ -45,8 +46,8 @@ _NO_RULE = (
     'this method cannot take their logarithm. Use method="auto".'
 )
 _NEEDS_VALUES = (
-    "whether the output is logits or probabilities depends on a tensor that the model computes for its "
-    "last steps, whose values are unknown in a trace. Keep it in a buffer, or call the Predictor once first."
+    "whether the output is logits or probabilities depends on a tensor whose values are unknown in a trace, "
+    "such as one that the model fills in place. Keep it in a buffer, or call the Predictor once first."
 )
 
 
@@ -132,13 +133,11 @@ def find_ending(chain: Chain, output: Tensor, is_softmax: bool) -> Ending | None
     try:
         with _probing():
             _follow_mixtures(last)
-            ending = _by_construction(last, is_softmax)
-            needs_values = (ending is None or ending.objection) and _depends_on_unknowns(last)
+            if not _depends_on_unknowns(last):
+                return _by_construction(last, is_softmax)
     except _CANNOT_RUN:
         return _by_values(values, is_softmax)
-    if needs_values:
-        raise ValueError(_NEEDS_VALUES)
-    return ending
+    raise ValueError(_NEEDS_VALUES)
 
 
 def find_logits(chain: Chain, is_softmax: bool) -> Ending | None:
@@ -250,9 +249,7 @@ def _follow_mixtures(last: Step) -> None:
         if not operands or not weights or any(map(_is_learned, weights)):
             continue
         for operand in operands:
-            # Unknown weights cannot show that they are learned. Without this, every layer would be probed.
-            if operand.func in PRODUCTS or not _has_unknown_constant(step):
-                _follow_mixtures(operand)
+            _follow_mixtures(operand)
         if all(_bounds(probes.extremes(x)) for x in operands):
             step.parents = operands
             if _is_mixture(step):
@@ -283,14 +280,18 @@ def _is_mixture(product: Step) -> bool:
 
 
 def _depends_on_unknowns(last: Step) -> bool:
-    """Whether some step weighs probabilities by a tensor whose values are unknown."""
-    weighing = (x for x in probes.ancestors(last) if x.parents and not x.is_move and _has_unknown_constant(x))
-    return any(all(_bounds(probes.extremes(x)) for x in step.parents) for step in weighing)
+    """Whether some step combines probabilities with a tensor whose values are unknown."""
+    for step in probes.ancestors(last):
+        computed = [x for x in step.parents if x.value is None]
+        is_open = computed and not step.is_move and _has_unknown_constant(step)
+        if is_open and all(_bounds(probes.extremes(x)) for x in computed):
+            return True
+    return False
 
 
 def _has_unknown_constant(step: Step) -> bool:
-    constants = map(value_of, find(Tensor, step.arguments))
-    return any(x.is_floating_point() and known_values(x) is None for x in constants)
+    constants = find(Tensor, step.arguments) + [x.value for x in step.parents if x.value is not None]
+    return any(value_of(x).is_floating_point() and known_values(x) is None for x in constants)
 
 
 def _bounds(outcomes: Iterable[Tensor]) -> tuple[float, float] | None:

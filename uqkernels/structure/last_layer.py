@@ -10,10 +10,10 @@ from uqkernels._core.precision import without_autocast
 from uqkernels._core.sizes import numel
 from uqkernels._core.torch_internals import is_fake, require_later
 from uqkernels.likelihoods import LIKELIHOODS
+from uqkernels.structure.constants import version_of
 from uqkernels.structure.parameters import LayerCall, ParameterRecorder
 from uqkernels.structure.paths import Path, follow, places
 from uqkernels.structure.products import Product
-from uqkernels.structure.record import version_of
 from uqkernels.structure.steps import Step
 from uqkernels.tracing.call import Call
 from uqkernels.tracing.errors import UnsupportedOpError, describe, paths_in

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from uqkernels._core.torch_internals import transform_level
 from uqkernels._core.trees import find
+from uqkernels.structure.constants import version_of
 from uqkernels.structure.products import ARGUMENTS, PRODUCTS, Product, product_of
-from uqkernels.structure.record import QUERIES, Notes, Recorder, version_of
+from uqkernels.structure.record import QUERIES, Notes, Recorder
 from uqkernels.structure.steps import Step
 from uqkernels.tracing.aliases import Aliases
 from uqkernels.tracing.call import Call

@@ -25,7 +25,7 @@ _UNTAGGED = frozenset(
 # An ending is a few steps. Without a limit, the search would follow a recurrence to its start.
 _MOST_STEPS = 32
 
-# It has a `shape`, its `parents`, and the `operation` that made it: a `Move`, a torch function or a `Product`.
+# It has a `shape`, `parents`, and the `operation` that made it: a `Move`, a torch function or a `Product`.
 RecordedStep = Any
 # For an elementwise step: its slopes in the parent with this number, times that parent's slopes if it has
 # any. None if they cannot be had.

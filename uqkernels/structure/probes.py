@@ -6,7 +6,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from uqkernels.structure.steps import Step, stand_in
+from uqkernels.structure.constants import stand_in
+from uqkernels.structure.steps import Step
 
 
 def ancestors(last: Step) -> list[Step]:

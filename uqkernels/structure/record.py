@@ -14,8 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from uqkernels._core.torch_internals import concrete, unobserved, writes_to
+from uqkernels._core.torch_internals import concrete, is_fake, unobserved, without_modes
 from uqkernels._core.trees import find, replace
+from uqkernels.structure.constants import known_values, note_recipes, value_of, version_of
 from uqkernels.structure.products import LAYERS
 from uqkernels.structure.steps import KEEP_VALUES, Step, overwritten
 from uqkernels.tracing.errors import UnsupportedOpError
@@ -128,6 +129,7 @@ class Recorder(TorchFunctionMode):
         if notes or func in LAYERS:
             return self._record(func, args, kwargs, tensors, notes)
         result = func(*args, **kwargs)
+        note_recipes(result, func, args, kwargs)
         if any(map(self._discrete.get, tensors)):  # Such as `table[ids]` or `mask.float()`.
             self._note_inputs(find(Tensor, [result]))
         return result
@@ -144,7 +146,7 @@ class Recorder(TorchFunctionMode):
         target = None
         if args and isinstance(args[0], Tensor) and _is_in_place(func, kwargs):
             if id(args[0]) not in notes and args[0].is_floating_point():
-                notes[id(args[0])] = self._start(args[0], args[0].clone())
+                notes[id(args[0])] = self._start(args[0], _copy_of(args[0]))
             target = notes.get(id(args[0]))
         tensors = tensors[:1] if func in KEEP_VALUES else tensors
         operands = [(notes[id(x)], x) for x in tensors if id(x) in notes]
@@ -247,12 +249,11 @@ class EndingRecorder(Recorder):
         return super().__torch_function__(func, types, args, kwargs)
 
 
-def version_of(x: Tensor) -> int:
-    """The number of writes that autograd has counted, which is 0 for an uncertain or inference tensor."""
-    if type(x) is Traced:
-        return 0
-    with unobserved():
-        return 0 if x.is_inference() else writes_to(x)
+def _copy_of(constant: Tensor) -> Tensor:
+    """Of one that is about to be written, after which a trace could no longer tell its values."""
+    with without_modes():
+        values = known_values(constant) if is_fake(value_of(constant)) else None
+    return constant.clone() if values is None else values
 
 
 def _is_in_place(func: Callable, kwargs: dict[str, Any]) -> bool:

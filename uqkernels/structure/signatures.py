@@ -11,7 +11,7 @@ from torch import Tensor
 
 from uqkernels._core.torch_internals import concrete
 from uqkernels.hf.caches import is_cache, parts_of
-from uqkernels.structure.steps import value_of
+from uqkernels.structure.constants import value_of
 
 Shapes = Mapping[str, list[int]]
 

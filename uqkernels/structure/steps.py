@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from uqkernels._core.torch_internals import concrete, real_values
 from uqkernels._core.trees import find, replace
+from uqkernels.structure.constants import real_arguments, stand_in
 from uqkernels.tracing.errors import UnsupportedOpError
 from uqkernels.tracing.rules.shapes import COPIES, VIEWS, Move
 from uqkernels.tracing.rules.tables import CASTS
-from uqkernels.tracing.traced import Traced
 
 # These only move, copy or cast the elements of their first argument.
 KEEP_VALUES = VIEWS | COPIES | CASTS
@@ -72,7 +71,7 @@ class Step:
         """This step in float32 on the CPU, with `probes` for its parents. An in-place step writes to them."""
         if self.func in CASTS:
             return probes[self.parents[0]].clone()
-        arguments = replace(torch.SymInt, concrete, replace(Tensor, stand_in, self.arguments))
+        arguments = real_arguments(self.arguments, stand_in)
         args, kwargs = replace(Step, lambda x: probes.get(x, torch.empty(()).expand(x.shape)), arguments)
         return stand_in(self._run(args, kwargs))
 
@@ -87,22 +86,3 @@ class Step:
         func = Tensor.reshape if self.func is Tensor.view else self.func
         result = func(*args, **kwargs)
         return args[0] if result is None else find(Tensor, [result])[self.item]
-
-
-def value_of(x: Tensor) -> Tensor:
-    """The ordinary tensor that `x` is, or whose uncertainty it carries."""
-    return x.value.mean if isinstance(x, Traced) else x
-
-
-def known_values(x: Tensor) -> Tensor | None:
-    """Those of a constant of a step. In a trace, only weights and their views have any."""
-    return real_values(value_of(x))
-
-
-def stand_in(x: Tensor) -> Tensor:
-    """`x` on the CPU, in float32 if it is floating. Unknown values become ones, or zeros as an index."""
-    values = known_values(x)
-    if values is None:
-        like = value_of(x)
-        return torch.full(tuple(map(concrete, like.shape)), like.is_floating_point(), dtype=like.dtype)
-    return values.detach().to("cpu", torch.float32 if values.is_floating_point() else values.dtype)

@@ -17,8 +17,8 @@ from torch.overrides import TorchFunctionMode
 from uqkernels._core import torch_internals
 from uqkernels._core.torch_internals import storage_id, transform_level
 from uqkernels._core.trees import find, replace
+from uqkernels.structure.constants import value_of
 from uqkernels.structure.products import PRODUCTS
-from uqkernels.structure.steps import value_of
 from uqkernels.tracing import functions, steps
 from uqkernels.tracing.call import Call
 from uqkernels.tracing.errors import Refusal, UnsupportedOpError, unsupported
