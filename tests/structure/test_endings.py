@@ -427,6 +427,24 @@ def test_later_calls_record_only_the_ending(name, monkeypatch):
     assert_same(ended(x), want)
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda m: m.body.append(nn.Sigmoid().eval()),
+        lambda m: setattr(m, "end", torch.sigmoid),
+        lambda m: m.body.register_forward_hook(lambda _, __, z: z.sigmoid()),
+    ],
+    ids=["a module", "a function", "a hook"],
+)
+def test_a_model_that_gains_an_ending_is_searched_again(change):
+    model, x = Ended(body(30), same), torch.randn(5, 3)
+    posterior = uq.DiagonalPosterior.relative(model, 0.1)
+    predictor = uq.Predictor(model, posterior, "adjoint", likelihood="multilabel")
+    want = predictor(x)
+    change(model)
+    assert_same(predictor(x), want)
+
+
 @pytest.mark.parametrize("other", [F.logsigmoid, same, F.hardsigmoid])
 def test_an_ending_that_changes_is_followed(other):
     ends, x = [torch.sigmoid], torch.randn(5, 3)

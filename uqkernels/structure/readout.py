@@ -5,13 +5,14 @@ import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from numbers import Integral
+from types import BuiltinFunctionType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from uqkernels._core.arguments import tensors_of
-from uqkernels._core.torch_internals import without_modes
+from uqkernels._core.torch_internals import has_forward_hooks, modules_of, without_modes
 from uqkernels.likelihoods import LIKELIHOODS, Likelihood
 from uqkernels.structure import signatures
 from uqkernels.structure.endings import Ending, find_ending, find_logits, spelling, was_found_by_format_2
@@ -22,6 +23,7 @@ from uqkernels.tracing.traced import Traced
 
 Output = Callable[[Any], Tensor] | None
 
+_SWITCHES = bool, str, FunctionType, BuiltinFunctionType
 _OTHER_OUTPUT = (
     "the posterior was fitted to another output than this Predictor's, so its likelihood does not apply. "
     "Give the Predictor the same output= and class_dim= as the fit."
@@ -371,6 +373,18 @@ class Readout:
         if not -rank < self.class_dim < rank and (self.class_dim, rank) != (-1, 1):
             raise ValueError(f"class_dim is {self.class_dim}, but the output has {rank} dimensions")
         return self.class_dim
+
+
+def outline(model: nn.Module) -> int:
+    """A number that changes with the modules, hooks and switches by which a model may end in another way.
+
+    A copy of the model has the same, so it is not searched again.
+    """
+    parts: list[Hashable] = []
+    for module in modules_of(model):
+        parts += [type(module), has_forward_hooks(module)]
+        parts += [x for x in vars(module).values() if isinstance(x, _SWITCHES)]
+    return hash(tuple(parts))
 
 
 def _selected(output: Output, result: Any) -> Tensor:

@@ -15,7 +15,7 @@ from uqkernels.hf.caches import Caches, GivenCaches, is_cache
 from uqkernels.likelihoods import with_classes_last
 from uqkernels.moments import Moments
 from uqkernels.ops.moments.operands import check_moments
-from uqkernels.structure.readout import Output, Reading, Readout
+from uqkernels.structure.readout import Output, Reading, Readout, outline
 from uqkernels.tracing.names import find_parameters
 from uqkernels.tracing.quantized import may_vary, refuse_quantized
 from uqkernels.tracing.tree import ModelTree, tree_of
@@ -58,7 +58,7 @@ class Call:
         self._leaves = leaves if self._is_flat else contents([x for x in leaves if not is_cache(x)])
         # A model may end in another way for a flag, in training mode, or for inputs of another rank.
         switches = [x.dim() if isinstance(x, Tensor) else x is True for x in self._leaves]
-        self._key: tuple = self.model.training, *self._arguments[1], *switches
+        self._key: tuple = self.tree.derived(outline), *self._arguments[1], *switches
 
         self.parameters = dict(parameters or {})
         self.inputs: dict[int, Moments] = {}

@@ -13,7 +13,7 @@ from uqkernels.engines.moments import activations, arithmetic, attention, images
 from uqkernels.engines.moments.activations import Variant
 from uqkernels.engines.moments.factored import Waiting
 from uqkernels.engines.moments.gaussian import REGISTERED, Gaussian, lineage_of
-from uqkernels.engines.moments.one_product import OneProduct
+from uqkernels.engines.moments.one_product import OneProduct, last_matrix
 from uqkernels.engines.moments.scales import Fitted, Scales, Sites
 from uqkernels.engines.moments.weights import Parameter
 from uqkernels.moments import Moments
@@ -125,7 +125,7 @@ def propagate(
     certain = {id(weight.mean): weight for weight in weights.values() if weight.var is None}
     uncertain = {key: Parameter(weight) for key, weight in weights.items() if weight.var is not None}
     has_shortcut = is_fast and any(isinstance(x, RankOne) for x in variances.values())
-    shortcut = OneProduct(call.model, variances) if has_shortcut else None
+    shortcut = OneProduct(variances.get(id(call.tree.derived(last_matrix)))) if has_shortcut else None
     with torch.set_grad_enabled(is_fitting or call.wants_grad()):
         trace = MomentsTrace(
             call.model, uncertain, rules_for(products.LayerContext(certain, shortcut, rounding)), frozen

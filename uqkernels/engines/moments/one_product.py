@@ -4,7 +4,7 @@ The sums of W² are taken afresh in each call. That is one pass over W, as a che
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -25,17 +25,21 @@ MIN_INPUTS, MIN_OUTPUTS = 64, 32
 MIN_CONVOLUTION = 2**14
 
 
+def last_matrix(model: nn.Module) -> Tensor | None:
+    """The model's last weight of two or more dimensions, by the order of its modules."""
+    own = (x for module in model.modules() for x in module.parameters(recurse=False))
+    return next((x for x in reversed(list(own)) if x.dim() > 1), None)
+
+
 class OneProduct:
     """The shortcut, for one pass. It leaves out the output layer, whose errors no later layer averages.
 
-    That is the model's last layer by the order of its modules. If another turns out to give the output,
-    `exact` computes it again.
+    That must be decided before the layer runs, so it is the one with the variance `head`, which is that of
+    the `last_matrix`. If another layer turns out to give the output, `exact` computes it again.
     """
 
-    def __init__(self, model: nn.Module, variances: Mapping[int, Variance]) -> None:
-        modules = reversed(list(model.modules()))
-        last = (x for module in modules for x in reversed(list(module.parameters(False))) if x.dim() > 1)
-        self._head = variances.get(id(next(last, None)))
+    def __init__(self, head: Variance | None) -> None:
+        self._head = head
         self._latest: tuple[Gaussian, Callable[[], Gaussian]] | None = None
 
     def layer(
@@ -49,9 +53,7 @@ class OneProduct:
         self._latest = None
         if not self._applies(input, weight, bias, convolve):
             return exactly()
-        out = (
-            _linear(input, weight, bias) if convolve is None else _convolution(input, weight, bias, convolve)
-        )
+        out = _convolution(input, weight, bias, convolve) if convolve else _linear(input, weight, bias)
         self._latest = out, exactly
         return out
 
