@@ -73,10 +73,11 @@ class OneProduct:
         if kernel and (channels < 2 * taps or weight.mean.numel() < MIN_CONVOLUTION):
             return False
         # The kernels trust their operands. Whatever does not fit goes to torch, and so do groups.
-        x, w, at = input.like, weight.mean, len(kernel) + 1
+        x, w = input.like, weight.mean
+        channel_dim = -1 - len(kernel)
         return (
-            x.dim() >= at
-            and x.shape[-at] == channels
+            x.dim() >= -channel_dim
+            and x.shape[channel_dim] == channels
             and bool(kernel) == bool(convolve)
             and (x.device, variance_dtype(x)) == (w.device, variance_dtype(w))
             and (bias is None or mean_of(bias).shape == (outputs,))
@@ -97,7 +98,8 @@ def _factors(weight: Weight, bias: Operand | None) -> tuple[Tensor, Tensor, Tens
 def _linear(input: Gaussian, weight: Weight, bias: Operand | None) -> Gaussian:
     matrix, shares, gains = _factors(weight, bias)
     sums = input.pooled(shares) if isinstance(input, Waiting) else pooled_sums(input.mean, input.var, shares)
-    mean, var = F.linear(input.mean, matrix, mean_of(bias)), Outer(None, sums, gains)
+    mean = F.linear(input.mean, matrix, mean_of(bias))
+    var = Outer(None, sums, gains)
     # A variance that was formed later, inside the model's own `no_grad`, would have no gradient.
     return Gaussian(mean, var.formed()) if torch.is_grad_enabled() else Factored(mean, var)
 
@@ -105,15 +107,17 @@ def _linear(input: Gaussian, weight: Weight, bias: Operand | None) -> Gaussian:
 def _convolution(input: Gaussian, weight: Weight, bias: Operand | None, convolve: Convolve) -> Gaussian:
     """Channels are pooled for each tap, and then the taps: a convolution to one channel is hardly faster."""
     filters, shares, gains = _factors(weight, bias)
-    mean, kernel = convolve(input.mean, filters, mean_of(bias)), filters.shape[2:]
-    taps, positions = math.prod(kernel), input.mean.shape[-len(kernel) :]
+    mean = convolve(input.mean, filters, mean_of(bias))
+    kernel = filters.shape[2:]
+    taps = math.prod(kernel)
+    positions = input.mean.shape[-len(kernel) :]
     by_tap = shares.view(2, -1, taps).mT
     with without_autocast(mean.device):
         mu, v = (x.reshape(-1, by_tap.shape[2], math.prod(positions)) for x in (input.mean, input.var))
-        b, c = by_tap.expand(v.shape[0], -1, -1, -1).unbind(1)
-        pooled = torch.cat([b.bmm(torch.addcmul(v, mu, mu)), c.bmm(v)], 1).unflatten(2, positions)
+        of_variance, of_squares = by_tap.expand(v.shape[0], -1, -1, -1).unbind(1)
+        pooled = torch.cat([of_variance.bmm(torch.addcmul(v, mu, mu)), of_squares.bmm(v)], 1)
         picks = torch.eye(2 * taps, dtype=v.dtype, device=v.device).view(2 * taps, 2, *kernel)
         # Winograd and FFT convolutions subtract, so a sum of non-negative terms can round below zero.
-        sums = convolve(pooled, picks.transpose(0, 1), None).flatten(2).clamp_min(0)
+        sums = convolve(pooled.unflatten(2, positions), picks.transpose(0, 1), None).flatten(2).clamp_min(0)
         var = torch.baddbmm(gains[2, :, None], gains[:2].T.expand(v.shape[0], -1, -1), sums)
     return Gaussian(mean, var.view(mean.shape))
