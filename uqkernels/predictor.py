@@ -101,12 +101,12 @@ class Predictor(nn.Module):
         options["seed"] = int(checks.count("seed", seed))
         self._settings: dict[str, Any] = {"method": method, "likelihood": likelihood, **options}
         self._posterior, posterior = posterior, posterior or Posterior(Diagonal.of({}))
-        form, origin = posterior.form, posterior.origin
+        form, record = posterior.form, posterior.record
         self._requested = estimator_for(
-            method, form, precision, default_samples=origin.num_samples, **options
+            method, form, precision, default_samples=record.num_samples, **options
         )
         form.subspace.parameters(model)
-        check_fitted_weights(origin.weights if check_weights else {}, model)
+        check_fitted_weights(record.weights if check_weights else {}, model)
         if likelihood is not None and posterior.likelihood not in (None, likelihood):
             raise ValueError(
                 f"likelihood is {likelihood!r}, but the posterior was fitted for {posterior.likelihood!r}"
@@ -115,7 +115,7 @@ class Predictor(nn.Module):
         self.model = model
         self.training = model.training
         estimator = self._requested.for_model(model, form)
-        self.pipeline = Pipeline(posterior, estimator, Readout(output, likelihood, class_dim, origin.readout))
+        self.pipeline = Pipeline(posterior, estimator, Readout(output, likelihood, class_dim, record.readout))
         self.register_state_dict_post_hook(_add_calibration)
         self.register_load_state_dict_pre_hook(_take_calibration)
         self.register_load_state_dict_post_hook(_finish_loading)

@@ -482,8 +482,8 @@ def test_a_posterior_of_format_2_serves_unless_its_fit_misread_the_output(name, 
     model = Ended(body(), DISTRIBUTIONS[name])
     x, y = data(model, "classification")
     posterior = fit(model, [(x, y)], likelihood="classification")
-    want, facts = uq.Predictor(model, posterior)(x).probs(), posterior.origin.readout
-    posterior.origin = dataclasses.replace(posterior.origin, readout=facts._replace(knows_mixtures=False))
+    want, facts = uq.Predictor(model, posterior)(x).probs(), posterior.record.readout
+    posterior.record = dataclasses.replace(posterior.record, readout=facts._replace(knows_mixtures=False))
     if was_misread:
         with pytest.raises(ValueError, match="Fit it again"):
             uq.Predictor(model, posterior)(x).probs()

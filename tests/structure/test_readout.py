@@ -233,7 +233,7 @@ def test_a_fit_s_permute_may_be_left_off():
 def test_format_1_knows_only_whether_there_was_an_output(tmp_path):
     predictor, x = predictor_of(lambda y: y[:, -1], None, tmp_path)
     model, posterior = predictor.model, predictor.posterior
-    posterior.origin = dataclasses.replace(posterior.origin, readout=Facts(True, is_literal=True))
+    posterior.record = dataclasses.replace(posterior.record, readout=Facts(True, is_literal=True))
     assert uq.Predictor(model, posterior, output=lambda y: y[:, -1])(x).probs().shape == (3, 4)
     with pytest.raises(ValueError, match="fitted to another output"):
         uq.Predictor(model, posterior)(x).probs()

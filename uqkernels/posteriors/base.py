@@ -15,7 +15,7 @@ _P = TypeVar("_P", bound="Posterior")
 
 
 @dataclass(frozen=True)
-class Origin:
+class FitRecord:
     """What is recorded of a fit, beside its result. The defaults are for a posterior that was not fitted.
 
     Attributes:
@@ -47,12 +47,12 @@ class Posterior:
 
     def __init__(self, form: Form) -> None:
         self.form = form
-        self.origin = Origin()
+        self.record = FitRecord()
 
     @property
     def holds_examples(self) -> bool:
         """Whether training examples could be read from its file, so that `save` needs `include_data`."""
-        return self.form.holds_examples or self.origin.holds_examples
+        return self.form.holds_examples or self.record.holds_examples
 
     def save(self, path: storage.PathLike, *, include_data: bool = False) -> None:
         """Writes a safetensors file. If that is interrupted, a file already at `path` stays whole.
@@ -66,12 +66,12 @@ class Posterior:
         """The posterior that `save` wrote. No code in the file is run."""
         return unpacked(storage.read(path, _kind(cls)), cls)
 
-    def _record(self, fit: Fit, model: nn.Module, likelihood: str, num_samples: int = 32) -> None:
+    def _adopt(self, fit: Fit, model: nn.Module, likelihood: str, num_samples: int = 32) -> None:
         """Takes over what either Laplace fit has found, beside its form."""
         self.likelihood = likelihood
         self.noise_var = fit.noise_var
         self.is_overfitted = fit.is_overfitted
-        self.origin = Origin(fit.facts, num_samples, weights_fingerprint(model), fit.holds_examples)
+        self.record = FitRecord(fit.facts, num_samples, weights_fingerprint(model), fit.holds_examples)
 
     def _pack(self) -> dict[str, Any]:
         """All but the attributes above, as JSON values and tensors, nested in any way."""
@@ -84,7 +84,7 @@ class Posterior:
 
 
 def packed(posterior: Posterior, include_data: bool) -> dict[str, Any]:
-    if posterior.origin.holds_examples and not include_data:
+    if posterior.record.holds_examples and not include_data:
         raise ValueError(
             "anyone with this posterior's file could read training examples from it, as it covers a layer "
             "that reads sparse inputs, rare ids, or no more examples than features. Fit a subset without "
@@ -101,9 +101,9 @@ def packed(posterior: Posterior, include_data: bool) -> dict[str, Any]:
         "likelihood": posterior.likelihood,
         "noise_var": posterior.noise_var,
         "is_overfitted": posterior.is_overfitted,
-        "holds_examples": posterior.origin.holds_examples,
-        "readout": posterior.origin.readout._asdict(),
-        "weights": posterior.origin.weights,
+        "holds_examples": posterior.record.holds_examples,
+        "readout": posterior.record.readout._asdict(),
+        "weights": posterior.record.weights,
     }
 
 
@@ -117,8 +117,8 @@ def unpacked(state: dict[str, Any], cls: Any = None) -> Any:
     holds_examples = state["holds_examples"]
     if holds_examples is None:
         holds_examples = migrations.may_hold_examples(posterior)
-    posterior.origin = replace(
-        posterior.origin,
+    posterior.record = replace(
+        posterior.record,
         readout=Facts(**state["readout"]),
         weights=state["weights"],
         holds_examples=holds_examples,

@@ -14,7 +14,7 @@ from uqkernels.curvature.options import Options
 from uqkernels.forms.diagonal import Diagonal
 from uqkernels.jacobians.subsets import Subset
 from uqkernels.ops.variances import RankOne, Variance, expanded
-from uqkernels.posteriors.base import Origin, Posterior
+from uqkernels.posteriors.base import FitRecord, Posterior
 from uqkernels.posteriors.fingerprint import weights_fingerprint
 from uqkernels.posteriors.sources.bayes import bayes_variances
 from uqkernels.posteriors.sources.ivon import ivon_variances
@@ -99,7 +99,7 @@ class DiagonalPosterior(Posterior):
         posterior = cls({})
         posterior.form = cast(Diagonal, fit.solution.form)
         posterior.prior_precision = fit.solution.hyperparameters.precision
-        posterior._record(fit, model, likelihood)
+        posterior._adopt(fit, model, likelihood)
         if posterior.noise_var is not None:
             posterior.noise_var = posterior.noise_var.to(posterior.form.tensors()[0])
         return posterior
@@ -136,7 +136,7 @@ class DiagonalPosterior(Posterior):
     @classmethod
     def _at_weights_of(cls, model: nn.Module, variances: Mapping[str, Tensor]) -> "DiagonalPosterior":
         posterior = cls(variances)
-        posterior.origin = Origin(weights=weights_fingerprint(model))
+        posterior.record = FitRecord(weights=weights_fingerprint(model))
         return posterior
 
     def compress(self, rank: int = 1) -> "DiagonalPosterior":

@@ -85,8 +85,10 @@ def shared_difference(saved: Fingerprint, tensors: Mapping[str, Tensor]) -> str 
 
 def check_fitted_weights(fitted: Fingerprint, model: nn.Module) -> None:
     """Tensors that only one side has are passed over, as a model may be wrapped or cut after its fit."""
-    found = find_parameters(model, fitted) | dict(named_tensors(model)) if fitted else {}
-    for name in (name for name in fitted if name in found):
+    if not fitted:
+        return
+    found = find_parameters(model, fitted) | dict(named_tensors(model))
+    for name in [name for name in fitted if name in found]:
         x = found[name]
         read = migrations.read_by_partial_fit(x) if fitted[name].get("is_partial") else x
         now = _summary(read) | {"shape": list(x.shape)}
@@ -155,7 +157,7 @@ def _change(name: str, before: Fingerprint, now: Fingerprint) -> str | None:
     if not before["values"] or not now["values"]:  # An offloaded weight is a meta tensor, which has none.
         return None
     precision = before["precision"]
-    size = before["values"][0]
+    size = before["values"][0]  # The root mean square.
     if precision == now["precision"]:
         rtol = _FULL_RTOL
     elif math.isinf(size) or math.isinf(now["values"][0]):  # The cast has made a mask's -1e9 infinite.

@@ -22,7 +22,7 @@ from uqkernels.forms.kronecker import Kronecker
 from uqkernels.jacobians.subsets import Subset
 from uqkernels.jacobians.subspace import Subspace
 from uqkernels.likelihoods import Classification, likelihood_named
-from uqkernels.posteriors.base import Origin, Posterior
+from uqkernels.posteriors.base import FitRecord, Posterior
 from uqkernels.tracing.call import Output
 
 _FORMS: dict[str, Any] = {form.name: form for form in (Dense, Kernel, Kronecker, Drawn)}
@@ -134,7 +134,7 @@ class LinearizedPosterior(Posterior):
         posterior = cls(
             form, chosen.precision, chosen.energy, fit.solver, residual, iterations, options.num_samples
         )
-        posterior._record(fit, model, likelihood, options.num_samples)
+        posterior._adopt(fit, model, likelihood, options.num_samples)
         return posterior
 
     @staticmethod
@@ -217,5 +217,5 @@ class LinearizedPosterior(Posterior):
             contents["free_energy"] and FreeEnergy(*contents["free_energy"]),
             *(contents[name] for name in ("solver", "residual", "iterations", "num_samples")),
         )
-        posterior.origin = Origin(num_samples=posterior.num_samples)
+        posterior.record = FitRecord(num_samples=posterior.num_samples)
         return posterior

@@ -63,5 +63,5 @@ def as_posterior(deltas, like):
         like, form=Drawn(subspace, draws / like.prior_precision**0.5), num_samples=count
     )
     posterior.likelihood, posterior.noise_var = like.likelihood, like.noise_var
-    posterior.origin = dataclasses.replace(like.origin, num_samples=count)
+    posterior.record = dataclasses.replace(like.record, num_samples=count)
     return posterior

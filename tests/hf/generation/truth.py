@@ -7,7 +7,7 @@ import uqkernels as uq
 from tests.hf.generation.models import IDS, MASK
 from uqkernels.forms.drawn import Drawn
 from uqkernels.jacobians.subspace import Subspace
-from uqkernels.posteriors.base import Origin, Posterior
+from uqkernels.posteriors.base import FitRecord, Posterior
 
 # The size of the posterior's noise, and the length of a step for finite differences.
 NOISE, STEP = 1e-5, 0.01
@@ -22,7 +22,7 @@ def along_one_direction(model):
     )
     direction = {name: x[0] for name, x in subspace.by_parameter(d).items()}
     posterior = Posterior(Drawn(subspace, NOISE * torch.cat([d, -d])))
-    posterior.origin = Origin(num_samples=2)
+    posterior.record = FitRecord(num_samples=2)
     return posterior, direction
 
 
