@@ -74,7 +74,7 @@ class TrainingSet:
         batches = self._linearized(description)
         if is_first_pass and self.errors:
             batches = self._weighted_by_errors(batches)
-        counts = torch.zeros(len(Totals._fields), dtype=torch.float64, device=self.model.device)
+        counts = torch.zeros(len(self.totals), dtype=torch.float64, device=self.model.device)
         losses = counts.new_zeros(2)
         cache = []
         for batch in batches:

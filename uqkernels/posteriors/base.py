@@ -66,13 +66,6 @@ class Posterior:
         """The posterior that `save` wrote. No code in the file is run."""
         return unpacked(storage.read(path, _kind(cls)), cls)
 
-    def _adopt(self, fit: Fit, model: nn.Module, likelihood: str, num_samples: int = 32) -> None:
-        """Takes over what either Laplace fit has found, beside its form."""
-        self.likelihood = likelihood
-        self.noise_var = fit.noise_var
-        self.is_overfitted = fit.is_overfitted
-        self.record = FitRecord(fit.facts, num_samples, weights_fingerprint(model), fit.holds_examples)
-
     def _pack(self) -> dict[str, Any]:
         """All but the attributes above, as JSON values and tensors, nested in any way."""
         raise TypeError(f"a {type(self).__name__} has no file format")
@@ -81,6 +74,14 @@ class Posterior:
     def _unpack(cls: type[_P], contents: dict[str, Any]) -> _P:
         """The inverse of `_pack`. A change to the layout needs a step in `_core/migrations.py`."""
         raise TypeError(f"a {cls.__name__} has no file format")
+
+
+def record_fit(posterior: Posterior, fit: Fit, model: nn.Module, likelihood: str, samples: int = 32) -> None:
+    """Gives the posterior what either Laplace fit has found, beside its form."""
+    posterior.likelihood = likelihood
+    posterior.noise_var = fit.noise_var
+    posterior.is_overfitted = fit.is_overfitted
+    posterior.record = FitRecord(fit.facts, samples, weights_fingerprint(model), fit.holds_examples)
 
 
 def packed(posterior: Posterior, include_data: bool) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from uqkernels.curvature.options import Options
 from uqkernels.forms.diagonal import Diagonal
 from uqkernels.jacobians.subsets import Subset
 from uqkernels.ops.variances import RankOne, Variance, expanded
-from uqkernels.posteriors.base import FitRecord, Posterior
+from uqkernels.posteriors.base import FitRecord, Posterior, record_fit
 from uqkernels.posteriors.fingerprint import weights_fingerprint
 from uqkernels.posteriors.sources.bayes import bayes_variances
 from uqkernels.posteriors.sources.ivon import ivon_variances
@@ -99,7 +99,7 @@ class DiagonalPosterior(Posterior):
         posterior = cls({})
         posterior.form = cast(Diagonal, fit.solution.form)
         posterior.prior_precision = fit.solution.hyperparameters.precision
-        posterior._adopt(fit, model, likelihood)
+        record_fit(posterior, fit, model, likelihood)
         if posterior.noise_var is not None:
             posterior.noise_var = posterior.noise_var.to(posterior.form.tensors()[0])
         return posterior

@@ -22,7 +22,7 @@ from uqkernels.forms.kronecker import Kronecker
 from uqkernels.jacobians.subsets import Subset
 from uqkernels.jacobians.subspace import Subspace
 from uqkernels.likelihoods import Classification, likelihood_named
-from uqkernels.posteriors.base import FitRecord, Posterior
+from uqkernels.posteriors.base import FitRecord, Posterior, record_fit
 from uqkernels.tracing.call import Output
 
 _FORMS: dict[str, Any] = {form.name: form for form in (Dense, Kernel, Kronecker, Drawn)}
@@ -134,7 +134,7 @@ class LinearizedPosterior(Posterior):
         posterior = cls(
             form, chosen.precision, chosen.energy, fit.solver, residual, iterations, options.num_samples
         )
-        posterior._adopt(fit, model, likelihood, options.num_samples)
+        record_fit(posterior, fit, model, likelihood, options.num_samples)
         return posterior
 
     @staticmethod
