@@ -75,3 +75,23 @@ def test_flag_drift(run):
     assert flagged[0] < 0.05
     assert flagged[2] == pytest.approx(0.5, abs=0.1)
     assert flagged[5] > 0.95
+
+
+def test_serve(run, tmp_path, capsys):
+    """On a tiny model, whose tokenizer knows only some of the example's words."""
+    words = ["<pad>", "<unknown>", "the", "film", "plot", "is", "dull", "awful", "great", "joy"]
+    vocabulary = {x: n for n, x in enumerate(words)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unknown>"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="<pad>").save_pretrained(
+        tmp_path
+    )
+    sizes = {"dim": 16, "hidden_dim": 16, "n_layers": 1, "n_heads": 2}
+    config = transformers.DistilBertConfig(vocab_size=len(words), initializer_range=0.3, **sizes)
+    transformers.DistilBertForSequenceClassification(config).save_pretrained(tmp_path)
+    answers, expected = run("serve", str(tmp_path))
+    assert answers["probs"] == pytest.approx(expected.probs().numpy(), rel=1e-3)
+    assert answers["mutual_information"] == pytest.approx(expected.mutual_information().numpy(), rel=1e-2)
+    assert answers["abstain"].tolist() == expected.abstain(0.2).tolist()
+    assert answers["prediction_set"].tolist() == expected.prediction_set(0.8).tolist()
+    assert "ms for the plain model" in capsys.readouterr().out
