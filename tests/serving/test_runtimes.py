@@ -12,13 +12,13 @@ from tests.serving.cases import MODELS, POSTERIORS, Case
 from tests.serving.runtimes import RUNTIMES, Deployment
 
 COVERING = [
-    (Case("mlp", "last layer", 40), "onnx"),
+    (Case("mlp", "last layer", 40), "eager"),
     (Case("mlp", "diagonal", 2, "regression"), "aoti"),
     (Case("mlp", "diagonal", 2, "regression"), "onnx"),
-    (Case("mlp", "kronecker", 3, "multilabel"), "export"),
+    (Case("mlp", "kronecker", 3, "multilabel"), "compile"),
     (Case("resnet", "kronecker", 2), "eager"),
-    (Case("vit", "compressed", 2, is_calibrated=False), "compile"),
-    (Case("bert", "diagonal"), "export"),
+    (Case("vit", "last layer", 2, is_calibrated=False), "export"),
+    (Case("bert", "compressed"), "export"),
     (Case("llama", "diagonal"), "eager"),
 ]
 # Pairs of a model and a posterior take these in turn.
