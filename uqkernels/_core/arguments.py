@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from uqkernels._core.torch_internals import leaves, map_leaves
 from uqkernels.moments import Moments
 
-# These are never opened, and are copied only by those who ask for it.
+# The search for tensors does not look inside these, and `with_contents` does not copy them.
 _WHOLE = (Tensor, Moments, nn.Module, torch.Generator)
 _OPAQUE = (str, int, float, type(None), type, ModuleType)
 
@@ -56,14 +56,17 @@ def takes_whole(model: nn.Module, args: Iterable[Any], kwargs: Mapping[str, Any]
 
 
 def _held_by(leaf: Any) -> list[Any]:
+    """The tensors, modules and generators inside an object. It is empty if there is no tensor."""
     if isinstance(leaf, (*_WHOLE, *_OPAQUE)):
         return []
     seen: dict[int, Any] = {}
     waiting = [leaf]
     while waiting:
-        if id(x := waiting.pop()) not in seen and not isinstance(x, _OPAQUE):
+        x = waiting.pop()
+        if id(x) not in seen and not isinstance(x, _OPAQUE):
             seen[id(x)] = x
-            waiting += () if isinstance(x, _WHOLE) else _parts(x)
+            if not isinstance(x, _WHOLE):
+                waiting += _parts(x)
     held = [x for x in seen.values() if isinstance(x, _WHOLE)]
     return held if any(isinstance(x, (Tensor, Moments)) for x in held) else []
 
@@ -82,10 +85,10 @@ def _signature(model: nn.Module) -> inspect.Signature | None:
         signature = inspect.signature(model.forward)
     except (TypeError, ValueError):
         return None
-    kinds, children = [x.kind for x in signature.parameters.values()], list(model.children())
-    passes_on = (
-        kinds == [inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD] and len(children) == 1
-    )
+    children = list(model.children())
+    kinds = [x.kind for x in signature.parameters.values()]
+    takes_anything = kinds == [inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD]
+    passes_on = takes_anything and len(children) == 1
     is_ensemble = isinstance(model, nn.ModuleList) and type(model).forward is nn.Module.forward and children
     return _signature(children[0]) if passes_on or is_ensemble else signature
 

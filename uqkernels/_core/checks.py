@@ -59,7 +59,8 @@ def variance(var: Any, mean: Tensor, shape: Sequence[int] = ()) -> Any:
     """A number as a tensor of `shape` beside `mean`. Anything else is left to the checks that follow."""
     if var is None or isinstance(var, Tensor) or not is_number(var) or isinstance(var, bool):
         return var
-    return mean.new_ones(shape, dtype=variance_dtype(mean)) * var  # Unlike `full`, it compiles once for all.
+    # With `full`, the compiler would make a new graph for each number.
+    return mean.new_ones(shape, dtype=variance_dtype(mean)) * var
 
 
 def is_number(x: object) -> bool:

@@ -24,7 +24,7 @@ _LOADER_SETTINGS = (
     *("generator", "prefetch_factor", "persistent_workers"),
 )
 
-# So many batches wait for one whose ids show whether their labels are shifted.
+# The most batches that are held back until one shows whether the labels are shifted already.
 _MOST_WAITING = 16
 # A sparse tensor of up to so many elements is hashed as its dense form is, so both give the same fit.
 _MOST_DENSIFIED = 1 << 24
@@ -40,7 +40,7 @@ class Batch(NamedTuple):
     targets: Any
 
     def copied(self, device: torch.device | None) -> "Batch":
-        """A loader may overwrite its tensors, and a model its inputs. What was one object stays one."""
+        """A copy on `device`, which neither the loader nor the model can overwrite. Ties are kept."""
 
         def copy(x: Any) -> Any:
             if isinstance(x, Moments):
@@ -106,16 +106,22 @@ class Data:
             )
         in_group = distributed and dist.is_available() and dist.is_initialized()
         self.rank, self.ranks = (dist.get_rank(), dist.get_world_size()) if in_group else (0, 1)
-        self.device, self._model, self._next_tokens = _device_of(model), model, NextTokens(model)
-        self._labelled, self._passes = labelled, itertools.count()
+        self.device = _device_of(model)
+        self._model = model
+        self._next_tokens = NextTokens(model)
+        self._labelled = labelled
+        self._passes = itertools.count()
+        # Whether every rank reads all batches, and keeps its share of them.
         self._deals = self.ranks > 1 and distributed != "sharded"
         if self._deals and isinstance(loader, DataLoader) and isinstance(loader.sampler, DistributedSampler):
-            loader, self._deals = _without_padding(loader, loader.sampler), False
+            loader = _without_padding(loader, loader.sampler)
+            self._deals = False
         elif labelled and type(loader) is DataLoader:
             loader = _with_last_batch(loader)
         if repeats and isinstance(loader, Iterator):
             loader = [batch.copied(None) for batch in self._read(loader)]
-        self._loader, self._has_yielded = loader, False
+        self._loader = loader
+        self._has_yielded = False
 
     def batches(self, description: str | None = None) -> Iterator[Batch]:
         """One pass, with a progress bar if it has a `description`. All ranks must read it to the end.
@@ -161,10 +167,13 @@ class Data:
         return everyone
 
     def _read(self, items: Iterable[Any]) -> Iterator[Batch]:
-        tokens, waiting = self._next_tokens, list[Batch]()
+        """The batches of `items`, with a language model's labels shifted as its loss would shift them."""
+        tokens = self._next_tokens
+        waiting: list[Batch] = []
 
         def released() -> Iterator[Batch]:
-            tokens.are_shifted = bool(tokens.are_shifted) if waiting else tokens.are_shifted
+            if waiting and tokens.are_shifted is None:
+                tokens.are_shifted = False
             while waiting:
                 batch = waiting.pop(0)
                 yield batch._replace(targets=tokens.targets(batch.targets))
@@ -217,7 +226,7 @@ class Data:
 
 
 def arguments_of(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-    """The model's own, from those of a call that may hold targets, or be one batch with named inputs."""
+    """The model's arguments. Those of the call may include targets, or be one batch with named inputs."""
     if len(args) != 1 or kwargs or isinstance(args[0], Tensor):
         return args, kwargs if TARGET_KEYS.isdisjoint(kwargs) else without_targets(model, kwargs)
     inputs, targets = (*args[0], None)[:2] if _is_pair(args[0]) else (args[0], None)
@@ -291,7 +300,8 @@ def _rebuilt(loader: DataLoader, sampler: Any, batch_size: int | None) -> DataLo
 
 def _seeded(source: Iterable[_T], seed: int) -> Iterator[_T]:
     """`source` on a random stream of its own, so that it shuffles alike on every rank."""
-    state, items = torch.Generator().manual_seed(seed).get_state(), itertools.chain.from_iterable([source])
+    state = torch.Generator().manual_seed(seed).get_state()
+    items = itertools.chain.from_iterable([source])  # This puts off `iter(source)`, which may draw too.
     while True:
         with torch.random.fork_rng([]):
             torch.set_rng_state(state)
@@ -324,10 +334,5 @@ def _values(batch: Batch) -> Iterator[Tensor]:
 
 
 def _bytes(x: Tensor) -> Any:
-    return (
-        torch.empty(x.shape, dtype=x.dtype, device="cpu")
-        .copy_(x.detach())
-        .flatten()
-        .view(torch.uint8)
-        .numpy()
-    )
+    on_host = torch.empty(x.shape, dtype=x.dtype, device="cpu").copy_(x.detach())
+    return on_host.flatten().view(torch.uint8).numpy()

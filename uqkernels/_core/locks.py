@@ -40,7 +40,7 @@ class ForkSafeLock:
 
     @contextmanager
     def undoing(self, undo: Callable[[], None]) -> Iterator[None]:
-        """For the holder: a child that another thread forks during this block calls `undo`."""
+        """While holding the lock: if another thread forks during this block, the child calls `undo`."""
         self._undos.append(undo)
         try:
             yield

@@ -43,11 +43,12 @@ def available_bytes(device: torch.device) -> float:
 
 
 def _cgroup_limits() -> Iterator[int]:
-    """Of the process's group and of those above it. In a container, the top one may be its own."""
+    """The limits of the process's group and of those above it. In a container, the top one may be its own."""
     for line in _text(_PROCESS / "cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or "memory" in controllers.split(","):
-            group, name = Path(path.lstrip("/")), "memory.limit_in_bytes" if controllers else "memory.max"
+            group = Path(path.lstrip("/"))
+            name = "memory.limit_in_bytes" if controllers else "memory.max"  # Versions 1 and 2 of cgroups.
             limits = (_text(_CGROUPS / controllers / x / name) for x in (group, *group.parents))
             yield from (int(x) for x in limits if x.isdecimal())
 
@@ -61,11 +62,10 @@ def _text(path: Path) -> str:
 
 def require(size: float, device: torch.device, what: str) -> None:
     """Raises at once if `size` bytes would take over half of the memory."""
-    if (
-        not torch.compiler.is_compiling()
-        and size > 1 << 28
-        and size > (available := available_bytes(device)) / 2
-    ):
+    if torch.compiler.is_compiling() or size <= 1 << 28:  # Small sizes are not worth reading the limits.
+        return
+    available = available_bytes(device)
+    if size > available / 2:
         raise MemoryError(
             f"{what} would take {size / 1e9:,.1f} GB, over half of the {available / 1e9:,.1f} GB that are "
             "available. Pass fewer examples at a time, or select the outputs that matter with output=."

@@ -11,13 +11,13 @@ from uqkernels._core.locks import ForkSafeLock
 
 
 def widened(x: Tensor) -> Tensor:
-    """Half types compute in float32."""
+    """`x` in the dtype of the arithmetic, which for half types is float32."""
     return x if x.dtype == torch.float64 else x.float()
 
 
 @functools.cache
 def has_float64(device: torch.device) -> bool:
-    """Apple's GPUs have none."""
+    """Whether the device computes in float64, which Apple's GPUs do not."""
     try:
         torch.empty(1, dtype=torch.float64, device=device)
     except TypeError:
@@ -30,7 +30,7 @@ def float64_device(device: torch.device) -> torch.device:
 
 
 def in_float64(x: Tensor) -> Tensor:
-    """On the host, if its own device has none."""
+    """`x` in float64: on its own device if that has float64, and otherwise on the host."""
     return x.double() if x.is_cpu else x.to(float64_device(x.device)).double()
 
 
@@ -74,7 +74,9 @@ class _ExactConvolutions:
     """
 
     def __init__(self) -> None:
-        self._lock, self._users, self._before = ForkSafeLock(), 0, ""
+        self._lock = ForkSafeLock()
+        self._users = 0
+        self._before = ""
 
     def __enter__(self) -> None:
         conv: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]

@@ -146,7 +146,7 @@ def _with_method(func: Callable) -> list[Callable]:
 
 
 def _module_entries(cls: Any, rule: Callable, kind: Kind, mixes: bool) -> list[Entry]:
-    """To a trace, a module is a function of its parameters and its arguments."""
+    """Overrides `forward`, so a trace sees a module as one function of its parameters and arguments."""
 
     def on_copy(method: Callable) -> Callable:
         def call(module: nn.Module, parameters: list[Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -157,7 +157,8 @@ def _module_entries(cls: Any, rule: Callable, kind: Kind, mixes: bool) -> list[E
         call.__name__ = f"{cls.__name__}.forward"
         return call
 
-    original, comparison = on_copy(cls.forward), _Comparison()
+    original = on_copy(cls.forward)
+    comparison = _Comparison()
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         operands = self, list(self.parameters()), *args

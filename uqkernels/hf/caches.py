@@ -18,7 +18,7 @@ _CANNOT_HOLD = (
 
 
 class Caches:
-    """How a call's passes get their caches. Here they have none."""
+    """Gives the passes of a call their caches. This base class is for a call that has none."""
 
     # The number of steps of generation before this call.
     step = 0
@@ -43,6 +43,7 @@ class GivenCaches(Caches):
             is_opaque = has_uncertain_parameters and hasattr(cache, "cross_attention_cache")
             if is_opaque or _is_uncertain(cache):
                 raise UnsupportedOpError(_CANNOT_HOLD)
+        # By its id: each of the caller's caches, and a copy of it as it was before the call.
         self._caches = {id(cache): (cache, copy.copy(cache)) for cache in caches}
         self._filled: list[Tensor] | None = None
 
@@ -51,10 +52,12 @@ class GivenCaches(Caches):
         args, kwargs = torch_internals.map_leaves(lambda x: copies.get(id(x), x), (args, kwargs), Tensor)
         kept = {key: before for key, (_, before) in self._caches.items()}
         try:
-            result, filled = model(*args, **kwargs), list(tensors_in(copies))
+            result = model(*args, **kwargs)
+            filled = list(tensors_in(copies))
             if _is_uncertain(filled) or not all(map(torch.equal, filled, self._filled or ())):
                 raise UnsupportedOpError(_CANNOT_HOLD)
-            self._filled, kept = filled, copies
+            self._filled = filled
+            kept = copies
             return result
         finally:
             for key, (cache, _) in self._caches.items():
@@ -67,7 +70,7 @@ def is_cache(x: Any) -> bool:
 
 
 def is_overwritten(x: Tensor) -> bool:
-    """Inside a trace, whether a plain tensor took an uncertain value in place, which only the trace knows."""
+    """Whether the running trace has written an uncertain value into this ordinary tensor."""
     return not isinstance(x, Traced) and isinstance(x.detach(), Traced)
 
 

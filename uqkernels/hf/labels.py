@@ -21,9 +21,10 @@ TARGET_KEYS = frozenset({"labels", "shift_labels", *_SPANS, *_ALIASES})
 
 
 def inputs_and_targets(model: nn.Module, batch: Mapping[str, Any], targets: Any = None) -> tuple[dict, Any]:
-    """The model's keyword arguments, with which it computes no loss, and the targets, if none are given."""
+    """Splits a batch into keyword arguments without labels, and its targets. Given `targets` come first."""
     kwargs = dict(batch)
-    labels, shifted = kwargs.pop("labels", None), kwargs.pop("shift_labels", None)
+    labels = kwargs.pop("labels", None)
+    shifted = kwargs.pop("shift_labels", None)
     named = set() if TARGET_KEYS.isdisjoint(kwargs) else keywords_of(model).keys()
     for name in _ALIASES:
         alias = None if name in named else kwargs.pop(name, None)
@@ -71,11 +72,11 @@ def keywords_of(model: nn.Module) -> dict[str, inspect.Parameter]:
 class NextTokens:
     """Gives each position of a causal language model the label that follows it, as the model's loss does.
 
-    Labels that are shifted already stay as they are. The ids show which they are, and a batch whose ids show
-    nothing is taken to be like the others.
+    Labels that are shifted already stay as they are. Comparing them with the ids tells whether they are. A
+    batch for which that is inconclusive is taken to be like the others.
 
     Attributes:
-        are_shifted: what the last batch that showed it has shown.
+        are_shifted: the verdict of the latest batch that was conclusive.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -122,8 +123,10 @@ def _are_shifted(kwargs: dict[str, Any], labels: Tensor) -> bool | None:
     telling = (labels != IGNORED) & is_seen & ~(is_same & is_next)
     if not telling.any():
         return None
+    if is_same[telling].all():
+        return False
     # Where documents are packed, the label that ends each is not the next id.
-    return False if is_same[telling].all() else True if is_next[telling].float().mean() > 0.75 else None
+    return True if is_next[telling].float().mean() > 0.75 else None
 
 
 class _Scored(TorchFunctionMode):
@@ -138,7 +141,7 @@ class _Scored(TorchFunctionMode):
 
 
 def _loss_shifts(model: nn.Module) -> bool:
-    """Asks the loss itself, on five tokens: some language models, such as BART's decoder, do not shift."""
+    """Whether the model's loss shifts its labels. BART's decoder does not, so it is run on five tokens."""
     inner = pretrained(model)
     if inner is None or not inner.can_generate() or inner.config.is_encoder_decoder:
         return False
@@ -167,7 +170,7 @@ def _decoder_inputs(model: Any, labels: Tensor) -> Tensor:
 
 
 def _spans(positions: list[Any], kwargs: dict[str, Any]) -> Tensor:
-    """[B, 2]. The loss ignores a position beyond the text."""
+    """The start and the end of each answer, [B, 2]. As in the loss, a position past the text is ignored."""
     length = next(kwargs[x] for x in ("input_ids", "inputs_embeds") if kwargs.get(x) is not None).shape[1]
     spans = torch.stack([torch.as_tensor(x).flatten() for x in positions], 1).clamp_min(0)
     return spans.masked_fill(spans >= length, IGNORED)
@@ -178,7 +181,7 @@ def _is_text(x: Any) -> bool:
 
 
 def _is_pretrained(module: nn.Module) -> bool:
-    """Its class is asked, as a wrapper may hand on the attributes of the model inside it."""
+    """Whether it is a model of transformers. A wrapper may forward attributes, so its class is asked."""
     return hasattr(type(module), "can_generate") and hasattr(module, "config")
 
 

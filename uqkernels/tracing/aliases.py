@@ -13,15 +13,17 @@ class Aliases:
     """Tells which of some `weights` a tensor is a view of. Another parameter is a weight of its own."""
 
     def __init__(self, weights: Iterable[Tensor]) -> None:
-        self._by_storage: dict[int, list[Tensor]] = {}
+        self._by_storage: dict[int | None, list[Tensor]] = {}
         for x in weights:
             if (key := storage_id(x)) is not None:
                 self._by_storage.setdefault(key, []).append(x)
 
     def behind(self, x: Tensor) -> list[Tensor]:
-        if type(x) is nn.Parameter or (weights := self._by_storage.get(storage_id(x))) is None:  # type: ignore[arg-type]
+        """The weights that share memory with `x`."""
+        weights = self._by_storage.get(storage_id(x))
+        if weights is None or isinstance(x, nn.Parameter):
             return []
-        return [] if isinstance(x, nn.Parameter) else [weight for weight in weights if overlap(weight, x)]
+        return [weight for weight in weights if overlap(weight, x)]
 
     def rebuilt(self, view: Tensor, stand_in: Callable[[Tensor], Tensor]) -> Tensor:
         """What `view` would hold if each weight behind it held its `stand_in`."""
@@ -64,7 +66,7 @@ def contains(base: Tensor, view: Tensor) -> bool:
 
 
 def covering(*tensors: Tensor) -> Tensor:
-    """A tensor that contains all these, which have one storage."""
+    """A tensor whose memory contains that of all the `tensors`, which share one storage."""
     if whole := [x for x in tensors if all(contains(x, other) for other in tensors)]:
         return whole[0]
     starts, stops = zip(*map(_span, tensors), strict=True)

@@ -24,9 +24,9 @@ from uqkernels.tracing.tree import ModelTree, tree_of
 class Call:
     """`output(model(*args, **kwargs))`, where any argument may be or hold `Moments`.
 
-    One `Moments` object is one random variable, however often it is passed. A bare `output` function gives
-    the output as it is, and a `Readout` with a likelihood gives logits with the classes last, for which
-    `targets` are evidence.
+    One `Moments` object is one random variable, however often it is passed. With a bare `output` function,
+    a pass returns that function's result. With a `Readout` that has a likelihood, it returns logits with the
+    classes last, and `targets` help to find the classes.
 
     Attributes:
         tree: what is known of the model's modules. It lends each pass its replica.
@@ -52,11 +52,11 @@ class Call:
         self._arguments = (args,) if isinstance(args, Tensor) else tuple(args), dict(kwargs or {})
         leaves = torch_internals.leaves(self._arguments, Moments)
         self._given_caches = [x for x in leaves if is_cache(x)]
-        self._is_flat = all(
-            isinstance(x, (Tensor, Moments)) for x in (*self._arguments[0], *self._arguments[1].values())
-        )
+        args, kwargs = self._arguments
+        self._is_flat = all(isinstance(x, (Tensor, Moments)) for x in (*args, *kwargs.values()))
         self._leaves = leaves if self._is_flat else contents([x for x in leaves if not is_cache(x)])
-        # A model may end in another way for a flag, in training mode, or for inputs of another rank.
+        # The readout keeps what it finds under this key. A model's last steps may differ in training mode,
+        # for a flag among the arguments, or for inputs of another rank.
         switches = [x.dim() if isinstance(x, Tensor) else x is True for x in self._leaves]
         self._key: tuple = self.tree.derived(outline), *self._arguments[1], *switches
 
@@ -84,10 +84,11 @@ class Call:
 
     @cached_property
     def streams(self) -> dict[int, int]:
-        """A stream of random numbers for each parameter and input, whatever else the posterior covers."""
+        """The random stream of each parameter and input, by its id. It does not depend on the posterior."""
         return {key: n for n, key in enumerate([*map(id, self.all_parameters), *self.inputs])}
 
     def with_model(self, replica: nn.Module) -> "Call":
+        """The same call of another module, such as an ensemble's member."""
         call = copy.copy(self)
         call.tree = self.tree.of(replica)
         if type(self.model) is nn.ModuleList:  # Each member of an ensemble has its own ending.
@@ -126,9 +127,8 @@ class Call:
             own = *self.tree.modules, *self.all_parameters
             shared = {id(x): x for x in (*own, *generators, *self._given_caches)}
             args, kwargs = copy.deepcopy(self._arguments, given | copies | shared)
-        elif (
-            given or not self._is_flat
-        ):  # A model may store its activations in a dict or an object that it gets.
+        elif given or not self._is_flat:
+            # Containers are copied, as a model may store its activations in a dict or an object that it gets.
             args, kwargs = with_contents(self._arguments, given | {id(x): x for x in self._given_caches})
         output, self._readings[0] = self.readout.read(
             lambda: self.caches.run(replica, args, kwargs), (args, kwargs), self._key, self._targets
@@ -166,6 +166,7 @@ def named_parameters(model: nn.Module, names: Any, argument: str) -> dict[str, T
             raise ValueError(f"{argument} names {name!r}, which is not a parameter of the model")
         if not parameters[name].is_floating_point():
             raise TypeError(f"{name!r} is {parameters[name].dtype}, so it cannot be uncertain")
-        if (first := seen.setdefault(id(parameters[name]), name)) != name:
+        first = seen.setdefault(id(parameters[name]), name)
+        if first != name:
             raise ValueError(f"{first!r} and {name!r} are one tied parameter: name only one of them")
     return {name: parameters[name] for name in seen.values()}

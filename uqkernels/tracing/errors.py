@@ -39,7 +39,7 @@ def paths_in(*models: nn.Module) -> dict[int, str]:
 
 
 def running_modules() -> Iterator[nn.Module]:
-    """Innermost first. Reading the stack needs no hooks on the model, and costs other calls nothing."""
+    """The modules on the call stack, innermost first. Unlike hooks, this costs nothing until it is asked."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code.co_varnames[:1] == ("self",) and isinstance(frame.f_locals.get("self"), nn.Module):
             yield frame.f_locals["self"]

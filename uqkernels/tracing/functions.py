@@ -38,7 +38,8 @@ class Apply:
     """
 
     def __init__(self, function: Any) -> None:
-        self.function, self.__name__ = function, f"{function.__name__}.apply"
+        self.function = function
+        self.__name__ = f"{function.__name__}.apply"
         self.places: list[int] = []
 
     @property
@@ -54,7 +55,7 @@ class Apply:
 
 
 def is_foreign(func: Callable) -> bool:
-    """Whether its derivative was written outside torch."""
+    """Whether the derivative of `func` was written outside torch."""
     return isinstance(func, Apply) or torch_internals.is_library_op(func)
 
 
@@ -105,7 +106,7 @@ def probes_like(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def differs(a: Tensor, b: Tensor, size: Tensor) -> bool:
-    """Whether they are further apart than rounding explains. The compiler has no values to tell from."""
+    """Whether they are further apart than rounding explains. In a graph being traced, they never are."""
     tolerance = max(1e-2, 8 * torch.finfo(size.dtype).eps)
     return not torch_internals.is_fake(a) and bool((a - b).norm() > tolerance * size)
 
@@ -135,9 +136,11 @@ class Running:
 
     def finish(self, trace: Any, results: list[Tensor]) -> None:
         """Gives the call's `results` the slopes of the Function's backward, or raises a `Refusal`."""
-        func, dependence = Apply(self.function), trace.dependence
+        func = Apply(self.function)
+        dependence = trace.dependence
         args, kwargs = replace(Tensor, trace.lift, (self.args, self.kwargs))
-        dependence.begin(func, operands := find(Tensor, (args, kwargs)))
+        operands = find(Tensor, (args, kwargs))
+        dependence.begin(func, operands)
         if self.sources & ~dependence.sources:
             raise Refusal("it reads an uncertain value that is not among its arguments.")
         has_gradient = has_gradients(func, args, kwargs)
@@ -164,7 +167,8 @@ class FunctionWatch:
 
     def __init__(self, boundary: CodeType) -> None:
         """The search stops at the frame that runs `boundary`, where the pass began."""
-        self._boundary, self._running = boundary, dict[FrameType, Running]()
+        self._boundary = boundary
+        self._running: dict[FrameType, Running] = {}
         self.refused: list[tuple[Apply, str, list[nn.Module]]] = []
 
     def innermost(self, trace: Any) -> Running | None:
@@ -192,7 +196,7 @@ class FunctionWatch:
         try:
             in_trace(partial(running.finish, trace, find(Tensor, [results])))
         except (Refusal, UnsupportedOpError) as error:
-            # After a mere step, what was traced still holds, and is checked at the output.
+            # If the Function only held a step, its traced result stands, and the output's check judges that.
             if running.refusal:
                 reason = f"{error} The trace could not follow {running.refusal}"
                 self.refused.append((Apply(running.function), reason, list(running_modules())))
@@ -223,5 +227,5 @@ def _on_return(frame: FrameType, action: Callable[[FrameType, Any], None]) -> No
 
 
 def in_trace(action: Callable[[], None]) -> None:
-    """Passes through the modes above the trace, which calls `action` as it would call a rule."""
+    """Runs `action` as a rule runs: inside the trace's handler, with the trace's mode switched off."""
     torch.overrides.handle_torch_function(in_trace, (), action)

@@ -17,32 +17,34 @@ def class_name(cls: type) -> str:
 
 
 def is_wrapper(module: nn.Module) -> bool:
-    """Whether it only changes how its one child runs. The compiler's class is named, so as not to load it."""
+    """Whether it wraps a module for `torch.compile` or DDP. Importing the former's class would be slow."""
     is_compiled = class_name(type(module)) == torch_internals.COMPILED_MODULE
     return is_compiled or isinstance(module, DistributedDataParallel)
 
 
 def canonical_modules(model: nn.Module, *, remove_duplicate: bool = True) -> Iterator[tuple[str, nn.Module]]:
     """`model.named_modules()`, as it would be without the wrappers of `torch.compile` and DDP."""
-    # By a module's real path: its canonical one, and whether it is a wrapper.
+    # By a module's real path: the canonical path, and whether the module is a wrapper.
     seen: dict[str, tuple[str, bool]] = {}
     for real, module in model.named_modules(remove_duplicate=remove_duplicate):
         parent, _, name = real.rpartition(".")
         above, is_wrapped = seen.get(parent, ("", True))
-        path, hidden = seen[real] = above if is_wrapped else _join(above, name), is_wrapper(module)
-        if not hidden:
+        path = above if is_wrapped else _join(above, name)
+        seen[real] = path, is_wrapper(module)
+        if not is_wrapper(module):
             yield path, module
 
 
 def canonical_parameters(model: nn.Module, *, remove_duplicate: bool = True) -> dict[str, Tensor]:
     """`dict(model.named_parameters())`, as it would be without those wrappers."""
-    first: dict[int, str] = {}
-    return {
-        name: x
-        for path, module in canonical_modules(model, remove_duplicate=remove_duplicate)
-        for own, x in module.named_parameters(recurse=False, remove_duplicate=False)
-        if first.setdefault(id(x), name := _join(path, own)) == name or not remove_duplicate
-    }
+    found: dict[str, Tensor] = {}
+    seen: set[int] = set()
+    for path, module in canonical_modules(model, remove_duplicate=remove_duplicate):
+        for name, x in module.named_parameters(recurse=False, remove_duplicate=False):
+            if not (remove_duplicate and id(x) in seen):
+                found[_join(path, name)] = x
+            seen.add(id(x))
+    return found
 
 
 def find_parameters(model: nn.Module, names: Collection[str]) -> dict[str, Tensor]:
@@ -51,15 +53,16 @@ def find_parameters(model: nn.Module, names: Collection[str]) -> dict[str, Tenso
     if all(name in real for name in names):
         return real
     canonical = canonical_parameters(model, remove_duplicate=False)
-    return {
-        name: canonical[meant]
-        for name in names
-        if isinstance(name, str) and (meant := next((x for x in _readings(name) if x in canonical), None))
-    }
+    found = {}
+    for name in names:
+        meant = [x for x in _readings(name) if x in canonical] if isinstance(name, str) else []
+        if meant:
+            found[name] = canonical[meant[0]]
+    return found
 
 
 def _parameter_at(model: Any, name: str) -> Tensor | None:
-    """A call checks every name of its posterior, for which listing the whole model would be slow."""
+    """The parameter with exactly this name, if any."""
     *path, own = str(name).split(".")
     for part in path:
         if (model := torch_internals.own_children(model).get(part)) is None:
@@ -68,7 +71,7 @@ def _parameter_at(model: Any, name: str) -> Tensor | None:
 
 
 def _readings(name: str) -> list[str]:
-    """`name` less any of its prefixes, longest first: "module" may also be the name of an ordinary child."""
+    """`name` with and without each wrapper's prefix, longest first. A real child may be called "module"."""
     readings = [""]
     for part in name.split("."):
         readings = [_join(x, part) for x in readings] + (readings if part in _PREFIXES else [])

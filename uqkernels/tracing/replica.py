@@ -21,6 +21,7 @@ from uqkernels.tracing.quantized import is_quantized_layer
 
 # The attributes in which every module keeps its parameters, buffers, children and hooks.
 _REGISTRIES = tuple(name for name, x in vars(nn.Module()).items() if isinstance(x, (dict, set)))
+# The base class of torch's dropout layers, which has no public name, and the one activation that draws.
 _NOISY = (nn.Dropout.__mro__[1], nn.RReLU)
 _OFFLOADED = (
     "is offloaded by accelerate, so its weights exist only while it runs. Load the model with a device_map "
@@ -99,7 +100,7 @@ def registries_of(module: nn.Module) -> list[dict | set]:
 
 
 class _Method:
-    """A bound method that does not keep its module alive, so a replica is freed as soon as its pass ends."""
+    """A bound method that does not keep its module alive, so a replica is freed without the collector."""
 
     def __init__(self, func: Callable, module: nn.Module) -> None:
         self.__wrapped__, self._module = func, weakref.ref(module)
@@ -123,8 +124,10 @@ def _rebound(module: nn.Module, replica: nn.Module) -> dict[str, Callable]:
     functions: dict[str, Any] = {
         name: _Method(_uncompiled(getattr(cls, name)), replica) for name in _compiled_methods(cls)
     }
-    for name in [name for name, x in vars(module).items() if type(x) in _FUNCTIONS]:
-        func = functions[name] = _uncompiled(vars(module)[name])
+    for name, attribute in vars(module).items():
+        if type(attribute) not in _FUNCTIONS:
+            continue
+        func = functions[name] = _uncompiled(attribute)
         if isinstance(func, _Method):
             functions[name] = _Method(func.__wrapped__, replica)
         elif isinstance(func, MethodType) and func.__self__ is module:
@@ -133,17 +136,17 @@ def _rebound(module: nn.Module, replica: nn.Module) -> dict[str, Callable]:
             # accelerate binds the `forward` of its hooks in this way.
             functions[name] = _Method(_without_first_argument(func), replica)
     if override := override_for(cls):
-        name, func = override
-        name = HOOKED_FORWARD if name == "forward" and HOOKED_FORWARD in functions else name
-        # A method that was replaced on this one module may compute something else.
+        method, replacement = override
+        name = HOOKED_FORWARD if method == "forward" and HOOKED_FORWARD in functions else method
+        # A method that was replaced on this one module may compute something else, so it is not overridden.
         own = getattr(functions.get(name), "__wrapped__", None)
-        if name not in vars(module) or own is _uncompiled(getattr(cls, override[0])):
-            functions[name] = _Method(func, replica)
+        if name not in vars(module) or own is _uncompiled(getattr(cls, method)):
+            functions[name] = _Method(replacement, replica)
     return functions
 
 
 def _without_first_argument(func: functools.partial) -> Callable:
-    """A function that takes it instead, and has the signature of the method that `func` wraps."""
+    """`func` as a function of its first argument, with the signature of the method that it wraps."""
 
     def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return func.func(self, *func.args[1:], *args, **func.keywords | kwargs)
@@ -203,7 +206,11 @@ def refuse_offloaded(model: nn.Module) -> None:
 
 
 def _keeps_mode(module: nn.Module) -> bool:
-    """In evaluation, a layer of bitsandbytes may repack its weight in a form that has no backward."""
+    """Whether a replica of it stays in training mode, if the module is.
+
+    Torch's layers do, so that a trace can refuse their noise. So do quantized ones: in evaluation, a layer of
+    bitsandbytes may repack its weight in a form that has no backward.
+    """
     return _is_torch_layer(type(module)) or is_quantized_layer(module)  # type: ignore[arg-type]
 
 
@@ -213,5 +220,4 @@ def _has_own_dropout(module: nn.Module) -> bool:
 
 @functools.lru_cache(1024)
 def _is_torch_layer(cls: Any) -> bool:
-    """Torch's own layers draw only through functions that a trace refuses."""
     return issubclass(cls, _NOISY) or all(x.__module__.startswith("torch.") for x in cls.__mro__[:-1])

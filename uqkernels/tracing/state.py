@@ -16,12 +16,11 @@ from torch import Tensor, nn
 
 _MUTABLE = (dict, list, set, collections.deque)
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)
-# A configuration's attributes count, but not all that an arbitrary object leads to.
+# Objects are opened to this depth below a module, which is enough for a configuration.
 _DEEPEST_OBJECT = 3
 # These packages keep no switch of a forward pass in their classes or globals.
-_LIBRARIES = frozenset({"torch", "uqkernels", "transformers", "peft", *sys.stdlib_module_names}) - {
-    "__main__"
-}
+_STANDARD = sys.stdlib_module_names - {"__main__"}
+_LIBRARIES = _STANDARD | {"torch", "uqkernels", "transformers", "peft"}
 _ABSENT = object()
 
 
@@ -64,8 +63,10 @@ class ModelState:
         if isinstance(x, (*_MUTABLE, tuple)):
             parts = list(x.values() if isinstance(x, dict) else x)
         elif isinstance(x, nn.Module):
-            self._readers += [] if is_library(type(x)) else [functools.partial(type, x)]
-            parts, depth = [vars(x), type(x)], _DEEPEST_OBJECT
+            if not is_library(type(x)):
+                self._readers.append(functools.partial(type, x))
+            parts = [vars(x), type(x)]
+            depth = _DEEPEST_OBJECT
         elif isinstance(x, MethodType):
             parts = [x.__func__, x.__self__]
         elif isinstance(x, functools.partial):
@@ -75,7 +76,8 @@ class ModelState:
             self._readers += readers
             parts = [*(read() for read in readers), *getattr(x, "__bases__", ())]
         else:
-            parts, depth = [vars(x), type(x)] if depth and hasattr(x, "__dict__") else [], depth - 1
+            parts = [vars(x), type(x)] if depth and hasattr(x, "__dict__") else []
+            depth -= 1
         return ((part, depth) for part in parts)
 
 

@@ -27,7 +27,7 @@ from uqkernels.tracing.names import canonical_parameters
 from uqkernels.tracing.rules.tables import LIKE_ANOTHER, spellings
 from uqkernels.tracing.traced import Traced
 
-# By name, which also covers `torch.special` and `torch.ops.aten`. These return floats, with a slope of zero.
+# Steps that return floats. They are listed by name, which also covers `torch.special` and `torch.ops.aten`.
 _ROUNDINGS = frozenset(
     ["round", "floor", "ceil", "trunc", "fix", "floor_divide", "__floordiv__", "__rfloordiv__"]
 )
@@ -92,9 +92,11 @@ class Dependence:
 
     def __init__(self, is_first_order: bool) -> None:
         """Unless the engine `is_first_order`, every step that returns floats counts as rounding."""
-        self.is_first_order, self.count = is_first_order, 0
-        self.sources, self.jumps = 0, Jumps()
-        # The tensor is kept so that no other takes over its storage.
+        self.is_first_order = is_first_order
+        self.count = 0  # The number of steps so far.
+        self.sources = 0
+        self.jumps = Jumps()
+        # The steps behind each ordinary tensor, by storage. The tensor is kept so that no other takes that.
         self.stepped: dict[int | None, tuple[Tensor, Jumps]] = {}
         self._read_in_python = Jumps()
 
@@ -113,15 +115,17 @@ class Dependence:
     def begin(self, func: Callable, tensors: Sequence[Tensor]) -> None:
         """Starts a call. Each `Traced` that is made during it depends on all these operands."""
         # A value that was read in Python may have decided which layers run after it.
-        sources, jumps = 0, self._read_in_python if func in PRODUCTS else _NONE
+        jumps = self._read_in_python if func in PRODUCTS else _NONE
+        sources = 0
         for x in tensors[:1] if func in LIKE_ANOTHER else tensors:
             if type(x) is Traced:
                 sources |= x.memory.sources
                 own = x.memory.jumps
-            elif own := self.jumps_of(x):
-                is_index = func in _LOOKUPS and (x is not tensors[0] or func is F.embedding)
+            else:
+                own = self.jumps_of(x)
                 # A rounded value that only picks elements has become a choice.
-                own = as_choices(own) if self.is_first_order and (is_index or x.dtype == torch.bool) else own
+                if own and self.is_first_order and _only_picks(func, x, tensors):
+                    own = as_choices(own)
             if own:
                 jumps = jumps | own if jumps else own
         self.sources, self.jumps = sources, jumps
@@ -145,7 +149,8 @@ class Dependence:
 
     def check(self, output: Tensor, models: Sequence[nn.Module], parameter_ids: Sequence[int]) -> None:
         """Raises if uncertainty was lost in a step. `parameter_ids` are in the order of the sources' bits."""
-        sources, jumps = 0, self.jumps_of(output)
+        sources = 0
+        jumps = self.jumps_of(output)
         if type(output) is Traced:
             sources = output.memory.sources
         else:
@@ -166,6 +171,12 @@ def _refusal(jump: Jump, lost: int, models: Sequence[nn.Module], ids: Sequence[i
     return unsupported(jump.func, reason, models, [] if module is None else [module])
 
 
+def _only_picks(func: Callable, x: Tensor, operands: Sequence[Tensor]) -> bool:
+    """Whether the operand `x` of this call is a mask or an index."""
+    is_index = func in _LOOKUPS and (x is not operands[0] or func is F.embedding)
+    return is_index or x.dtype == torch.bool
+
+
 def _name(func: Callable) -> str:
-    """That of the function, or of an op without its overload."""
+    """The function's name, or an op's without its overload."""
     return getattr(func, "__name__", "").removeprefix("special_").partition(".")[0]

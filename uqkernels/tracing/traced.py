@@ -25,7 +25,7 @@ class Value:
     _cast_from: weakref.ref | None = None
 
     def origin(self) -> weakref.ref:
-        """One object for a value and all its casts."""
+        """Identifies this value. All its casts to other dtypes or devices have the same origin."""
         return self._cast_from or weakref.ref(self)
 
     def note_cast_of(self, other: "Value") -> None:
@@ -46,18 +46,20 @@ class Owner(Protocol):
 class Deferred(Value):
     """The result of a call that is made once it is read, if ever. `mean` has only its shape and type.
 
-    Its `form` says what it would be, to whoever can do without computing it.
+    Its `form` describes the result, so that a later rule can fuse the call into its own.
     """
 
     def __init__(self, like: Tensor, func: Callable, args: tuple, kwargs: dict[str, Any], form: Any) -> None:
-        self.mean, self.form = like, form
+        self.mean = like
+        self.form = form
         self._call: Any = func, *replace(Tensor, _as_it_is_now, (args, kwargs))
         self._result: Value | None = None
 
     def result(self, owner: Owner) -> Value:
         if self._result is None:
             call = replace(Value, lambda value: Traced(owner, value), self._call)
-            self._result, self._call, self.form = owner.compute(*call).read(), None, None
+            self._result = owner.compute(*call).read()
+            self._call = self.form = None
         return self._result
 
 
@@ -77,6 +79,7 @@ class Memory:
     Attributes:
         sources: a bit for each uncertain parameter and input that reaches it smoothly.
         jumps: the steps that it depends on, as `steps.py` describes.
+        writes: the number of in-place writes to it. A view that has seen fewer must take its value anew.
     """
 
     sources: int
@@ -99,7 +102,8 @@ class Traced(Tensor):
 
     def __new__(cls, trace: Owner, value: Value, memory: Memory | None = None) -> "Traced":
         self = torch_internals.without_storage(cls, value.mean)
-        self.owner, self.value = trace, value
+        self.owner = trace
+        self.value = value
         self.memory = memory or Memory(trace.dependence.sources, trace.dependence.jumps)
         self.writes_seen = self.memory.writes
         return self

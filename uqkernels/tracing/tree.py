@@ -103,7 +103,7 @@ class ModelTree:
                 name = next(name for name, x in canonical_parameters(self.model).items() if id(x) == key)
                 raise UnsupportedOpError(
                     f"the native function {function} may get {name!r} from a closure or a container, and "
-                    "would take it as certain. Read it from its module in forward, and call Python code."
+                    'would take it as certain. Call Python code, or read it from self and use method="mc".'
                 )
 
     def _read_outside_modules(self) -> tuple[list, list]:

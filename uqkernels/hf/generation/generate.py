@@ -121,7 +121,7 @@ def generate(
             raise ValueError(
                 'a beam search needs method="tangents" or "adjoint", and no streamer. Pass num_beams=1.'
             )
-        # A pass over many tokens needs a causal model. One with a cache is, and so is one of transformers.
+        # A pass over many tokens needs a causal model. Models with a cache, or of transformers, are causal.
         is_causal = use_cache or pretrained(first) is not None
         if pipeline.estimator.keeps_mean and is_causal and streamer is None:
             return _measured(pipeline, plan, Writer(plan, seed).write(own_logits(first, plan)))
@@ -131,7 +131,7 @@ def generate(
 
 
 def checked_pipeline(predictor: Predictor) -> Pipeline:
-    """That of a Predictor whose outputs may be tokens."""
+    """The Predictor's pipeline, after checking that its outputs may be tokens."""
     if not isinstance(predictor, Predictor):
         raise TypeError(f"predictor must be a Predictor, got {type(predictor).__name__}")
     if predictor.likelihood not in (None, Classification.name):
@@ -168,7 +168,8 @@ def _token_by_token(
     pipeline: Pipeline, model: nn.Module, plans: list[Plan], seed: int, streamer: Callable | None
 ) -> Generation:
     """Measures each token before the next one is chosen."""
-    passes, steps = Passes(pipeline, plans), []
+    passes = Passes(pipeline, plans)
+    steps: list[tuple[Tensor, ...]] = []
     predictions: list[Prediction] = []
     # A last layer is measured by an ordinary pass, which a second one would only repeat.
     is_ordinary = pipeline.posterior.form.subspace.is_head and not _fused(model)
@@ -193,7 +194,9 @@ def _measured(pipeline: Pipeline, plan: Plan, text: Text) -> Generation:
     """Measures a finished text, by the fastest route that gives the logits from which it was written."""
 
     def in_passes(size: int) -> Generation:
-        passes, steps, done = Passes(pipeline, [plan]), [], 0
+        passes = Passes(pipeline, [plan])
+        steps = []
+        done = 0
         while done < text.mask.shape[1]:
             # Given several tokens, some models ignore their recurrent state.
             count = 1 if done and plan.step.is_recurrent and plan.step.use_cache else size
@@ -204,7 +207,7 @@ def _measured(pipeline: Pipeline, plan: Plan, text: Text) -> Generation:
 
     size = min(_TOKENS_PER_PASS // len(text.mask), text.mask.shape[1])
     if size > 1 and not is_activated_lora(plan.model):
-        # A model may give other logits for many tokens, or fail in any way. A true fault recurs below.
+        # On many tokens a model may give other logits, or fail in any way. A real fault is raised below.
         with contextlib.suppress(Exception):
             return in_passes(size)
     return in_passes(1)

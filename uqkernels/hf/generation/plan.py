@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from uqkernels._core.checks import check_count
 from uqkernels.hf.adapters import PREFIXES, active_adapter, needs_whole_sequence
 from uqkernels.hf.caches import is_cache, with_tensors
-from uqkernels.hf.generation.steps import Step, TransformersStep, arguments_of
+from uqkernels.hf.generation.steps import DecodingStep, TransformersStep, arguments_of
 from uqkernels.hf.generation.transformers_internals import decoding_loop, is_stateful
 from uqkernels.hf.labels import pretrained
 from uqkernels.tracing.replica import copy_tree
@@ -37,7 +37,7 @@ class Plan(NamedTuple):
 
     model: nn.Module
     prompt: Tensor
-    step: Step
+    step: DecodingStep
     do_sample: bool
     process: Rule
     has_ended: Rule
@@ -122,8 +122,9 @@ def _from_transformers(
     config: Any,
     arguments: dict[str, Any],
 ) -> Plan:
-    """From what `generate` hands to its decoding loop, with a row for each beam."""
-    inner, beams, do_sample = pretrained(model), config.num_beams, config.do_sample
+    """The plan from what `generate` hands to its decoding loop. That has a row for each beam."""
+    inner = pretrained(model)
+    beams = config.num_beams
     prompt = input_ids[::beams]
     start = {name: _first_beams(x, beams) for name, x in arguments.items()}
     start.pop("encoder_outputs", None)
@@ -138,10 +139,10 @@ def _from_transformers(
         _check_length(inner, mask, config.max_new_tokens)
     encoder_inputs = given if has_encoder else {}
 
-    # Peft's loop keeps a tuned prefix in the cache, so without one only its `forward` is right.
+    # Peft's loop keeps a tuned prefix in the cache. Without a cache, only its `forward` sees the prefix.
     has_prefix = getattr(active_adapter(model), "peft_type", "") in PREFIXES
     is_own = _has_own_generate(model) and (config.use_cache or not has_prefix)
-    step: Step
+    step: DecodingStep
     if is_own:
         # The loop will fill the cache that is in `start`.
         start = with_tensors(start, Tensor.clone)
@@ -150,10 +151,10 @@ def _from_transformers(
         )
     else:
         use_cache = config.use_cache and not needs_whole_sequence(model)
-        step = Step(mask, arguments_of(model), encoder_inputs, use_cache, _is_recurrent(inner))
+        step = DecodingStep(mask, arguments_of(model), encoder_inputs, use_cache, _is_recurrent(inner))
 
     def own_loop(process: Rule, has_ended: Rule) -> Any:
-        # The loop also reads the criteria one by one, so they stay a list.
+        # The loop calls the criteria, but also reads them one by one, so `has_ended` must pose as their list.
         watched = type("Watched", (type(criteria),), {"__call__": staticmethod(has_ended)})(criteria)
         # `process` makes the draws, from a generator of its own.
         config.do_sample = False
@@ -167,7 +168,7 @@ def _from_transformers(
         _copy(model),
         prompt,
         step,
-        do_sample,
+        config.do_sample,
         processors,
         criteria,
         pad,
@@ -177,8 +178,11 @@ def _from_transformers(
 
 
 def _from_settings(model: nn.Module, prompt: Tensor, mask: Tensor | None, **settings: Any) -> Plan:
-    _check_sampled(do_sample := settings.pop("do_sample", False), settings)
-    if (steps := settings.pop("max_new_tokens", None)) is None:
+    """The plan for a model that has no `generate` of transformers."""
+    do_sample = settings.pop("do_sample", False)
+    _check_sampled(do_sample, settings)
+    steps = settings.pop("max_new_tokens", None)
+    if steps is None:
         raise TypeError("max_new_tokens is needed for a model that has no generation_config")
     temperature, top_k, top_p = (settings.pop(*x) for x in _SAMPLING.items())
     config = getattr(model, "generation_config", None)
@@ -203,7 +207,7 @@ def _from_settings(model: nn.Module, prompt: Tensor, mask: Tensor | None, **sett
     def has_ended(sequences: Tensor, _: Tensor) -> Tensor:
         return torch.isin(sequences[:, -1], ends) | (sequences.shape[1] >= prompt.shape[1] + steps)
 
-    step = Step(mask, arguments_of(model), {}, use_cache, is_recurrent=False)
+    step = DecodingStep(mask, arguments_of(model), {}, use_cache, is_recurrent=False)
     return Plan(model, prompt, step, do_sample, process, has_ended, pad)
 
 
@@ -236,7 +240,7 @@ def _check_config(config: Any, settings: dict[str, Any], arguments: dict[str, An
         raise TypeError(f"generate cannot pass {', '.join(sorted(others))} on to the model")
 
 
-# Each with the value that changes nothing.
+# The settings that shape a draw, each with the value that changes nothing.
 _SAMPLING: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0}
 
 
@@ -256,9 +260,10 @@ def _check_sampled(do_sample: bool, settings: dict[str, Any]) -> None:
 
 def _check_one_segment(model: Any, inputs: Tensor) -> None:
     """Whisper would transcribe longer audio in several rounds, each with a prompt of its own."""
-    if model.config.model_type == "whisper" and inputs.shape[-1] > (
-        most := 2 * model.config.max_source_positions
-    ):
+    if model.config.model_type != "whisper":
+        return
+    most = 2 * model.config.max_source_positions
+    if inputs.shape[-1] > most:
         raise ValueError(
             f"Whisper reads {most} frames at a time, not {inputs.shape[-1]}. Cut the audio into pieces."
         )

@@ -50,13 +50,14 @@ def score(
 
 
 def _batch(model: nn.Module, inputs: Tensor, mask: Tensor | None, labels: Tensor) -> Batch:
-    """With the targets of each position."""
+    """The model's arguments, and a target for each position of its logits."""
     if not isinstance(labels, Tensor) or labels.dim() != 2 or labels.is_floating_point():
         raise TypeError("labels must be a tensor of token ids, [B, T]")
     labels = labels.long()  # In uint8, 156 would equal -100.
     inner, accepted = pretrained(model), arguments_of(model)
     kwargs: dict[str, Any] = {} if mask is None else {"attention_mask": mask}
-    kwargs |= {"use_cache": False} if "use_cache" in accepted else {}
+    if "use_cache" in accepted:
+        kwargs["use_cache"] = False
     if inner is not None and inner.config.is_encoder_decoder:
         return Batch(
             (), *inputs_and_targets(model, kwargs | {inner.main_input_name: inputs, "labels": labels})
@@ -102,7 +103,8 @@ def _log_probability(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     if logits.dim() != 3 or targets.shape != logits.shape[:2]:
         raise ValueError(f"labels of shape {tuple(targets.shape)} do not fit logits of {tuple(logits.shape)}")
     targets = Classification().targets(logits, targets)[..., None]
-    is_ignored, log_probs = targets == IGNORED, widened(logits).log_softmax(-1)
+    is_ignored = targets == IGNORED
+    log_probs = widened(logits).log_softmax(-1)
     total = log_probs.gather(2, targets.clamp_min(0)).masked_fill_(is_ignored, 0).sum((1, 2))
     gradient = (
         log_probs.exp_().neg_().scatter_add_(2, targets.clamp_min(0), torch.ones_like(targets).to(total))
@@ -116,7 +118,7 @@ def _variance(request: Request, jacobian: Jacobian, gradient: Tensor, count: int
     # A posterior that is known only through its draws takes them forward instead.
     changes = [
         (piece * gradient).sum((2, 3))
-        for parameters, inputs, some in perturbations(request.form, request.call, 0, count)
-        for _, piece in jacobian.tangents(parameters, inputs, some, repeats=True).pieces()
+        for parameters, inputs, draws in perturbations(request.form, request.call, 0, count)
+        for _, piece in jacobian.tangents(parameters, inputs, draws, repeats=True).pieces()
     ]
     return torch.cat(changes).square().mean(0)

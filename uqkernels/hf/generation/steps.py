@@ -30,7 +30,7 @@ class Past(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Step:
+class DecodingStep:
     """Calls a model's `forward` on the tokens that are new to it.
 
     Attributes:
@@ -83,7 +83,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class TransformersStep(Step):
+class TransformersStep(DecodingStep):
     """Calls a model as transformers' decoding loop does, with the inputs that the model itself prepares.
 
     That is where peft adds a soft prompt or a prefix, and where LongRoPE drops its cache at the limit.

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from uqkernels._core.precision import widened
 from uqkernels.hf.generation.plan import Plan
 
-# So many of the largest logits of each step are kept, to check the pass that measures that step.
-_LEADERS = 8
+# The number of largest logits that are kept of each step, to check the pass that measures it.
+_TOP_LOGITS = 8
 
 NextLogits = Callable[[Tensor], Tensor]
 
@@ -43,10 +43,10 @@ class Writer:
         self._generator = torch.Generator(plan.prompt.device).manual_seed(seed)
         self._is_running = torch.ones_like(plan.prompt[:, :1], dtype=torch.bool)
         self._masks: list[Tensor] = []
-        self._leaders: list[tuple[Tensor, Tensor]] = []
+        self._top_logits: list[tuple[Tensor, Tensor]] = []
 
     def write(self, logits_after: NextLogits | None) -> Text:
-        """From the logits that follow given sequences, or with None in the model's own loop."""
+        """`logits_after` gives the next logits of some sequences. With None, the model's own loop runs."""
         if logits_after is not None:
             sequences = self._loop(logits_after)
         elif self._plan.num_beams > 1:
@@ -56,7 +56,7 @@ class Writer:
             sequences = self._plan.own_loop(self._process, self._has_ended).sequences
         # On a GPU, transformers may take one step too many, and then undo it.
         count = sequences.shape[1] - self._plan.prompt.shape[1]
-        return Text(sequences, *(x[:, :count] for x in (torch.cat(self._masks, 1), *self._all_leaders())))
+        return Text(sequences, *(x[:, :count] for x in (torch.cat(self._masks, 1), *self._all_top_logits())))
 
     def _loop(self, logits_after: NextLogits) -> Tensor:
         sequences = self._plan.prompt
@@ -73,14 +73,14 @@ class Writer:
         # For each token, the row of the beam that it continued, and -1 after an end.
         rows = found.beam_indices.long()
         steps = torch.arange(rows.shape[1], device=rows.device)
-        return Text(found.sequences, rows >= 0, *(x[rows, steps] for x in self._all_leaders()))
+        return Text(found.sequences, rows >= 0, *(x[rows, steps] for x in self._all_top_logits()))
 
-    def _all_leaders(self) -> list[Tensor]:
-        return [torch.stack(x, 1) for x in zip(*self._leaders, strict=True)]
+    def _all_top_logits(self) -> list[Tensor]:
+        return [torch.stack(x, 1) for x in zip(*self._top_logits, strict=True)]
 
     def _process(self, sequences: Tensor, logits: Tensor) -> Tensor:
-        """Scores whose largest is that of the chosen token."""
-        self._leaders.append(logits.topk(min(_LEADERS, logits.shape[1])))
+        """Chooses the next tokens, and returns scores in which those are the largest."""
+        self._top_logits.append(logits.topk(min(_TOP_LOGITS, logits.shape[1])))
         scores = self._plan.process(sequences, logits)
         if not self._plan.do_sample:
             return scores
@@ -91,7 +91,7 @@ class Writer:
         has_ended = self._plan.has_ended(sequences, scores)
         self._masks.append(self._is_running)
         if self._on_token and self._is_running.any():
-            self._on_token(Text(sequences, self._is_running, *(x[:, None] for x in self._leaders[-1])))
+            self._on_token(Text(sequences, self._is_running, *(x[:, None] for x in self._top_logits[-1])))
         self._is_running = self._is_running & ~has_ended[:, None]
         return has_ended
 

@@ -68,7 +68,7 @@ def _sparse_product(input: Tensor, other: Tensor) -> Tensor:
 
 
 def _sparse_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """The factors of a weight's gradient are dense."""
+    """Makes the sparse operand dense, as the factors of a weight's gradient must be."""
     input, weight = (x if isinstance(x, Traced) else x.to_dense() for x in (input, weight))
     return F.linear(input, weight, bias)
 
@@ -140,7 +140,9 @@ def multi_head_attention(
         projected = tuple(map(F.linear, (query, key, value), matrices, biases))
     # Keys and values that every query may see, after those of the sequence.
     extra = [] if bias_k is None or bias_v is None else [(bias_k.flatten(), bias_v.flatten())]
-    extra += [(projected[1].new_zeros(embed_dim_to_check),) * 2] if add_zero_attn else []
+    if add_zero_attn:
+        zeros = projected[1].new_zeros(embed_dim_to_check)
+        extra.append((zeros, zeros))
     for pair in extra:
         longer = (torch.cat([x, y.expand(1, *x.shape[1:])]) for x, y in zip(projected[1:], pair, strict=True))
         projected = projected[0], *longer
@@ -158,7 +160,7 @@ def multi_head_attention(
 
     weights: Tensor | None = None
     if need_weights and any(isinstance(x, Traced) for x in (q, k, mask)):
-        # Few callers read the weights that they get by default, which are quadratic in the length.
+        # The layer returns its attention weights by default. They are large and rarely read, so they wait.
         shape = *q.shape[: -3 if average_attn_weights else -2], q.shape[-2], k.shape[-2]
         like = q.new_empty(()).expand(shape)
         weights = deferred(like, _attention_weights, q, k, mask, average_attn_weights)
@@ -190,7 +192,7 @@ COMPOSITES: dict[Callable, Callable] = {
     F.multi_head_attention_forward: multi_head_attention,
 }
 
-# Their steps reuse a value, so they serve only the engines that keep correlations.
+# These rewrites use one value twice, so they serve only the engines that keep correlations.
 CORRELATED = RECURRENT | {torch_internals.WEIGHT_NORM: weight_norm}
 
 # For calls with a certain operand that is sparse.

@@ -29,9 +29,10 @@ MARKS = frozenset({Tensor.requires_grad_, Tensor.requires_grad.__set__, Tensor.r
 
 
 def takes_derivative(func: Callable) -> bool:
-    """For one of the `DERIVATIVES`.
+    """Whether this call of one of the `DERIVATIVES` is part of taking a derivative.
 
-    `torch.autograd.functional` only asks whether a result requires a gradient, and if not answers with zeros.
+    Reading `requires_grad` usually is not. But `torch.autograd.functional` reads it first, and if it is False
+    returns zeros without any other call.
     """
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     homes = (frame.f_globals.get("__name__", "") for frame in frames)

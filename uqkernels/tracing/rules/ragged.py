@@ -25,14 +25,15 @@ def embedding_bag(
     norm_type: float,
     **_: Any,
 ) -> Tensor:
-    """A lookup of [bags, the most ids in one], so that a bag is a row, as an example is."""
+    """Pads the bags to one length and looks them up as a matrix, so that each example keeps its own row."""
     if mode not in ("sum", "mean", "max") or (per_sample_weights is not None and mode != "sum"):
         raise ValueError(f'mode must be "sum", or without per_sample_weights "mean" or "max", got {mode!r}')
     if input.is_nested:
         raise Refusal("there is no rule for nested ids. Pass their values and offsets.")
     if input.dim() != (2 if offsets is None else 1):
         raise ValueError(f"input must be 2-D, or 1-D with offsets, got shape {tuple(input.shape)}")
-    ids, shares, present = input, per_sample_weights, torch.ones_like(input, dtype=torch.bool)
+    ids, shares = input, per_sample_weights
+    present = torch.ones_like(input, dtype=torch.bool)
     if offsets is not None:
         bounds = offsets if include_last_offset else F.pad(offsets, (0, 1), value=len(input))
         lengths = bounds.diff()
@@ -55,7 +56,7 @@ def embedding_bag(
     else:
         shares = torch.where(present, shares, 0)
     if not isinstance(shares, Traced):
-        # An id that repeats is one random variable, so one of its places takes all its shares.
+        # An id that repeats is one random variable, so its shares are summed at its first place.
         ordered, order = ids.contiguous().sort(1)
         place = order.gather(1, torch.searchsorted(ordered, ids.contiguous()))
         shares = torch.zeros_like(shares).scatter_add_(1, place, shares)

@@ -42,18 +42,22 @@ def _one_step(
 
 
 def _layers(cell: Cell, input: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    """Torch passes a packed sequence's batch sizes second, and for a padded one `batch_first` last."""
+    """A whole `torch.lstm`, `torch.gru` or `torch.rnn_*`."""
+    # For a packed sequence, `args` begin with its batch sizes. For a padded one, they end with `batch_first`.
     is_packed = not isinstance(args[2], bool)
     hx, weights, has_biases, layers, dropout, training, is_bidirectional = args[is_packed:][:7]
     if training and dropout > 0 and layers > 1:
         raise Refusal("dropout is active, so the result would be one random draw. Call model.eval() first.")
-    present, time = None, int(not is_packed and args[7])
+    time = int(not is_packed and args[7])  # The dimension of the sequence.
+    present = None
     if is_packed:
         present = _present(args[0], input.device)
         input = _padded(input, present, 0)
 
     starts = list(zip(*(x.unbind() for x in ([hx] if isinstance(hx, Tensor) else hx)), strict=True))
-    each, directions, ends = len(weights) // len(starts), 1 + is_bidirectional, []
+    each = len(weights) // len(starts)  # The number of weights of one layer in one direction.
+    directions = 2 if is_bidirectional else 1
+    ends = []
     for layer in range(layers):
         outputs = []
         for n in range(layer * directions, (layer + 1) * directions):
@@ -78,7 +82,8 @@ def _scan(
     is_reversed: bool,
 ) -> tuple[list[Tensor], State]:
     """The hidden state at each time, and the last state. A sequence that is not `present` keeps its own."""
-    order, hidden = slice(None, None, -1 if is_reversed else 1), []
+    order = slice(None, None, -1 if is_reversed else 1)
+    hidden = []
     for t in range(len(steps))[order]:
         new = cell(steps[t], F.linear(state[0], weight, bias), state)
         if projection:

@@ -62,6 +62,7 @@ def recognise(func: Callable, args: tuple, kwargs: dict[str, Any]) -> Tensor | N
 
 
 def _form(x: Any) -> Any:
+    """What a deferred step is known to compute, or None."""
     return x.form if type(x) is Traced else None
 
 
@@ -98,10 +99,10 @@ def _length(input: Any, p: Any = 2, dim: Any = None, keepdim: bool = False, **op
     return None if dim is None else Statistic(input.read(), dim, input.shape[dim] ** 0.5, power=0.5)
 
 
-def _add(input: Any, other: Any = None, *_: Any, alpha: float = 1) -> Any:
-    form, n = (_form(input), other) if _form(input) else (_form(other), input)
-    if isinstance(form, Statistic) and form.power == 1 and alpha == 1 and not _ and _number(n) >= 0:
-        return replace(form, eps=form.eps + _number(n) / form.scale)
+def _add(input: Any, other: Any = None, *more: Any, alpha: float = 1) -> Any:
+    form, number = (_form(input), other) if _form(input) else (_form(other), input)
+    if isinstance(form, Statistic) and form.power == 1 and alpha == 1 and not more and _number(number) >= 0:
+        return replace(form, eps=form.eps + _number(number) / form.scale)
     return None
 
 
@@ -129,9 +130,12 @@ def _div(input: Any, other: Any = None, *, rounding_mode: str | None = None) -> 
 
 def _times(factor: Any, form: Statistic) -> Any:
     if type(factor) is not Traced:
-        return replace(form, scale=form.scale * n) if 0 < (n := _number(factor)) < math.inf else None
-    if form.power != -0.5 or (value := factor.read()).origin() is not form.x.origin():
+        number = _number(factor)
+        return replace(form, scale=form.scale * number) if 0 < number < math.inf else None
+    # It is a norm if x is multiplied by the inverse root of its own statistic.
+    if form.power != -0.5 or factor.read().origin() is not form.x.origin():
         return None
+    value = factor.read()
     dtype = torch.promote_types(value.mean.dtype, form.x.mean.dtype)
     x: Any = Traced(factor.owner, form.x if form.x.mean.dtype == dtype else value).to(dtype)
     dim = form.dim
@@ -148,15 +152,18 @@ def _normalized(x: Traced, eps: float) -> Traced:
 def _cast(func: Callable, input: Any, *args: Any, **kwargs: Any) -> Any:
     if (form := _form(input)) is None or "memory_format" in kwargs:
         return None
-    if (probe := func(empty := input.new_empty(0), *args, **kwargs)) is empty:
+    empty = input.new_empty(0)
+    probe = func(empty, *args, **kwargs)
+    if probe is empty:  # The cast changes nothing.
         return input
-    # A norm that is taken in float32 and cast back is what the kernel does with the original.
+    # Widening x, normalizing it and casting it back is the same as the kernel on x itself.
     x = form.x.origin()() if isinstance(form, Normalized) else None
     if x is None or (x.mean.dtype, x.mean.device) != (probe.dtype, probe.device):
         return None
     return _normalized(Traced(input.owner, x), form.eps)
 
 
+# Each returns the form of its result, or the result itself, or None if the call is no step of a norm.
 STEPS = by_spelling(
     {
         "pow __pow__": _power,

@@ -42,7 +42,7 @@ _METHODS = (
     "scatter_reduce"
 )
 
-# They are called with the arguments of the in-place function.
+# For each function that assigns: one with the same arguments that returns the new value of the target.
 ASSIGNMENTS: dict[Callable, Callable] = {
     Tensor.__setitem__: assigned,
     Tensor.copy_: _copied,
