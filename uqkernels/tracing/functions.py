@@ -208,7 +208,7 @@ def _on_return(frame: FrameType, action: Callable[[FrameType, Any], None]) -> No
     This borrows the thread's profile hook until then, as debuggers and coverage use the trace hook. A native
     profiler such as cProfile could not be put back, so while one runs the trace hook is borrowed instead.
     """
-    previous = sys.getprofile()
+    previous: Any = sys.getprofile()
     is_profiled = previous is not None and not callable(previous)
 
     def watch(current: FrameType, event: str, result: Any) -> Any:
