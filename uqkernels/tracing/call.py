@@ -55,10 +55,10 @@ class Call:
         args, kwargs = self._arguments
         self._is_flat = all(isinstance(x, (Tensor, Moments)) for x in (*args, *kwargs.values()))
         self._leaves = leaves if self._is_flat else contents([x for x in leaves if not is_cache(x)])
-        # The readout keeps what it finds under this key. A model's last steps may differ in training mode,
+        # The readout keeps what it finds under this key. A model's last steps may differ for other modules,
         # for a flag among the arguments, or for inputs of another rank.
         switches = [x.dim() if isinstance(x, Tensor) else x is True for x in self._leaves]
-        self._key: tuple = self.tree.derived(outline), *self._arguments[1], *switches
+        self._key: tuple = self.tree.derived(outline), *kwargs, *switches
 
         self.parameters = dict(parameters or {})
         self.inputs: dict[int, Moments] = {}

@@ -23,7 +23,7 @@ _HARMLESS = frozenset({"torch", "numpy", *sys.stdlib_module_names})
 
 def exposed_parameters(model: nn.Module) -> dict[int, str]:
     """For each such parameter, by its id: the name of the native function."""
-    exposed = {}
+    exposed: dict[int, str] = {}
     for module in torch_internals.modules_of(model):
         for function in _own_functions(module):
             reached = _reached_by(function, module)
@@ -36,13 +36,14 @@ def exposed_parameters(model: nn.Module) -> dict[int, str]:
 def _own_functions(module: nn.Module) -> list[Any]:
     """The module's hooks, the functions among its attributes, and the methods that no library has written."""
     tables = [vars(module), *(x for x in registries_of(module) if x and isinstance(x, dict))]
-    tables += [dict(vars(cls)) for cls in _own_classes(type(module))]
+    cls: type = type(module)
+    tables += [dict(vars(base)) for base in _own_classes(cls)]
     kinds = FunctionType, MethodType, functools.partial
     return [x for table in tables for x in table.values() if type(x) in kinds]
 
 
 @functools.lru_cache(1024)
-def _own_classes(cls: Any) -> list[type]:
+def _own_classes(cls: type) -> list[type]:
     return [base for base in cls.__mro__ if not is_library(base)]
 
 

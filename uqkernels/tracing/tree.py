@@ -162,7 +162,7 @@ class _Snapshot:
     """
 
     def __init__(self, modules: list[nn.Module]) -> None:
-        self._modules = modules
+        self._watched = modules
         registries = [x for module in modules for x in registries_of(module)]
         self._empty = [x for x in registries if not x]
         self._tables = [x for x in registries if x and isinstance(x, dict)]
@@ -176,7 +176,7 @@ class _Snapshot:
         )
 
     def _read(self) -> tuple[list[Any], list[Any]]:
-        tables = [*map(vars, self._modules), *self._tables]
+        tables = [*map(vars, self._watched), *self._tables]
         names = [*map(len, tables), *itertools.chain.from_iterable(tables + self._sets)]
         values = itertools.chain.from_iterable(map(dict.values, tables))
-        return names, [*map(type, self._modules), *values]
+        return names, [*map(type, self._watched), *values]
