@@ -10,7 +10,7 @@ from torch import Tensor
 from uqkernels._core.memory import require
 from uqkernels._core.precision import widened, without_autocast
 from uqkernels._core.sizes import surely
-from uqkernels.covariances import Blocks
+from uqkernels.covariances import Blocks, Covariance
 from uqkernels.engines.tangents.dual import SAMPLES_PER_PASS
 from uqkernels.estimators.base import EstimatesByPrior, Request
 from uqkernels.estimators.reverse_mode import ReverseMode
@@ -35,7 +35,8 @@ class Adjoint(ReverseMode):
             if self.top_k is not None:
                 return _largest(request.form, jacobian, request.applied, self.top_k)
             if request.is_joint(mean):
-                return _joint(mean, _covariance(request.form, jacobian.releasing(), _positions(mean)))
+                cov = _covariance(request.form, jacobian.releasing(), _positions(mean))
+                return _joint(mean, cov)._replace(factors=_factors_of_tokens(request, jacobian))
             if not mean.numel():
                 return Estimate(mean, torch.zeros_like(widened(mean)))
             return self._by_decision(request, jacobian)
@@ -86,6 +87,15 @@ class Adjoint(ReverseMode):
             return Estimate(mean, factors.variances().to(widened(mean)).reshape(mean.shape), factors=factors)
         var, blocks = _of_groups(form, jacobian, groups)
         return Estimate(mean, var.view(mean.shape), factors=blocks if size > 1 else None)
+
+
+def _factors_of_tokens(request: Request, jacobian: Jacobian) -> Covariance | None:
+    """Those that a longer sequence would get, so that the draws of a softmax do not depend on the length."""
+    mean, likelihood = jacobian.mean, request.applied
+    if mean.dim() < 3 or not mean.numel() or likelihood is None or not likelihood.couples_outputs:
+        return None
+    closed_form = request.form.closed_form(jacobian.by_decision())
+    return closed_form.factors() if closed_form else None
 
 
 def _of_groups(form: Form, jacobian: Jacobian, groups: Tensor) -> tuple[Tensor, Blocks]:
