@@ -94,6 +94,14 @@ def test_half_precision(how, traces):
     assert len(traces) == 1 + (how == "autocast")
 
 
+def test_a_model_with_its_channels_last():
+    built = build(Case("depthwise", "diagonal", 1, "regression"))
+    frozen = built.freeze().to(memory_format=torch.channels_last)
+    # Torch takes other kernels for a large batch.
+    for x in built.inputs(3), built.inputs(40):
+        built.check(frozen(*x), x)
+
+
 def test_any_strides_grad_mode_and_no_examples(traces):
     built = build(REAL)
     frozen, x = built.freeze(), torch.randn(4, 10).T[::2]

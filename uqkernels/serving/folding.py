@@ -23,13 +23,12 @@ def merge_repeats(graph: Graph) -> None:
 
     It also drops the views that change nothing, `detach` among them, so the graph is not for gradients.
     """
-    written = find(Node, [torch_internals.written_arguments(node) for node in graph.nodes])
-    untouchable = _storages([*written, *graph.output_node().all_input_nodes])
+    untouchable = written_storages(graph) | storages(graph.output_node().all_input_nodes)
     first: dict[Any, Node] = {}
     for node in graph.nodes:
         if node.op != "call_function" or _is_random(node):
             continue
-        if not untouchable.isdisjoint(_storages([node, *node.all_input_nodes])):
+        if not untouchable.isdisjoint(storages([node, *node.all_input_nodes])):
             continue
         # The text of a node is its name, which no other has.
         equal = first.setdefault((node.target, str(node.args), str(node.kwargs)), node)
@@ -91,7 +90,12 @@ def _is_literal(node: Node) -> bool:
     return all(user.target is aten.lift_fresh_copy.default for user in node.users)
 
 
-def _storages(nodes: list[Node]) -> set[int | None]:
+def written_storages(graph: Graph) -> set[int | None]:
+    return storages(find(Node, [torch_internals.written_arguments(node) for node in graph.nodes]))
+
+
+def storages(nodes: list[Node]) -> set[int | None]:
+    """A number for each block of memory that these nodes' results lie in."""
     return {torch_internals.storage_id(x) for node in nodes for x in find(Tensor, [node.meta.get("val")])}
 
 
@@ -101,24 +105,24 @@ def _constant_nodes(graph: Graph, known: set[Node]) -> set[Node]:
     Memory cannot if the caller gets it, or if a call writes to it. Each such finding may change the answer
     for earlier nodes, so the search repeats until it finds no more.
     """
-    varying = _storages(graph.output_node().all_input_nodes)
+    varying = storages(graph.output_node().all_input_nodes)
     while True:
         count = len(varying)
         constant: set[Node] = set()
-        in_use = _storages(list(known))
+        in_use = storages(list(known))
         for node in graph.nodes:
             is_derived = node.op == "call_function" and constant.issuperset(node.all_input_nodes)
-            written = _storages(find(Node, torch_internals.written_arguments(node)))
+            written = storages(find(Node, torch_internals.written_arguments(node)))
             if (
                 (node in known or is_derived)
                 and not _is_random(node)
-                and varying.isdisjoint(_storages([node]))
+                and varying.isdisjoint(storages([node]))
             ):
                 constant.add(node)
                 varying |= written & in_use
             else:
                 varying |= written
-                in_use |= _storages(node.all_input_nodes)
+                in_use |= storages(node.all_input_nodes)
         if len(varying) == count:
             return constant
 

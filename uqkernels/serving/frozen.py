@@ -100,7 +100,10 @@ class FrozenPredictor(nn.Module):
         return result
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_opaque": None}
+        # `_hold` makes the graphs and the buffers again.
+        buffers = torch_internals.own_buffers(self)
+        state = {name: {} if x is buffers else x for name, x in super().__getstate__().items()}
+        return state | {"_opaque": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -22,7 +22,7 @@ from uqkernels._core.graphs import is_in_graph
 from uqkernels._core.sizes import surely
 from uqkernels.backends.selection import requested
 from uqkernels.ops.cache import weight_cache
-from uqkernels.serving import folding, portable
+from uqkernels.serving import folding, layouts, portable
 from uqkernels.serving.arguments import CallSignature, split
 from uqkernels.tracing.errors import UnsupportedOpError
 
@@ -178,7 +178,9 @@ class Program:
         with (
             torch.backends.mkldnn.flags(False, deterministic=None, allow_tf32=None, fp32_precision=None),
             torch.backends.nnpack.flags(enabled=False),
-            portable.plain_ops() if self._is_portable else contextlib.nullcontext({}) as decompositions,
+            portable.plain_ops()
+            if self._is_portable
+            else contextlib.nullcontext(layouts.decompositions()) as decompositions,
         ):
             try:
                 module, guards = torch_internals.trace_graph(flat, inputs, varying, decompositions)
@@ -194,6 +196,7 @@ class Program:
             constants = folding.shared_with(self._graphs[0].constants, constants)
         if self._is_portable:
             portable.check(module)
+        layouts.loosen_views(module)
         weight_cache.declare_constant(x for x in constants if x.is_cpu and self._frozen_weights is not None)
         graph = CallGraph(key, sizes, guards, constants, module.forward, rebuild)
         return _with_fallback(graph, self._trace(key, inputs, sizes, may_round=False)) if verdicts else graph

@@ -1,0 +1,39 @@
+"""Makes a graph right for any layout in memory.
+
+A trace predicts the strides of each result, and leaves out the copies that those make needless. A real kernel
+may choose other strides, as it does with channels last.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from uqkernels._core import torch_internals
+from uqkernels.serving.folding import storages, written_storages
+
+aten = torch.ops.aten
+
+
+def decompositions() -> dict[Any, Callable]:
+    """For the kernel that reads a gradient in the layout of another operand, without checking."""
+    op = aten.native_group_norm_backward.default
+    return {op: torch_internals.backward_decompositions()[op]}
+
+
+def loosen_views(module: GraphModule) -> None:
+    """Lets a view copy where the strides allow no view, unless the graph writes to that memory."""
+    written = written_storages(module.graph)
+    for node in module.graph.nodes:
+        if node.target in (aten.view.default, aten._unsafe_view.default) and written.isdisjoint(
+            storages([node])
+        ):
+            node.target = _view_or_copy
+    module.recompile()
+
+
+def _view_or_copy(x: Tensor, shape: list[int]) -> Tensor:
+    # The compiler and export predict the same strides as the trace did.
+    return x.view(shape) if torch_internals.is_fake(x) else x.reshape(shape)
