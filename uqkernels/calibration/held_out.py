@@ -186,4 +186,4 @@ class HeldOut:
 
 def _detached(estimates: EstimatesByPrior) -> EstimatesByPrior:
     fields = (x.detach() if isinstance(x, Tensor) else x for x in estimates.only())
-    return EstimatesByPrior.of([Estimate(*fields)])
+    return EstimatesByPrior.of([Estimate._make(fields)])
