@@ -1,6 +1,7 @@
 """A summary of a softmax's draws gives what the draws themselves would."""
 
 import math
+import pickle
 from dataclasses import replace
 
 import pytest
@@ -127,6 +128,14 @@ def test_the_shared_sweep_follows_writes(mode):
         assert_close(prediction.probs().sum(1), torch.ones(3).double())
         prediction.var.zero_()
         assert prediction.mutual_information().max() < 1e-12
+
+
+def test_the_sweep_is_no_part_of_a_copy():
+    prediction = with_many_classes("var")
+    size, probs = len(pickle.dumps(prediction)), prediction.probs()
+    assert len(pickle.dumps(prediction)) == size
+    assert_close(pickle.loads(pickle.dumps(prediction)).probs(), probs)
+    assert_close(uq.Prediction(**vars(prediction)).probs(), probs)
 
 
 def test_saturated_mutual_information_says_so(recwarn):
