@@ -49,7 +49,7 @@ def split(args: tuple, kwargs: dict[str, Any]) -> tuple[list[Tensor], CallSignat
     leaves, layout = torch_internals.flatten((args, kwargs), Moments)
     tensors: list[Tensor] = []
 
-    def kind_of(x: Any) -> Hashable:
+    def kind_of(x: Any) -> tuple:
         if isinstance(x, Tensor) and x.layout is torch.strided:
             tensors.append(x.contiguous())
             return Tensor, x.dtype, x.device, x.dim()

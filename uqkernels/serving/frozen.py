@@ -48,12 +48,10 @@ class Answers(NamedTuple):
             found = [prediction.mean, prediction.var]
         if self.risk is not None:
             found.append(prediction.abstain(self.risk, tolerance=self.tolerance))
-        if self.level is not None:
-            found += (
-                [prediction.prediction_set(self.level)]
-                if self.has_logits
-                else prediction.interval(self.level)
-            )
+        if self.level is not None and self.has_logits:
+            found.append(prediction.prediction_set(self.level))
+        elif self.level is not None:
+            found += prediction.interval(self.level)
         return found
 
 
@@ -102,8 +100,8 @@ class FrozenPredictor(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         # `_hold` makes the graphs and the buffers again.
         buffers = torch_internals.own_buffers(self)
-        state = {name: {} if x is buffers else x for name, x in super().__getstate__().items()}
-        return state | {"_opaque": None}
+        state = super().__getstate__() | {"_opaque": None}
+        return {name: {} if x is buffers else x for name, x in state.items()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -126,8 +124,12 @@ class FrozenPredictor(nn.Module):
         for name, x in zip(weights.names(), tensors, strict=True):
             self.register_buffer(name, x, persistent=False)
 
-        def function(*call: Any) -> dict[str, Tensor]:
-            used, estimate, reading = predict(weights, pipeline, *call, needs_joint=False)
+        def function(
+            tensors: list[Tensor], args: tuple, kwargs: dict[str, Any], verdicts: list[Tensor] | None
+        ) -> dict[str, Tensor]:
+            used, estimate, reading = predict(
+                weights, pipeline, tensors, args, kwargs, verdicts, needs_joint=False
+            )
             return dict(zip(answers.names(), answers.of(used.prediction(estimate, reading)), strict=True))
 
         program = Program(function, model, frozen_weights=tensors, is_portable=self._is_portable)

@@ -33,7 +33,8 @@ class Weights:
 
     def __init__(self, model: nn.Module, form: Form) -> None:
         self.model, self.form = model, form
-        parameters, own = Aliases(model.parameters()), {}
+        parameters = Aliases(model.parameters())
+        own: dict[int, tuple[str, Tensor]] = {}  # By its id, the name of each tensor and the tensor.
         # A graph's inputs share no memory, so a view of a weight is taken again from that weight.
         self._views: list[tuple[Tensor, Tensor]] = []
         for path, module in model.named_modules():
