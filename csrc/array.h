@@ -12,3 +12,11 @@ struct Array {
 };
 
 }  // namespace uq
+
+// Lists the fields of a struct of operands, in the order in which a tuple from Python gives them.
+#define UQ_FIELDS(...)         \
+  template <class Visit>       \
+  auto fields(Visit visit) {   \
+    return visit(__VA_ARGS__); \
+  }                            \
+  using IsOperands = void;

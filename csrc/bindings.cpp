@@ -90,19 +90,6 @@ void bind(py::class_<Table>& kernels, const char* name, Result (*Table::*kernel)
       py::call_guard<py::gil_scoped_release>());
 }
 
-// The operands of the 8-bit kernels. Python builds each from its fields, in their order in int8.h.
-void bind_int8_operands(py::module_& module) {
-  using uq::Array;
-  py::class_<uq::Matrices>(module, "Matrices")
-      .def(py::init<Array, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t>());
-  py::class_<uq::PackedMatrices>(module, "PackedMatrices")
-      .def(py::init<uintptr_t, bool, int64_t, int64_t, int64_t>());
-  py::class_<uq::Balance>(module, "Balance").def(py::init<Array, int64_t, uintptr_t>());
-  py::class_<uq::Epilogue>(module, "Epilogue").def(py::init<Array, Array, Array, Array, int64_t>());
-  py::class_<uq::RowCheck>(module, "RowCheck").def(py::init<bool, bool, uintptr_t, uintptr_t>());
-  py::class_<uq::CovarianceSums>(module, "CovarianceSums").def(py::init<Array, Array>());
-}
-
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
@@ -131,7 +118,6 @@ PYBIND11_MODULE(_C, module) {
   UQ_BIND(softmax_sums);
   UQ_BIND(checksum);
 
-  bind_int8_operands(module);
   py::class_<uq::Int8Kernels> int8(module, "Int8Kernels");
   int8.def_readonly("sum_bits", &uq::Int8Kernels::sum_bits);
   bind(int8, "packed_bytes", &uq::Int8Kernels::packed_bytes);

@@ -34,7 +34,7 @@ def milliseconds(mean: Tensor, var: Tensor) -> float:
 
 
 def failures(backend: str, device: torch.device) -> list[str]:
-    """Each family of kernels against the reference, as on its first use."""
+    """What goes wrong in the self-test of each family of kernels."""
     found = []
     for family in trust.SELF_TESTS:
         try:
@@ -47,7 +47,7 @@ def failures(backend: str, device: torch.device) -> list[str]:
 def main() -> int:
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads")
     passed = True
-    for device in ["cpu", *["cuda"] * torch.cuda.is_available()]:
+    for device in ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]:
         mean, var = torch.randn(512, 3072, device=device), torch.rand(512, 3072, device=device)
         where = torch.cuda.get_device_name() if device == "cuda" else "the CPU"
         print(f"\nOn {where}, calls use the {uq.active_backend(mean)} backend. GELU moments, 512 x 3072:")
@@ -55,7 +55,8 @@ def main() -> int:
             if reason := selection.obstacle(name, device):
                 print(f"  {name:<10} unavailable: {reason}")
                 continue
-            if found := [] if name == "reference" else failures(name, mean.device):
+            found = [] if name == "reference" else failures(name, mean.device)
+            if found:
                 print(f"  {name:<10} FAILED", *(f"    {line}" for line in found), sep="\n")
                 passed = False
                 continue

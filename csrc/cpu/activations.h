@@ -21,26 +21,25 @@ __attribute__((noinline)) void activate(Activation f, Array mean, Array var, Arr
 }
 
 template <class Activation>
-void moments_forward(Activation f, Array mean, Array var, Array out_mean, Array out_var, float var_scale,
-                     int64_t size, int threads) {
+void moments_forward(Activation f, MomentArrays in, MomentArrays out, float var_scale, int64_t size,
+                     int threads) {
   for_each_range(size, kTaskSize, threads, [=](int64_t, int64_t begin, int64_t end) {
-    activate(f, mean, var, out_mean, out_var, var_scale, begin, end);
+    activate(f, in.mean, in.var, out.mean, out.var, var_scale, begin, end);
   });
 }
 
 template <class Activation>
-void moments_backward(Activation f, Array grad_out_mean, Array grad_out_var, Array mean, Array var,
-                      Array grad_mean, Array grad_var, Array scale_sums, float var_scale, int64_t size,
-                      int threads) {
+void moments_backward(Activation f, MomentArrays in, MomentArrays grad_out, MomentArrays grad_in,
+                      Array scale_sums, float var_scale, int64_t size, int threads) {
   for_each_range(size, kTaskSize, threads, [=](int64_t task, int64_t begin, int64_t end) {
     Lanes scale_sum = 0.0f;
     for_each_vector(begin, end, [&](auto at) UQ_BODY {
-      const Lanes mu = at.load(mean), unscaled = at.load(var), v = unscaled * var_scale;
+      const Lanes mu = at.load(in.mean), unscaled = at.load(in.var), v = unscaled * var_scale;
       const Gradients<Lanes> d = f.gradients(mu, v);
-      const Lanes gm = nan_unless(valid(mu, v), at.load(grad_out_mean)), gv = at.load(grad_out_var);
+      const Lanes gm = nan_unless(valid(mu, v), at.load(grad_out.mean)), gv = at.load(grad_out.var);
       const Lanes grad_v = gm * d.mean_by_var + gv * d.var_by_var;
-      at.store(grad_mean, gm * d.mean_by_mean + gv * d.var_by_mean);
-      at.store(grad_var, grad_v * var_scale);
+      at.store(grad_in.mean, gm * d.mean_by_mean + gv * d.var_by_mean);
+      at.store(grad_in.var, grad_v * var_scale);
       scale_sum = scale_sum + grad_v * unscaled;
     });
     if (scale_sums.data) static_cast<float*>(scale_sums.data)[task] = sum(scale_sum);

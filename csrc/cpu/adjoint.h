@@ -41,7 +41,7 @@ UQ_INLINE void reduce_block(Tiles tiles, int64_t k, int64_t l, Array weight_var,
   UQ_UNROLLED(int i = 0; i < kSide; ++i) left[i] = tiles.data + smaller(k + i, outputs - 1) * kTileScratch[1];
   Floats totals[kSide][kSide] = {};
   for (int64_t r = 0; r < tiles.height; ++r) {
-    // Few sums start anew in each row, so that the rows' chains of additions overlap.
+    // If the sums are few, they start anew in each row, so that the rows' chains of additions overlap.
     Floats own[kSide][kSide] = {};
     auto& sums = kSide < 3 ? own : totals;
     for (int64_t c = 0; c < tiles.length; c += kNativeWidth) {
@@ -93,12 +93,8 @@ UQ_INLINE void square_tiles(Tiles tiles, Array squares, int64_t stride) {
   }
 }
 
-// The factors of a batch's gradients. The weight is cut into pieces of kTileSpan x kTileColumns.
-struct Factors {
-  Array grads, inputs;
-  uintptr_t spans;
-  int64_t outputs, batch, tokens, rows, columns;
-
+// The weight is cut into pieces of kTileSpan x kTileColumns.
+struct Factors : GradientFactors {
   int64_t across() const { return ceil_div(columns, kTileColumns); }
   int64_t pieces() const { return across() * ceil_div(rows, kTileSpan); }
 
@@ -111,7 +107,7 @@ struct Factors {
     if (start >= stop) return;
     const int64_t top = piece / across() * kTileSpan, column = piece % across() * kTileColumns;
     const int64_t length = smaller(kTileColumns, columns - column);
-    // Few rows of G use each element of x too seldom to pay for a copy.
+    // If G has few rows, each element of x is used too seldom to pay for packing it.
     const bool packs_x = !all_float32(inputs) || outputs * rows > 64 || length % (kWidth / 2);
     for (int64_t row = top; row < smaller(top + kTileSpan, rows); row += kTileRows) {
       const int64_t height = smaller(kTileRows, rows - row);
@@ -124,7 +120,7 @@ struct Factors {
         for (int64_t k = 0; k < outputs; ++k) {
           const int64_t token = (k * batch + b) * tokens + t;
           const Array own_g = offset(grads, token * rows + row);
-          // Short rows lie as close as packed ones. A panel reads past its row, so not at the tensor's end.
+          // Short rows need no packing, except at the tensor's end, as a panel reads past its row.
           const bool packs_g = !all_float32(grads) || rows > kTileRows ||
                                (outputs * batch * tokens - token - depth) * rows < kPanelRows;
           if (packs_g) pack_panels<kTileRows>(own_g, rows, depth, height, g);
@@ -148,36 +144,36 @@ struct Factors {
   }
 };
 
-void gradient_covariance(Array grads, Array inputs, Array weight_var, Array sums, Array scratch,
-                         uintptr_t spans, int64_t outputs, int64_t batch, int64_t tokens, int64_t rows,
-                         int64_t columns, int threads) {
-  const Factors factors = {grads, inputs, spans, outputs, batch, tokens, rows, columns};
-  const int64_t pieces = factors.pieces(), jobs = batch * pieces;
-  const auto reduce = outputs == 1 ? reduce_tiles<1> : outputs <= 4 ? reduce_tiles<2> : reduce_tiles<kPairs>;
+void gradient_covariance(GradientFactors given, Array weight_var, Array sums, Array scratch, int threads) {
+  const Factors factors{given};
+  const int64_t pieces = factors.pieces(), jobs = factors.batch * pieces;
+  const auto reduce = factors.outputs == 1   ? reduce_tiles<1>
+                      : factors.outputs <= 4 ? reduce_tiles<2>
+                                             : reduce_tiles<kPairs>;
   for_each_range(smaller(threads, jobs), 1, threads, [=](int64_t worker, int64_t, int64_t) {
     // The example varies fastest, so that a piece of S stays in cache for the whole batch. The workers take
     // turns at each example, as their lengths may differ.
     for (int64_t job = worker; job < jobs; job += threads) {
-      const int64_t piece = job / batch, b = (job + (batch % threads ? 0 : piece)) % batch;
-      float* covariance = static_cast<float*>(sums.data) + (b * pieces + piece) * outputs * outputs;
+      const int64_t piece = job / factors.batch,
+                    b = (job + (factors.batch % threads ? 0 : piece)) % factors.batch;
+      float* covariance =
+          static_cast<float*>(sums.data) + (b * pieces + piece) * factors.outputs * factors.outputs;
       factors.for_each_tile(b, piece, scratch, worker, [&](Tiles tiles, int64_t at) UQ_BODY {
-        reduce(tiles, offset(weight_var, at), columns, covariance);
+        reduce(tiles, offset(weight_var, at), factors.columns, covariance);
       });
     }
   });
 }
 
-void gradient_squares(Array grads, Array inputs, Array sums, Array scratch, uintptr_t spans, int64_t outputs,
-                      int64_t batch, int64_t tokens, int64_t rows, int64_t columns, int64_t shares,
-                      int threads) {
-  const Factors factors = {grads, inputs, spans, outputs, batch, tokens, rows, columns};
+void gradient_squares(GradientFactors given, Array sums, int64_t shares, Array scratch, int threads) {
+  const Factors factors{given};
   const int64_t jobs = shares * factors.pieces();
   for_each_range(smaller(threads, jobs), 1, threads, [=](int64_t worker, int64_t, int64_t) {
     for (int64_t job = worker; job < jobs; job += threads) {
-      const Array squares = offset(sums, job % shares * rows * columns);
-      for (int64_t b = job % shares; b < batch; b += shares) {
+      const Array squares = offset(sums, job % shares * factors.rows * factors.columns);
+      for (int64_t b = job % shares; b < factors.batch; b += shares) {
         factors.for_each_tile(b, job / shares, scratch, worker, [&](Tiles tiles, int64_t at) UQ_BODY {
-          square_tiles(tiles, offset(squares, at), columns);
+          square_tiles(tiles, offset(squares, at), factors.columns);
         });
       }
     }

@@ -28,7 +28,7 @@ struct Rows {
   UQ_INLINE Array operator[](int64_t row) const { return offset(first, row * stride); }
 
   // A head's rows usually lie pages apart, where the processor does not fetch ahead.
-  UQ_INLINE void ask_for(int64_t row, int64_t column) const {
+  UQ_INLINE void prefetch_at(int64_t row, int64_t column) const {
     if (first.data) prefetch(first, row * stride + column);
   }
 };
@@ -55,13 +55,17 @@ struct Attention {
   float* weights;       // [kQueries, keys]: the scores, then A
   float* terms;         // [kQueries, keys]: s, then A^2 s
 
-  Attention(int64_t keys, int64_t features, int64_t width, float scale, bool is_causal, float* scratch)
-      : keys(keys), features(features), width(width), scale(scale), is_causal(is_causal) {
+  Attention(AttentionSettings s, float* scratch)
+      : keys(s.keys), features(s.features), width(s.width), scale(s.scale), is_causal(s.is_causal) {
     const auto padded = [](int64_t size) { return ceil_div(size, kWidth) * kWidth; };
-    padded_keys = padded(keys), padded_features = padded(features);
-    key_panels = scratch, value_panels = key_panels + 3 * features * padded_keys;
-    places = value_panels + 2 * padded(width) * keys, queries = places + padded_keys;
-    weights = queries + kQueries * 3 * padded_features, terms = weights + kQueries * padded_keys;
+    padded_keys = padded(keys);
+    padded_features = padded(features);
+    key_panels = scratch;
+    value_panels = key_panels + 3 * features * padded_keys;
+    places = value_panels + 2 * padded(width) * keys;
+    queries = places + padded_keys;
+    weights = queries + kQueries * 3 * padded_features;
+    terms = weights + kQueries * padded_keys;
     for (int64_t j = 0; j < padded_keys; ++j) places[j] = j;
   }
 
@@ -70,12 +74,12 @@ struct Attention {
     for (int64_t j = 0; j < padded_keys; ++j) {
       if (j < keys) {
         for_each_vector(0, features, [&](auto at) UQ_BODY {
-          head.k.ask_for(j + kAhead, at.index), head.k_var.ask_for(j + kAhead, at.index);
+          head.k.prefetch_at(j + kAhead, at.index), head.k_var.prefetch_at(j + kAhead, at.index);
           store(queries + at.index, at.load(head.k[j]));
           store(queries + padded_features + at.index, variance_or_zero(at, head.k_var[j]));
         });
         for_each_vector(0, width, [&](auto at) UQ_BODY {
-          head.v.ask_for(j + kAhead, at.index), head.v_var.ask_for(j + kAhead, at.index);
+          head.v.prefetch_at(j + kAhead, at.index), head.v_var.prefetch_at(j + kAhead, at.index);
           float* to = value_panels + 2 * (at.index * keys + j * kWidth);
           store(to, at.load(head.v[j])), store(to + kWidth, variance_or_zero(at, head.v_var[j]));
         });
@@ -90,7 +94,7 @@ struct Attention {
 
   __attribute__((noinline)) void pack_query(const Head& head, int64_t row, int r) const {
     for_each_vector(0, features, [&](auto at) UQ_BODY {
-      head.q.ask_for(row + kAhead, at.index), head.q_var.ask_for(row + kAhead, at.index);
+      head.q.prefetch_at(row + kAhead, at.index), head.q_var.prefetch_at(row + kAhead, at.index);
       float* to = queries + r * 3 * padded_features + at.index;
       const Lanes q = at.load(head.q[row]) * scale;
       store(to, q), store(to + padded_features, variance_or_zero(at, head.q_var[row]) * (scale * scale));
@@ -183,22 +187,16 @@ struct Attention {
   }
 };
 
-inline void attention_forward(Array q, Array q_var, Array k, Array k_var, Array v, Array v_var, Array bias,
-                              Array out_mean, Array out_var, Array scratch, uintptr_t strides, float scale,
-                              bool is_causal, int64_t batch, int64_t heads, int64_t queries, int64_t keys,
-                              int64_t features, int64_t width, int64_t scratch_size, int threads) {
+inline void attention_forward(AttentionInputs means, AttentionInputs variances, Heads bias, Heads out_mean,
+                              Heads out_var, AttentionSettings settings, Scratch scratch, int threads) {
   // A worker takes a run of all the heads' queries, so that one head alone also has work for every thread.
-  const int64_t rows = batch * heads * queries;
+  const int64_t heads = settings.heads, queries = settings.queries, rows = settings.batch * heads * queries;
   for_each_range(rows, ceil_div(rows, threads), threads, [=](int64_t worker, int64_t begin, int64_t end) {
-    float* own = static_cast<float*>(scratch.data) + worker * scratch_size;
-    const Attention attention(keys, features, width, scale, is_causal, own);
+    const Attention attention(settings, as_floats(scratch.floats) + worker * scratch.per_worker);
     for (int64_t n = begin / queries; n * queries < end; ++n) {
-      const auto of = [&](Array x, int operand) {
-        const int64_t* stride = reinterpret_cast<const int64_t*>(strides) + 4 * operand;
-        return Rows{offset(x, n / heads * stride[0] + n % heads / stride[3] * stride[1]), stride[2]};
-      };
-      const Head head{of(q, 0),     of(q_var, 1), of(k, 2),        of(k_var, 3),  of(v, 4),
-                      of(v_var, 5), of(bias, 6),  of(out_mean, 7), of(out_var, 8)};
+      const auto own = [&](Heads x) { return Rows{head_of(x, n / heads, n % heads), x.row_stride}; };
+      const Head head{own(means.q),     own(variances.q), own(means.k),  own(variances.k), own(means.v),
+                      own(variances.v), own(bias),        own(out_mean), own(out_var)};
       attention.pack(head);
       const int64_t start = begin - n * queries, stop = smaller(end - n * queries, queries);
       for (int64_t row = start < 0 ? 0 : start; row < stop; row += kQueries)

@@ -27,11 +27,21 @@ struct QueryStrip {
   // So few queries would leave most lanes empty, and take their scores as dot products.
   static constexpr int64_t kFewQueries = kWidth / 8;
 
-  int64_t first, count, keys, features, width;
+  int64_t first = 0, count = 0, keys = 0;  // Its queries, and the keys that they may see.
+  int64_t features, width;
   float scale;
   float *q_panel, *q_dot_panel;    // [features, kWidth]
   float *weights, *weights_dot;    // [keys, kWidth]
   float *v_panels, *v_dot_panels;  // [width / kWidth, keys, kWidth]
+
+  QueryStrip(AttentionSettings s, float* scratch) : features(s.features), width(s.width), scale(s.scale) {
+    q_panel = scratch;
+    q_dot_panel = q_panel + features * kWidth;
+    weights = q_dot_panel + features * kWidth;
+    weights_dot = weights + s.keys * kWidth;
+    v_panels = weights_dot + s.keys * kWidth;
+    v_dot_panels = v_panels + s.keys * ceil_div(width, kWidth) * kWidth;
+  }
 
   // Queries and keys, of which either may be absent.
   struct Pair {
@@ -87,7 +97,7 @@ struct QueryStrip {
     return top_bias;
   }
 
-  // Such a query gets zeros, whatever the values hold.
+  // A query that may see no key gets zeros, whatever the values hold.
   void clear_blind(Lanes top_bias, float* out, int64_t stride) const {
     for (int64_t r = 0; r < count; ++r) {
       if (top_bias.v[r / kNativeWidth][r % kNativeWidth] == kHidden)
@@ -121,48 +131,46 @@ struct QueryStrip {
   }
 };
 
-void attention_jvp(Array q, Array k, Array v, Array q_dot, Array k_dot, Array v_dot, Array bias, Array y,
-                   Array y_dot, Array scratch, uintptr_t strides, float scale, bool is_causal,
-                   int64_t samples, int64_t batch, int64_t heads, int64_t queries, int64_t keys,
-                   int64_t features, int64_t width, int64_t scratch_size, int threads) {
-  const int64_t strips = ceil_div(queries, kWidth), jobs = batch * heads * strips;
+void attention_jvp(AttentionInputs primals, AttentionInputs tangents, Heads bias, Heads out, Heads out_dot,
+                   AttentionSettings settings, int64_t samples, Scratch scratch, int threads) {
+  const int64_t heads = settings.heads, keys = settings.keys, width = settings.width;
+  const int64_t strips = ceil_div(settings.queries, kWidth), jobs = settings.batch * heads * strips;
   for_each_range(jobs, ceil_div(jobs, threads), threads, [=](int64_t worker, int64_t begin, int64_t end) {
-    float *panels = as_floats(scratch) + worker * scratch_size, *weights = panels + 2 * features * kWidth;
-    float *values = weights + 2 * keys * kWidth,
-          *values_dot = values + keys * ceil_div(width, kWidth) * kWidth;
+    QueryStrip strip(settings, as_floats(scratch.floats) + worker * scratch.per_worker);
     for (int64_t job = begin; job < end; ++job) {
-      const int64_t n = job / strips, first = job % strips * kWidth, count = smaller(kWidth, queries - first);
-      const auto of = [&](Array x, int operand) {
-        const int64_t* s = reinterpret_cast<const int64_t*>(strides) + 5 * operand;
-        return HeadRows{as_floats(offset(x, n / heads * s[1] + n % heads / s[4] * s[2])), s[3], s[0]};
+      const int64_t head = job / strips, first = job % strips * kWidth;
+      const auto own = [&](Heads x) {
+        return HeadRows{as_floats(head_of(x, head / heads, head % heads)), x.row_stride, x.sample_stride};
       };
-      const HeadRows Q = of(q, 0), K = of(k, 1), V = of(v, 2), dQ = of(q_dot, 3), dK = of(k_dot, 4);
-      const HeadRows dV = of(v_dot, 5), Y = of(y, 7), dY = of(y_dot, 8);
-      const int64_t seen = is_causal ? smaller(first + count, keys) : keys;
-      const QueryStrip strip{first,   count,
-                             seen,    features,
-                             width,   scale,
-                             panels,  panels + features * kWidth,
-                             weights, weights + keys * kWidth,
-                             values,  values_dot};
-      strip.pack_queries(Q.at(first), Q.stride, strip.q_panel);
-      strip.score({Q.at(first), strip.q_panel, K.data, Q.stride, K.stride}, {}, weights);
-      const Lanes top_bias = strip.softmax(of(bias, 6), is_causal);
-      pack_panels<kWidth>(floats(V.data), V.stride, seen, width, values);
-      strip.average(weights, values, nullptr, values, Y.at(first), Y.stride);
-      strip.clear_blind(top_bias, Y.at(first), Y.stride);
-      const bool has_scores = dQ.data || dK.data;
+      const HeadRows q = own(primals.q), k = own(primals.k), v = own(primals.v), y = own(out);
+      const HeadRows q_dot = own(tangents.q), k_dot = own(tangents.k), v_dot = own(tangents.v);
+      const HeadRows y_dot = own(out_dot);
+      strip.first = first;
+      strip.count = smaller(kWidth, settings.queries - first);
+      strip.keys = settings.is_causal ? smaller(first + strip.count, keys) : keys;
+
+      strip.pack_queries(q.at(first), q.stride, strip.q_panel);
+      strip.score({q.at(first), strip.q_panel, k.data, q.stride, k.stride}, {}, strip.weights);
+      const Lanes top_bias = strip.softmax(own(bias), settings.is_causal);
+      pack_panels<kWidth>(floats(v.data), v.stride, strip.keys, width, strip.v_panels);
+      strip.average(strip.weights, strip.v_panels, nullptr, strip.v_panels, y.at(first), y.stride);
+      strip.clear_blind(top_bias, y.at(first), y.stride);
+
+      const bool has_scores = q_dot.data || k_dot.data;
       for (int64_t s = 0; s < samples; ++s) {
         if (has_scores) {
-          strip.pack_queries(dQ.at(first, s), dQ.stride, strip.q_dot_panel);
-          strip.score({dQ.at(first, s), strip.q_dot_panel, K.data, dQ.stride, K.stride},
-                      {Q.at(first), strip.q_panel, dK.at(0, s), Q.stride, dK.stride}, strip.weights_dot);
+          strip.pack_queries(q_dot.at(first, s), q_dot.stride, strip.q_dot_panel);
+          strip.score({q_dot.at(first, s), strip.q_dot_panel, k.data, q_dot.stride, k.stride},
+                      {q.at(first), strip.q_panel, k_dot.at(0, s), q.stride, k_dot.stride},
+                      strip.weights_dot);
           strip.softmax_tangent();
         }
-        if (dV.data) pack_panels<kWidth>(floats(dV.at(0, s)), dV.stride, seen, width, values_dot);
-        strip.average(has_scores ? strip.weights_dot : nullptr, values, dV.data ? weights : nullptr,
-                      values_dot, dY.at(first, s), dY.stride);
-        strip.clear_blind(top_bias, dY.at(first, s), dY.stride);
+        if (v_dot.data)
+          pack_panels<kWidth>(floats(v_dot.at(0, s)), v_dot.stride, strip.keys, width, strip.v_dot_panels);
+        strip.average(has_scores ? strip.weights_dot : nullptr, strip.v_panels,
+                      v_dot.data ? strip.weights : nullptr, strip.v_dot_panels, y_dot.at(first, s),
+                      y_dot.stride);
+        strip.clear_blind(top_bias, y_dot.at(first, s), y_dot.stride);
       }
     }
   });

@@ -1,6 +1,6 @@
 // Products in 8 bits. Compiled once per dot instruction, with UQ_ISA set to its name.
 //
-// Two strips make a tile of kStrip x kStrip floats, which meets its epilogue in the first cache. Each byte of
+// Two strips make a tile of kStrip x kStrip floats, whose epilogue runs in the first cache. Each byte of
 // them serves kStrip multiplications, so the operands need only stay in the second.
 #include "int8.h"
 

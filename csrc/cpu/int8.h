@@ -24,6 +24,7 @@ struct Matrices {
   Array values;
   int64_t batch, depth, width;
   int64_t batch_stride, depth_stride, width_stride;
+  UQ_FIELDS(values, batch, depth, width, batch_stride, depth_stride, width_stride)
 };
 
 // Matrices in bytes, in the order in which one side of a product reads them.
@@ -31,6 +32,7 @@ struct PackedMatrices {
   uintptr_t address;
   bool is_left;
   int64_t batch, depth, width;
+  UQ_FIELDS(address, is_left, batch, depth, width)
 };
 
 // How `pack` reads its source. Matrix b is multiplied by row b % examples of the float32 `factors`
@@ -39,6 +41,7 @@ struct Balance {
   Array factors;
   int64_t examples;
   uintptr_t spans;
+  UQ_FIELDS(factors, examples, spans)
 };
 
 // What `multiply` does to the product before it stores it. Any array may be absent.
@@ -49,6 +52,7 @@ struct Balance {
 struct Epilogue {
   Array addend, flips, shares, loadings;
   int64_t run;
+  UQ_FIELDS(addend, flips, shares, loadings, run)
 };
 
 // Which rows of a product `multiply` reports as too coarse: see int8_noise.h.
@@ -56,12 +60,14 @@ struct RowCheck {
   bool is_variance, compares_rows;
   uintptr_t votes;      // scratch, int32 [strips of the result's width, batch * rows, 2]
   uintptr_t is_coarse;  // the verdicts, bool [batch * rows]
+  UQ_FIELDS(is_variance, compares_rows, votes, is_coarse)
 };
 
 // The results of `covariance`, in float32, for each example and each piece of the weight.
 struct CovarianceSums {
   Array sums;   // [batch, pieces, outputs, outputs]
   Array noise;  // [batch, pieces, outputs, 2]: the sum of S times G's rounding variance, and its largest term
+  UQ_FIELDS(sums, noise)
 };
 
 struct Int8Kernels {

@@ -119,7 +119,7 @@ UQ_INLINE void multiply_block(const Block<true>* left, const Block<false>* right
     const char* b = reinterpret_cast<const char*>(right + 1);
     // With a second loop for a remainder, GCC 12 copies the sums from register to register.
     _Pragma("GCC unroll 1") for (int64_t run = 0; run < runs; ++run) {
-      // Every group of rows asks for a share of what comes later, which may be as far away as memory.
+      // Every group of rows prefetches a share of the later blocks, which may not be in any cache.
       __builtin_prefetch(b + kPrefetchBytes + row / kRows % 4 * right->kStepBytes);
       UQ_UNROLLED(int step = 0; step < kRun / kStep; ++step) {
         Sums columns[kRegisters];

@@ -44,7 +44,7 @@ UQ_INLINE void gather(Array from, int64_t depth_stride, int64_t width_stride, in
 template <bool kIsLeft>
 UQ_INLINE void find_scales(const Gathered& x, int64_t depth, Block<kIsLeft>* block,
                            Floats (&inverses)[kAcross]) {
-  // As integers, sizes keep their order, and a NaN is the largest. The least keeps every scale normal.
+  // As integers, absolute values keep their order, and NaN is the largest. A floor keeps scales normal.
   Ints tops[kAcross];
   UQ_UNROLLED(int v = 0; v < kAcross; ++v) tops[v] = Ints(0x1p-116f + Floats{});
   for (int64_t k = 0; k < depth; ++k) {
@@ -76,7 +76,7 @@ UQ_INLINE void find_scales(const Gathered& x, int64_t depth, Block<kIsLeft>* blo
   }
 }
 
-// `depth` is whole runs.
+// `depth` is a multiple of a run of steps.
 template <bool kIsLeft>
 UQ_INLINE void round_block(const Gathered& x, int64_t depth, Block<kIsLeft>* block) {
   // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.

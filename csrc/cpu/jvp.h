@@ -8,21 +8,21 @@
 namespace uq::UQ_ISA {
 
 template <class Activation>
-void point_jvp(Activation f, Array x, Array x_dot, Array y, Array y_dot, Array bias_dot, int64_t samples,
+void point_jvp(Activation f, DualArrays input, DualArrays output, Array bias_dot, int64_t samples,
                int64_t rows, int64_t width, int threads) {
-  const bool plain = all_float32(x, x_dot, bias_dot);
+  const bool plain = all_float32(input.value, input.tangents, bias_dot);
   for_each_chunk(rows, width, ceil_div(kTaskSize / 2, width), threads, [=](int64_t, Chunk chunk) UQ_BODY {
     alignas(64) float slopes[kChunk + kWidth];
     for_each_vector(plain, 0, chunk.size, [&](auto at) UQ_BODY {
-      const auto [value, slope] = f.point(at.load(offset(x, chunk.start)));
-      at.store(offset(y, chunk.start), value);
+      const auto [value, slope] = f.point(at.load(offset(input.value, chunk.start)));
+      at.store(offset(output.value, chunk.start), value);
       store(slopes + at.index, slope);
     });
     for (int64_t sample = 0; sample < samples; ++sample) {
       const Array shift = offset(bias_dot, sample * width + chunk.column);
       for (int64_t first = 0; first < chunk.size; first += chunk.columns) {
         const int64_t start = sample * rows * width + chunk.start + first;
-        const Array in = offset(x_dot, start), out = offset(y_dot, start);
+        const Array in = offset(input.tangents, start), out = offset(output.tangents, start);
         for_each_vector(plain, 0, chunk.columns, [&](auto at) UQ_BODY {
           prefetch(in, rows * width + at.index), prefetch(out, rows * width + at.index);
           at.store(out, (at.load(in) + load_or(at, shift, 0)) * load(slopes + first + at.index));
@@ -46,21 +46,23 @@ void for_each_row(int64_t samples, int64_t rows, int64_t width, int threads, Bod
                  });
 }
 
-inline void norm_jvp(Array x, Array x_dot, Array y, Array y_dot, Array weight, Array bias, Array weight_dot,
-                     Array bias_dot, float eps, bool centered, int64_t samples, int64_t rows, int64_t width,
-                     int threads) {
-  const bool plain = all_float32(x, x_dot, weight, bias, weight_dot, bias_dot);
-  const Shares k(width, centered);
+inline void norm_jvp(DualArrays input, DualArrays output, DualNormParameters norm, int64_t samples,
+                     int64_t rows, int64_t width, int threads) {
+  const bool plain = all_float32(input.value, input.tangents, norm.weight.value, norm.bias.value,
+                                 norm.weight.tangents, norm.bias.tangents);
+  const Shares k(width, norm.centered);
   for_each_row(samples, rows, width, threads, [=](int64_t start) UQ_BODY {
-    const Array mu = offset(x, start);
-    const Row row(plain, mu, Array{}, width, 1, eps, centered, k);
+    const Array mu = offset(input.value, start);
+    const Row row(plain, mu, Array{}, width, 1, norm.eps, norm.centered, k);
     for_each_vector(plain, 0, width, [&](auto at) UQ_BODY {
-      at.store(offset(y, start), load_or(at, weight, 1) * row.m_hat(at.load(mu)) + load_or(at, bias, 0));
+      at.store(offset(output.value, start),
+               load_or(at, norm.weight.value, 1) * row.m_hat(at.load(mu)) + load_or(at, norm.bias.value, 0));
     });
     for (int64_t sample = 0; sample < samples; ++sample) {
-      const Array in = offset(x_dot, sample * rows * width + start),
-                  out = offset(y_dot, sample * rows * width + start);
-      const Array gamma_dot = offset(weight_dot, sample * width), beta_dot = offset(bias_dot, sample * width);
+      const Array in = offset(input.tangents, sample * rows * width + start),
+                  out = offset(output.tangents, sample * rows * width + start);
+      const Array gamma_dot = offset(norm.weight.tangents, sample * width),
+                  beta_dot = offset(norm.bias.tangents, sample * width);
       float means[2];
       row_means(plain, width, means, [&](auto at, Lanes* sums) UQ_BODY {
         prefetch(out, at.index);
@@ -68,23 +70,23 @@ inline void norm_jvp(Array x, Array x_dot, Array y, Array y_dot, Array weight, A
         sums[0] = sums[0] + d;
         sums[1] = sums[1] + d * (at.load(mu) - row.center);
       });
-      const float common = centered ? means[0] : 0, along = (means[1] - row.shift * means[0]) * row.rho;
+      const float common = norm.centered ? means[0] : 0, along = (means[1] - row.shift * means[0]) * row.rho;
       for_each_vector(plain, 0, width, [&](auto at) UQ_BODY {
         prefetch(in, rows * width + at.index);
         const Lanes m_hat = row.m_hat(at.load(mu));
         const Lanes m_hat_dot = (at.load(in) - common - m_hat * along) * row.rho;
-        at.store(out, load_or(at, weight, 1) * m_hat_dot + load_or(at, gamma_dot, 0) * m_hat +
+        at.store(out, load_or(at, norm.weight.value, 1) * m_hat_dot + load_or(at, gamma_dot, 0) * m_hat +
                           load_or(at, beta_dot, 0));
       });
     }
   });
 }
 
-inline void softmax_jvp(Array x, Array x_dot, Array y, Array y_dot, int64_t samples, int64_t rows,
-                        int64_t width, int threads) {
-  const bool plain = all_float32(x, x_dot);
+inline void softmax_jvp(DualArrays input, DualArrays output, int64_t samples, int64_t rows, int64_t width,
+                        int threads) {
+  const bool plain = all_float32(input.value, input.tangents);
   for_each_row(samples, rows, width, threads, [=](int64_t start) UQ_BODY {
-    const Array scores = offset(x, start), weights = offset(y, start);
+    const Array scores = offset(input.value, start), weights = offset(output.value, start);
     Lanes tops = -FLT_MAX;
     for_each_vector(plain, 0, width,
                     [&](auto at) UQ_BODY { tops = max(tops, at.inside(at.load(scores), -FLT_MAX)); });
@@ -98,11 +100,11 @@ inline void softmax_jvp(Array x, Array x_dot, Array y, Array y_dot, int64_t samp
 
     // A half-precision output is too coarse to read back.
     const auto weight = [&](auto at) UQ_BODY {
-      return y.type == DType::kFloat32 ? at.load(weights) : exponential(at) * scale;
+      return output.value.type == DType::kFloat32 ? at.load(weights) : exponential(at) * scale;
     };
     for (int64_t sample = 0; sample < samples; ++sample) {
-      const Array in = offset(x_dot, sample * rows * width + start),
-                  out = offset(y_dot, sample * rows * width + start);
+      const Array in = offset(input.tangents, sample * rows * width + start),
+                  out = offset(output.tangents, sample * rows * width + start);
       row_means(plain, width, mean, [&](auto at, Lanes* sums) UQ_BODY {
         prefetch(out, at.index);
         sums[0] = sums[0] + weight(at) * at.load(in);

@@ -86,6 +86,11 @@ void for_each_chunk(int64_t rows, int64_t width, int64_t rows_per_group, int thr
   });
 }
 
+// The first element that a head of the queries reads of an attention's operand.
+UQ_INLINE Array head_of(Heads x, int64_t example, int64_t head) {
+  return offset(x.values, example * x.example_stride + head / x.shared_by * x.head_stride);
+}
+
 // The tokens that count in an example.
 struct Tokens {
   int64_t start, stop;

@@ -115,7 +115,7 @@ UQ_INLINE bool all_float32(Arrays... arrays) {
   return ((arrays.type == DType::kFloat32) && ...);
 }
 
-// Asks for the vector that a later pass will use, while this pass keeps the memory idle.
+// Prefetches a vector for a later pass, while the present one leaves the memory bus idle.
 UQ_INLINE void prefetch(Array a, int64_t index) {
   for (int lane = 0; lane < kWidth; lane += 16)
     __builtin_prefetch(static_cast<char*>(a.data) + (index + lane) * element_size(a), 0, 2);

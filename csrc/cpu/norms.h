@@ -45,12 +45,12 @@ UQ_INLINE Lanes load_variance(At at, Array a) {
   return nan_unless(v >= 0.0f, v);
 }
 
-struct Norm {
-  Array weight, bias, weight_var, bias_var;
-  float var_scale, eps;
-  bool centered;
+struct Norm : NormParameters {
   int64_t width;
   Shares k;
+
+  UQ_INLINE Norm(NormParameters parameters, int64_t width)
+      : NormParameters(parameters), width(width), k(width, centered) {}
 
   // One row. `y_var` may be `v`.
   UQ_INLINE void apply(Array mu, Array v, Array y_mean, Array y_var) const {
@@ -69,33 +69,31 @@ struct Norm {
   }
 };
 
-inline void norm_forward(Array mean, Array var, Array out_mean, Array out_var, Array weight, Array bias,
-                         Array weight_var, Array bias_var, float var_scale, float eps, bool centered,
-                         int64_t rows, int64_t width, int threads) {
-  const Norm norm{weight, bias, weight_var, bias_var, var_scale, eps, centered, width, {width, centered}};
+inline void norm_forward(MomentArrays in, MomentArrays out, NormParameters parameters, int64_t rows,
+                         int64_t width, int threads) {
+  const Norm norm(parameters, width);
   for_each_range(rows, ceil_div(2 * kTaskSize, width), threads, [=](int64_t, int64_t begin, int64_t end) {
     for (int64_t start = begin * width; start < end * width; start += width)
-      norm.apply(offset(mean, start), offset(var, start), offset(out_mean, start), offset(out_var, start));
+      norm.apply(offset(in.mean, start), offset(in.var, start), offset(out.mean, start),
+                 offset(out.var, start));
   });
 }
 
-inline void norm_backward(Array grad_out_mean, Array grad_out_var, Array mean, Array var, Array grad_mean,
-                          Array grad_var, Array weight, Array weight_var, Array weight_sums, Array bias_sums,
-                          Array weight_var_sums, Array bias_var_sums, Array scale_sums, float var_scale,
-                          float eps, bool centered, int64_t rows, int64_t width, int64_t tasks, int threads) {
-  const bool plain = all_float32(mean, var, weight, weight_var);
-  const Shares k(width, centered);
+inline void norm_backward(MomentArrays in, MomentArrays grad_out, MomentArrays grad_in, NormParameters norm,
+                          NormSums totals, int64_t rows, int64_t width, int64_t tasks, int threads) {
+  const bool plain = all_float32(in.mean, in.var, norm.weight, norm.weight_var);
+  const Shares k(width, norm.centered);
   for_each_range(
       rows, rows > 0 ? ceil_div(rows, tasks) : 1, threads, [=](int64_t task, int64_t begin, int64_t end) {
-        const Array d_gamma = offset(weight_sums, task * width), d_beta = offset(bias_sums, task * width);
-        const Array d_gamma_var = offset(weight_var_sums, task * width),
-                    d_beta_var = offset(bias_var_sums, task * width);
+        const Array d_gamma = offset(totals.weight, task * width), d_beta = offset(totals.bias, task * width);
+        const Array d_gamma_var = offset(totals.weight_var, task * width),
+                    d_beta_var = offset(totals.bias_var, task * width);
         double scale_sum = 0;
         for (int64_t start = begin * width; start < end * width; start += width) {
-          const Array mu = offset(mean, start), v = offset(var, start);
-          const Array g_mean = offset(grad_out_mean, start), g_var = offset(grad_out_var, start);
-          const Array d_mu = offset(grad_mean, start), d_v = offset(grad_var, start);
-          const Row row(plain, mu, v, width, var_scale, eps, centered, k);
+          const Array mu = offset(in.mean, start), v = offset(in.var, start);
+          const Array g_mean = offset(grad_out.mean, start), g_var = offset(grad_out.var, start);
+          const Array d_mu = offset(grad_in.mean, start), d_v = offset(grad_in.var, start);
+          const Row row(plain, mu, v, width, norm.var_scale, norm.eps, norm.centered, k);
 
           // The normalized moments and the gradients that reach them.
           struct Normalized {
@@ -103,8 +101,8 @@ inline void norm_backward(Array grad_out_mean, Array grad_out_var, Array mean, A
           };
           const auto normalized = [&](auto at) UQ_BODY {
             const Lanes m_hat = row.m_hat(at.load(mu)), gm = at.load(g_mean), gv = at.load(g_var);
-            const Lanes gamma = load_or(at, weight, 1);
-            const Lanes spread = weight_var.data ? gv * load_variance(at, weight_var) : Lanes(0.0f);
+            const Lanes gamma = load_or(at, norm.weight, 1);
+            const Lanes spread = norm.weight_var.data ? gv * load_variance(at, norm.weight_var) : Lanes(0.0f);
             return Normalized{at.inside(m_hat),
                               row.v_hat(at.load(v)),
                               gm,
@@ -126,7 +124,8 @@ inline void norm_backward(Array grad_out_mean, Array grad_out_var, Array mean, A
             add_to(at, d_beta_var, n.gv);
           });
 
-          const float common_m = centered ? means[0] : 0, common_v = k.k3 * means[1] - 0.5f * k.k1 * means[2];
+          const float common_m = norm.centered ? means[0] : 0,
+                      common_v = k.k3 * means[1] - 0.5f * k.k1 * means[2];
           const float through_rho = means[2];
           float scale_mean[1];
           row_means(plain, width, scale_mean, [&](auto at, Lanes* sums) UQ_BODY {
@@ -136,11 +135,11 @@ inline void norm_backward(Array grad_out_mean, Array grad_out_var, Array mean, A
             const Lanes grad_v = (n.grad_v_hat * k.k2 + common_v) * (row.rho * row.rho);
             sums[0] = sums[0] + grad_v * at.load(v);
             at.store(d_mu, (n.grad_m_hat - common_m - n.m_hat * through_rho) * row.rho);
-            at.store(d_v, grad_v * var_scale);
+            at.store(d_v, grad_v * norm.var_scale);
           });
           scale_sum += double(scale_mean[0]) * width;
         }
-        if (scale_sums.data) static_cast<float*>(scale_sums.data)[task] = scale_sum;
+        if (totals.var_scale.data) static_cast<float*>(totals.var_scale.data)[task] = scale_sum;
       });
 }
 

@@ -72,7 +72,7 @@ __attribute__((noinline)) inline void pack_transposed(const float* from, int64_t
   }
 }
 
-// Its inverse, for the first `count` rows.
+// The inverse of pack_transposed, for the first `count` rows.
 __attribute__((noinline)) inline void unpack_transposed(const float* panel, int64_t count, int64_t depth,
                                                         float* to, int64_t stride) {
   const int64_t whole = depth / kNativeWidth * kNativeWidth;

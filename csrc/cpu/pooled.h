@@ -63,19 +63,19 @@ inline void pooled_sums(Array mean, Array var, Array shares, Array out_sums, int
 
 // The variance is formed, activated and pooled a chunk at a time, in the first cache.
 template <class Activation>
-void pooled_moments(Activation f, Array mean, Array var, Array sums, Array gains, Array shares,
-                    Array out_mean, Array out_var, Array out_sums, float var_scale, int64_t rows,
+void pooled_moments(Activation f, PooledInput in, PooledOutput out, float var_scale, int64_t rows,
                     int64_t width, int threads) {
-  const Outer outer{var, sums, gains, width};
-  const Pool pool{shares, out_sums, width};
+  const Outer outer{in.var, in.sums, in.gains, width};
+  const Pool pool{out.shares, out.sums, width};
   for_rows(rows, width, threads, [=](int64_t row) {
     alignas(64) float chunk[kChunk];
     for (int64_t column = 0; column < width; column += kChunk) {
       const int64_t start = row * width + column, count = smaller(kChunk, width - column);
-      const Array v = floats(chunk), y = offset(out_mean, start);
+      const Array v = floats(chunk), y = offset(out.mean, start);
       outer.form(row, column, count, v);
-      activate(f, offset(mean, start), v, y, shares.data ? v : offset(out_var, start), var_scale, 0, count);
-      if (shares.data) pool.add(row, column, count, y, v);
+      activate(f, offset(in.mean, start), v, y, out.shares.data ? v : offset(out.var, start), var_scale, 0,
+               count);
+      if (out.shares.data) pool.add(row, column, count, y, v);
     }
   });
 }
@@ -86,18 +86,16 @@ void pooled_activation(int activation, float parameter, Arguments... arguments) 
 }
 
 // A row of `out_var` first holds the input's variance, and stays in the first cache through all the steps.
-inline void pooled_norm(Array mean, Array var, Array sums, Array gains, Array shares, Array out_mean,
-                        Array out_var, Array out_sums, Array weight, Array bias, Array weight_var,
-                        Array bias_var, float var_scale, float eps, bool centered, int64_t rows,
+inline void pooled_norm(PooledInput in, PooledOutput out, NormParameters parameters, int64_t rows,
                         int64_t width, int threads) {
-  const Outer outer{var, sums, gains, width};
-  const Norm norm{weight, bias, weight_var, bias_var, var_scale, eps, centered, width, {width, centered}};
-  const Pool pool{shares, out_sums, width};
+  const Outer outer{in.var, in.sums, in.gains, width};
+  const Norm norm(parameters, width);
+  const Pool pool{out.shares, out.sums, width};
   for_rows(rows, width, threads, [=](int64_t row) {
-    const Array y = offset(out_mean, row * width), v = offset(out_var, row * width);
+    const Array y = offset(out.mean, row * width), v = offset(out.var, row * width);
     outer.form(row, 0, width, v);
-    norm.apply(offset(mean, row * width), v, y, v);
-    if (shares.data) pool.add(row, 0, width, y, v);
+    norm.apply(offset(in.mean, row * width), v, y, v);
+    if (out.shares.data) pool.add(row, 0, width, y, v);
   });
 }
 

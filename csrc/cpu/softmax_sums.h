@@ -48,24 +48,22 @@ struct ClassBlock {
   }
 };
 
-void softmax_sums(Array log_q, Array draws, Array sd, Array probs, Array squares, Array totals, float scale,
-                  int64_t sample_stride, int64_t row_stride, int64_t samples, int64_t rows, int64_t classes,
-                  int threads) {
-  const int64_t step = rows < threads * kSumRows ? 1 : kSumRows;
-  for_each_range(rows, step, threads, [=](int64_t, int64_t begin, int64_t end) {
+void softmax_sums(LogitDraws in, SoftmaxSums out, int threads) {
+  const int64_t step = in.rows < threads * kSumRows ? 1 : kSumRows;
+  for_each_range(in.rows, step, threads, [=](int64_t, int64_t begin, int64_t end) {
     double divergences[kSumRows] = {}, entropies[kSumRows] = {};
     const auto each_block = [&](auto body) UQ_BODY {
-      for (int64_t column = 0; column < classes; column += kSumColumns) {
+      for (int64_t column = 0; column < in.classes; column += kSumColumns) {
         for (int64_t row = begin; row < end; ++row) {
-          const int64_t start = row * classes + column;
-          ClassBlock block(offset(log_q, start), offset(sd, start), scale,
-                           smaller(kSumColumns, classes - column));
-          body(block, row - begin, start, offset(draws, row * row_stride + column));
+          const int64_t start = row * in.classes + column;
+          ClassBlock block(offset(in.log_q, start), offset(in.sd, start), in.scale,
+                           smaller(kSumColumns, in.classes - column));
+          body(block, row - begin, start, offset(in.draws, row * in.row_stride + column));
         }
       }
     };
-    for (int64_t first = 0; first < samples; first += kSumDraws) {
-      const int64_t count = smaller(kSumDraws, samples - first);
+    for (int64_t first = 0; first < in.samples; first += kSumDraws) {
+      const int64_t count = smaller(kSumDraws, in.samples - first);
       // One more draw has no noise. Measured from its normalizer, any other such draw has a gap of exactly 0.
       float tops[kSumRows][kSumDraws + 1], shifts[kSumRows][kSumDraws + 1] = {};
       for (auto& row : tops) {
@@ -73,7 +71,7 @@ void softmax_sums(Array log_q, Array draws, Array sd, Array probs, Array squares
       }
       each_block([&](ClassBlock& block, int64_t r, int64_t, Array own) UQ_BODY {
         for (int64_t s = 0; s <= count; ++s) {
-          block.normalize(s < count ? offset(own, (first + s) * sample_stride) : Array{}, tops[r][s],
+          block.normalize(s < count ? offset(own, (first + s) * in.sample_stride) : Array{}, tops[r][s],
                           shifts[r][s]);
         }
       });
@@ -89,7 +87,7 @@ void softmax_sums(Array log_q, Array draws, Array sd, Array probs, Array squares
           store(qs + c, pow2(load(block.log_q + c) * kLog2e));
         Lanes divergence = 0.0f, entropy = 0.0f;
         for (int64_t s = 0; s < count; ++s) {
-          const Array draw = offset(own, (first + s) * sample_stride);
+          const Array draw = offset(own, (first + s) * in.sample_stride);
           const float shift = shifts[r][s];
           for_each_vector(true, 0, block.size, [&](auto at) UQ_BODY {
             const Lanes gap = block.deviation(at, draw) - shift, q = load(qs + at.index);
@@ -110,15 +108,15 @@ void softmax_sums(Array log_q, Array draws, Array sd, Array probs, Array squares
         }
         divergences[r] += sum(divergence), entropies[r] += sum(entropy);
         for_each_vector(true, 0, block.size, [&](auto at) UQ_BODY {
-          const Array p = offset(probs, start), square = offset(squares, start);
+          const Array p = offset(out.probs, start), square = offset(out.squares, start);
           at.store(p, load(ps + at.index) + (first ? at.load(p) : 0.0f));
           at.store(square, load(changes + at.index) + (first ? at.load(square) : 0.0f));
         });
       });
     }
     for (int64_t row = begin; row < end; ++row) {
-      as_floats(totals)[2 * row] = divergences[row - begin],
-                            as_floats(totals)[2 * row + 1] = entropies[row - begin];
+      as_floats(out.totals)[2 * row] = divergences[row - begin];
+      as_floats(out.totals)[2 * row + 1] = entropies[row - begin];
     }
   });
 }

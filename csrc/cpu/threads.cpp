@@ -49,7 +49,7 @@ void work(void* shared) {
   const size_t own = job.thread_number(), count = job.shares.size();
   for (size_t i = 0; i < count; ++i) {
     Share& share = job.shares[(own + i) % count];
-    // Looking first keeps a finished share's cache line from passing between all the threads.
+    // Reading before the increment keeps a finished share's cache line from passing between all the threads.
     for (int64_t task; share.next < share.end && (task = share.next++) < share.end;)
       job.run(job.context, task);
   }

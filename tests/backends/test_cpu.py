@@ -37,7 +37,15 @@ def test_half_conversions_are_torchs(monkeypatch, instruction_set, dtype):
 def test_other_threads_run_during_a_kernel():
     """With forced switches put off, this thread can only run while the kernel has let go of the GIL."""
     tensors, state = tuple(torch.rand(4, 2**22)), []
-    arguments = 5, 0.0, *buffers.arrays(*tensors), 1.0, 2**22, 1
+    arguments = (
+        5,
+        0.0,
+        tuple(buffers.arrays(*tensors[:2])),
+        tuple(buffers.arrays(*tensors[2:])),
+        1.0,
+        2**22,
+        1,
+    )
 
     def work():
         for _ in range(10):

@@ -21,7 +21,7 @@ def operands(shape, device, dtype=torch.float32, has_var=True):
 
     mean, width = (4 * strided(*shape) - 2).to(dtype), shape[-1]
     var = strided(width).expand(shape) if has_var else None
-    return mean, pooled.Outer(var, strided(*shape[:-1], 2), strided(3, width)), strided(2, width)
+    return mean, pooled.OuterVariance(var, strided(*shape[:-1], 2), strided(3, width)), strided(2, width)
 
 
 def formed(outer):

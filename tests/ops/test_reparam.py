@@ -95,7 +95,7 @@ def test_noise_is_independent_across_elements_samples_and_calls():
     neighbours = [first.roll(lag) for lag in (1, 2, 3, 4, 8, 16, 1024)]
     series = torch.stack([first, second, later, *neighbours[:1]]), torch.stack([first, *neighbours])
     for group in series:
-        # GradientSquares would show the shared radius of a faulty Box-Muller pair.
+        # Squares would show the shared radius of a faulty Box-Muller pair.
         for values in group, group.square():
             assert (torch.corrcoef(values)[0, 1:].abs() < 4 / 2**10).all()
 

@@ -27,17 +27,18 @@ class _Block:
 
     def __init__(self, a: Attention, shared: Sequence[Any], at: tuple[slice, ...]) -> None:
         """`at` picks examples, heads and queries. `shared` has their k, k_var, k² + k_var, v, v_var."""
-        self.at, self.scale, causal = at, score_scale(a.q, a.scale), a.is_causal
-        self.keys = slice(at[2].stop if causal else None)
-        own: list[Any] = [x if x is None else _part(x, at).float() for x in (a.q, a.q_var)]
-        if causal and at[2].stop < shared[0].shape[1]:
+        self.at = at
+        self.scale = score_scale(a.q, a.scale)
+        self.keys = slice(at[2].stop if a.is_causal else None)
+        if a.is_causal and at[2].stop < shared[0].shape[1]:
             shared = [x if x is None else x[:, self.keys] for x in shared]
-        self.q, self.q_var = own
+        self.q = _part(a.q, at).float()
+        self.q_var: Any = None if a.q_var is None else _part(a.q_var, at).float()
         self.k, self.k_var, self.k_second, self.v, self.v_var = shared
         scores = _product(self.q, self.k.mT, self.scale)
         self.shape = (*(span.stop - span.start for span in at), scores.shape[2])
-        self.blind: Tensor | None = None
-        if causal:
+        self.blind: Tensor | None = None  # The queries that may see no key.
+        if a.is_causal:
             diagonal = scores[:, :, at[2].start :]
             diagonal += scores.new_full(diagonal.shape[1:], -torch.inf).triu_(1)
         elif a.mask is not None:
@@ -45,7 +46,7 @@ class _Block:
             bias = torch.where(mask, 0.0, -torch.inf) if mask.dtype == torch.bool else mask
             scores.view(self.shape).add_(bias)
             blind = bias.amax(-1, keepdim=True).isneginf()
-            # Asking costs a CPU less than the pass that it saves. A GPU must not be waited for.
+            # On a CPU, this test costs less than the masking that it saves. On a GPU it would be a wait.
             if not blind.is_cpu or blind.any():
                 self.blind = blind.expand(*self.shape[:3], 1).flatten(0, 1)
         self.weights = self.unless_blind(scores.softmax(-1))
@@ -65,12 +66,14 @@ class _Block:
         return var if self.k_var is None else var.baddbmm_(self.q.square(), self.k_var.mT, alpha=factor)
 
     def split(self) -> tuple[Tensor, ...]:
-        """A centre, the values and the mean less that centre, the top keys, and mean − the top value.
+        """Terms in which nothing cancels: a centre, the values less it, the mean less it, each query's top
+        key, and the mean less that key's value.
 
-        Only a weight above a half needs taking out, and rounding finds it in vectorised passes, unlike
-        `argmax`. A query without one gets key 0, for which the algebra holds just as well.
+        Only a weight above a half must be taken out. Rounding the weights finds it in vectorised passes,
+        which `argmax` lacks. A query without one gets key 0, for which the algebra holds just as well.
         """
-        weights, (heads, keys, width) = self.weights, self.v.shape
+        weights = self.weights
+        heads, keys, width = self.v.shape
         # A NaN query must not reach the others.
         shares = weights.nansum(1, keepdim=True)
         centre = (shares @ self.v).div_(shares.sum(2, keepdim=True).clamp_min_(1))
@@ -94,7 +97,8 @@ def attention_forward(a: Attention, mean: Tensor, var: Tensor) -> None:
         for block in _blocks(a._replace(q_var=q_var, k_var=k_var, v_var=v_var)):
             out_mean, out_var = (_part(x, block.at) for x in (mean, var))
             if block.q_var is not None or block.k_var is not None:
-                (_one_query if mean.shape[2] == 1 else _many_queries)(block, out_mean, out_var)
+                attend = _one_query if mean.shape[2] == 1 else _many_queries
+                attend(block, out_mean, out_var)
             else:
                 out_mean.copy_(block.weights @ block.v)
                 out_var[:] = 0 if block.v_var is None else block.weights.square_() @ block.v_var
@@ -104,7 +108,7 @@ def attention_forward(a: Attention, mean: Tensor, var: Tensor) -> None:
 
 
 def _one_query(block: _Block, out_mean: Tensor, out_var: Tensor) -> None:
-    """As in generation. The deviations μⱼ − mean are then no larger than the values, and are formed."""
+    """As in generation. The deviations μⱼ − mean then take no more memory than the values."""
     mean = block.weights @ block.v
     deviations = block.v - mean
     # The rounding of the mean may be as large as the deviation of a key that has nearly all the weight.
@@ -145,13 +149,15 @@ def attention_backward(a: Attention, grad_mean: Tensor, grad_var: Tensor, grads:
 def _block_backward(block: _Block, gm: Tensor, gv: Tensor, grads: Sequence[Any]) -> Tensor:
     """Adds a block's share to the gradients, and returns the gradient of its scores."""
     by_q, by_q_var, by_k, by_k_var, by_v, by_v_var = grads
-    weights, values, squares = block.weights, block.v, block.weights.square()
+    weights, values = block.weights, block.v
+    squares = weights.square()
     by_squares = None if block.v_var is None else gv @ block.v_var.mT
     _add(by_v_var, squares.mT, gv)
 
     if block.q_var is not None or block.k_var is not None:
         _, values, mean, top, gap = block.split()
-        score_var, gv_mean = block.score_var(), gv * mean
+        score_var = block.score_var()
+        gv_mean = gv * mean
         # The gradient of w = A²s is Σ gv·(μⱼ − mean)².
         by_w = (gv @ values.square().mT).baddbmm_(gv_mean, values.mT, alpha=-2)
         by_w.add_((gv_mean * mean).sum(2, keepdim=True))
@@ -162,7 +168,8 @@ def _block_backward(block: _Block, gm: Tensor, gv: Tensor, grads: Sequence[Any])
         if by_v is not None:
             by_v.addcmul_(values, w.mT @ gv, value=2).baddbmm_(w.mT, gv_mean, alpha=-2)
 
-        by_s, factor = by_w.mul_(squares), block.scale**2
+        by_s = by_w.mul_(squares)
+        factor = block.scale**2
         _add(by_q_var, by_s, block.k_second, factor)
         if by_k_var is not None:
             _add(by_k_var, by_s.mT, second_moment(block.q, block.q_var), factor)
@@ -187,7 +194,7 @@ def _blocks(a: Attention) -> Iterator[_Block]:
     height, room = CPU_QUERIES, SCORES_PER_THREAD * torch.get_num_threads()
     if not a.q.is_cpu:
         height, room = GPU_QUERIES, GPU_SCORES
-    # Few queries still need copies of the keys.
+    # The heads in a block. Even with few queries, each head needs room for copies of its keys.
     count = max(room // (max(min(height, queries), features) * max(a.k.shape[2], features)), 1)
     for examples, some in itertools.product(_spans(batch, max(count // heads, 1)), _spans(heads, count)):
         k, k_var, v, v_var = (_heads_of(x, examples, some, heads) for x in (a.k, a.k_var, a.v, a.v_var))
@@ -197,7 +204,7 @@ def _blocks(a: Attention) -> Iterator[_Block]:
 
 
 def _spans(size: int, longest: int) -> list[slice]:
-    """As few as cover `size`, of nearly one length."""
+    """The fewest slices that cover `size`, all of nearly the same length."""
     count = -(-size // longest)
     return [slice(size * i // count, size * (i + 1) // count) for i in range(count)]
 

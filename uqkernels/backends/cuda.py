@@ -37,7 +37,7 @@ def _multiprocessors(device: torch.device) -> int:
 
 
 def _parts(rows: int, width: int, device: torch.device) -> int:
-    """How many teams fill the device, where each keeps sums of its own down the columns."""
+    """How many teams of threads it takes to fill the device. Each team keeps its own column sums."""
     padded = 1 << (width - 1).bit_length()
     return min(ceil_div(rows, 8), _multiprocessors(device) * ceil_div(_native.RESIDENT, padded))
 
@@ -47,9 +47,14 @@ def activation_forward(a: Activation, out_mean: Tensor, out_var: Tensor) -> None
     _launch(_native.activation_forward, a.mean.device, _ACTIVATIONS[a.activation], a.parameter, *arguments)
 
 
+def _with_gradients(a: Activation | Norm, grads: Grads) -> tuple[Tensor, ...]:
+    """In the order in which every backward kernel takes them."""
+    return grads.out_mean, grads.out_var, a.mean, a.var, grads.mean, grads.var
+
+
 def activation_backward(a: Activation, grads: Grads, grad_scale: Tensor | None) -> None:
     sums = partial_sums(grad_scale, ceil_div(a.mean.numel(), _native.THREADS))
-    arguments = *arrays(*grads.around(a), sums, a.var_scale), a.mean.numel()
+    arguments = *arrays(*_with_gradients(a, grads), sums, a.var_scale), a.mean.numel()
     _launch(_native.activation_backward, a.mean.device, _ACTIVATIONS[a.activation], a.parameter, *arguments)
     add_up(sums, grad_scale)
 
@@ -61,10 +66,11 @@ def norm_forward(a: Norm, out_mean: Tensor, out_var: Tensor) -> None:
 
 
 def norm_backward(a: Norm, grads: Grads, others: Wanted) -> None:
-    device, (rows, width) = a.mean.device, rows_and_width(a.mean)
+    device = a.mean.device
+    rows, width = rows_and_width(a.mean)
     parts = _parts(rows, width, device) if any(grad is not None for grad in others[:4]) else rows
     sums = [partial_sums(grad, parts) for grad in others]
-    pointers = arrays(*grads.around(a), a.weight, a.weight_var, *sums, a.var_scale)
+    pointers = arrays(*_with_gradients(a, grads), a.weight, a.weight_var, *sums, a.var_scale)
     _launch(_native.norm_backward, device, *pointers, a.eps, a.centered, rows, width, parts)
     for partial, grad in zip(sums, others, strict=True):
         add_up(partial, grad)

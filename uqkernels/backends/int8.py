@@ -3,6 +3,8 @@ or the examples where that is too large. docs/precision.md states the errors.
 
 A term aₖ·bₖ is the same with aₖ/c and c·bₖ, but its rounding is not: a factor that is small beside its
 neighbours would be lost, however large its partner. So both products first choose such a c for each k.
+
+A tuple among a kernel's arguments is a struct of csrc/cpu/int8.h.
 """
 
 import importlib
@@ -35,8 +37,9 @@ class Bytes(NamedTuple):
     is_left: bool
     shape: torch.Size
 
-    def operand(self) -> Any:
-        return _C.PackedMatrices(self.data.data_ptr(), self.is_left, *self.shape)
+    def operand(self) -> tuple:
+        """As `PackedMatrices`."""
+        return self.data.data_ptr(), self.is_left, *self.shape
 
 
 class Packed(NamedTuple):
@@ -48,7 +51,7 @@ class Packed(NamedTuple):
 
 
 def kernels() -> Any:
-    """Those for the instruction set in use, or None where it has no fast sum of products of bytes."""
+    """The 8-bit kernels of the instruction set in use, or None if it has no fast sum of products of bytes."""
     return INSTRUCTION_SETS.get(cpu.instruction_set)
 
 
@@ -57,7 +60,7 @@ def format_name() -> str:
 
 
 def packed(matrix: Tensor, is_variance: bool, is_left: bool = False) -> Packed:
-    """Its rows are brought to one size, so that the other operand's show what each adds to the result."""
+    """Each row is divided by its size, and `product` multiplies the other operand by that size."""
     matrices = _lined_up(matrix[None])
     sizes = _sizes(matrices)
     return Packed(_to_bytes(is_left, matrices, sizes.clamp_min(_TINY).reciprocal_()), sizes, is_variance)
@@ -72,9 +75,11 @@ def product(
         unrounded: gives the matrix that was packed. It is called only if a row must be redone.
         compares_rows: whether the noise must also be small beside the differences of neighbouring rows.
     """
-    rows, like = x.reshape(-1, x.shape[-1]), x if epilogue.addend is None else epilogue.addend
+    rows = x.reshape(-1, x.shape[-1])
+    like = x if epilogue.addend is None else epilogue.addend
     out = like.new_empty(len(rows), weight.bytes.shape[2])
-    left, run = _to_bytes(True, _lined_up(rows.T[None]), weight.sizes), x.shape[-2:-1].numel()
+    left = _to_bytes(True, _lined_up(rows.T[None]), weight.sizes)
+    run = x.shape[-2] if x.dim() > 1 else 1
     coarse = _multiply(left, weight.bytes, out, epilogue, run, weight.is_variance, compares_rows)
     if coarse is not None:
         index = coarse.nonzero()[:, 0]
@@ -100,7 +105,8 @@ def _finished(products: Tensor, index: Tensor, run: int, epilogue: Epilogue) -> 
 
 def mix_channels(images: Tensor, matrix: Tensor, out: Tensor) -> None:
     """matrixᵀ·image for each of the `images`, seen as [B, depth, pixels], into the dense `out`."""
-    weight, count = packed(matrix, False, is_left=True), max(_LARGEST_COPY // images[0].numel(), 1)
+    weight = packed(matrix, False, is_left=True)
+    count = max(_LARGEST_COPY // images[0].numel(), 1)
     for some, results in zip(images.split(count), out.split(count), strict=True):
         patches = _lined_up(some.reshape(len(some), len(matrix), -1))
         coarse = _multiply(weight.bytes, _to_bytes(False, patches, weight.sizes), results, Epilogue())
@@ -113,19 +119,21 @@ def mix_channels(images: Tensor, matrix: Tensor, out: Tensor) -> None:
 
 def covariance(a: GradientCovariance) -> Tensor | None:
     """As `gradient_covariance`. Each token's gradient and input are brought to one size."""
-    (count, batch, tokens, rows), columns = a.grads.shape, a.inputs.shape[2]
+    count, batch, tokens, rows = a.grads.shape
+    columns = a.inputs.shape[2]
     if count > _C.INT8_OUTPUTS:
         return None
     grads, inputs, weight_var = _lined_up(a.grads.flatten(0, 1)), _lined_up(a.inputs), dense(a.weight_var)
     spans = None if a.spans is None else dense(a.spans)
-    g, x = _sizes(grads).view(count, batch, tokens).amax(0).sqrt_(), _sizes(inputs).sqrt_()
+    g = _sizes(grads).view(count, batch, tokens).amax(0).sqrt_()
+    x = _sizes(inputs).sqrt_()
     left = _to_bytes(True, grads, x / g.clamp_min(_TINY**0.5), spans)
     right = _to_bytes(False, inputs, g / x.clamp_min(_TINY**0.5), spans)
 
     pieces = ceil_div(rows, _C.INT8_PIECE) * ceil_div(columns, _C.INT8_PIECE)
     sums, noise = g.new_empty((batch, pieces, count, count)), g.new_empty((batch, pieces, count, 2))
     operands = left.operand(), right.operand(), *arrays(weight_var), _address(spans)
-    kernels().covariance(*operands, _C.CovarianceSums(*arrays(sums, noise)), torch.get_num_threads())
+    kernels().covariance(*operands, tuple(arrays(sums, noise)), torch.get_num_threads())
 
     # A piece that is all noise inflates the total, and can hide others until it is redone.
     while (coarse := _coarse_pieces(sums, noise)).any():
@@ -159,8 +167,8 @@ def _unrounded_piece(a: GradientCovariance, piece: int, examples: Tensor) -> Ten
 
 
 def square_sums(x: Tensor, weights: Tensor) -> Tensor:
-    """Σ weights·x² along the last dimension of [batch, rows, width]. The rows of `weights` take turns."""
-    x, weights = _lined_up(x.float() if x.dtype == torch.float64 else x), dense(weights.float())
+    """Σ weights·x² along the last dimension of [batch, rows, width]. The batch cycles through `weights`."""
+    x, weights = _lined_up(x), dense(weights.float())
     sums = weights.new_empty(x.shape[:2])
     kernels().square_sums(
         _matrices(x), *arrays(weights), len(weights), *arrays(sums), torch.get_num_threads()
@@ -178,13 +186,15 @@ def _multiply(
     compares_rows: bool = True,
 ) -> Tensor | None:
     """Fills `out`. Returns a boolean for each of its rows that says whether it is too coarse, if any is."""
-    rows, strips = out.shape[:-1].numel(), ceil_div(out.shape[-1], _C.INT8_STRIP)
-    votes, coarse = out.new_empty((strips, rows, 2), dtype=torch.int32), out.new_empty(rows, dtype=torch.bool)
-    check = _C.RowCheck(is_variance, compares_rows, votes.data_ptr(), coarse.data_ptr())
+    rows = out.shape[:-1].numel()
+    votes = out.new_empty((ceil_div(out.shape[-1], _C.INT8_STRIP), rows, 2), dtype=torch.int32)
+    is_coarse = out.new_empty(rows, dtype=torch.bool)
+    check = is_variance, compares_rows, votes.data_ptr(), is_coarse.data_ptr()
     addend = None if epilogue.addend is None else dense(epilogue.addend)
     noise = [None if x is None else dense(x.float()) for x in epilogue[1:]]
-    operands = left.operand(), right.operand(), _C.Epilogue(*arrays(addend, *noise), run)
-    return coarse if kernels().multiply(*operands, check, *arrays(out), torch.get_num_threads()) else None
+    operands = left.operand(), right.operand(), (*arrays(addend, *noise), run), check
+    coarse_rows = kernels().multiply(*operands, *arrays(out), torch.get_num_threads())
+    return is_coarse if coarse_rows else None
 
 
 def _address(x: Tensor | None) -> int:
@@ -192,18 +202,18 @@ def _address(x: Tensor | None) -> int:
 
 
 def _lined_up(x: Tensor) -> Tensor:
-    """With a stride of 1 along its depth or its width."""
+    """x, with a stride of 1 along its depth or its width."""
     if 1 not in x.stride()[1:]:
         x = x.clone(memory_format=torch.contiguous_format)
     return x.resolve_neg()
 
 
-def _matrices(x: Tensor) -> Any:
-    return _C.Matrices(*arrays(x), *x.shape, *x.stride())
+def _matrices(x: Tensor) -> tuple:
+    return *arrays(x), *x.shape, *x.stride()
 
 
 def _sizes(x: Tensor) -> Tensor:
-    """Sums and not maxima, or one outlying weight would shrink the rest of its row to zeros."""
+    """Each row's absolute sum. With its maximum, one outlier would shrink the rest of the row to zeros."""
     sizes = x.new_empty(x.shape[:2], dtype=torch.float32)
     kernels().absolute_sums(_matrices(x), *arrays(sizes), torch.get_num_threads())
     return sizes
@@ -211,9 +221,7 @@ def _sizes(x: Tensor) -> Tensor:
 
 def _to_bytes(is_left: bool, x: Tensor, factors: Tensor, spans: Tensor | None = None) -> Bytes:
     data = x.new_empty(len(x) * kernels().packed_bytes(is_left, *x.shape[1:]), dtype=torch.uint8)
-    result, balance = (
-        Bytes(data, is_left, x.shape),
-        _C.Balance(*arrays(factors), len(factors), _address(spans)),
-    )
+    result = Bytes(data, is_left, x.shape)
+    balance = *arrays(factors), len(factors), _address(spans)
     kernels().pack(_matrices(x), balance, result.operand(), torch.get_num_threads())
     return result

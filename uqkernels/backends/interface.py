@@ -1,4 +1,4 @@
-"""What a compiled backend offers, and the operands of each op.
+"""The kernels that a backend provides, and the operands of each op.
 
 An op's `torch.library` schema is made from its operands here. Exported programs hold the schemas, so no field
 may change its name, its type or its place. Tensors come first.
@@ -45,10 +45,6 @@ class Grads(NamedTuple):
     out_var: Tensor
     mean: Tensor
     var: Tensor
-
-    def around(self, a: Activation | Norm) -> tuple[Tensor, ...]:
-        """The order in which every C++ backward kernel takes them."""
-        return self.out_mean, self.out_var, a.mean, a.var, self.mean, self.var
 
 
 class Reparam(NamedTuple):

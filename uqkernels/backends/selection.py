@@ -14,7 +14,7 @@ from uqkernels._core.torch_internals import constant_when_compiled, from_caller,
 from uqkernels.backends.interface import Backend
 
 NAMES = ("cpu", "triton", "cuda", "reference")
-# By device type. The CUDA kernels have yet to pass on a GPU and beat Triton there, so they are only forced.
+# By device type. The CUDA kernels have yet to pass on a GPU and beat Triton there, so they must be forced.
 _AUTOMATIC = {"cpu": "cpu", "cuda": "triton"}
 _REMEDIES = {
     "cpu": "Install a C++17 compiler (GCC or Clang), then reinstall uqkernels.",
@@ -28,12 +28,16 @@ class _Request(threading.local):
         self.name = os.environ.get("UQKERNELS_BACKEND") or "auto"
 
 
-_request, _KEY = _Request(), "uqkernels.backend"
+_request = _Request()
+_KEY = "uqkernels.backend"
 
 
 def requested() -> str:
-    """The forced backend, or "auto". A checkpoint's replay takes that of the thread that waits for it."""
-    return _request.name if torch.compiler.is_compiling() else from_caller(_KEY) or _request.name
+    """The forced backend, or "auto"."""
+    if torch.compiler.is_compiling():
+        return _request.name
+    # Activation checkpointing replays a pass in autograd's thread, which must follow the caller's choice.
+    return from_caller(_KEY) or _request.name
 
 
 @functools.cache
@@ -95,7 +99,8 @@ def use_backend(name: str) -> Iterator[None]:
     """Force "cpu", "triton", "cuda" or "reference" in this thread. An op that it cannot run then raises."""
     if name not in NAMES:
         raise ValueError(f"name must be one of {NAMES}, not {name!r}")
-    previous, _request.name = _request.name, name
+    previous = _request.name
+    _request.name = name
     try:
         with nullcontext() if torch.compiler.is_compiling() else handed_to_autograd(_KEY, name):
             yield

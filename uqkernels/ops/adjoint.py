@@ -4,10 +4,11 @@ Each takes `spans`: None, or int64 [B, 2], where each example's tokens start and
 zero, and the kernels neither read nor multiply them.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from uqkernels._core import checks
 from uqkernels.backends.buffers import all_dense
 from uqkernels.backends.interface import Backend, GradientCovariance, GradientSquares, Gram
 from uqkernels.backends.reference import adjoint as reference
@@ -27,34 +28,44 @@ def gradient_covariance(
     Returns:
         [B, K, K], in float32 or wider.
     """
-    tensors = _checked(spans, grads=(grads, "KBTO"), inputs=(inputs, "BTI"), weight_var=(weight_var, "OI"))
-    return _COVARIANCE(*tensors, spans)[0]
+    _check_factors(grads, inputs, spans)
+    _check_shape("weight_var", weight_var, (grads.shape[3], inputs.shape[2]), grads)
+    return _COVARIANCE(*_promoted(grads, inputs, weight_var), spans)[0]
 
 
 def gradient_squares(grads: Tensor, inputs: Tensor, spans: Tensor | None = None) -> Tensor:
     """Σ Gₖ² over the examples and the outputs: [O, I], in float32 or wider."""
-    return _SQUARES(*_checked(spans, grads=(grads, "KBTO"), inputs=(inputs, "BTI")), spans)[0]
+    _check_factors(grads, inputs, spans)
+    return _SQUARES(*_promoted(grads, inputs), spans)[0]
 
 
 def weighted_gram(x: Tensor, weights: Tensor, spans: Tensor | None = None) -> Tensor:
     """x·diag(weights)·xᵀ of [B, T, I] and [I], from its lower half: [B, T, T], in float32 or wider."""
-    tensors = _checked(spans, x=(x, "BTI"), weights=(weights, "I"))
-    return _GRAM(*tensors, spans)[0]
+    _check_shape("weights", weights, x.shape[2:], x)
+    _check_spans(spans, x)
+    return _GRAM(*_promoted(x, weights), spans)[0]
 
 
-def _checked(spans: Tensor | None, **arguments: tuple[Tensor, str]) -> list[Tensor]:
-    """The tensors, each given with a letter for each of its dimensions. If one is float64, all are."""
-    tensors = [x for x, _ in arguments.values()]
-    sizes: dict[str, int] = {}
-    for name, (x, letters) in arguments.items():
-        checks.floating(name, x)
-        if x.dim() != len(letters) or x.device != tensors[0].device:
-            raise ValueError(f"{name} must have {len(letters)} dimensions and be on {tensors[0].device}")
-        if any(sizes.setdefault(letter, n) != n for letter, n in zip(letters, x.shape, strict=True)):
-            raise ValueError(f"the shapes of {', '.join(arguments)} disagree: {[x.shape for x in tensors]}")
-    wanted = torch.int64, (sizes["B"], 2), tensors[0].device
-    if spans is not None and (spans.dtype, spans.shape, spans.device) != wanted:
-        raise ValueError("spans must be {} of shape {} on {}".format(*wanted))
+def _check_factors(grads: Tensor, inputs: Tensor, spans: Tensor | None) -> None:
+    _check_shape("inputs", inputs, (*grads.shape[1:-1], inputs.shape[-1]), grads)
+    _check_spans(spans, inputs)
+
+
+def _check_spans(spans: Tensor | None, inputs: Tensor) -> None:
+    if spans is not None:
+        _check_shape("spans", spans, (inputs.shape[0], 2), inputs)
+        if spans.dtype != torch.int64:
+            raise ValueError(f"spans must be int64, not {spans.dtype}")
+
+
+def _check_shape(name: str, x: Tensor, shape: Sequence[int], like: Tensor) -> None:
+    """A kernel would otherwise read past the end of a tensor."""
+    if x.shape != shape or x.device != like.device:
+        raise ValueError(f"the operands disagree: {name} must have shape {tuple(shape)} on {like.device}")
+
+
+def _promoted(*tensors: Tensor) -> Sequence[Tensor]:
+    """If one is float64, all are."""
     return [x.double() for x in tensors] if any(x.dtype == torch.float64 for x in tensors) else tensors
 
 

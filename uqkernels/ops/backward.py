@@ -23,6 +23,8 @@ Flag = bool | Tensor
 # Rounding errors average out over an example's tokens, unless one holds most of its gradient, as the last one
 # does in a language model. So a token with this share of the squared gradient is not rounded.
 _HEAVY_SHARE = 1 / 2
+# Redoing such a token reads the whole weight, which takes as long as the exact product of so many rows.
+_FEWEST_ROWS_IF_HEAVY = 32
 # Torch reorders a convolution's operands too, so a pointwise one pays with fewer rows and less reuse.
 _FEWEST_PIXELS, _LEAST_REUSE_OF_PIXELS = 128, 48
 # With a window, the patches must be copied out, which only so many output channels repay.
@@ -76,23 +78,27 @@ def _flag(like: Tensor, value: bool) -> Tensor:
 def _product(a: BackwardProduct) -> Outputs:
     live = None if a.is_live is None or a.is_live.all() else a.is_live.nonzero()[:, 0]
     grads = a.grads if live is None else a.grads.index_select(1, live)
-    out = rounded.try_product(grads, a.matrix, a.is_parameter) if a.may_round else None
-    is_in_bytes = out is not None and rounded.int8_for(grads) is not None
+    out = heavy = None
+    if a.may_round and rounded.may_round(grads, a.matrix):
+        # Only 8 bits are too few for a heavy token. A GPU's operands keep 16.
+        heavy = _heavy_tokens(a) if rounded.int8_for(grads) else None
+        if heavy is None or numel(grads.shape[:2]) >= _FEWEST_ROWS_IF_HEAVY or not heavy.any():
+            out = rounded.try_product(grads, a.matrix, a.is_parameter)
+    is_in_bytes = out is not None and heavy is not None
     if out is None:
         out = grads @ a.matrix
     if live is not None:
         out = out.new_zeros(*a.grads.shape[:2], out.shape[2]).index_copy_(1, live, out)
-    if is_in_bytes:
-        _redo_heavy_tokens(a, out)
+    if is_in_bytes and heavy is not None and heavy.any():
+        out[heavy] = a.grads[heavy] @ a.matrix
     return out, _flag(out, is_in_bytes)
 
 
-def _redo_heavy_tokens(a: BackwardProduct, out: Tensor) -> None:
+def _heavy_tokens(a: BackwardProduct) -> Tensor:
+    """A boolean for each row, [K, rows]."""
     sizes = torch.linalg.vector_norm(a.grads, dim=2).view(len(a.grads), -1, a.examples, a.block)
     least = _HEAVY_SHARE**0.5 * torch.linalg.vector_norm(sizes, dim=(1, 3), keepdim=True)
-    heavy = (sizes > least).flatten(1).nonzero(as_tuple=True)
-    if len(heavy[0]):
-        out[heavy] = a.grads[heavy] @ a.matrix
+    return (sizes > least).flatten(1)
 
 
 def _blank_product(a: BackwardProduct) -> Outputs:

@@ -39,7 +39,7 @@ _TYPES |= {
 
 
 class _NoKernels:
-    """A backend that computes nothing. Launching on it gives an op's shapes, strides and dtypes."""
+    """A backend that computes nothing. Running an op on it gives an op's shapes, strides and dtypes."""
 
     def __getattr__(self, name: str) -> Any:
         return lambda *arguments: None
@@ -106,7 +106,7 @@ def fused_op(
 
 
 class FusedOp:
-    """The routes of one op. `fields` and `outputs` are as in a `torch.library` schema."""
+    """One op, with the routes above. `fields` and `outputs` are as in a `torch.library` schema."""
 
     def __init__(
         self,
@@ -230,7 +230,7 @@ def is_trusted(family: str, x: Tensor) -> bool:
 
 
 def is_observed(tensors: Sequence[Tensor | None]) -> bool:
-    """Whether something must see the call as an op, or the tensors may have no memory of their own."""
+    """Whether a tracer or a mode must see the call as an op, or the tensors may have no real memory."""
     return (
         torch.compiler.is_compiling()
         or not _PLAIN_TYPES.issuperset(map(type, tensors))

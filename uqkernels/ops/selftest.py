@@ -87,7 +87,7 @@ def _adjoint(draw: Draw) -> object:
 
 def _pooled(draw: Draw) -> object:
     (mean, var), shares = _moments(draw, ROWS, WIDTH), draw(2, WIDTH).square()
-    outer = pooled.Outer(var, draw(ROWS, 2).square(), draw(3, WIDTH).square())
+    outer = pooled.OuterVariance(var, draw(ROWS, 2).square(), draw(3, WIDTH).square())
     activated = pooled.pooled_activation(mean, outer, shares, None, "gelu")
     normalized = pooled.pooled_norm(mean, outer, shares, mean[0], None, None, None, None, 1e-5, True)
     return pooled.square_sums(mean), activated, normalized

@@ -24,12 +24,12 @@ def softmax_sums(log_q: Tensor, draws: Tensor, sd: Tensor | None = None, scale: 
 
 
 def _forward(backend: Backend, a: SoftmaxSums) -> Outputs:
-    outputs = *(a.log_q.new_empty(a.log_q.shape) for _ in range(2)), a.log_q.new_empty(a.log_q.shape[0], 2)
+    probs, squares = a.log_q.new_empty(a.log_q.shape), a.log_q.new_empty(a.log_q.shape)
+    totals = a.log_q.new_empty(a.log_q.shape[0], 2)
     draws = a.draws if a.draws.stride(2) == 1 and not a.draws.is_neg() else dense(a.draws)
-    backend.softmax_sums(
-        SoftmaxSums(dense(a.log_q), draws, a.sd if a.sd is None else dense(a.sd), a.scale), *outputs
-    )
-    return outputs
+    sd = None if a.sd is None else dense(a.sd)
+    backend.softmax_sums(SoftmaxSums(dense(a.log_q), draws, sd, a.scale), probs, squares, totals)
+    return probs, squares, totals
 
 
 _OP = fused_op("softmax_sums", "softmax", SoftmaxSums, 3, reference.softmax_sums, _forward)

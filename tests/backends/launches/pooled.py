@@ -6,7 +6,7 @@ from uqkernels.ops.moments import pooled
 
 def operands(rows, width, dtype=torch.float32):
     x, gains = torch.zeros(rows, width), torch.zeros(3, width)
-    return x.to(dtype), pooled.Outer(x, torch.zeros(rows, 2), gains), gains[:2]
+    return x.to(dtype), pooled.OuterVariance(x, torch.zeros(rows, 2), gains), gains[:2]
 
 
 def each_kernel(mean, outer, shares):

@@ -1,7 +1,8 @@
 """Runs the CPU kernels in another process, so that only they, and not torch, need run under qemu.
 
 A server first writes its instruction set's name. A call is the kernel's name, the number of arguments, and
-each argument's HEADER and memory. The answer is that memory again.
+each argument's HEADER and memory. A struct is a header that counts its fields, and then those. The answer is
+that memory again.
 """
 
 import ctypes
@@ -14,13 +15,22 @@ import torch
 from uqkernels.backends import buffers, cpu
 
 NAME = struct.Struct("32s")
-HEADER = struct.Struct("qdqq")  # as an integer, as a float, bytes of memory, and dtype code or else -1
+HEADER = struct.Struct("qdqq")  # as an integer, as a float, bytes of memory, and dtype code, -1 or STRUCT
+STRUCT = -2
 
 
 def _extent(x):
     return x.numel() and x.element_size() * (
         1 + sum((n - 1) * s for n, s in zip(x.shape, x.stride(), strict=True))
     )
+
+
+def _flat(arguments):
+    """A tuple of one is an Array, and a longer one a struct."""
+    for x in arguments:
+        yield x
+        if isinstance(x, tuple) and len(x) > 1:
+            yield from _flat(x)
 
 
 class Remote:
@@ -32,9 +42,12 @@ class Remote:
         return functools.partial(self.call, name)
 
     def call(self, name, *arguments):
+        arguments = list(_flat(arguments))
         message, sent = [NAME.pack(name.encode()), struct.pack("q", len(arguments))], []
         for x in arguments:
-            if isinstance(x, tuple):  # An Array.
+            if isinstance(x, tuple) and len(x) > 1:
+                header = len(x), 0, 0, STRUCT
+            elif isinstance(x, tuple):
                 header = 0, 0, 0 if x[0] is None else _extent(x[0]), buffers.arrays(x[0])[0][1]
                 x = x[0]
             elif isinstance(x, torch.Tensor):  # An address.

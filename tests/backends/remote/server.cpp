@@ -1,8 +1,8 @@
 // Serves one instruction set's kernels without Python. UQ_KERNELS is UQ_BIND(name) for each of them.
 #include <cstdio>
 #include <cstring>
+#include <tuple>
 #include <type_traits>
-#include <utility>
 #include <vector>
 
 #include "cpu/kernels.h"
@@ -16,27 +16,28 @@ struct Argument {
   double real;
   int64_t size, dtype;
   std::vector<char> memory;
-
-  template <class T>
-  T as() {
-    if constexpr (std::is_same_v<T, uq::Array>) {
-      return {memory.data(), uq::DType(dtype)};
-    } else if constexpr (std::is_floating_point_v<T>) {
-      return real;
-    } else {
-      return T(size ? reinterpret_cast<int64_t>(memory.data()) : integer);
-    }
-  }
 };
 
-template <class... Types, size_t... I>
-void call(void (*kernel)(Types...), std::vector<Argument>& arguments, std::index_sequence<I...>) {
-  kernel(arguments.at(I).as<Types>()...);
+template <class T>
+T next(Argument*& cursor) {
+  Argument& a = *cursor++;
+  if constexpr (std::is_same_v<T, uq::Array>) {
+    return {a.memory.data(), uq::DType(a.dtype)};
+  } else if constexpr (std::is_class_v<T>) {
+    T operands;
+    operands.fields([&](auto&... fields) { ((fields = next<std::decay_t<decltype(fields)>>(cursor)), ...); });
+    return operands;
+  } else if constexpr (std::is_floating_point_v<T>) {
+    return a.real;
+  } else {
+    return T(a.size ? reinterpret_cast<int64_t>(a.memory.data()) : a.integer);
+  }
 }
 
 template <class... Types>
 void call(void (*kernel)(Types...), std::vector<Argument>& arguments) {
-  call(kernel, arguments, std::index_sequence_for<Types...>{});
+  Argument* cursor = arguments.data();
+  std::apply(kernel, std::tuple<Types...>{next<Types>(cursor)...});  // Braces fix the order.
 }
 
 bool receive(void* data, size_t size) { return fread(data, 1, size, stdin) == size; }

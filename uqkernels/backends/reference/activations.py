@@ -13,7 +13,7 @@ from uqkernels.backends.reference.common import variance
 
 
 class Formulas(NamedTuple):
-    """Both take the activation's parameter last, if it has one."""
+    """Each of its formulas takes the activation's parameter last, if it has one."""
 
     moments: Callable[..., tuple[Tensor, Tensor]]
     point: Callable[..., tuple[Tensor, Tensor]]

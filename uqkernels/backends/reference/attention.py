@@ -24,7 +24,7 @@ def attention_moments(a: Attention) -> tuple[Tensor, Tensor]:
         mask = torch.ones(a.q.shape[-2], a.k.shape[-2], dtype=torch.bool, device=a.q.device).tril()
 
     def lay_out(x: Any) -> Any:
-        """Once for all its products, with one head for each head of the query."""
+        """An operand, copied once for all its products, with one head for each head of the query."""
         return x if x is None else with_heads(x, a.q.shape[-3]).to(dtype).contiguous()
 
     q, q_var, k, k_var, v, v_var = map(lay_out, (a.q, a.q_var, a.k, a.k_var, a.v, a.v_var))
@@ -110,7 +110,7 @@ def mask_bias(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     blind = bias.isneginf().all(-1, keepdim=True)
     if bias.shape[-2] == 0:
         return bias, blind
-    # Their results are discarded. Until then they see what the other queries see, which keeps NaN out
+    # Such queries get zeros in the end. Until then they see what the others see, which keeps NaN out
     # of the gradients and padding out of the centre of the values.
     seen = bias.detach().amax(-2, keepdim=True).clamp_min(torch.finfo(dtype).min / 2)
     return torch.where(blind, seen, bias), blind

@@ -43,7 +43,7 @@ def layer_moments(
 ) -> Moments:
     """The arithmetic of `linear_moments` and `conv2d_moments`, without their argument checks."""
     var_dtype = result_var_dtype(mean, var, weight_var, bias_var)
-    # GradientSquares and small variances both leave the range of float16.
+    # Squares and small variances both leave the range of float16.
     dtype = torch.float32 if var_dtype == torch.float16 else var_dtype
     if var is not None:
         mean, var = torch.broadcast_tensors(mean, var.to(dtype))
@@ -78,7 +78,7 @@ def layer_variance(
             if rows is None:
                 var = F.linear(as_rows(x), weight, offset)
             else:
-                # This takes the place of the pass that would copy the offset into the result.
+                # One pass adds this term and the offset, which would otherwise be copied into the result.
                 pooled = (as_rows(x) @ weight).unsqueeze(1)
                 var = pooled * rows if offset is None else torch.addcmul(offset, pooled, rows)
             for term in others:

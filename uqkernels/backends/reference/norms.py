@@ -12,7 +12,7 @@ def norm_moments(a: Norm) -> tuple[Tensor, Tensor]:
     mu, v = widened(a.mean), variance(a.var, a.var_scale)
     v_bar = v.mean(-1, keepdim=True)
     if a.centered:
-        # Twice: the first mean is rounded at the size of a common offset, which can be far above the spread.
+        # Subtract the mean twice, as its rounding error grows with an offset, and can exceed the spread.
         mu = mu - mu.detach().mean(-1, keepdim=True)
         mu = mu - mu.mean(-1, keepdim=True)
         share = 1 / max(mu.shape[-1], 1)

@@ -117,7 +117,7 @@ def score_variances(
     DEPTH: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
-    """Before the scale."""
+    """The scores, before they are scaled."""
     head, query, queries, keys = place
     s = tl.zeros((query.shape[0], key.shape[0]), tl.float32)
     for first in range(0, FEATURES, DEPTH):

@@ -27,7 +27,7 @@ SQUARES = 64, 128  # a weight's tile
 
 
 def pooled_sums(a: PooledSums, out_sums: Tensor) -> None:
-    """With no step to fuse them into, these are torch's products."""
+    """By torch's products, as there is no activation or norm to fuse the sums into."""
     out_sums.copy_(reference.pooled_sums(a)[0])
 
 

@@ -52,7 +52,7 @@ def tile_rows(tile: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
 def locate(
     row: tl.tensor, rows: tl.tensor, begin: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> Values:
-    """A block's columns and their mask; its offsets and theirs."""
+    """A block's columns, the mask of those, its offsets, and the mask of those."""
     column = begin + tl.arange(0, BLOCK)[None, :]
     return column, column < WIDTH, row * WIDTH + column, (row < rows) & (column < WIDTH)
 

@@ -15,14 +15,14 @@ from uqkernels._core.sizes import same_shape
 from uqkernels.engines.moments.gaussian import Gaussian
 from uqkernels.engines.moments.lineage import Lineage, fresh
 from uqkernels.ops.fused import Outputs
-from uqkernels.ops.moments.pooled import Outer, pooled_sums
+from uqkernels.ops.moments.pooled import OuterVariance, pooled_sums
 from uqkernels.tracing.traced import Deferred, Traced
 
 
 class Factored(Gaussian):
     """Its variance is an outer product, and is formed only if a rule reads `var`."""
 
-    def __init__(self, mean: Tensor, outer: Outer, lineage: Lineage | None = None) -> None:
+    def __init__(self, mean: Tensor, outer: OuterVariance, lineage: Lineage | None = None) -> None:
         self.mean = mean
         self.outer = outer
         self.lineage = fresh(mean) if lineage is None else lineage

@@ -14,7 +14,7 @@ from uqkernels._core.precision import variance_dtype, without_autocast
 from uqkernels.backends.reference.linear import Convolve
 from uqkernels.engines.moments.factored import Factored, Waiting
 from uqkernels.engines.moments.gaussian import Gaussian, Operand, var_of
-from uqkernels.ops.moments.pooled import Outer, pooled_sums, square_sums
+from uqkernels.ops.moments.pooled import OuterVariance, pooled_sums, square_sums
 from uqkernels.ops.product import Weight
 from uqkernels.ops.variances import RankOne, Variance
 from uqkernels.tracing.trace import mean_of
@@ -99,7 +99,7 @@ def _linear(input: Gaussian, weight: Weight, bias: Operand | None) -> Gaussian:
     matrix, shares, gains = _factors(weight, bias)
     sums = input.pooled(shares) if isinstance(input, Waiting) else pooled_sums(input.mean, input.var, shares)
     mean = F.linear(input.mean, matrix, mean_of(bias))
-    var = Outer(None, sums, gains)
+    var = OuterVariance(None, sums, gains)
     # A variance that was formed later, inside the model's own `no_grad`, would have no gradient.
     return Gaussian(mean, var.formed()) if torch.is_grad_enabled() else Factored(mean, var)
 

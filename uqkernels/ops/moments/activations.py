@@ -65,7 +65,7 @@ def checked_slope(negative_slope: float) -> float:
 
 
 def kernel_of(name: str, approximate: str = "none", negative_slope: float = 0.01) -> tuple[str, float]:
-    """The row of the table of activations, and its parameter, for a torch function with these options."""
+    """The kernel's name and its parameter, for the torch function with this name and these options."""
     return gelu_form(approximate) if name == "gelu" else name, checked_slope(negative_slope)
 
 
@@ -94,17 +94,9 @@ def _backward(backend: Backend, a: Activation, given: Sequence[Tensor], needed: 
     return mean, var, scale
 
 
-# By the number of parameters. Exported programs hold the schema that has none.
-_OPS = [
-    fused_op(
-        f"{prefix}activation_moments",
-        "activations",
-        Activation,
-        2,
-        activation_moments,
-        _forward,
-        _backward,
-        omitted,
-    )
-    for prefix, omitted in (("", (0.0,)), ("parametric_", ()))
-]
+# Indexed by the activation's number of parameters. Older exported programs hold the schema that has none.
+_PARTS = "activations", Activation, 2, activation_moments, _forward, _backward
+_OPS = (
+    fused_op("activation_moments", *_PARTS, omitted=(0.0,)),
+    fused_op("parametric_activation_moments", *_PARTS),
+)

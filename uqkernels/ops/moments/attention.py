@@ -40,25 +40,29 @@ def attention_moments(
         Moments of shape [..., L, D]. The variance has the widest dtype of the variances given, and is at
         least float32 under autocast.
     """
-    (q, q_var), (k, k_var), (v, v_var) = map(check_moments, ("query", "key", "value"), (query, key, value))
+    q, q_var = check_moments("query", query)
+    k, k_var = check_moments("key", key)
+    v, v_var = check_moments("value", value)
     batch = check_attention(q, k, v, attn_mask, is_causal, scale, enable_gqa)
     dtypes = product_dtype(q), result_var_dtype(q, q_var, k_var, v_var)
     if not score_variance:
         q_var = k_var = None
-    exact = torch.float64 in dtypes
-    if attn_mask is not None and attn_mask.dtype == torch.float64 and not exact:
+    is_float64 = torch.float64 in dtypes
+    if attn_mask is not None and attn_mask.dtype == torch.float64 and not is_float64:
         attn_mask = attn_mask.float()
 
     if q.shape[:-2] != batch:
-        q, q_var = q.expand(*batch, -1, -1), None if q_var is None else q_var.expand(*batch, -1, -1)
+        q = q.expand(*batch, -1, -1)
+        q_var = None if q_var is None else q_var.expand(*batch, -1, -1)
     operands = [_by_heads(x, batch) for x in (q, q_var, k, k_var, v, v_var)]
     operands.append(_by_heads(attn_mask, batch, may_broadcast=True))
-    results = (_OP.reference if exact else _OP)(*operands, bool(is_causal), scale, *dtypes)
+    op = _OP.reference if is_float64 else _OP
+    results = op(*operands, bool(is_causal), scale, *dtypes)
     return Moments(*(x if len(batch) == 2 else x.reshape(*batch, *x.shape[2:]) for x in results))
 
 
 def _by_heads(x: Any, batch: tuple[int, ...], may_broadcast: bool = False) -> Any:
-    """x as [batch, heads, rows, columns], with the heads that it has. Up to four dimensions, it is a view."""
+    """x as [batch, its own heads, rows, columns]. That is a view, unless x has over four dimensions."""
     if x is None:
         return None
     examples = batch[:-1] or (1,)
@@ -125,9 +129,13 @@ def _forward(backend: Backend, a: Attention) -> Outputs:
 
 def _backward(backend: Backend, a: Attention, given: Sequence[Tensor], needed: list[bool]) -> Outputs:
     tensors: list[Any] = [a.q, a.q_var, a.k, a.k_var, a.v, a.v_var, a.mask]
-    shapes = [x if x is None else (*a.q.shape[:2], *x.shape[2:]) for x in tensors[:-1]]
-    shapes.append(a.mask if a.mask is None else a.mask.shape)
-    grads = [a.q.new_zeros(x, dtype=torch.float32) if x and needed[i] else None for i, x in enumerate(shapes)]
+    # The kernel gives each head of the queries its own gradients of keys and values.
+    shapes = [None if x is None else (*a.q.shape[:2], *x.shape[2:]) for x in tensors[:-1]]
+    shapes.append(None if a.mask is None else a.mask.shape)
+    grads = [
+        a.q.new_zeros(shape, dtype=torch.float32) if shape and is_needed else None
+        for shape, is_needed in zip(shapes, needed, strict=True)
+    ]
     if given[0].numel() != 0 and a.v.numel() != 0:
         backend.attention_backward(a, given[0], given[1], grads)
     return tuple(

@@ -61,7 +61,7 @@ def linear_moments(
     out = reference.layer_moments(*tensors)
     if activation is None:
         return out
-    # A layer's mean and variance may have any two dtypes, and an activation's may not.
+    # An activation needs a variance at least as wide as its mean, and float64 for both or neither.
     dtype = torch.promote_types(out.var.dtype, variance_dtype(out.mean))
     wide = out.mean.double() if dtype == torch.float64 else out.mean
     y = moments_by_name(activation, wide, out.var.to(dtype), None)
@@ -88,7 +88,8 @@ def _forward(backend: Backend, a: Linear) -> Outputs:
     shape = *mean.shape[:-1], a.weight.shape[0]
     out = mean.new_empty(shape, dtype=a.mean_dtype), mean.new_empty(shape, dtype=a.var_dtype)
     if out[0].numel() != 0:
-        mean, var = reference.as_rows(mean), var if var is None else reference.as_rows(var)
+        mean = reference.as_rows(mean)
+        var = None if var is None else reference.as_rows(var)
         bias, bias_var = (x if x is None else x.expand(1, shape[-1]) for x in (a.bias, a.bias_var))
         weight_var = a.weight_var if a.weight_var is None else a.weight_var.expand_as(a.weight)
         matrices = a._replace(mean=mean, var=var, bias=bias, weight_var=weight_var, bias_var=bias_var)

@@ -60,9 +60,8 @@ def _moments(
     operands = mean, var, *norm_options(mean, shape, parameters, var_scale, eps, centered)
     if len(shape) == 1:
         return Moments(*_OP(*operands))
-    out_mean, out_var = _OP(
-        *(x if x is None else x.flatten(-len(shape)) for x in operands[:6]), *operands[6:]
-    )
+    flat = [None if x is None else x.flatten(-len(shape)) for x in operands[:6]]
+    out_mean, out_var = _OP(*flat, *operands[6:])
     return Moments(out_mean.view(mean.shape), out_var.view(mean.shape))
 
 
@@ -89,8 +88,8 @@ def _forward(backend: Backend, a: Norm) -> Outputs:
 
 def _backward(backend: Backend, a: Norm, given: Sequence[Tensor], needed: list[bool]) -> Outputs:
     mean, var = a.mean.new_empty(a.mean.shape), a.var.new_empty(a.var.shape)
-    small = zip((a.weight, a.bias, a.weight_var, a.bias_var, a.var_scale), needed[2:], strict=True)
-    others = [x.new_empty(x.shape) if need and x is not None else None for x, need in small]
+    parameters = zip((a.weight, a.bias, a.weight_var, a.bias_var, a.var_scale), needed[2:], strict=True)
+    others = [x.new_empty(x.shape) if need and x is not None else None for x, need in parameters]
     backend.norm_backward(all_dense(a), Grads(dense(given[0]), dense(given[1]), mean, var), others)
     return mean, var, *others
 

@@ -21,7 +21,7 @@ from uqkernels.backends.reference import pooled as reference
 from uqkernels.ops.fused import Outputs, fused_op
 
 
-class Outer(NamedTuple):
+class OuterVariance(NamedTuple):
     """A variance that is not in memory: `var`, if there is one, plus [sums, 1]·gains."""
 
     var: Tensor | None
@@ -44,14 +44,19 @@ def pooled_sums(mean: Tensor, var: Tensor, shares: Tensor) -> Tensor:
 
 
 def pooled_activation(
-    mean: Tensor, var: Outer, shares: Tensor | None, var_scale: Scale, name: str, parameter: float = 0.0
+    mean: Tensor,
+    var: OuterVariance,
+    shares: Tensor | None,
+    var_scale: Scale,
+    name: str,
+    parameter: float = 0.0,
 ) -> Outputs:
-    """The mean, the variance and the sums. With `shares` the variance is empty, and without them the sums."""
+    """(mean, variance, sums). With `shares` the variance is left empty. Without them, the sums are."""
     return _ACTIVATION(mean, *var, shares, checks.scale(var_scale, mean), name, parameter)
 
 
-def pooled_norm(mean: Tensor, var: Outer, shares: Tensor | None, *options: object) -> Outputs:
-    """The same, but the variance is always there: a norm has several readers. `options` are a `Norm`'s."""
+def pooled_norm(mean: Tensor, var: OuterVariance, shares: Tensor | None, *options: object) -> Outputs:
+    """As above, with a `Norm`'s `options`. It always gives the variance, as a norm has several readers."""
     return _NORM(mean, *var, shares, *options)
 
 

@@ -115,8 +115,8 @@ def _norm(
 ) -> Pair:
     x_dot = _tangent(x, x_dot)
     shape = checks.normalized_shape(normalized_shape, x, "x")
-    each = x_dot.shape[0], *shape
-    shapes = {"weight": shape, "bias": shape, "weight_dot": each, "bias_dot": each}
+    dot_shape = x_dot.shape[0], *shape
+    shapes = {"weight": shape, "bias": shape, "weight_dot": dot_shape, "bias_dot": dot_shape}
     checked = (checks.parameter(n, p, shapes[n], x, "x") for n, p in zip(shapes, parameters, strict=True))
     tensors = [t if t is None else t.flatten(-len(shape)) for t in (x, x_dot, *checked)]
     y, y_dot = _NORM(*tensors, checks.eps(eps, x, optional=not centered), centered)
@@ -133,19 +133,19 @@ def _launch_activation(backend: Backend, a: ActivationJvp) -> Outputs:
     return _launch(backend.activation_jvp, a)
 
 
-# By the number of parameters. Exported programs hold the schema that has none.
-_ACTIVATIONS = [
-    fused_op(name, "jvp", ActivationJvp, 2, reference.activation_jvp, _launch_activation, omitted=omitted)
-    for name, omitted in (("activation_jvp", (0.0,)), ("parametric_activation_jvp", ()))
-]
-_NORM = fused_op(
-    "norm_jvp", "jvp", NormJvp, 2, reference.norm_jvp, lambda backend, a: _launch(backend.norm_jvp, a)
+def _launch_norm(backend: Backend, a: NormJvp) -> Outputs:
+    return _launch(backend.norm_jvp, a)
+
+
+def _launch_softmax(backend: Backend, a: SoftmaxJvp) -> Outputs:
+    return _launch(backend.softmax_jvp, a)
+
+
+# Indexed by the activation's number of parameters. Older exported programs hold the schema that has none.
+_PARTS = "jvp", ActivationJvp, 2, reference.activation_jvp, _launch_activation
+_ACTIVATIONS = (
+    fused_op("activation_jvp", *_PARTS, omitted=(0.0,)),
+    fused_op("parametric_activation_jvp", *_PARTS),
 )
-_SOFTMAX = fused_op(
-    "softmax_jvp",
-    "jvp",
-    SoftmaxJvp,
-    2,
-    reference.softmax_jvp,
-    lambda backend, a: _launch(backend.softmax_jvp, a),
-)
+_NORM = fused_op("norm_jvp", "jvp", NormJvp, 2, reference.norm_jvp, _launch_norm)
+_SOFTMAX = fused_op("softmax_jvp", "jvp", SoftmaxJvp, 2, reference.softmax_jvp, _launch_softmax)
