@@ -39,6 +39,8 @@ PACK, UNPACK = torch._pack_padded_sequence, torch._pad_packed_sequence
 DUALS = frozenset({torch._make_dual, torch._unpack_dual})
 # Where `trace_graph` leaves, on its fake mode, the pairs of a fake input and the tensor that it stands for.
 _STAND_INS = "uqkernels_stand_ins"
+# What a trace records for a `reshape` that copies.
+UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 _APPLY = torch.autograd.Function.apply.__code__
 
 

@@ -15,6 +15,7 @@ from uqkernels._core import torch_internals
 from uqkernels.serving.folding import storages, written_storages
 
 aten = torch.ops.aten
+_VIEWS = aten.view.default, torch_internals.UNSAFE_VIEW
 
 
 def decompositions() -> dict[Any, Callable]:
@@ -27,9 +28,7 @@ def loosen_views(module: GraphModule) -> None:
     """Lets a view copy where the strides allow no view, unless the graph writes to that memory."""
     written = written_storages(module.graph)
     for node in module.graph.nodes:
-        if node.target in (aten.view.default, aten._unsafe_view.default) and written.isdisjoint(
-            storages([node])
-        ):
+        if node.target in _VIEWS and written.isdisjoint(storages([node])):
             node.target = _view_or_copy
     module.recompile()
 
