@@ -14,7 +14,7 @@ from uqkernels._core.graphs import is_in_graph
 from uqkernels._core.locks import cached_property
 from uqkernels._core.precision import widened
 from uqkernels._core.torch_internals import constant_when_compiled, transform_active
-from uqkernels.backends.selection import requested
+from uqkernels.backends.selection import active_backend
 from uqkernels.covariances import Blocks, Certain
 from uqkernels.likelihoods import Classification, Heteroscedastic, Multilabel, Regression, likelihood_named
 from uqkernels.ops.fused import is_observed, needs_grad
@@ -404,6 +404,6 @@ def _may_sweep(output: Estimate) -> bool:
     if needs_grad(tensors) or transform_active():
         return False
     if is_in_graph(mean):
-        # A portable graph has no kernel, and the reference would unroll its loop over the draws.
-        return requested() != "reference"
+        # Without a kernel, as in a portable graph, the reference would unroll its loop over the draws.
+        return active_backend(mean) != "reference"
     return not is_observed(tensors)
