@@ -16,7 +16,7 @@ from benchmarks.quality.cvp import networks
 from benchmarks.test_models import tokens, transformers
 
 _PRODUCTS = "mm", "bmm", "addmm", "baddbmm", "convolution", "convolution_backward"
-_KERNELS = "gradient_covariance", "weighted_gram"
+_KERNELS = "outer_covariance", "backward_product"
 
 
 def distilbert(classes):

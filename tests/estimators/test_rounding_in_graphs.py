@@ -73,6 +73,14 @@ def test_a_graph_rounds_where_an_eager_call_does(rounded, method, how):
     assert method == "tangents" or not seen[0]
 
 
+def test_the_default_call_of_a_classifier(rounded):
+    model, x = wide_enough(), torch.randn(6, 64, 4)
+    predictor = uq.Predictor(model, uq.DiagonalPosterior.relative(model, 0.05), likelihood="classification")
+    got = predictor.freeze()(x)["mutual_information"]
+    assert rounded == {"product", "covariance"}
+    assert_close(got, predictor(x).mutual_information(), rtol=1e-3, atol=0)
+
+
 def test_a_frozen_predictor_skips_dead_rows_and_packs_once_without_a_checksum(monkeypatch):
     model, x, calls = wide_enough(), torch.randn(6, 64, 4), []
     frozen = uq.Predictor(

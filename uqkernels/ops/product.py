@@ -55,10 +55,10 @@ class Weight(NamedTuple):
         Those are [S, rows, 8] and [S, 8, out], and x is then [S, rows, in].
         """
         matrix = (self.mean if self.is_transposed else self.mean.T).to(x.dtype)
-        factors = low_rank or (None, None)
+        shares, loadings = low_rank or (None, None)
         if self.rounding is None or not self.rounding.of_weights or not rounded.may_round(x, matrix):
-            return _exact_product(x, matrix, *factors)
-        return _PRODUCT(WeightProduct(x, matrix, *factors, self.rounding.is_parameter(matrix)))[0]
+            return _exact_product(x, matrix, shares, loadings)
+        return _PRODUCT(WeightProduct(x, matrix, shares, loadings, self.rounding.is_parameter(matrix)))[0]
 
     def oriented(self) -> tuple[Tensor, Variance | None]:
         """W and S."""

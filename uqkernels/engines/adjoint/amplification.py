@@ -65,7 +65,7 @@ class RoundedSweep:
             return
         flags = [self._rounded_before.get(x, self.is_rounded) for x in gradients]
         inexact = [x for x, flag in zip(gradients, flags, strict=True) if flag is not False]
-        is_rounded = functools.reduce(_either, flags, False)
+        is_rounded: Flag = functools.reduce(_either, flags)
         channels = _gross_by_channel(inexact, var, is_rounded) if inexact else None
         if channels is None:
             return

@@ -69,9 +69,9 @@ def covariance(
     if outer:
         return _of_outer(outer, as_matrix(var, transposed=outer.transposed), may_round)
     match gradients:
-        case [Patches(is_pointwise=True) as x] if may_round and isinstance(var, Tensor):
+        case [Patches(is_pointwise=True) as patches] if may_round and isinstance(var, Tensor):
             # The kernel for bytes reads either layout, so nothing is transposed for it.
-            pixels, matrix = x.by_pixel(), var.flatten(1)
+            pixels, matrix = patches.by_pixel(), var.flatten(1)
             if may_round_covariance(pixels.grads, pixels.inputs, matrix):
                 return _of_outer(pixels, matrix, may_round)
     match gradients:

@@ -58,11 +58,12 @@ def _times_matrix(mean: Tensor, input: Any, weight: Any, bias: Any, transposed: 
 
         own: list[Gradient | None] = []
         if wants_weight:
-            factors = g.by_example(grads, 1, block), g.by_example(inputs().reshape(rows, shape[-1]), 0, block)
+            own_grads = g.by_example(grads, 1, block)
+            tokens = g.by_example(inputs().reshape(rows, shape[-1]), 0, block)
             spans = None
             if is_live is not None:
-                *factors, spans = trimmed(*factors, g.by_example(is_live, 0, block))
-            own.append(Outer(factors[0], factors[1], transposed, spans))
+                own_grads, tokens, spans = trimmed(own_grads, tokens, g.by_example(is_live, 0, block))
+            own.append(Outer(own_grads, tokens, transposed, spans))
         if wants_bias:
             own.append(g.summed_to(bias_shape))
         if not wants_input:
@@ -109,7 +110,7 @@ def _convolution(func: Callable, dims: int) -> Callable:
             padding = [span // 2 for span in spans]
         if x.dim() != dims + 2:
             return NotImplemented
-        geometry = each(stride), each(0 if padding == "valid" else padding), each(dilation), groups
+        geometry: tuple = each(stride), each(0 if padding == "valid" else padding), each(dilation), groups
         mean = func(x, w, mean_of(bias), *geometry)
         shape, kernel_shape, images, kernel = x.shape, w.shape, saved(x), saved(w)
 

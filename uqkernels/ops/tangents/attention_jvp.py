@@ -68,7 +68,9 @@ def attend(
     enable_gqa: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`attention_jvp` of a query, key and value whose tangents are known to fit. The mask may have some."""
-    a = AttentionJvp(*operands, *dots, mask, is_causal, scale, enable_gqa)  # type: ignore[call-arg]
+    q, k, v = operands
+    q_dot, k_dot, v_dot = dots
+    a = AttentionJvp(q, k, v, q_dot, k_dot, v_dot, mask, is_causal, scale, enable_gqa)
     if mask_dot is not None or not has_cpu_kernel(*a[:7]):
         return _by_products(a, mask_dot)
     y, y_dot = _ATTENTION_JVP(a)
