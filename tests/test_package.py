@@ -1,6 +1,7 @@
 """The package as a whole: its layers, its build without a compiler, and the examples in its docs."""
 
 import ast
+import collections
 import graphlib
 import inspect
 import os
@@ -21,14 +22,14 @@ LAYERS = [
     {"_core", "moments", "hf"},
     {"backends"},
     {"ops", "reference"},
-    {"hf.caches", "tracing", "structure", "likelihoods", "covariances"},
+    {"hf.caches", "tracing", "structure", "prediction.likelihoods", "prediction.covariances"},
     {"engines", "nn"},
-    {"jacobians"},
-    {"forms"},
-    {"curvature"},
+    {"engines.jacobians"},
+    {"posteriors.forms"},
+    {"posteriors.curvature"},
     {"posteriors", "prediction"},
     {"estimators"},
-    {"predictor", "pipeline", "calibration", "serving"},
+    {"predictor", "estimators.pipeline", "calibration", "serving"},
     {"baselines", "hf.generation"},
     {"audit", "metrics", "plots"},
     {"__init__", "__main__"},
@@ -87,14 +88,28 @@ def test_imports_point_down_with_no_circle_and_no_private_name():
     [
         ("from uqkernels.predictor import Predictor", "upward"),
         ("from uqkernels.hf.generation.score import score", "upward"),
-        ("def f():\n    from uqkernels.forms.dense import Dense", "circle"),
-        ("from uqkernels.jacobians.terms import _inner", "private _inner"),
+        ("def f():\n    from uqkernels.posteriors.forms.dense import Dense", "circle"),
+        ("from uqkernels.engines.jacobians.terms import _inner", "private _inner"),
         ("x = predictor._settings", "private _settings"),
     ],
 )
 def test_the_layer_test_sees_each_fault(line, fault):
-    spoiled = {"uqkernels.forms.base": line, "uqkernels.forms.dense": SOURCES["uqkernels.forms.dense"]}
+    forms = "uqkernels.posteriors.forms"
+    spoiled = {f"{forms}.base": line, f"{forms}.dense": SOURCES[f"{forms}.dense"]}
     assert any(fault in found for found in layer_faults(spoiled))
+
+
+def test_no_folder_is_crowded():
+    files = [path for path in (ROOT / "uqkernels").rglob("*") if path.suffix in (".py", ".pyi", ".typed")]
+    counts = collections.Counter(path.parent for path in files)
+    assert counts[ROOT / "uqkernels"] <= 10
+    assert {folder.name: n for folder, n in counts.items() if n > 16} == {}
+
+
+def test_no_class_name_is_defined_twice():
+    nodes = (node for source in SOURCES.values() for node in ast.walk(ast.parse(source)))
+    counts = collections.Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
+    assert [name for name, n in counts.items() if n > 1] == []
 
 
 def test_every_op_has_a_reference_with_its_signature():

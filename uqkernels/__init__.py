@@ -4,8 +4,6 @@ from uqkernels import baselines, metrics, nn, plots, reference
 from uqkernels.audit import Agreement, Audit, audit
 from uqkernels.backends.selection import active_backend, use_backend
 from uqkernels.calibration.result import Calibration
-from uqkernels.curvature.free_energy import Comparison, FreeEnergy
-from uqkernels.curvature.options import ConvergenceWarning
 from uqkernels.engines.batched import batched_jvp, batched_vjp
 from uqkernels.engines.registry import Rule, register_rule
 from uqkernels.hf.generation.generate import Generation, generate
@@ -37,6 +35,8 @@ from uqkernels.ops.tangents.jvp import (
     softmax_jvp,
     tanh_jvp,
 )
+from uqkernels.posteriors.curvature.free_energy import Comparison, FreeEnergy
+from uqkernels.posteriors.curvature.options import ConvergenceWarning
 from uqkernels.posteriors.diagonal import DiagonalPosterior
 from uqkernels.posteriors.linearized import LinearizedPosterior
 from uqkernels.posteriors.sources.swag import SWAG

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from uqkernels._core import checks
 from uqkernels._core.data import Data
 from uqkernels.estimators.monte_carlo import MonteCarlo, ordinary_pass
-from uqkernels.likelihoods import likelihood_named
+from uqkernels.estimators.pipeline import Derived, Pipeline
 from uqkernels.ops.variances import RankOne
-from uqkernels.pipeline import Derived, Pipeline
 from uqkernels.posteriors.diagonal import DiagonalPosterior
+from uqkernels.prediction.likelihoods import likelihood_named
 from uqkernels.prediction.prediction import Prediction
 from uqkernels.predictor import Predictor
 

@@ -7,8 +7,8 @@ from torch import nn
 from uqkernels.engines.moments.activations import Variant
 from uqkernels.estimators.baselines import Dropout, Ensemble, Mean, Streamlined, Tempered
 from uqkernels.estimators.dropout import check_may_drop
-from uqkernels.likelihoods import likelihood_named
 from uqkernels.posteriors.diagonal import DiagonalPosterior
+from uqkernels.prediction.likelihoods import likelihood_named
 from uqkernels.predictor import Predictor
 from uqkernels.tracing.call import Output, check_model
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from uqkernels.likelihoods import (
+from uqkernels.prediction.likelihoods import (
     Classification,
     Likelihood,
     Multilabel,

@@ -15,12 +15,12 @@ from uqkernels.calibration.result import Calibration, as_tensors, from_tensors
 from uqkernels.calibration.watch import model_fingerprint
 from uqkernels.estimators.auto import estimator_for
 from uqkernels.estimators.base import Estimator
-from uqkernels.forms.diagonal import Diagonal
-from uqkernels.likelihoods import likelihood_named
+from uqkernels.estimators.pipeline import Derived, Pipeline
 from uqkernels.ops.cache import weight_cache
-from uqkernels.pipeline import Derived, Pipeline
 from uqkernels.posteriors.base import Posterior, packed, unpacked
 from uqkernels.posteriors.fingerprint import check_fitted_weights, difference, weights_fingerprint
+from uqkernels.posteriors.forms.diagonal import Diagonal
+from uqkernels.prediction.likelihoods import likelihood_named
 from uqkernels.prediction.prediction import Prediction
 from uqkernels.serving.registry import register
 from uqkernels.structure.readout import NoOutputError, Readout

@@ -8,12 +8,12 @@ from torch import nn
 from torch.testing import assert_close
 
 import uqkernels as uq
+from uqkernels.engines.jacobians.jacobian import full_rows
+from uqkernels.engines.jacobians.subspace import Subspace
 from uqkernels.estimators.base import Estimator
-from uqkernels.forms.base import Form
-from uqkernels.jacobians.jacobian import full_rows
-from uqkernels.jacobians.subspace import Subspace
 from uqkernels.ops.noise import normals
 from uqkernels.posteriors.base import Posterior
+from uqkernels.posteriors.forms.base import Form
 from uqkernels.prediction.estimate import Estimate
 
 

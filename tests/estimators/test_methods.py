@@ -13,10 +13,10 @@ from torch.testing import assert_close
 from tests.engines.zoo import Net, assert_near, build, everywhere, in_float32, jacobians, true_covariance
 from tests.tracing.test_trace import ESCAPES, Step
 from uqkernels.engines.tangents import dual
-from uqkernels.forms.diagonal import Diagonal
 from uqkernels.moments import Moments
 from uqkernels.nn import BayesLinear
 from uqkernels.posteriors.diagonal import DiagonalPosterior
+from uqkernels.posteriors.forms.diagonal import Diagonal
 from uqkernels.predictor import Predictor
 from uqkernels.tracing.errors import UnsupportedOpError
 

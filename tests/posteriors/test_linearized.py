@@ -14,9 +14,9 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import uqkernels as uq
-from tests.curvature.truth import Truth, assert_near, batches, covariance, fit, flat, mlp, problem
+from tests.posteriors.curvature.truth import Truth, assert_near, batches, covariance, fit, flat, mlp, problem
 from tests.processes import on_two_ranks
-from uqkernels.curvature import plan
+from uqkernels.posteriors.curvature import plan
 from uqkernels.posteriors.linearized import LinearizedPosterior
 
 # Each stored form: the number of examples, and the settings.

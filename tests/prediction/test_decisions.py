@@ -11,8 +11,8 @@ from torch.testing import assert_close
 
 import uqkernels as uq
 from tests.engines.zoo import Net
-from uqkernels.covariances import Factors
 from uqkernels.estimators import adjoint, sample_moments
+from uqkernels.prediction.covariances import Factors
 
 # The likelihood, and the outputs of each token. With SHORT tokens, an example has at most 128.
 KINDS = {

@@ -8,10 +8,10 @@ from torch.testing import assert_close
 
 import uqkernels as uq
 from uqkernels._core import torch_internals
-from uqkernels.covariances import Blocks, Factors, _cholesky_by_columns
 from uqkernels.estimators.margin.template import TemplateCovariance
 from uqkernels.prediction.class_draws import draw_count
 from uqkernels.prediction.conformal import Quantiles
+from uqkernels.prediction.covariances import Blocks, Factors, _cholesky_by_columns
 from uqkernels.prediction.risks import RiskCurve
 
 aten = torch.ops.aten

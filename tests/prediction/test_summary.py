@@ -10,9 +10,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import uqkernels as uq
-from uqkernels.covariances import Independent
 from uqkernels.estimators import sample_moments
 from uqkernels.prediction import summary
+from uqkernels.prediction.covariances import Independent
 from uqkernels.prediction.estimate import Estimate
 from uqkernels.prediction.summary import SoftmaxSummary
 

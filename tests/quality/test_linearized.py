@@ -5,7 +5,7 @@ import torch
 
 import uqkernels as uq
 from benchmarks.quality.linearized import limit, models, plots, sampler
-from tests.curvature.truth import Truth, assert_near, batches, flat, problem
+from tests.posteriors.curvature.truth import Truth, assert_near, batches, flat, problem
 
 
 @pytest.mark.parametrize("batch", [2, 4])

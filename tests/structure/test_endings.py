@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import uqkernels as uq
-from tests.curvature.truth import fit
+from tests.posteriors.curvature.truth import fit
 from uqkernels.structure.record import Recorder
 
 

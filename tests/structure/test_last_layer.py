@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from transformers.pytorch_utils import Conv1D
 
 import uqkernels as uq
-from tests.curvature.truth import Truth, assert_near, batches, covariance, fit, mlp, problem
+from tests.posteriors.curvature.truth import Truth, assert_near, batches, covariance, fit, mlp, problem
 
 GIVEN = {"likelihood": "regression", "prior_precision": 0.7, "noise_var": 0.2}
 HEAD = ("head.weight", "head.bias")

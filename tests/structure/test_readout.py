@@ -9,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import uqkernels as uq
-from tests.curvature.truth import fit
+from tests.posteriors.curvature.truth import fit
 from tests.structure.test_endings import Ended, assert_same, same
 from uqkernels.structure.readout import Facts
 

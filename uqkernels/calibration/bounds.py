@@ -9,8 +9,8 @@ from torch import Tensor
 
 from uqkernels._core.data import Data
 from uqkernels.calibration.held_out import HeldBatch
-from uqkernels.likelihoods import Likelihood
 from uqkernels.prediction.conformal import Quantiles
+from uqkernels.prediction.likelihoods import Likelihood
 from uqkernels.prediction.predictives import Predictive
 from uqkernels.prediction.risks import RiskCurve
 

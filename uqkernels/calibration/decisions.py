@@ -9,10 +9,10 @@ from torch import Tensor
 from uqkernels._core.data import Data
 from uqkernels._core.precision import widened
 from uqkernels.calibration import tails
-from uqkernels.covariances import Blocks, Covariance, Independent
 from uqkernels.estimators.base import EstimatesByPrior
-from uqkernels.likelihoods import Likelihood
+from uqkernels.prediction.covariances import Blocks, Covariance, Independent
 from uqkernels.prediction.estimate import Estimate, deviations
+from uqkernels.prediction.likelihoods import Likelihood
 
 # The elements that all ranks keep together, and the fewest that one decision counts for. Of more decisions, a
 # random share is kept. That is at least 5,000, which is plenty for a few unknowns.

@@ -19,8 +19,8 @@ from uqkernels.calibration.watch import model_fingerprint
 from uqkernels.engines.linearization import differentiating
 from uqkernels.engines.moments.scales import Scales
 from uqkernels.estimators.auto import most_general
-from uqkernels.likelihoods import likelihood_named
-from uqkernels.pipeline import Derived, Pipeline
+from uqkernels.estimators.pipeline import Derived, Pipeline
+from uqkernels.prediction.likelihoods import likelihood_named
 from uqkernels.prediction.predictives import Predictive, predictive
 
 

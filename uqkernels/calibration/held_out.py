@@ -20,9 +20,9 @@ from uqkernels.engines.moments.scales import Fitted, Scales
 from uqkernels.estimators.auto import for_input_noise, for_output, most_general
 from uqkernels.estimators.base import EstimatesByPrior, Request
 from uqkernels.estimators.monte_carlo import ordinary_pass
-from uqkernels.likelihoods import likelihood_named
-from uqkernels.pipeline import Pipeline
+from uqkernels.estimators.pipeline import Pipeline
 from uqkernels.prediction.estimate import Estimate
+from uqkernels.prediction.likelihoods import likelihood_named
 
 # The most elements of estimates that are held. Beyond that a batch is run again, if its inputs are smaller.
 _MOST_HELD = 1 << 26

@@ -17,7 +17,7 @@ from uqkernels.calibration.optimizer import Evaluation, minimize
 from uqkernels.calibration.search import PRIOR_WIDTH, Search, penalty
 from uqkernels.engines.moments.scales import Fitted
 from uqkernels.estimators.base import EstimatesByPrior
-from uqkernels.likelihoods import likelihood_named
+from uqkernels.prediction.likelihoods import likelihood_named
 from uqkernels.prediction.predictives import predictive
 
 # In nats per decision.

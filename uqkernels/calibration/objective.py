@@ -8,10 +8,10 @@ from torch import Tensor
 
 from uqkernels.calibration import tails
 from uqkernels.calibration.decisions import Decisions
-from uqkernels.covariances import Blocks, Certain, Independent
-from uqkernels.likelihoods import Likelihood
 from uqkernels.prediction.class_draws import standard_normals
+from uqkernels.prediction.covariances import Blocks, Certain, Independent
 from uqkernels.prediction.estimate import Estimate
+from uqkernels.prediction.likelihoods import Likelihood
 from uqkernels.prediction.predictives import Categorical, Predictive, predictive
 
 # The search takes fewer draws than a prediction does, as their error averages out over the decisions.

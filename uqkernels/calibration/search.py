@@ -17,7 +17,7 @@ from uqkernels._core.precision import without_autocast
 from uqkernels.calibration.decisions import Decisions
 from uqkernels.calibration.objective import Unscaled
 from uqkernels.calibration.optimizer import LONGEST_STEP, Evaluation, minimize
-from uqkernels.likelihoods import Likelihood
+from uqkernels.prediction.likelihoods import Likelihood
 from uqkernels.prediction.predictives import Predictive
 
 # The factors on the prior precision that are tried.

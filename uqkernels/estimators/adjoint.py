@@ -10,15 +10,15 @@ from torch import Tensor
 from uqkernels._core.memory import require
 from uqkernels._core.precision import widened, without_autocast
 from uqkernels._core.sizes import surely
-from uqkernels.covariances import Blocks, Covariance
+from uqkernels.engines.jacobians.jacobian import Jacobian
 from uqkernels.engines.tangents.dual import SAMPLES_PER_PASS
 from uqkernels.estimators.base import EstimatesByPrior, Request
 from uqkernels.estimators.reverse_mode import ReverseMode
 from uqkernels.estimators.tangents import Tangents
-from uqkernels.forms.base import Form
-from uqkernels.jacobians.jacobian import Jacobian
-from uqkernels.likelihoods import Likelihood
+from uqkernels.posteriors.forms.base import Form
+from uqkernels.prediction.covariances import Blocks, Covariance
 from uqkernels.prediction.estimate import MAX_JOINT_OUTPUTS, Estimate, examples_and_outputs
+from uqkernels.prediction.likelihoods import Likelihood
 
 # All outputs of a decision must share one backward pass. It may have this many elements in a layer.
 _LARGEST_SWEEP = 1 << 27

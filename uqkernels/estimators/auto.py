@@ -13,8 +13,8 @@ from uqkernels.estimators.moments import MomentPropagation
 from uqkernels.estimators.monte_carlo import MonteCarlo, draws_noise, is_linear_in_inputs, ordinary_pass
 from uqkernels.estimators.reverse_mode import ReverseMode
 from uqkernels.estimators.tangents import Tangents
-from uqkernels.forms.base import Form
 from uqkernels.hf.caches import GivenCaches
+from uqkernels.posteriors.forms.base import Form
 from uqkernels.prediction.estimate import Estimate, examples_and_outputs
 from uqkernels.tracing.errors import UnsupportedOpError
 

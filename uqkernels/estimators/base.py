@@ -8,13 +8,13 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 from torch import Tensor, nn
 
 from uqkernels._core.sizes import surely
-from uqkernels.covariances import Covariance
 from uqkernels.engines.adjoint.engine import Recording
 from uqkernels.engines.moments.scales import Scales
-from uqkernels.forms.base import Form
-from uqkernels.likelihoods import Likelihood
 from uqkernels.ops.rounded import Rounding
+from uqkernels.posteriors.forms.base import Form
+from uqkernels.prediction.covariances import Covariance
 from uqkernels.prediction.estimate import MAX_JOINT_OUTPUTS, Estimate, examples_and_outputs
+from uqkernels.prediction.likelihoods import Likelihood
 from uqkernels.tracing.call import Call
 
 # These are estimates anyway, so they take shortcuts unless they are told not to.

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from uqkernels._core.precision import variance_dtype
-from uqkernels.covariances import Certain
 from uqkernels.engines.moments.activations import Variant
 from uqkernels.engines.moments.engine import MomentsTrace
 from uqkernels.estimators.base import Estimator, Request
@@ -14,6 +13,7 @@ from uqkernels.estimators.dropout import WithDropout
 from uqkernels.estimators.moments import MomentPropagation
 from uqkernels.estimators.monte_carlo import MonteCarlo
 from uqkernels.estimators.sample_moments import sample_moments
+from uqkernels.prediction.covariances import Certain
 from uqkernels.prediction.estimate import Estimate
 from uqkernels.tracing.call import Call
 

@@ -7,8 +7,8 @@ from uqkernels.engines.moments.engine import propagate
 from uqkernels.engines.moments.lineage import checked_once
 from uqkernels.estimators.base import Estimator, Request
 from uqkernels.estimators.monte_carlo import ordinary_pass
-from uqkernels.forms.base import Form
 from uqkernels.hf.caches import Caches
+from uqkernels.posteriors.forms.base import Form
 from uqkernels.prediction.estimate import Estimate
 
 

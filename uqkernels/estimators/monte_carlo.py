@@ -21,10 +21,10 @@ from uqkernels.estimators.base import Estimator, Request
 from uqkernels.estimators.dropout import DROPOUTS
 from uqkernels.estimators.perturbations import perturbations
 from uqkernels.estimators.sample_moments import sample_moments
-from uqkernels.forms.drawn import Drawn
 from uqkernels.hf.caches import GivenCaches
 from uqkernels.nn.variational import Variational
 from uqkernels.ops.noise import gaussian_noise
+from uqkernels.posteriors.forms.drawn import Drawn
 from uqkernels.prediction.estimate import Estimate, deviations, examples_and_outputs
 from uqkernels.tracing.aliases import Aliases
 from uqkernels.tracing.call import Call

@@ -8,10 +8,10 @@ from torch import Tensor
 from uqkernels._core.precision import without_autocast
 from uqkernels.engines.tangents.dual import SAMPLES_PER_PASS, LazyDual
 from uqkernels.engines.tangents.signed import Signed
-from uqkernels.forms.base import Block, Form
 from uqkernels.ops.cache import weight_cache
 from uqkernels.ops.tangents.signs import RANK, FixedSigns, Flipped, LowRank, SignNoise
 from uqkernels.ops.variances import RankOne
+from uqkernels.posteriors.forms.base import Block, Form
 from uqkernels.tracing.call import Call
 
 # A weight of up to this many elements is drawn as fast as signs would be applied.

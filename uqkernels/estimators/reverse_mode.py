@@ -6,13 +6,13 @@ from dataclasses import replace
 
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from uqkernels.covariances import Covariance
+from uqkernels.engines.jacobians.jacobian import Jacobian, jacobian_at
 from uqkernels.engines.linearization import differentiating
 from uqkernels.estimators.base import EstimatesByPrior, Estimator, Request
 from uqkernels.estimators.input_gradients import with_input_gradients
 from uqkernels.estimators.tangents import Tangents
-from uqkernels.forms.base import Form
-from uqkernels.jacobians.jacobian import Jacobian, jacobian_at
+from uqkernels.posteriors.forms.base import Form
+from uqkernels.prediction.covariances import Covariance
 from uqkernels.prediction.estimate import Estimate
 
 

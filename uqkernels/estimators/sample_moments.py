@@ -9,8 +9,8 @@ from torch import Tensor
 from uqkernels._core.memory import require
 from uqkernels._core.precision import widened, without_autocast
 from uqkernels._core.sizes import surely
-from uqkernels.covariances import Blocks, Independent
 from uqkernels.estimators.base import Request, Sink
+from uqkernels.prediction.covariances import Blocks, Independent
 from uqkernels.prediction.estimate import Estimate, deviations, examples_and_outputs
 
 # The most elements of draws that a prediction holds. Beyond that, a softmax gets only their summary.

@@ -5,13 +5,13 @@ from dataclasses import asdict, replace
 
 from torch import Tensor
 
+from uqkernels.engines.jacobians.jacobian import jacobian_at
 from uqkernels.engines.linearization import differentiating
 from uqkernels.estimators.base import Estimator, Request
 from uqkernels.estimators.perturbations import perturbations
 from uqkernels.estimators.sample_moments import gaussian_moments
-from uqkernels.forms.base import Form
-from uqkernels.jacobians.jacobian import jacobian_at
 from uqkernels.ops.rounded import Rounding
+from uqkernels.posteriors.forms.base import Form
 from uqkernels.prediction.estimate import Estimate
 
 

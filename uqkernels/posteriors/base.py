@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from uqkernels._core import migrations, storage
-from uqkernels.curvature.fit import Fit
-from uqkernels.forms.base import Form
+from uqkernels.posteriors.curvature.fit import Fit
 from uqkernels.posteriors.fingerprint import weights_fingerprint
+from uqkernels.posteriors.forms.base import Form
 from uqkernels.structure.readout import Facts
 
 _P = TypeVar("_P", bound="Posterior")

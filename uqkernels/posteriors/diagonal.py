@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 from uqkernels._core.data import Distributed
 from uqkernels._core.precision import variance_dtype
-from uqkernels.curvature.fit import fit_diagonal
-from uqkernels.curvature.options import Options
-from uqkernels.forms.diagonal import Diagonal
-from uqkernels.jacobians.subsets import Subset
+from uqkernels.engines.jacobians.subsets import Subset
 from uqkernels.ops.variances import RankOne, Variance, expanded
 from uqkernels.posteriors.base import FitRecord, Posterior, record_fit
+from uqkernels.posteriors.curvature.fit import fit_diagonal
+from uqkernels.posteriors.curvature.options import Options
 from uqkernels.posteriors.fingerprint import weights_fingerprint
+from uqkernels.posteriors.forms.diagonal import Diagonal
 from uqkernels.posteriors.sources.bayes import bayes_variances
 from uqkernels.posteriors.sources.ivon import ivon_variances
 from uqkernels.posteriors.sources.relative import relative_variances

@@ -10,19 +10,19 @@ from torch import Tensor, nn
 from uqkernels._core import checks
 from uqkernels._core.data import Distributed
 from uqkernels._core.precision import without_autocast
-from uqkernels.curvature.fit import fit_linearized, least_free_energy
-from uqkernels.curvature.free_energy import Comparison, FreeEnergy
-from uqkernels.curvature.options import Options
+from uqkernels.engines.jacobians.subsets import Subset
+from uqkernels.engines.jacobians.subspace import Subspace
 from uqkernels.engines.linearization import differentiating
-from uqkernels.forms.base import Form
-from uqkernels.forms.dense import Dense
-from uqkernels.forms.drawn import Drawn
-from uqkernels.forms.kernel import Kernel
-from uqkernels.forms.kronecker import Kronecker
-from uqkernels.jacobians.subsets import Subset
-from uqkernels.jacobians.subspace import Subspace
-from uqkernels.likelihoods import Classification, likelihood_named
 from uqkernels.posteriors.base import FitRecord, Posterior, record_fit
+from uqkernels.posteriors.curvature.fit import fit_linearized, least_free_energy
+from uqkernels.posteriors.curvature.free_energy import Comparison, FreeEnergy
+from uqkernels.posteriors.curvature.options import Options
+from uqkernels.posteriors.forms.base import Form
+from uqkernels.posteriors.forms.dense import Dense
+from uqkernels.posteriors.forms.drawn import Drawn
+from uqkernels.posteriors.forms.kernel import Kernel
+from uqkernels.posteriors.forms.kronecker import Kronecker
+from uqkernels.prediction.likelihoods import Classification, likelihood_named
 from uqkernels.tracing.call import Output
 
 _FORMS: dict[str, Any] = {form.name: form for form in (Dense, Kernel, Kronecker, Drawn)}

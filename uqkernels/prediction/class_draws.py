@@ -15,8 +15,8 @@ from torch.nn import functional as F
 from torch.quasirandom import SobolEngine
 
 from uqkernels._core.precision import widened, without_autocast
-from uqkernels.covariances import Blocks, Certain, Covariance, Independent, deviation
 from uqkernels.ops.fused import is_observed
+from uqkernels.prediction.covariances import Blocks, Certain, Covariance, Independent, deviation
 from uqkernels.prediction.pieces import in_pieces
 
 # The quadrature's nodes, how many standard deviations they span, and the logit within which they are densest.

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from uqkernels._core.no_gradient import refusing_gradient
 from uqkernels._core.precision import widened
-from uqkernels.covariances import Blocks, Covariance, Independent
+from uqkernels.prediction.covariances import Blocks, Covariance, Independent
 
 # An example's covariance grows as the square of its outputs, so beyond this number it is not formed.
 MAX_JOINT_OUTPUTS = 128

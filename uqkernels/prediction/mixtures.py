@@ -10,8 +10,8 @@ from torch import Tensor
 
 from uqkernels._core.graphs import specialized
 from uqkernels._core.torch_internals import constant_when_compiled
-from uqkernels.covariances import deviation
-from uqkernels.likelihoods import normal_log_prob
+from uqkernels.prediction.covariances import deviation
+from uqkernels.prediction.likelihoods import normal_log_prob
 from uqkernels.prediction.pieces import in_pieces
 
 # The quadrature over an uncertain log-variance: its nodes, and how many standard deviations they span.

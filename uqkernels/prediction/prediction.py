@@ -10,9 +10,9 @@ from uqkernels._core import torch_internals
 from uqkernels._core.graphs import is_in_graph, look_up
 from uqkernels._core.precision import without_autocast
 from uqkernels._core.sizes import surely
-from uqkernels.likelihoods import Multilabel, as_tensor, likelihood_named, with_classes_last
 from uqkernels.prediction.conformal import Quantiles
 from uqkernels.prediction.estimate import Estimate
+from uqkernels.prediction.likelihoods import Multilabel, as_tensor, likelihood_named, with_classes_last
 from uqkernels.prediction.predictives import Normal, Predictive, Swept, predictive
 from uqkernels.prediction.risks import NEEDS_TOLERANCE, RiskCurve
 

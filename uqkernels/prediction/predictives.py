@@ -15,11 +15,17 @@ from uqkernels._core.locks import cached_property
 from uqkernels._core.precision import widened
 from uqkernels._core.torch_internals import constant_when_compiled, transform_active
 from uqkernels.backends.selection import active_backend
-from uqkernels.covariances import Blocks, Certain
-from uqkernels.likelihoods import Classification, Heteroscedastic, Multilabel, Regression, likelihood_named
 from uqkernels.ops.fused import is_observed, needs_grad
 from uqkernels.prediction import class_draws, mixtures
+from uqkernels.prediction.covariances import Blocks, Certain
 from uqkernels.prediction.estimate import Estimate
+from uqkernels.prediction.likelihoods import (
+    Classification,
+    Heteroscedastic,
+    Multilabel,
+    Regression,
+    likelihood_named,
+)
 from uqkernels.prediction.summary import SoftmaxSummary
 
 # Up to this many classes, the draws are the longer dimension, and vectorize better.

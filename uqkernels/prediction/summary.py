@@ -8,10 +8,10 @@ from torch import Tensor
 from uqkernels._core.graphs import is_in_graph
 from uqkernels._core.precision import widened, without_autocast
 from uqkernels.backends.reference.softmax import MASKED
-from uqkernels.covariances import Covariance, Independent, deviation
 from uqkernels.engines.adjoint.transposing import transposed
 from uqkernels.ops.softmax import softmax_sums
 from uqkernels.prediction import class_draws
+from uqkernels.prediction.covariances import Covariance, Independent, deviation
 from uqkernels.prediction.estimate import deviations
 
 # Elements in one piece of the rows, and of their draws where those must be formed.

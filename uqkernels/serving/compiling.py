@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from uqkernels._core import torch_internals
-from uqkernels.pipeline import Pipeline
+from uqkernels.estimators.pipeline import Pipeline
 from uqkernels.prediction.estimate import Estimate
 from uqkernels.prediction.prediction import Prediction
 from uqkernels.serving.opaque import OpaqueProgram

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from uqkernels._core import torch_internals
-from uqkernels.likelihoods import LIKELIHOODS
+from uqkernels.estimators.pipeline import Pipeline
 from uqkernels.ops.cache import weight_cache
-from uqkernels.pipeline import Pipeline
 from uqkernels.prediction.estimate import Estimate
+from uqkernels.prediction.likelihoods import LIKELIHOODS
 from uqkernels.prediction.prediction import Prediction
 from uqkernels.serving.opaque import OpaqueProgram
 from uqkernels.serving.program import Program

@@ -13,9 +13,9 @@ from uqkernels._core import torch_internals
 from uqkernels._core.data import inputs_of_pair
 from uqkernels._core.trees import find
 from uqkernels.estimators.base import Request
-from uqkernels.forms.base import Form
+from uqkernels.estimators.pipeline import Derived, Pipeline
 from uqkernels.ops.rounded import Rounding
-from uqkernels.pipeline import Derived, Pipeline
+from uqkernels.posteriors.forms.base import Form
 from uqkernels.prediction.estimate import Estimate
 from uqkernels.structure.readout import NoOutputError, Reading
 from uqkernels.tracing.aliases import Aliases, contains

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from uqkernels._core.precision import without_autocast
 from uqkernels._core.sizes import numel
 from uqkernels._core.torch_internals import is_fake, require_later
-from uqkernels.likelihoods import LIKELIHOODS
+from uqkernels.prediction.likelihoods import LIKELIHOODS
 from uqkernels.structure.constants import version_of
 from uqkernels.structure.parameters import LayerCall, ParameterRecorder
 from uqkernels.structure.paths import Path, follow, places

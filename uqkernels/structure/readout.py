@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from uqkernels._core.arguments import tensors_of
 from uqkernels._core.torch_internals import has_forward_hooks, modules_of, without_modes
-from uqkernels.likelihoods import LIKELIHOODS, Likelihood
+from uqkernels.prediction.likelihoods import LIKELIHOODS, Likelihood
 from uqkernels.structure import signatures
 from uqkernels.structure.endings import Ending, find_ending, find_logits, spelling, was_found_by_format_2
 from uqkernels.structure.layouts import feature_dims, squeezes_channels

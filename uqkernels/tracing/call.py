@@ -12,9 +12,9 @@ from uqkernels._core.arguments import contents, with_contents
 from uqkernels._core.locks import cached_property
 from uqkernels._core.precision import variance_dtype
 from uqkernels.hf.caches import Caches, GivenCaches, is_cache
-from uqkernels.likelihoods import with_classes_last
 from uqkernels.moments import Moments
 from uqkernels.ops.moments.operands import check_moments
+from uqkernels.prediction.likelihoods import with_classes_last
 from uqkernels.structure.readout import Output, Reading, Readout, outline
 from uqkernels.tracing.names import find_parameters
 from uqkernels.tracing.quantized import may_vary, refuse_quantized

@@ -8,7 +8,7 @@ import dataclasses
 import torch
 from torch.func import functional_call, jvp, vjp, vmap
 
-from uqkernels.forms.drawn import Drawn
+from uqkernels.posteriors.forms.drawn import Drawn
 
 
 def _product(model, weights, inputs):

@@ -5,9 +5,9 @@ from torch.testing import assert_close
 
 import uqkernels as uq
 from tests.hf.generation.models import IDS, MASK
-from uqkernels.forms.drawn import Drawn
-from uqkernels.jacobians.subspace import Subspace
+from uqkernels.engines.jacobians.subspace import Subspace
 from uqkernels.posteriors.base import FitRecord, Posterior
+from uqkernels.posteriors.forms.drawn import Drawn
 
 # The size of the posterior's noise, and the length of a step for finite differences.
 NOISE, STEP = 1e-5, 0.01

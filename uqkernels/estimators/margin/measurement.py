@@ -10,11 +10,11 @@ from torch import Tensor
 
 from uqkernels._core.precision import has_float64, widened, without_autocast
 from uqkernels.backends.reference.softmax import MASKED
-from uqkernels.covariances import Covariance, Independent
+from uqkernels.engines.jacobians.jacobian import Jacobian
 from uqkernels.estimators.margin.directions import DirectionCounts, Directions, directions, whitening
 from uqkernels.estimators.margin.template import TemplateCovariance
-from uqkernels.forms.base import Form
-from uqkernels.jacobians.jacobian import Jacobian
+from uqkernels.posteriors.forms.base import Form
+from uqkernels.prediction.covariances import Covariance, Independent
 from uqkernels.prediction.estimate import Estimate
 from uqkernels.structure.paths import LastProduct, LastSteps
 

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from uqkernels.covariances import Covariance
+from uqkernels.engines.jacobians.jacobian import Jacobian
 from uqkernels.estimators.adjoint import Adjoint
 from uqkernels.estimators.base import EstimatesByPrior, Request
 from uqkernels.estimators.margin.directions import DirectionCounts
 from uqkernels.estimators.margin.measurement import fitted_lines, measure
 from uqkernels.estimators.reverse_mode import ReverseMode
-from uqkernels.jacobians.jacobian import Jacobian
+from uqkernels.prediction.covariances import Covariance
 from uqkernels.prediction.estimate import Estimate, examples_and_outputs
 
 # Up to so many classes, every difference between two logits is measured, so the probabilities are exact.

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from uqkernels._core import torch_internals
 from uqkernels._core.memory import parts, require
-from uqkernels.covariances import Blocks, Covariance, Independent, Sampler, deviation
+from uqkernels.prediction.covariances import Blocks, Covariance, Independent, Sampler, deviation
 
 
 @dataclass(frozen=True, eq=False)

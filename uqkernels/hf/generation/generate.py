@@ -14,13 +14,13 @@ import torch
 from torch import Tensor, nn
 
 from uqkernels._core import checks
+from uqkernels.estimators.pipeline import Pipeline
 from uqkernels.hf.adapters import is_activated_lora
 from uqkernels.hf.generation.passes import Passes
 from uqkernels.hf.generation.plan import Plan, with_plan
 from uqkernels.hf.generation.writing import Text, Writer, own_logits
 from uqkernels.hf.labels import pretrained
-from uqkernels.likelihoods import Classification
-from uqkernels.pipeline import Pipeline
+from uqkernels.prediction.likelihoods import Classification
 from uqkernels.prediction.prediction import Prediction
 from uqkernels.predictor import Predictor
 from uqkernels.tracing.names import canonical_modules

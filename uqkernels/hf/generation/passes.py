@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from uqkernels._core.precision import product_dtype, widened
+from uqkernels.estimators.pipeline import Pipeline
 from uqkernels.hf.generation.caches import RollingCaches
 from uqkernels.hf.generation.plan import Plan
 from uqkernels.hf.generation.writing import Text
 from uqkernels.hf.labels import pretrained
-from uqkernels.likelihoods import Classification
-from uqkernels.pipeline import Pipeline
+from uqkernels.prediction.likelihoods import Classification
 from uqkernels.prediction.prediction import Prediction
 from uqkernels.structure.readout import Facts, Output, Readout
 from uqkernels.tracing.errors import UnsupportedOpError

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from uqkernels._core.data import Batch
 from uqkernels._core.precision import widened, without_autocast
+from uqkernels.engines.jacobians.jacobian import Jacobian, jacobian_at
 from uqkernels.engines.linearization import differentiating
 from uqkernels.estimators.base import Request
 from uqkernels.estimators.perturbations import perturbations
@@ -15,9 +16,8 @@ from uqkernels.hf.generation.generate import checked_pipeline
 from uqkernels.hf.generation.passes import for_tokens
 from uqkernels.hf.generation.steps import arguments_of
 from uqkernels.hf.labels import IGNORED, NextTokens, inputs_and_targets, keywords_of, pretrained
-from uqkernels.jacobians.jacobian import Jacobian, jacobian_at
-from uqkernels.likelihoods import Classification
 from uqkernels.moments import Moments
+from uqkernels.prediction.likelihoods import Classification
 from uqkernels.predictor import Predictor
 
 

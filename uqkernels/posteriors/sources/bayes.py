@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from uqkernels._core.precision import widened
 from uqkernels._core.torch_internals import own_buffers
-from uqkernels.jacobians.subsets import Subset, chosen_parameters
+from uqkernels.engines.jacobians.subsets import Subset, chosen_parameters
 from uqkernels.nn.bayes import BayesLayer
 from uqkernels.tracing.names import canonical_modules
 from uqkernels.tracing.replica import copy_tree

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from uqkernels._core.precision import widened
-from uqkernels.jacobians.subsets import Subset, chosen_parameters, within
+from uqkernels.engines.jacobians.subsets import Subset, chosen_parameters, within
 from uqkernels.tracing.call import named_parameters
 from uqkernels.tracing.names import canonical_parameters
 

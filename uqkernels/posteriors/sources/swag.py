@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from uqkernels._core.precision import variance_dtype
-from uqkernels.jacobians.subsets import Subset, chosen_parameters, within
+from uqkernels.engines.jacobians.subsets import Subset, chosen_parameters, within
 from uqkernels.tracing.call import named_parameters
 
 

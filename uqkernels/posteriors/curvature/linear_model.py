@@ -1,0 +1,116 @@
+"""A model as linear in some of its parameters, one batch at a time."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from uqkernels._core.data import Batch
+from uqkernels._core.precision import float64_device, widened
+from uqkernels.engines.jacobians.hosted import with_float64
+from uqkernels.engines.jacobians.jacobian import Head, Jacobian, jacobian_at
+from uqkernels.engines.jacobians.subspace import Subspace
+from uqkernels.prediction.likelihoods import HessianRoot, Likelihood
+from uqkernels.structure.readout import Readout
+from uqkernels.tracing.call import Call
+
+
+class LinearBatch(NamedTuple):
+    """J and Λ^½ on the batch `source`. Its `number` counts the batches of all ranks."""
+
+    jacobian: Jacobian
+    targets: Tensor
+    root: HessianRoot
+    source: Batch
+    number: int
+
+    def errors(self) -> Tensor:
+        """A regression's targets less its output, in float64. A missing target has none."""
+        return (self.targets.double() - self.jacobian.mean).where(~self.targets.isnan(), 0)
+
+    def columns(self, per_sweep: int) -> Iterator[Tensor]:
+        """The columns of Λ^½, `per_sweep` at a time."""
+        return (self.root.columns(first, first + per_sweep) for first in range(0, self.root.rank, per_sweep))
+
+    def random_columns(
+        self, likelihood: Likelihood, per_sweep: int, count: int, seed: int
+    ) -> Iterator[Tensor]:
+        """`count` sums of the columns with random signs. Sampled labels would estimate Λ with more noise."""
+        output = widened(self.jacobian.mean)
+        keys = self.source._replace(targets=likelihood.hard(self.targets)).keys(len(output), seed)
+        generators = [torch.Generator(output.device).manual_seed(key) for key in keys]
+        for first in range(0, count, per_sweep):
+            bits = output.new_empty(min(per_sweep, count - first), *output.shape)
+            for row, generator in zip(bits.flatten(0, 1), generators * len(bits), strict=True):
+                row.random_(2, generator=generator)
+            yield self.root.apply(bits.mul_(2).sub_(1)) / count**0.5
+
+
+class _RepeatableCall(Call):
+    """Every pass gets its own copy of the arguments, and the autocast under which the fit was called."""
+
+    def __init__(self, model: nn.Module, batch: Batch, readout: Readout, autocast: torch.autocast) -> None:
+        super().__init__(model, batch.args, batch.kwargs, readout, targets=batch.targets)
+        if self.inputs:
+            raise TypeError("a model is linearized at one point: the loader cannot yield Moments")
+        self._autocast = autocast
+
+    def run(self, replica: nn.Module, inputs: Mapping[int, Tensor], **_: Any) -> Tensor:
+        with self._autocast:
+            return super().run(replica, inputs, repeats=True)
+
+
+class LinearModel:
+    """The only part of a fit that runs the model. `vary` says which parameters it is linear in.
+
+    The algebra runs on `device`: the model's own if that has float64, and otherwise the host.
+    `noise_ratios` are set by a fit that chooses a noise for each of several outputs.
+    """
+
+    def __init__(
+        self, model: nn.Module, readout: Readout, likelihood: Likelihood, noise: Tensor | None, device: Any
+    ) -> None:
+        self.module, self.readout, self.likelihood = model, readout, likelihood
+        self._own_device: torch.device = device or torch.device("cpu")
+        self.device = float64_device(self._own_device)
+        self._noise = self._given_noise = None if noise is None else noise.to(self.device)
+        self.noise_ratios: Tensor | None = None
+        kind = self._own_device.type
+        self._autocast = torch.autocast(kind, enabled=torch.is_autocast_enabled(kind))
+
+    def vary(self, subspace: Subspace) -> None:
+        self.subspace = subspace
+        self.parameters = subspace.parameters(self.module)
+        dtypes = (x.dtype for x in self.parameters.values())
+        self.dtype = functools.reduce(torch.promote_types, dtypes, torch.float32)
+
+    def call(self, batch: Batch) -> Call:
+        batch = batch if self.device == self._own_device else batch.copied(self._own_device)
+        return _RepeatableCall(self.module, batch, self.readout, self._autocast)
+
+    def linearize(
+        self, batch: Batch, number: int, call: Call | None = None, head: Head | None = None
+    ) -> LinearBatch:
+        """`head` is the batch's Jacobian, if it is known from a pass of `call`."""
+        call = call or self.call(batch)
+        call.parameters = self.parameters
+        jacobian = with_float64(head or jacobian_at(self.subspace, call))
+        if jacobian.mean.dim() == 0:
+            raise ValueError(
+                "the output needs a first dimension for the examples. Does the model squeeze it?"
+            )
+        targets = self.likelihood.targets(jacobian.mean, call.targets(batch.targets).to(self.device))
+        self._noise = call.reading.noise_with_classes_last(self._given_noise)
+        return LinearBatch(jacobian, targets, self.root(jacobian.mean, targets), batch, number)
+
+    def root(self, output: Tensor, targets: Tensor) -> HessianRoot:
+        return self.likelihood.root(output, targets, self.noise(output))
+
+    def noise(self, output: Tensor) -> Tensor | None:
+        """The given noise, or else the `noise_ratios`. The noise variance is s times that."""
+        if self.noise_ratios is None:
+            return self._noise
+        has_same_outputs = output.dim() > 1 and output.shape[-1] == len(self.noise_ratios)
+        return self.noise_ratios if has_same_outputs else self.noise_ratios.mean()
