@@ -16,7 +16,6 @@ from uqkernels.engines.tangents import dual
 from uqkernels.moments import Moments
 from uqkernels.nn import BayesLinear
 from uqkernels.posteriors.diagonal import DiagonalPosterior
-from uqkernels.posteriors.forms.diagonal import Diagonal
 from uqkernels.predictor import Predictor
 from uqkernels.tracing.errors import UnsupportedOpError
 
@@ -77,7 +76,7 @@ def test_tangents_do_not_depend_on_the_chunks(name, monkeypatch):
     posterior = everywhere(case.model)
     expected = predict(case, posterior, "tangents", num_samples=5)
     monkeypatch.setattr(dual, "_PIECE", 1)
-    monkeypatch.setattr(Diagonal, "draws_per_pass", 3)
+    monkeypatch.setattr("uqkernels.estimators.perturbations.SAMPLES_PER_PASS", 3)
     assert_close(predict(case, posterior, "tangents", num_samples=5).cov, expected.cov)
 
 

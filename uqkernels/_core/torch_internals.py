@@ -478,7 +478,7 @@ def unflatten(leaves: list[Any], layout: Any) -> Any:
 
 def as_parameter(tensor: torch.Tensor) -> torch.Tensor:
     """Makes a tensor without values an instance of `nn.Parameter`, as its constructor would a copy."""
-    tensor._is_param = True  # type: ignore[attr-defined]
+    tensor._is_param = True
     return tensor
 
 
