@@ -46,7 +46,10 @@ def test_a_misaligned_pointer_is_caught(backend, monkeypatch, tmp_path):
     """Backward reads the KL's gradient as a float."""
     arrays, x = backend.arrays, torch.ones(4, 8, requires_grad=True)
     loss = uq.reparam_kl(x, x)[1].sum()
-    monkeypatch.setattr(
-        backend, "arrays", lambda *t: [(p + (i == 3), kind) for i, (p, kind) in enumerate(arrays(*t))]
-    )
+
+    def with_the_kl_gradient_off_by_a_byte(*tensors):
+        is_kl = [tensor is not None and tensor.numel() == len(x) for tensor in tensors]
+        return [(pointer + off, kind) for off, (pointer, kind) in zip(is_kl, arrays(*tensors), strict=True)]
+
+    monkeypatch.setattr(backend, "arrays", with_the_kl_gradient_off_by_a_byte)
     assert "runtime error: load of misaligned address" in report_of(loss.backward, tmp_path)
