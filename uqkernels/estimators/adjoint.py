@@ -147,7 +147,9 @@ def _with_anchors(form: Form, jacobian: Jacobian, indices: Tensor) -> Tensor:
     chosen = _positions(mean).view(mean.shape).gather(-1, indices).flatten(1)
     units = _units(mean, chosen).flatten(2).unflatten(2, (-1, mean.shape[-1]))
     decisions = units.shape[2]
-    weights = widened(mean).scatter(-1, indices, -math.inf).softmax(-1).nan_to_num(0)
+    logits = widened(mean)
+    others = logits.scatter(-1, indices, logits.new_full(indices.shape, -math.inf))
+    weights = others.softmax(-1).nan_to_num(0)
     eye = torch.eye(decisions, dtype=units.dtype, device=units.device)
     anchors = eye[:, None, :, None] * weights.reshape(units.shape[1:])
     cotangents = torch.cat([units.unflatten(0, (decisions, -1)), anchors[:, None]], 1)

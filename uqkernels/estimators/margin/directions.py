@@ -102,7 +102,8 @@ def whitening(gram: Tensor) -> Tensor:
 def _ranked(logits: Tensor, count: int) -> Tensor:
     """[B, count, C]. The margin is the top class, less the softmax of the others."""
     top = logits.argmax(1, keepdim=True)
-    others = logits.scatter(1, top, -math.inf)
+    # A tensor, as AOTInductor writes invalid C++ for a scatter of an infinite number.
+    others = logits.scatter(1, top, logits.new_full(top.shape, -math.inf))
     margin = (-others.softmax(1).nan_to_num(0)).scatter(1, top, 1)[:, None]
     if count == 1:
         return margin
