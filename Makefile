@@ -5,7 +5,7 @@ SHELL := bash
 BIN := .venv/bin
 # The demo needs far less than the tests, so it has an environment of its own unless theirs is ready.
 DEMO := $(if $(wildcard .venv/built),.venv,.venv-demo)
-SOURCES := Makefile pyproject.toml setup.py $(wildcard csrc/*.* csrc/cpu/* csrc/cuda/* csrc/math/*.h)
+SOURCES := Makefile pyproject.toml setup.py $(wildcard csrc/*.* csrc/cpu/*.* csrc/cpu/*/* csrc/cuda/* csrc/math/*.h)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: demo test lint bench static-check static-check-whole gpu-report sanitize portable-test serving-test dist-test version-test toolchain-test

@@ -26,7 +26,7 @@ INSTRUCTION_SETS = {
     "aarch64": {"neon": ""},
     "arm64": {"neon": ""},
 }
-# And csrc/cpu/int8.cpp once for each sum of products of bytes: the instruction set that it extends, and how.
+# And csrc/cpu/int8 once for each sum of products of bytes: the instruction set that it extends, and how.
 DOT_INSTRUCTIONS = {
     "x86_64": {"avx2": ("avx2", ""), "avx512": ("avx512", ""), "vnni": ("avx512", "-mavx512vnni -DUQ_VNNI")},
     "aarch64": {"sdot": ("neon", "-march=armv8.2-a+dotprod")},
@@ -54,17 +54,18 @@ def compile_command(compiler: str, flags: str) -> str:
 
 
 def cpu_recipe(compiler: str, machine: str) -> Recipe:
+    families = [path for path in sorted(CSRC.glob("cpu/*/*.cpp")) if path.parent.name != "int8"]
     units = {
-        f"{name}_{source}": (
-            CSRC / f"cpu/{source}.cpp",
+        f"{name}_{source.parent.name}_{source.stem}": (
+            source,
             compile_command(compiler, f"-DUQ_ISA={name} -DUQ_ISA_{name} {flags}"),
         )
-        for source in ("kernels", "products", "sums")
+        for source in [*families, CSRC / "cpu/table.cpp"]
         for name, flags in {"baseline": "", **INSTRUCTION_SETS.get(machine, {})}.items()
     }
     for name, (base, flags) in DOT_INSTRUCTIONS.get(machine, {}).items():
         flags = f"-DUQ_ISA=int8_{name} -DUQ_ISA_{base} {INSTRUCTION_SETS[machine][base]} {flags}"
-        units[f"int8_{name}"] = CSRC / "cpu/int8.cpp", compile_command(compiler, flags)
+        units[f"int8_{name}"] = CSRC / "cpu/int8/kernels.cpp", compile_command(compiler, flags)
     units["bindings"] = CSRC / "bindings.cpp", compile_command(compiler, PYTHON_INCLUDES)
     units["threads"] = CSRC / "cpu/threads.cpp", compile_command(compiler, "")
     libraries = "-undefined dynamic_lookup" if sysconfig.get_platform().startswith("macosx") else "-ldl"

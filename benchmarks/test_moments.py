@@ -10,7 +10,7 @@ from torch import nn
 import uqkernels as uq
 from benchmarks.formula import compiled_formula
 from benchmarks.harness import DEVICE, SIZES, cases, copy_of, rand, randn, references, step
-from uqkernels.backends.reference.activations import WITHOUT_PARAMETER
+from uqkernels.backends.reference.moments.activations import WITHOUT_PARAMETER
 
 ACTIVATIONS = {
     "relu": (uq.relu_moments, F.relu),

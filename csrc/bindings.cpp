@@ -9,7 +9,7 @@
 #endif
 
 #include "array_caster.h"
-#include "cpu/int8.h"
+#include "cpu/int8/kernels.h"
 #include "cpu/kernels.h"
 #include "math/activations.h"
 
@@ -90,33 +90,19 @@ void bind(py::class_<Table>& kernels, const char* name, Result (*Table::*kernel)
       py::call_guard<py::gil_scoped_release>());
 }
 
+// One number as it is, and several as a tuple.
+int64_t sizes(int64_t size) { return size; }
+template <class... Sizes>
+py::tuple sizes(int64_t first, Sizes... others) {
+  return py::make_tuple(first, others...);
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
   py::class_<uq::Kernels> kernels(module, "Kernels");
-#define UQ_BIND(kernel) bind(kernels, #kernel, &uq::Kernels::kernel)
-  UQ_BIND(activation_forward);
-  UQ_BIND(activation_backward);
-  UQ_BIND(norm_forward);
-  UQ_BIND(norm_backward);
-  UQ_BIND(reparam_forward);
-  UQ_BIND(reparam_backward);
-  UQ_BIND(noise_forward);
-  UQ_BIND(activation_jvp);
-  UQ_BIND(norm_jvp);
-  UQ_BIND(softmax_jvp);
-  UQ_BIND(gradient_covariance);
-  UQ_BIND(gradient_squares);
-  UQ_BIND(weighted_gram);
-  UQ_BIND(pooled_activation);
-  UQ_BIND(pooled_norm);
-  UQ_BIND(pooled_sums);
-  UQ_BIND(square_sums);
-  UQ_BIND(attention_forward);
-  UQ_BIND(attention_jvp);
-  UQ_BIND(dense_jvp);
-  UQ_BIND(softmax_sums);
-  UQ_BIND(checksum);
+#define UQ_BIND(kernel) bind(kernels, #kernel, &uq::Kernels::kernel);
+  UQ_KERNELS(UQ_BIND)
 
   py::class_<uq::Int8Kernels> int8(module, "Int8Kernels");
   int8.def_readonly("sum_bits", &uq::Int8Kernels::sum_bits);
@@ -135,10 +121,8 @@ PYBIND11_MODULE(_C, module) {
   module.attr("ACTIVATIONS") = std::vector<const char*>{UQ_ACTIVATIONS(UQ_NAME)};
   module.attr("INSTRUCTION_SETS") = instruction_sets();
   module.attr("TASK_SIZE") = uq::kTaskSize;
-  module.attr("SPAN") = uq::kSpan;
   module.attr("WIDEST_PANEL") = uq::kWidestPanel;
-  module.attr("CHECKSUM_BYTES") = uq::kChecksumBytes;
-  module.attr("ATTENTION_TILE") = std::pair(uq::kAttentionQueries, uq::kAttentionPadding);
-  module.attr("TILE_PIECE") = std::pair(uq::kTileSpan, uq::kTileColumns);
-  module.attr("TILE_SCRATCH") = std::pair(uq::kTileScratch[0], uq::kTileScratch[1]);
+  using namespace uq;
+#define UQ_EXPORT(name, ...) module.attr(name) = sizes(__VA_ARGS__);
+  UQ_SIZES(UQ_EXPORT)
 }

@@ -12,7 +12,7 @@ if not torch.cuda.is_available():
 
 import uqkernels as uq
 from tests.backends import emulator
-from uqkernels.backends import cpu  # A suite that silently tested the fallback alone would prove nothing.
+from uqkernels.backends.cpu import native
 
 GPU = torch.cuda.is_available()
 # Importing bitsandbytes, as peft does, would ask the Hugging Face hub for a kernel. So the hub is off.
@@ -42,7 +42,7 @@ TRITON = [Target("triton", "cuda" if GPU else "cpu")] if importlib.util.find_spe
 CUDA = (
     [Target("cuda", "cuda")] * bool(importlib.util.find_spec("uqkernels._CUDA")) if GPU else [Target("cuda")]
 )
-KERNELS = [*(Target("cpu", instruction_set=name) for name in cpu.INSTRUCTION_SETS), *TRITON, *CUDA]
+KERNELS = [*(Target("cpu", instruction_set=name) for name in native.INSTRUCTION_SETS), *TRITON, *CUDA]
 REFERENCES = [Target("reference"), *([Target("reference", "cuda")] * GPU)]
 # The tests of the ops that have CUDA kernels. For the others, that backend is Triton over again.
 CUDA_TESTS = {"activations", "norms", "reparam", "inputs", "properties", "huge", "cuda", "gpu", "sanitized"}
@@ -61,7 +61,7 @@ def pytest_collection_modifyitems(config, items):
 def _run_on(request, monkeypatch):
     target = request.param
     if target.instruction_set:
-        monkeypatch.setattr(cpu, "_native", cpu.INSTRUCTION_SETS[target.instruction_set])
+        monkeypatch.setattr(native, "kernels", native.INSTRUCTION_SETS[target.instruction_set])
     if target == Target("cuda"):
         if request.node.get_closest_marker("huge"):
             pytest.skip("too slow for the emulator")

@@ -131,7 +131,7 @@ def test_a_wheel_builds_without_a_compiler(tmp_path):
     command = [sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, source]
     subprocess.run(command, env=os.environ | {"CXX": "no-such-compiler"}, check=True)
     names = zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()
-    assert {"uqkernels/py.typed", "uqkernels/backends/reference/norms.py"} <= set(names)
+    assert {"uqkernels/py.typed", "uqkernels/backends/reference/moments/norms.py"} <= set(names)
     assert not [name for name in names if name.endswith(".so")]
 
 

@@ -64,7 +64,7 @@ def main() -> int:
                 share, time = share_of_bound(device), milliseconds(mean, var)
             passed &= share <= 1
             verdict = "ok" if share <= 1 else "FAILED"
-            detail = f", {vars(selection.kernels(name))['instruction_set']}" if name == "cpu" else ""
+            detail = f", {vars(selection.kernels('cpu.native'))['instruction_set']}" if name == "cpu" else ""
             print(f"  {name:<10} {time:8.2f} ms, error {share:.2f} of the bound: {verdict}{detail}")
             if name != "reference":
                 print(f"  {'':<10} all {len(trust.SELF_TESTS)} families of kernels agree with the reference")

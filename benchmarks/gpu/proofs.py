@@ -13,8 +13,9 @@ def verdict(family, backend, device, instruction_set=None):
     if reason := selection.obstacle(backend, device):
         return f"unavailable: {reason}"
     if instruction_set:
-        cpu = selection.kernels("cpu")
-        cpu.instruction_set, cpu._native = instruction_set, cpu.INSTRUCTION_SETS[instruction_set]
+        from uqkernels.backends.cpu import native
+
+        native.instruction_set, native.kernels = instruction_set, native.INSTRUCTION_SETS[instruction_set]
     try:
         trust.self_test(family, backend, torch.empty(0, device=device).device)
     except Exception as error:

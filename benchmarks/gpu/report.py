@@ -92,7 +92,7 @@ def kernels(folder, page):
     if build:
         build.wait()
         importlib.invalidate_caches()
-    sets = [None] if selection.obstacle("cpu", "cpu") else selection.kernels("cpu").INSTRUCTION_SETS
+    sets = [None] if selection.obstacle("cpu", "cpu") else selection.kernels("cpu.native").INSTRUCTION_SETS
     native = [(family, "cuda", "cuda") for family in ("activations", "norms", "noise") if GPU]
     return (
         passes(native + [(family, "cpu", "cpu", name or "") for name in sets for family in families])

@@ -35,7 +35,7 @@ def covariance(tile):
 
 
 def attention(tile):
-    from uqkernels.backends.triton import attention
+    from uqkernels.backends.triton.moments import attention
 
     attention._tiling.cache_clear()
     x = uq.Moments(mean := randn(1, 12 if GPU else 1, TOKENS, 64), mean.square() / 100)
@@ -44,7 +44,7 @@ def attention(tile):
 
 
 def linear(tile):
-    from uqkernels.backends.triton import linear
+    from uqkernels.backends.triton.moments import linear
 
     x, w = randn(TOKENS, WIDTH // 4), randn(WIDTH, WIDTH // 4)
     operands, var = (x, x.square(), w), w.square()

@@ -7,7 +7,8 @@ import transformers
 
 import uqkernels as uq
 from benchmarks.quality import fidelity, report
-from uqkernels.backends import cpu, int8
+from uqkernels.backends import int8
+from uqkernels.backends.cpu import native
 
 METHODS = {"margin": {}, "adjoint": {"top_k": 1}, "moments": {}, "tangents": {"num_samples": 8}}
 
@@ -49,7 +50,7 @@ MODELS = {
     "DINOv2": partial(vision_transformer, "facebook/dinov2-small"),
 }
 # AVX-512 without VNNI rounds as AVX2 does.
-INSTRUCTION_SETS = [name for name in int8.INSTRUCTION_SETS if name in cpu.INSTRUCTION_SETS]
+INSTRUCTION_SETS = [name for name in int8.INSTRUCTION_SETS if name in native.INSTRUCTION_SETS]
 
 
 def posteriors(model, batch, output):
@@ -80,10 +81,10 @@ def ratios(model, posterior, batch, output, method):
 
     # "full" draws other tangents. The reference draws the same ones as "fast", and rounds nothing.
     with uq.use_backend("reference" if method == "tangents" else "cpu"):
-        full, before = sd("fast" if method == "tangents" else "full"), cpu.instruction_set
-    for cpu.instruction_set in INSTRUCTION_SETS:
+        full, before = sd("fast" if method == "tangents" else "full"), native.instruction_set
+    for native.instruction_set in INSTRUCTION_SETS:
         yield "{:.3f} to {:.3f}".format(*(sd("fast") / full).aminmax())
-    cpu.instruction_set = before
+    native.instruction_set = before
 
 
 @torch.no_grad()

@@ -50,11 +50,11 @@ struct Mask {
   Ints v[kVectors];
 };
 
-#define UQ_EACH(Result, expression)                                             \
-  {                                                                             \
-    Result out;                                                                 \
+#define UQ_EACH(Result, expression)                                                   \
+  {                                                                                   \
+    Result out;                                                                       \
     _Pragma("GCC unroll 8") for (int i = 0; i < kVectors; ++i) out.v[i] = expression; \
-    return out;                                                                 \
+    return out;                                                                       \
   }
 
 UQ_INLINE Lanes operator+(Lanes a, Lanes b) UQ_EACH(Lanes, a.v[i] + b.v[i])

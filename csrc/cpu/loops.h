@@ -1,8 +1,8 @@
 // Loops over tasks and over vectors.
 #pragma once
 
-#include "kernels.h"
 #include "memory.h"
+#include "operands.h"
 
 // Marks the body of a vector loop.
 #define UQ_BODY __attribute__((always_inline))

@@ -3,8 +3,8 @@
 // The dtype is a branch, not a template argument: it always predicts, and a long formula is compiled once.
 #pragma once
 
-#include "kernels.h"
 #include "lanes.h"
+#include "operands.h"
 
 namespace uq::UQ_ISA {
 

@@ -12,7 +12,7 @@
 #include <xmmintrin.h>
 #endif
 
-#include "kernels.h"
+#include "operands.h"
 
 namespace uq {
 namespace {

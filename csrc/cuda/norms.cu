@@ -1,4 +1,4 @@
-// LayerNorm (`centered`) and RMSNorm moments, as in cpu/norms.h. A team takes a row.
+// LayerNorm (`centered`) and RMSNorm moments, as in cpu/moments/norms.h. A team takes a row.
 #include "rows.h"
 
 namespace uq::cuda {

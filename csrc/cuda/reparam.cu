@@ -1,4 +1,4 @@
-// z = mu + sigma noise, with the KL and the diagnostics, as in cpu/reparam.h. A team takes one span of a row.
+// z = mu + sigma noise, with the KL and the diagnostics, as in cpu/moments/reparam.h. A team takes one span of a row.
 // The inputs are read once, however many samples are drawn.
 #include "blocks.h"
 #include "philox.h"

@@ -74,7 +74,7 @@ struct Norm {
   bool centered;
 };
 
-// As Row in cpu/norms.h: the mean is center + shift, which keeps its digits beside a large common offset.
+// As Row in cpu/moments/norms.h: the mean is center + shift, which keeps its digits beside a large common offset.
 struct Statistics {
   float center, shift, rho, v_gain, v_floor;
 

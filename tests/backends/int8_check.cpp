@@ -4,7 +4,7 @@
 #include <random>
 #include <vector>
 
-#include "cpu/int8.h"
+#include "cpu/int8/kernels.h"
 
 namespace uq::UQ_ISA {
 extern const Int8Kernels kernels;

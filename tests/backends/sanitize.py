@@ -9,7 +9,7 @@ import subprocess
 import setup
 from tests.backends import emulator, substitute
 from tests.backends.building import QUICK, built
-from uqkernels.backends import cpu
+from uqkernels.backends.cpu import native
 
 # With any optimisation, GCC takes minutes over each instruction set.
 FLAGS = f"{QUICK} -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
@@ -20,7 +20,7 @@ ON_CUDA_KERNELS = "cuda-cpu and not (compiled or inductor or aot_eager or triton
 def cpu_recipe():
     recipe = setup.cpu_recipe(setup.CXX, setup.host_machine())
     # The bindings name every instruction set. Those that cannot run here are not worth compiling.
-    absent = setup.INSTRUCTION_SETS.get(setup.host_machine(), {}).keys() - cpu.INSTRUCTION_SETS.keys()
+    absent = setup.INSTRUCTION_SETS.get(setup.host_machine(), {}).keys() - native.INSTRUCTION_SETS.keys()
     flags = {"bindings": "-O0 " + " ".join(f"-D{name}=baseline" for name in sorted(absent))}
     units = {
         name: (source, f"{command} {flags.get(name, FLAGS)}")

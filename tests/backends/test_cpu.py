@@ -8,14 +8,15 @@ import pytest
 import torch
 
 import uqkernels as uq
-from uqkernels.backends import buffers, cpu
+from uqkernels.backends import buffers
+from uqkernels.backends.cpu import native
 
 
-@pytest.mark.parametrize("instruction_set", cpu.INSTRUCTION_SETS)
+@pytest.mark.parametrize("instruction_set", native.INSTRUCTION_SETS)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_conversions_are_torchs(monkeypatch, instruction_set, dtype):
     """ReLU's tangent at a positive input is a plain copy, and a bias tangent is added in float32."""
-    monkeypatch.setattr(cpu, "_native", cpu.INSTRUCTION_SETS[instruction_set])
+    monkeypatch.setattr(native, "kernels", native.INSTRUCTION_SETS[instruction_set])
     every_value = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
     every_value = every_value[
         ~((every_value != 0) & (every_value.float().abs() < 1e-30))
@@ -49,7 +50,7 @@ def test_other_threads_run_during_a_kernel():
 
     def work():
         for _ in range(10):
-            cpu._native.activation_forward(*arguments)
+            native.kernels.activation_forward(*arguments)
         state.append("finished")
 
     interval, worker = sys.getswitchinterval(), threading.Thread(target=work)

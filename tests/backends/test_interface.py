@@ -7,16 +7,17 @@ import pytest
 import torch
 
 from uqkernels.backends import selection
-from uqkernels.backends.interface import Backend, RoundedProducts
+from uqkernels.backends.interface import Backend
+from uqkernels.backends.interface.adjoint import RoundedProducts
+from uqkernels.backends.interface.types import PARTIAL
 
-KERNELS = {name: x for name, x in vars(Backend).items() if inspect.isfunction(x) and name[0] != "_"}
+KERNELS = {name: x for name, x in inspect.getmembers(Backend, inspect.isfunction) if name[0] != "_"}
 
 
 def test_every_kernel_has_the_declared_signature(kernel):
     module = selection.kernels(kernel.backend)
     missing = {name for name in KERNELS if not hasattr(module, name)}
-    only_on_a_cpu = {"attention_jvp", "dense_jvp", "checksum"}
-    assert missing == ({"linear_forward"} if kernel.backend == "cpu" else only_on_a_cpu)
+    assert missing == {name for name, backends in PARTIAL.items() if kernel.backend not in backends}
     for name in KERNELS.keys() - missing:
         declared = inspect.signature(KERNELS[name].__get__(module))
         assert inspect.signature(getattr(module, name)) == declared, name
@@ -36,7 +37,8 @@ def test_the_rounded_products_take_the_declared_arguments(module, lacks):
         assert list(inspect.signature(getattr(module, name)).parameters)[: len(names)] == names
 
 
-def test_the_schemas_that_exported_programs_hold_stay_as_they_were():
-    for line in Path(__file__).with_name("schemas.txt").read_text().splitlines():
+@pytest.mark.parametrize("family", ["adjoint", "chains", "moments", "softmax", "tangents"])
+def test_the_schemas_that_exported_programs_hold_stay_as_they_were(family):
+    for line in (Path(__file__).parent / f"schemas/{family}.txt").read_text().splitlines():
         op = getattr(torch.ops.uqkernels, line.removeprefix("uqkernels::").split("(")[0])
         assert str(op.default._schema) == line

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import uqkernels as uq
-from uqkernels.backends import cpu
+from uqkernels.backends.cpu import native
 
 WITHOUT_EXTENSION = "import sys; sys.modules['uqkernels._C'] = None\n"
 CALL = "import torch, uqkernels as uq; x = torch.ones(3)\n"
@@ -28,9 +28,9 @@ def python(*arguments, **variables):
 def test_the_automatic_choice():
     assert uq.active_backend(torch.ones(1, dtype=torch.bfloat16)) == "cpu"
     assert uq.active_backend(torch.ones(1, dtype=torch.float64)) == "reference"
-    assert cpu.instruction_set == next(iter(cpu.INSTRUCTION_SETS))
+    assert native.instruction_set == next(iter(native.INSTRUCTION_SETS))
     vectorized = torch.backends.cpu.get_cpu_capability().lower()
-    assert vectorized not in ("avx2", "avx512") or vectorized in cpu.INSTRUCTION_SETS
+    assert vectorized not in ("avx2", "avx512") or vectorized in native.INSTRUCTION_SETS
 
 
 def test_use_backend_nests_and_belongs_to_its_thread():

@@ -11,6 +11,7 @@ import uqkernels as uq
 from uqkernels.__main__ import failures
 from uqkernels._core.precision import exact_convolutions
 from uqkernels.backends import cpu, int8, trust
+from uqkernels.backends.cpu import native
 from uqkernels.ops import fused
 
 HOST = torch.device("cpu")
@@ -41,7 +42,7 @@ def test_it_is_checked_once_and_leaves_no_trace(self_tests, recwarn):
 def test_a_recorded_pass_or_a_forced_backend_needs_no_check(self_tests, monkeypatch):
     with uq.use_backend("cpu"):
         uq.relu_moments(torch.ones(3), 1.0)
-    monkeypatch.setattr(trust, "_PASSED", {"cpu": {cpu.instruction_set}})
+    monkeypatch.setattr(trust, "_PASSED", {"cpu": {native.instruction_set}})
     uq.relu_moments(torch.ones(3), 1.0)
     assert not self_tests
 
@@ -81,7 +82,8 @@ KERNELS = {
     "norms": ["norm_forward", "norm_backward"],
     "noise": ["noise_forward", "reparam_forward", "reparam_backward"],
     "jvp": ["activation_jvp", "norm_jvp", "softmax_jvp"],
-    "fused_jvp": ["attention_jvp", "dense_jvp"],
+    "fused_jvp": ["attention_jvp"],
+    "chains": ["dense_jvp"],
     "attention": ["attention_forward"],
     "adjoint": ["covariance_forward", "squares_forward", "gram_forward"],
     "pooled": ["square_sums", "pooled_activation", "pooled_norm"],
@@ -101,16 +103,16 @@ def test_each_self_test_notices_each_of_its_kernels(family, name, monkeypatch):
         trust.self_test(family, "cpu", HOST)
 
 
-@pytest.mark.parametrize("name", cpu.INSTRUCTION_SETS)
+@pytest.mark.parametrize("name", native.INSTRUCTION_SETS)
 def test_the_cpu_s_kernels_pass_their_self_tests(name, monkeypatch):
-    monkeypatch.setattr(cpu, "_native", cpu.INSTRUCTION_SETS[name])
-    monkeypatch.setattr(cpu, "instruction_set", name)
+    monkeypatch.setattr(native, "kernels", native.INSTRUCTION_SETS[name])
+    monkeypatch.setattr(native, "instruction_set", name)
     assert failures("cpu", HOST) == []
 
 
 def test_every_op_names_a_self_test():
     ops = [x for x in gc.get_objects() if type(x) is fused.FusedOp]
-    assert {op.family for op in ops} == trust.SELF_TESTS.keys() - {"fused_jvp", "rounded"}
+    assert {op.family for op in ops} == trust.SELF_TESTS.keys() - {"fused_jvp", "chains", "rounded"}
 
 
 def test_variances_of_convolutions_are_kept_from_tensor_float():

@@ -8,8 +8,9 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 
 import uqkernels as uq
-from uqkernels.backends import bfloat16, cpu, int8
-from uqkernels.backends.interface import Epilogue
+from uqkernels.backends import bfloat16, int8
+from uqkernels.backends.cpu import native
+from uqkernels.backends.interface.adjoint import Epilogue
 from uqkernels.engines.adjoint.amplification import RoundedSweep
 
 pytestmark = pytest.mark.skipif(not int8.kernels(), reason="This CPU has no fast products of bytes.")
@@ -165,7 +166,7 @@ def test_the_bound_on_hard_inputs(rounded, kind, compress, monkeypatch):
     options = {"precision": "fast", "num_samples": 8 if method == "tangents" else None}
     truth = uq.Predictor(copy.deepcopy(model).double(), posterior, method, **options)(x.double()).var
     for name in int8.INSTRUCTION_SETS:
-        monkeypatch.setattr(cpu, "instruction_set", name)
+        monkeypatch.setattr(native, "instruction_set", name)
         ratios = (uq.Predictor(model, posterior, method, **options)(x).var / truth).sqrt()
         assert (ratios - 1).abs().max() < (0.03 if method == "adjoint" else 0.1), name
     assert rounded or compress

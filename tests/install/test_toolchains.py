@@ -12,7 +12,7 @@ import pytest
 import setup
 from tests.backends import remote, substitute
 from tests.backends.building import built
-from uqkernels.backends import cpu
+from uqkernels.backends.cpu import native
 
 pytestmark = pytest.mark.toolchain
 SERVERS = Path(remote.__file__).parent
@@ -29,22 +29,19 @@ def instruction_sets_that_pass(**variables):
 
 def test_clang():
     library = built(setup.cpu_recipe(program("clang++", "clang"), setup.host_machine()), "clang/_C.so")
-    assert instruction_sets_that_pass(UQKERNELS_TEST_EXTENSION=str(library)) == set(cpu.INSTRUCTION_SETS)
+    assert instruction_sets_that_pass(UQKERNELS_TEST_EXTENSION=str(library)) == set(native.INSTRUCTION_SETS)
 
 
 def test_x86_without_avx():
     """The installed binary itself, where an AVX instruction that the linker let in would be illegal."""
     qemu = program("qemu-x86_64", "qemu-user")
-    server = [qemu, "-cpu", "Nehalem", sys.executable, str(SERVERS / "server.py"), cpu._C.__file__]
+    server = [qemu, "-cpu", "Nehalem", sys.executable, str(SERVERS / "server.py"), native.EXTENSION.__file__]
     assert instruction_sets_that_pass(UQKERNELS_TEST_SERVER=shlex.join(server)) == {"baseline"}
 
 
 def test_neon():
     compiler = program("aarch64-linux-gnu-g++", "g++-aarch64-linux-gnu")
-    names = re.findall(r"UQ_BIND\(\w+\)(?=;)", (setup.CSRC / "bindings.cpp").read_text("utf-8"))
-    flags = shlex.join(
-        [f"-I{setup.CSRC}", "-DUQ_ISA=neon", '-DUQ_NAME="neon"', f"-DUQ_KERNELS={' '.join(names)}"]
-    )
+    flags = shlex.join([f"-I{setup.CSRC}", "-DUQ_ISA=neon", '-DUQ_NAME="neon"'])
     units = setup.cpu_recipe(compiler, "aarch64").units
     units = {name: x for name, x in units.items() if name.startswith(("neon", "threads"))}
     units["server"] = SERVERS / "server.cpp", setup.compile_command(compiler, flags)

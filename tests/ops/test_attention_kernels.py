@@ -23,11 +23,11 @@ route = _fixture([Target("cpu"), *KERNELS])
 @pytest.fixture(autouse=True)
 def _small_blocks(request, monkeypatch):
     if "route" not in request.fixturenames or not request.getfixturevalue("route").instruction_set:
-        monkeypatch.setattr(cpu, "ATTENTION_ROOM", 0)
+        monkeypatch.setattr(cpu.moments, "ATTENTION_ROOM", 0)
     for name, size in {"CPU_QUERIES": 32, "GPU_QUERIES": 32, "SCORES_PER_THREAD": 2**12}.items():
         monkeypatch.setattr(blocked_attention, name, size)
     if TRITON and TRITON[0].interpreted:
-        from uqkernels.backends.triton import attention
+        from uqkernels.backends.triton.moments import attention
 
         tiling = attention._tiling
         monkeypatch.setattr(attention, "_tiling", lambda *x: tiling(*x) | {"QUERIES": 32})

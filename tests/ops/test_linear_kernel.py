@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import uqkernels as uq
 from tests.conftest import TRITON
 from tests.ops.cases import LAYOUTS
-from uqkernels.backends.reference.activations import WITHOUT_PARAMETER
+from uqkernels.backends.reference.moments.activations import WITHOUT_PARAMETER
 
 VARIANCES = "var", "weight_var", "bias_var"
 

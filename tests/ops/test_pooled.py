@@ -5,8 +5,8 @@ import torch
 from torch.testing import assert_close
 
 import uqkernels as uq
-from uqkernels.backends.interface import Activation
-from uqkernels.backends.reference.activations import ACTIVATIONS, activation_moments
+from uqkernels.backends.interface.moments import Activation
+from uqkernels.backends.reference.moments.activations import ACTIVATIONS, activation_moments
 from uqkernels.ops.moments import pooled
 
 # One is wider than every block, and one has rows for several tasks.

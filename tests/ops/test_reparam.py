@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import uqkernels as uq
-from uqkernels.backends.reference.philox import philox
+from uqkernels.backends.reference.moments.philox import philox
 from uqkernels.ops.noise import gaussian_noise
 
 # Counter, key and result, from kat_vectors in Random123.

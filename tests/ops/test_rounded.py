@@ -4,9 +4,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from uqkernels.backends import cpu, int8
+from uqkernels.backends import int8
+from uqkernels.backends.cpu import native
 from uqkernels.backends.int8 import INSTRUCTION_SETS
-from uqkernels.backends.interface import Epilogue, GradientCovariance
+from uqkernels.backends.interface.adjoint import Epilogue, GradientCovariance
 from uqkernels.ops import backward, rounded
 from uqkernels.ops.product import Weight
 
@@ -29,7 +30,7 @@ def transposed_convolution(grads, weight, padding=(0, 0), dilation=(1, 1)):
 @pytest.fixture(params=list(INSTRUCTION_SETS), ids="cpu-cpu-{}".format)
 def rounding(request, monkeypatch):
     """The relative error for Gaussian operands. Products of any size are taken."""
-    monkeypatch.setattr(cpu, "instruction_set", request.param)
+    monkeypatch.setattr(native, "instruction_set", request.param)
     for module in rounded, backward:
         for name in [x for x in vars(module) if x.lstrip("_").startswith(("FEWEST", "LEAST"))]:
             monkeypatch.setattr(module, name, 0)
@@ -333,9 +334,9 @@ def test_it_is_taken_only_where_it_is_allowed_and_faster():
         return not torch.equal(Weight(w, rounding=rounding).times(x), x @ w.T)
 
     assert not is_rounded(x, w, None)
-    assert is_rounded(x, w, rounded.Rounding([])) == (cpu.instruction_set in INSTRUCTION_SETS)
+    assert is_rounded(x, w, rounded.Rounding([])) == (native.instruction_set in INSTRUCTION_SETS)
     # With fewer rows, it only pays for a weight that stays packed.
-    assert is_rounded(x[:64], w, rounded.Rounding([w])) == (cpu.instruction_set in INSTRUCTION_SETS)
+    assert is_rounded(x[:64], w, rounded.Rounding([w])) == (native.instruction_set in INSTRUCTION_SETS)
     assert not is_rounded(x[:64], w, rounded.Rounding([]))
     assert not is_rounded(x[:4], w, rounded.Rounding([w]))
     assert not is_rounded(x.double(), w.double(), rounded.Rounding([]))

@@ -11,7 +11,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from uqkernels.backends.interface import Epilogue
+from uqkernels.backends.interface.adjoint import Epilogue
 from uqkernels.backends.selection import active_backend
 
 

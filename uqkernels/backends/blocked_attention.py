@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from uqkernels._core.precision import without_autocast
-from uqkernels.backends.interface import Attention, Wanted
-from uqkernels.backends.reference.attention import score_scale
-from uqkernels.backends.reference.linear import second_moment
+from uqkernels.backends.interface.moments import Attention
+from uqkernels.backends.interface.types import Wanted
+from uqkernels.backends.reference.moments.attention import score_scale
+from uqkernels.backends.reference.moments.linear import second_moment
 
 # The queries in a block, and the scores that it aims to hold: a CPU thread's share fits its own cache, and
 # a GPU's block is large enough to hide the launches.

@@ -6,7 +6,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from uqkernels.backends.interface import Diagnosed
+from uqkernels.backends.interface.moments import Diagnosed
 
 A = TypeVar("A", bound=tuple)
 

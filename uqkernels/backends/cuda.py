@@ -9,7 +9,8 @@ from torch import Tensor
 
 from uqkernels.backends import selection
 from uqkernels.backends.buffers import ReparamSums, add_up, arrays, ceil_div, partial_sums, rows_and_width
-from uqkernels.backends.interface import Activation, Diagnosed, Grads, Norm, Reparam, ReparamGrads, Wanted
+from uqkernels.backends.interface.moments import Activation, Diagnosed, Grads, Norm, Reparam, ReparamGrads
+from uqkernels.backends.interface.types import Wanted
 
 _native = importlib.import_module("uqkernels._CUDA")
 

@@ -4,7 +4,7 @@ or the examples where that is too large. docs/precision.md states the errors.
 A term aₖ·bₖ is the same with aₖ/c and c·bₖ, but its rounding is not: a factor that is small beside its
 neighbours would be lost, however large its partner. So both products first choose such a c for each k.
 
-A tuple among a kernel's arguments is a struct of csrc/cpu/int8.h.
+A tuple among a kernel's arguments is a struct of csrc/cpu/int8/kernels.h.
 """
 
 import importlib
@@ -17,7 +17,8 @@ from torch import Tensor
 from uqkernels._core.precision import without_autocast
 from uqkernels.backends import cpu
 from uqkernels.backends.buffers import all_dense, arrays, ceil_div, dense
-from uqkernels.backends.interface import Epilogue, GradientCovariance
+from uqkernels.backends.cpu import native
+from uqkernels.backends.interface.adjoint import Epilogue, GradientCovariance
 
 _C = importlib.import_module("uqkernels._C")
 
@@ -52,11 +53,11 @@ class Packed(NamedTuple):
 
 def kernels() -> Any:
     """The 8-bit kernels of the instruction set in use, or None if it has no fast sum of products of bytes."""
-    return INSTRUCTION_SETS.get(cpu.instruction_set)
+    return INSTRUCTION_SETS.get(native.instruction_set)
 
 
 def format_name() -> str:
-    return cpu.instruction_set
+    return native.instruction_set
 
 
 def packed(matrix: Tensor, is_variance: bool, is_left: bool = False) -> Packed:

@@ -11,7 +11,7 @@ from uqkernels.backends import selection
 # The hardware on which the whole test suite has passed, by backend. For a CPU it is the instruction set.
 _PASSED = {"cpu": {"baseline", "avx2", "avx512"}, "int8": {"avx2", "avx512", "avx512 with 32-bit sums"}}
 
-# ops/selftest.py fills this, by family. A test takes a backend and a device, and raises if they fail.
+# ops/selftest/ fills this, by family. A test takes a backend and a device, and raises if they fail.
 SELF_TESTS: dict[str, Callable[[str, torch.device], None]] = {}
 _verdicts: dict[tuple[str, str, torch.device], bool] = {}
 
@@ -59,6 +59,6 @@ def hardware(family: str, backend: str, device: torch.device) -> str:
         return torch.cuda.get_device_name(device)
     if backend != "cpu":
         return device.type
-    name = vars(selection.kernels("cpu"))["instruction_set"]
+    name = vars(selection.kernels("cpu.native"))["instruction_set"]
     int8 = vars(selection.kernels("int8"))["kernels"]() if family == "rounded" else None
     return f"{name} with 32-bit sums" if int8 and int8.sum_bits == 32 else name

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from uqkernels._core.checks import mean_and_var
 from uqkernels._core.precision import variance_dtype
-from uqkernels.backends.reference.linear import Convolve, layer_moments
+from uqkernels.backends.reference.moments.linear import Convolve, layer_moments
 from uqkernels.moments import Moments
 from uqkernels.nn.variational import Variational, check_variances
 from uqkernels.ops.moments.linear import linear_moments

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from uqkernels.backends.reference.linear import Convolve
+from uqkernels.backends.reference.moments.linear import Convolve
 from uqkernels.moments import Moments
 from uqkernels.nn.bayes import BayesLayer
 from uqkernels.ops.moments.linear import linear_moments

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from uqkernels.backends.buffers import all_dense
-from uqkernels.backends.interface import Backend, GradientCovariance, GradientSquares, Gram
+from uqkernels.backends.interface import Backend
+from uqkernels.backends.interface.adjoint import GradientCovariance, GradientSquares, Gram
 from uqkernels.backends.reference import adjoint as reference
 from uqkernels.ops.fused import Outputs, fused_op
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from uqkernels._core.graphs import is_in_graph
 from uqkernels._core.sizes import numel, surely
-from uqkernels.backends.interface import BackwardConvolution, BackwardProduct
+from uqkernels.backends.interface.adjoint import BackwardConvolution, BackwardProduct
 from uqkernels.ops import rounded
 from uqkernels.ops.adaptive import AdaptiveOp
 from uqkernels.ops.fused import Outputs

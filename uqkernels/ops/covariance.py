@@ -11,7 +11,7 @@ from uqkernels._core.graphs import is_in_graph
 from uqkernels._core.memory import parts
 from uqkernels._core.precision import widened
 from uqkernels._core.sizes import surely
-from uqkernels.backends.interface import GradientCovariance, GrossVariance, OuterCovariance
+from uqkernels.backends.interface.adjoint import GradientCovariance, GrossVariance, OuterCovariance
 from uqkernels.ops import rounded
 from uqkernels.ops.adaptive import AdaptiveOp
 from uqkernels.ops.adjoint import gradient_covariance, weighted_gram

@@ -20,7 +20,8 @@ from torch import Tensor
 
 from uqkernels._core import torch_internals
 from uqkernels.backends import selection, trust
-from uqkernels.backends.interface import Backend, Size
+from uqkernels.backends.interface import Backend
+from uqkernels.backends.interface.types import Size
 from uqkernels.backends.selection import choose, kernels
 
 A = TypeVar("A", bound=tuple)
@@ -77,7 +78,7 @@ def fused_op(
     """An op that takes the fields of `operands`. The first tensor decides the backend.
 
     Args:
-        family: the self-test in selftest.py that covers its kernels.
+        family: the self-test in selftest/ that covers its kernels.
         reference: the op in differentiable PyTorch.
         forward: allocates the outputs, and calls the backend's kernel.
         backward: also takes the outputs' gradients, and which are needed. Gives one or None for each tensor.
@@ -218,10 +219,10 @@ def has_cpu_kernel(*tensors: Tensor | None) -> bool:
     )
 
 
-def runs_natively(first: Tensor, *others: Tensor | None) -> bool:
+def runs_natively(family: str, first: Tensor, *others: Tensor | None) -> bool:
     """Whether such a kernel can take them now, which it cannot while the call is being recorded."""
     tensors = first, *others
-    return not is_observed(tensors) and has_cpu_kernel(*tensors) and is_trusted("fused_jvp", first)
+    return not is_observed(tensors) and has_cpu_kernel(*tensors) and is_trusted(family, first)
 
 
 def is_trusted(family: str, x: Tensor) -> bool:

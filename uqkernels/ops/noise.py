@@ -5,8 +5,9 @@ from torch import Tensor
 from uqkernels._core import checks
 from uqkernels._core.precision import widened
 from uqkernels.backends.buffers import all_dense
-from uqkernels.backends.interface import Backend, Noise
-from uqkernels.backends.reference import philox
+from uqkernels.backends.interface import Backend
+from uqkernels.backends.interface.moments import Noise
+from uqkernels.backends.reference.moments import philox
 from uqkernels.ops.fused import Outputs, fused_op
 
 

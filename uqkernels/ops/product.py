@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from uqkernels._core.precision import variance_dtype, without_autocast
-from uqkernels.backends.interface import Epilogue, VarianceProduct, WeightProduct
-from uqkernels.backends.reference.linear import Term, by_channel, layer_variance, second_moment
+from uqkernels.backends.interface.adjoint import Epilogue, VarianceProduct, WeightProduct
+from uqkernels.backends.reference.moments.linear import Term, by_channel, layer_variance, second_moment
 from uqkernels.moments import Moments
 from uqkernels.ops import rounded
 from uqkernels.ops.adaptive import AdaptiveOp

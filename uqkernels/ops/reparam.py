@@ -10,8 +10,9 @@ from torch import Tensor
 from uqkernels._core import checks, torch_internals
 from uqkernels._core.precision import variance_dtype
 from uqkernels.backends.buffers import dense, strided_rows
-from uqkernels.backends.interface import Backend, Reparam, ReparamGrads
-from uqkernels.backends.reference import reparam as reference
+from uqkernels.backends.interface import Backend
+from uqkernels.backends.interface.moments import Reparam, ReparamGrads
+from uqkernels.backends.reference.moments import reparam as reference
 from uqkernels.ops.fused import Outputs, fused_op
 
 

@@ -14,7 +14,7 @@ from uqkernels._core import torch_internals
 from uqkernels._core.locks import cached_property
 from uqkernels._core.sizes import numel, surely
 from uqkernels.backends import bfloat16
-from uqkernels.backends.interface import Epilogue, RoundedProducts
+from uqkernels.backends.interface.adjoint import Epilogue, RoundedProducts
 from uqkernels.backends.selection import active_backend, kernels
 from uqkernels.ops.cache import weight_cache
 from uqkernels.ops.fused import is_observed, is_trusted, needs_grad

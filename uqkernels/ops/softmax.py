@@ -3,7 +3,8 @@
 from torch import Tensor
 
 from uqkernels.backends.buffers import dense
-from uqkernels.backends.interface import Backend, SoftmaxSums
+from uqkernels.backends.interface import Backend
+from uqkernels.backends.interface.softmax import SoftmaxSums
 from uqkernels.backends.reference import softmax as reference
 from uqkernels.ops.fused import Outputs, fused_op
 

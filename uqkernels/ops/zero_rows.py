@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from uqkernels._core.graphs import is_in_graph
-from uqkernels.backends.interface import LiveRows
+from uqkernels.backends.interface.adjoint import LiveRows
 from uqkernels.backends.selection import active_backend
 from uqkernels.ops.adaptive import AdaptiveOp
 from uqkernels.ops.fused import Outputs

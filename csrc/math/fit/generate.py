@@ -86,7 +86,7 @@ def main() -> None:
         f"{header}import triton\nimport triton.language as tl\n\n\n"
         + "\n\n".join(_triton(*item) for item in fits.items())
     )
-    mixtures = ROOT / "uqkernels/backends/reference/mixtures.py"
+    mixtures = ROOT / "uqkernels/backends/reference/moments/mixtures.py"
     mixtures.write_text(
         f'"""Pairs (w, s) with sigmoid(x) ≈ Σ w·Φ(s·x).\n\n{NOTICE}\n"""\n\n'
         + "\n".join(_mixture(name, *shape) for name, shape in targets.MIXTURES.items()),

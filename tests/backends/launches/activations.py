@@ -3,7 +3,8 @@ import torch
 import uqkernels as uq
 from tests.backends.launches import backward, tensors
 from uqkernels.backends import triton as backend
-from uqkernels.backends.interface import Activation, ActivationJvp, Grads
+from uqkernels.backends.interface.moments import Activation, Grads
+from uqkernels.backends.interface.tangents import ActivationJvp
 
 
 def typical():

@@ -12,7 +12,8 @@ import subprocess
 
 import torch
 
-from uqkernels.backends import buffers, cpu
+from uqkernels.backends import buffers
+from uqkernels.backends.cpu import native
 
 NAME = struct.Struct("32s")
 HEADER = struct.Struct("qdqq")  # as an integer, as a float, bytes of memory, and dtype code, -1 or STRUCT
@@ -68,8 +69,8 @@ class Remote:
 
 
 def install(command):
-    cpu._native = remote = Remote(command)
-    cpu.INSTRUCTION_SETS = {remote.instruction_set: remote}
-    cpu.arrays = lambda *tensors: [(x,) for x in tensors]
-    cpu._C.INT8.clear()  # Those would run here, and not there.
-    cpu._address = lambda x: x
+    native.kernels = remote = Remote(command)
+    native.INSTRUCTION_SETS = {remote.instruction_set: remote}
+    native.arrays = lambda *tensors: [(x,) for x in tensors]
+    native.EXTENSION.INT8.clear()  # Those would run here, and not there.
+    native.address = lambda x: x

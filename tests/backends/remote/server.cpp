@@ -1,4 +1,4 @@
-// Serves one instruction set's kernels without Python. UQ_KERNELS is UQ_BIND(name) for each of them.
+// Serves one instruction set's kernels without Python.
 #include <cstdio>
 #include <cstring>
 #include <tuple>
@@ -53,7 +53,7 @@ int main() {
     }
 #define UQ_BIND(kernel) \
   if (!strcmp(name, #kernel)) call(uq::UQ_ISA::kernels.kernel, arguments);
-    UQ_KERNELS
+    UQ_KERNELS(UQ_BIND)
     for (const Argument& a : arguments) fwrite(a.memory.data(), 1, a.size, stdout);
   }
 }

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from uqkernels._core.precision import widened, without_autocast
 from uqkernels._core.torch_internals import concrete
-from uqkernels.backends.interface import GradientCovariance, GradientSquares, Gram
+from uqkernels.backends.interface.adjoint import GradientCovariance, GradientSquares, Gram
 
 _TILE = 2**21  # elements of the per-example gradients that exist at a time
 _BANDS, _LEAST_BAND = 4, 32

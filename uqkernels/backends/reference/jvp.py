@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from uqkernels._core.precision import widened
-from uqkernels.backends.interface import ActivationJvp, NormJvp, SoftmaxJvp
-from uqkernels.backends.reference.activations import ACTIVATIONS, parameters
+from uqkernels.backends.interface.tangents import ActivationJvp, NormJvp, SoftmaxJvp
+from uqkernels.backends.reference.moments.activations import ACTIVATIONS, parameters
 
 
 def _per_sample(vectors: Tensor, x: Tensor) -> Tensor:

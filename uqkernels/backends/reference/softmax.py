@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from uqkernels.backends.interface import SoftmaxSums
+from uqkernels.backends.interface.softmax import SoftmaxSums
 
 # A class at or below this log q is masked, and its noise does not count.
 MASKED = -1e4

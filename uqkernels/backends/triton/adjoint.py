@@ -11,9 +11,11 @@ import triton.language as tl
 from torch import Tensor
 
 from uqkernels.backends.buffers import ceil_div
-from uqkernels.backends.interface import GradientCovariance, GradientSquares, Gram
+from uqkernels.backends.interface.adjoint import GradientCovariance, GradientSquares, Gram
 from uqkernels.backends.triton.launch import card, launch, resident_programs
 from uqkernels.backends.triton.tiles import PRECISION, Values, load, product
+
+__all__ = ["covariance_forward", "gram_forward", "squares_forward"]
 
 DEPTH, WARPS = 32, 4
 SIDE = 32  # of a Gram matrix's tile

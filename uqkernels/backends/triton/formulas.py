@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from uqkernels.backends.reference.activations import WITHOUT_PARAMETER
+from uqkernels.backends.reference.moments.activations import WITHOUT_PARAMETER
 from uqkernels.backends.triton import fits
 from uqkernels.backends.triton.tiles import Values
 

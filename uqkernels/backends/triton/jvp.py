@@ -1,15 +1,17 @@
-"""Batched Jacobian-vector products, as in csrc/cpu/jvp.h. A row of one block is read from memory once."""
+"""Batched JVPs, as in csrc/cpu/tangents/jvp.h. A row of one block is read from memory once."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from uqkernels.backends.buffers import ceil_div, rows_and_width
-from uqkernels.backends.interface import ActivationJvp, NormJvp, SoftmaxJvp
+from uqkernels.backends.interface.tangents import ActivationJvp, NormJvp, SoftmaxJvp
 from uqkernels.backends.triton.formulas import ACTIVATIONS, FLT_MAX, LOG2E, if_taken
 from uqkernels.backends.triton.launch import launch
-from uqkernels.backends.triton.norms import statistics
+from uqkernels.backends.triton.moments.norms import statistics
 from uqkernels.backends.triton.tiles import TILE, load, locate, row_mean, tile_rows, tiling
+
+__all__ = ["activation_jvp", "norm_jvp", "softmax_jvp"]
 
 SHAPE = 8192, 256  # the widest block, and elements per warp
 

@@ -1,4 +1,4 @@
-"""Sums over the draws of a softmax, as in csrc/cpu/softmax_sums.h.
+"""Sums over the draws of a softmax, as in csrc/cpu/softmax/sums.h.
 
 One kernel finds the normalizer of each draw of each row. In a second, a program keeps the sums of one block
 of classes in registers while all the draws pass.
@@ -10,10 +10,12 @@ import triton.language as tl
 from torch import Tensor
 
 from uqkernels.backends.buffers import ceil_div
-from uqkernels.backends.interface import SoftmaxSums
+from uqkernels.backends.interface.softmax import SoftmaxSums
 from uqkernels.backends.reference import softmax as reference
 from uqkernels.backends.triton.launch import launch
 from uqkernels.backends.triton.tiles import TILE, load
+
+__all__ = ["softmax_sums"]
 
 MASKED = tl.constexpr(reference.MASKED)
 

@@ -6,7 +6,12 @@ import torch
 from torch import Tensor
 
 from uqkernels._core.precision import product_dtype, variance_dtype, without_autocast
-from uqkernels.backends.reference.attention import average_values, mask_bias, matmul_variance, with_heads
+from uqkernels.backends.reference.moments.attention import (
+    average_values,
+    mask_bias,
+    matmul_variance,
+    with_heads,
+)
 from uqkernels.engines.moments.gaussian import Gaussian, Operand, var_of
 from uqkernels.engines.moments.lineage import Lineage
 from uqkernels.moments import Moments

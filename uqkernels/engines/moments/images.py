@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from uqkernels._core.precision import in_float64
-from uqkernels.backends.reference.linear import layer_moments
+from uqkernels.backends.reference.moments.linear import layer_moments
 from uqkernels.engines.moments import lineage
 from uqkernels.engines.moments.gaussian import Gaussian, Operand, var_of
 from uqkernels.engines.moments.products import check_independent

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from uqkernels._core.precision import variance_dtype, without_autocast
-from uqkernels.backends.reference.linear import Convolve
+from uqkernels.backends.reference.moments.linear import Convolve
 from uqkernels.engines.moments.factored import Factored, Waiting
 from uqkernels.engines.moments.gaussian import Gaussian, Operand, var_of
 from uqkernels.ops.moments.pooled import OuterVariance, pooled_sums, square_sums

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from uqkernels.backends.reference.common import cdf, pdf, reach
+from uqkernels.backends.reference.moments.common import cdf, pdf, reach
 
 
 class Piece(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch.nn.functional as F
 
 from uqkernels._core.precision import variance_dtype, without_autocast
-from uqkernels.backends.reference.attention import matmul_variance
+from uqkernels.backends.reference.moments.attention import matmul_variance
 from uqkernels.engines.moments import lineage
 from uqkernels.engines.moments.attention import Softmax, attend
 from uqkernels.engines.moments.gaussian import Gaussian, Operand, lineage_of, squared_mean_of, var_of

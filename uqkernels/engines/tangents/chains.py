@@ -10,7 +10,7 @@ from torch import Tensor
 
 from uqkernels._core.sizes import surely
 from uqkernels._core.torch_internals import concrete
-from uqkernels.backends.interface import DenseLayer
+from uqkernels.backends.interface.chains import DenseLayer
 from uqkernels.engines.tangents.dual import Dual, count_of, tangent_of
 from uqkernels.ops.fused import has_cpu_kernel
 from uqkernels.ops.tangents.dense_jvp import FEWEST_ROWS, dense_jvp

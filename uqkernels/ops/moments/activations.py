@@ -12,8 +12,9 @@ from torch import Tensor
 from uqkernels._core import checks
 from uqkernels._core.checks import Scale, Var
 from uqkernels.backends.buffers import laid_out
-from uqkernels.backends.interface import Activation, Backend, Grads
-from uqkernels.backends.reference.activations import activation_moments
+from uqkernels.backends.interface import Backend
+from uqkernels.backends.interface.moments import Activation, Grads
+from uqkernels.backends.reference.moments.activations import activation_moments
 from uqkernels.moments import Moments
 from uqkernels.ops.fused import Outputs, fused_op
 

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from uqkernels._core.precision import product_dtype, result_var_dtype
-from uqkernels.backends.interface import Attention, Backend
-from uqkernels.backends.reference import attention as reference
+from uqkernels.backends.interface import Backend
+from uqkernels.backends.interface.moments import Attention
+from uqkernels.backends.reference.moments import attention as reference
 from uqkernels.moments import Moments
 from uqkernels.ops.fused import Outputs, fused_op
 from uqkernels.ops.moments.operands import check_broadcast, check_expands, check_factor, check_moments

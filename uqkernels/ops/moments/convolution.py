@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from uqkernels._core.checks import Var, variance
-from uqkernels.backends.reference.linear import layer_moments
+from uqkernels.backends.reference.moments.linear import layer_moments
 from uqkernels.moments import Moments
 from uqkernels.ops.moments.operands import check_layer, check_operand, check_parameters
 

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from uqkernels._core.checks import Var, variance
 from uqkernels._core.precision import product_dtype, result_var_dtype, variance_dtype, without_autocast
-from uqkernels.backends.interface import Activation, Backend, Linear
-from uqkernels.backends.reference import linear as reference
-from uqkernels.backends.reference.activations import WITHOUT_PARAMETER, activation_moments
+from uqkernels.backends.interface import Backend
+from uqkernels.backends.interface.moments import Activation, Linear
+from uqkernels.backends.reference.moments import linear as reference
+from uqkernels.backends.reference.moments.activations import WITHOUT_PARAMETER, activation_moments
 from uqkernels.backends.selection import requested
 from uqkernels.moments import Moments
 from uqkernels.ops.fused import Outputs, fused_op, needs_grad

@@ -8,8 +8,9 @@ from torch import Tensor
 from uqkernels._core import checks
 from uqkernels._core.checks import Scale, Var
 from uqkernels.backends.buffers import all_dense, dense
-from uqkernels.backends.interface import Backend, Grads, Norm
-from uqkernels.backends.reference.norms import norm_moments
+from uqkernels.backends.interface import Backend
+from uqkernels.backends.interface.moments import Grads, Norm
+from uqkernels.backends.reference.moments.norms import norm_moments
 from uqkernels.moments import Moments
 from uqkernels.ops.fused import Outputs, fused_op
 

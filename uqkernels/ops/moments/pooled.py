@@ -16,8 +16,9 @@ from torch import Tensor
 from uqkernels._core import checks
 from uqkernels._core.checks import Scale
 from uqkernels.backends.buffers import all_dense
-from uqkernels.backends.interface import Backend, PooledActivation, PooledNorm, PooledSums, SquareSums
-from uqkernels.backends.reference import pooled as reference
+from uqkernels.backends.interface import Backend
+from uqkernels.backends.interface.moments import PooledActivation, PooledNorm, PooledSums, SquareSums
+from uqkernels.backends.reference.moments import pooled as reference
 from uqkernels.ops.fused import Outputs, fused_op
 
 

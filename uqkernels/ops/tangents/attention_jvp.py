@@ -11,8 +11,8 @@ from uqkernels._core.graphs import is_in_graph
 from uqkernels._core.memory import parts
 from uqkernels._core.precision import product_dtype, variance_dtype, without_autocast
 from uqkernels._core.sizes import surely
-from uqkernels.backends.interface import AttentionJvp
-from uqkernels.backends.reference.attention import mask_bias, score_scale, with_heads
+from uqkernels.backends.interface.tangents import AttentionJvp
+from uqkernels.backends.reference.moments.attention import mask_bias, score_scale, with_heads
 from uqkernels.backends.selection import kernels
 from uqkernels.ops.adaptive import AdaptiveOp
 from uqkernels.ops.fused import Outputs, has_cpu_kernel, runs_natively
@@ -134,7 +134,7 @@ def _by_products(a: AttentionJvp, mask_dot: MaskTangents | None = None) -> tuple
 
 def _attention_jvp(a: AttentionJvp) -> Outputs:
     given = [x for x in a[:6] if x is not None]
-    if len(given) == 3 or not runs_natively(*given, a.mask) or not all(x.numel() for x in given):
+    if len(given) == 3 or not runs_natively("fused_jvp", *given, a.mask) or not all(x.numel() for x in given):
         return _by_products(a)
     batch = _batch(a) or (1,)
 

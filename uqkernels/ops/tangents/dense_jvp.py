@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from uqkernels.backends.interface import DenseJvp, DenseLayer
+from uqkernels.backends.interface.chains import DenseJvp, DenseLayer
 from uqkernels.backends.selection import kernels
 from uqkernels.ops.adaptive import AdaptiveOp
 from uqkernels.ops.fused import Outputs, runs_natively
@@ -23,7 +23,7 @@ def _dense_jvp(a: DenseJvp) -> Outputs:
     size = len(DenseLayer.__annotations__)
     operands: Sequence[Any] = a.layers
     layers = [DenseLayer(*operands[first : first + size]) for first in range(0, len(operands), size)]
-    if runs_natively(a.y, a.x_dot, *a.layers) and a.y.numel() >= FEWEST_ROWS * a.y.shape[-1]:
+    if runs_natively("chains", a.y, a.x_dot, *a.layers) and a.y.numel() >= FEWEST_ROWS * a.y.shape[-1]:
         (out,) = _blank(a)
         kernels("cpu").dense_jvp(a.x_dot, layers, out.view(a.samples, -1, out.shape[-1]))
         return (out,)

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from uqkernels._core import checks
 from uqkernels.backends.buffers import all_dense
-from uqkernels.backends.interface import ActivationJvp, Backend, NormJvp, SoftmaxJvp
+from uqkernels.backends.interface import Backend
+from uqkernels.backends.interface.tangents import ActivationJvp, NormJvp, SoftmaxJvp
 from uqkernels.backends.reference import jvp as reference
 from uqkernels.ops.fused import Outputs, fused_op
 from uqkernels.ops.moments.activations import checked_slope, gelu_form

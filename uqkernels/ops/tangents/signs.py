@@ -16,7 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from uqkernels.backends.interface import Epilogue, SignProduct
+from uqkernels.backends.interface.adjoint import Epilogue, SignProduct
 from uqkernels.ops import rounded
 from uqkernels.ops.adaptive import AdaptiveOp
 from uqkernels.ops.cache import weight_cache

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from uqkernels.backends.reference import activations
+from uqkernels.backends.reference.moments import activations
 
 # Torch's names for the activations that have the ops `<name>_moments` and `<name>_jvp`.
 ACTIVATIONS = tuple(name for name in activations.ACTIVATIONS if hasattr(F, name))

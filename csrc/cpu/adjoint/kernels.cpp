@@ -1,0 +1,4 @@
+// The adjoint's kernels. Compiled once per instruction set.
+#include "checksum.h"
+#include "gradients.h"
+#include "gram.h"

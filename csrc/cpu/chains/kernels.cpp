@@ -1,0 +1,2 @@
+// The chains. Compiled once per instruction set.
+#include "dense_jvp.h"

@@ -1,0 +1,12 @@
+// The moments' kernels. Compiled once per instruction set.
+
+// Interleaves the independent chains of a formula, which the processor cannot see far enough ahead to do.
+#if !defined(__clang__)
+#pragma GCC optimize("schedule-insns", "sched-pressure")
+#endif
+
+#include "activations.h"
+#include "attention.h"
+#include "norms.h"
+#include "pooled.h"
+#include "reparam.h"

@@ -1,0 +1,2 @@
+// The softmax's kernels. Compiled once per instruction set.
+#include "sums.h"

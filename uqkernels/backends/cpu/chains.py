@@ -1,0 +1,37 @@
+"""Calls the kernels of csrc/cpu/chains."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from uqkernels.backends.buffers import (
+    dense,
+)
+from uqkernels.backends.cpu import native
+from uqkernels.backends.interface.chains import DenseLayer
+
+__all__ = ["dense_jvp"]
+
+
+def dense_jvp(x_dot: Tensor | None, layers: Sequence[DenseLayer], y_dot: Tensor) -> None:
+    """All float32. `y_dot` is [S, rows, outputs], and the first layer's input may have no tangents."""
+    # Each layer becomes a `DenseLayer` of dense_jvp.h: its sizes, and where its operands start in `data`.
+    places: list[int] = []
+    pieces, size = [], 0
+    for layer in layers:
+        places += layer.weight.shape[::-1]
+        for x in layer:
+            places.append(-1 if x is None else size)
+            if x is not None:
+                pieces.append(x.detach().reshape(-1))
+                size += x.numel()
+    data, table = torch.cat(pieces).float(), torch.tensor(places, device="cpu")
+    widest = max(max(layer.weight.shape) for layer in layers)
+    chain = *native.arrays(data), native.address(table), len(layers), widest
+    threads = torch.get_num_threads()
+    scratch = y_dot.new_empty(threads, 2 * native.EXTENSION.WIDEST_PANEL * widest * (len(layers) + 1))
+    x_dot = None if x_dot is None else dense(x_dot)
+    native.kernels.dense_jvp(
+        chain, *native.arrays(x_dot, y_dot), *y_dot.shape[:2], *native.arrays(scratch), threads
+    )

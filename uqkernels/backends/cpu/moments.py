@@ -1,0 +1,200 @@
+"""Calls the kernels of csrc/cpu/moments."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from uqkernels.backends import blocked_attention
+from uqkernels.backends.blocked_attention import attention_backward
+from uqkernels.backends.buffers import (
+    ReparamSums,
+    add_up,
+    ceil_div,
+    dense,
+    partial_sums,
+    rows_and_width,
+)
+from uqkernels.backends.cpu import native
+from uqkernels.backends.interface.moments import (
+    Activation,
+    Attention,
+    Diagnosed,
+    Grads,
+    Noise,
+    Norm,
+    PooledActivation,
+    PooledNorm,
+    PooledSums,
+    Reparam,
+    ReparamGrads,
+    SquareSums,
+)
+from uqkernels.backends.interface.types import Wanted
+from uqkernels.backends.reference.moments.attention import score_scale
+
+__all__ = [
+    "activation_backward",
+    "activation_forward",
+    "attention_backward",
+    "attention_forward",
+    "noise_forward",
+    "norm_backward",
+    "norm_forward",
+    "pooled_activation",
+    "pooled_norm",
+    "pooled_sums",
+    "reparam_backward",
+    "reparam_forward",
+    "square_sums",
+]
+
+# The attention kernel packs a whole head. That pays from so many queries on, and up to so many floats.
+ATTENTION_QUERIES, ATTENTION_ROOM = 4, 3 * 2**16
+
+
+def _scale(var_scale: Tensor | None) -> float:
+    return 1.0 if var_scale is None else var_scale.item()
+
+
+def _column_sum_groups(rows: int, width: int, threads: int) -> int:
+    """Enough groups of rows to balance the threads and keep float32 sums short, but far fewer than rows."""
+    return max(1, min(max(2 * threads, rows // 256), rows // 16, rows * width // native.EXTENSION.TASK_SIZE))
+
+
+def activation_forward(a: Activation, out_mean: Tensor, out_var: Tensor) -> None:
+    moments = native.struct(a.mean, a.var), native.struct(out_mean, out_var)
+    sizes = a.mean.numel(), torch.get_num_threads()
+    native.kernels.activation_forward(
+        native.ACTIVATIONS[a.activation], a.parameter, *moments, _scale(a.var_scale), *sizes
+    )
+
+
+def _with_gradients(a: Activation | Norm, grads: Grads) -> tuple[tuple, ...]:
+    """The input's moments, the gradients of the output's, and those of the input's."""
+    return (
+        native.struct(a.mean, a.var),
+        native.struct(grads.out_mean, grads.out_var),
+        native.struct(grads.mean, grads.var),
+    )
+
+
+def activation_backward(a: Activation, grads: Grads, grad_scale: Tensor | None) -> None:
+    size = a.mean.numel()
+    sums = partial_sums(grad_scale, ceil_div(size, native.EXTENSION.TASK_SIZE))
+    arguments = (
+        *_with_gradients(a, grads),
+        *native.arrays(sums),
+        _scale(a.var_scale),
+        size,
+        torch.get_num_threads(),
+    )
+    native.kernels.activation_backward(native.ACTIVATIONS[a.activation], a.parameter, *arguments)
+    add_up(sums, grad_scale)
+
+
+def _norm_parameters(a: Norm | PooledNorm) -> tuple:
+    return *native.arrays(a.weight, a.bias, a.weight_var, a.bias_var), _scale(a.var_scale), a.eps, a.centered
+
+
+def norm_forward(a: Norm, out_mean: Tensor, out_var: Tensor) -> None:
+    sizes = *rows_and_width(a.mean), torch.get_num_threads()
+    native.kernels.norm_forward(
+        native.struct(a.mean, a.var), native.struct(out_mean, out_var), _norm_parameters(a), *sizes
+    )
+
+
+def norm_backward(a: Norm, grads: Grads, others: Wanted) -> None:
+    rows, width = rows_and_width(a.mean)
+    threads = torch.get_num_threads()
+    tasks = _column_sum_groups(rows, width, threads)
+    sums = [partial_sums(grad, tasks) for grad in others]
+    operands = *_with_gradients(a, grads), _norm_parameters(a), native.struct(*sums)
+    native.kernels.norm_backward(*operands, rows, width, tasks, threads)
+    for partial, grad in zip(sums, others, strict=True):
+        add_up(partial, grad)
+
+
+def square_sums(a: SquareSums, by_row: Tensor, by_column: Tensor) -> None:
+    rows, width = a.weight.shape
+    threads = torch.get_num_threads()
+    tasks = _column_sum_groups(rows, width, threads)
+    sums = partial_sums(by_column, tasks)
+    native.kernels.square_sums(*native.arrays(a.weight, by_row, sums), rows, width, tasks, threads)
+    add_up(sums, by_column)
+
+
+def pooled_sums(a: PooledSums, out_sums: Tensor) -> None:
+    native.kernels.pooled_sums(*native.arrays(*a, out_sums), *rows_and_width(a.mean), torch.get_num_threads())
+
+
+def pooled_activation(a: PooledActivation, out_mean: Tensor, out_var: Tensor, out_sums: Tensor) -> None:
+    operands = (
+        native.struct(a.mean, a.var, a.sums, a.gains),
+        native.struct(out_mean, out_var, out_sums, a.shares),
+    )
+    sizes = *rows_and_width(a.mean), torch.get_num_threads()
+    native.kernels.pooled_activation(
+        native.ACTIVATIONS[a.activation], a.parameter, *operands, _scale(a.var_scale), *sizes
+    )
+
+
+def pooled_norm(a: PooledNorm, out_mean: Tensor, out_var: Tensor, out_sums: Tensor) -> None:
+    operands = (
+        native.struct(a.mean, a.var, a.sums, a.gains),
+        native.struct(out_mean, out_var, out_sums, a.shares),
+    )
+    native.kernels.pooled_norm(
+        *operands, _norm_parameters(a), *rows_and_width(a.mean), torch.get_num_threads()
+    )
+
+
+def attention_forward(a: Attention, mean: Tensor, var: Tensor) -> None:
+    batch, heads, queries, features = a.q.shape
+    keys, width = a.v.shape[2:]
+    tile, padding = native.EXTENSION.ATTENTION_TILE
+    s, e, d = (ceil_div(n, padding) * padding for n in (keys, features, width))  # As in kernels.h.
+    room = s * (3 * e + 2 * d + 1) + tile * (3 * e + 2 * s)
+    if (a.q_var is None and a.k_var is None) or queries < ATTENTION_QUERIES or room > ATTENTION_ROOM:
+        return blocked_attention.attention_forward(a, mean, var)
+    bias = a.mask
+    if bias is not None:
+        bias = torch.where(bias, 0.0, -math.inf) if bias.dtype == torch.bool else bias
+        bias = dense(bias.float().expand(-1, -1, -1, keys)).expand(batch, heads, queries, -1)
+    tensors = native.with_dense_rows(a.q, a.k, a.v, a.q_var, a.k_var, a.v_var, bias, mean, var)
+    q, k, v, q_var, k_var, v_var, *others = (native.heads(x, heads) for x in tensors)
+    settings = batch, heads, queries, keys, features, width, score_scale(a.q, a.scale), a.is_causal
+    threads = torch.get_num_threads()
+    scratch = mean.new_empty((threads, room), dtype=torch.float32)
+    operands = (q, k, v), (q_var, k_var, v_var), *others
+    native.kernels.attention_forward(*operands, settings, (*native.arrays(scratch), room), threads)
+
+
+def _latents_and_settings(a: Reparam) -> tuple[tuple, tuple]:
+    latents = *native.arrays(a.mean, a.log_var), *a.strides(), *rows_and_width(a.mean)
+    seed = 0 if a.seed is None else a.seed.item()
+    return latents, (seed, a.samples, *a.prior(), a.low, a.high)
+
+
+def reparam_forward(a: Reparam, z: Tensor, kl: Tensor, sums: Diagnosed) -> None:
+    rows, width = rows_and_width(a.mean)
+    threads = torch.get_num_threads()
+    groups = (
+        _column_sum_groups(rows, width, threads)
+        if sums
+        else ceil_div(rows * width, native.EXTENSION.TASK_SIZE)
+    )
+    partial = ReparamSums(kl, sums, ceil_div(a.mean.shape[1], native.EXTENSION.SPAN), groups)
+    rows_per_group = ceil_div(rows, groups) if rows else 1
+    kl_sums = *native.arrays(partial.along, partial.down), rows_per_group, a.band_low, a.band_high
+    native.kernels.reparam_forward(*_latents_and_settings(a), *native.arrays(z), kl_sums, threads)
+    partial.add_up()
+
+
+def reparam_backward(a: Reparam, grads: ReparamGrads) -> None:
+    native.kernels.reparam_backward(*_latents_and_settings(a), native.struct(*grads), torch.get_num_threads())
+
+
+def noise_forward(a: Noise, out: Tensor) -> None:
+    sizes = a.samples, a.var.numel(), torch.get_num_threads()
+    native.kernels.noise_forward(*native.arrays(a.var, out), a.seed, a.stream, a.first_sample, *sizes)

@@ -1,0 +1,161 @@
+"""Gaussian moments of layers, and draws of latents."""
+
+import math
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from uqkernels.backends.interface.types import Size, Wanted, only_on
+
+# The diagnostics' sums by example and by unit.
+Diagnosed = tuple[Tensor, Tensor] | None
+
+
+class Activation(NamedTuple):
+    mean: Tensor
+    var: Tensor
+    var_scale: Tensor | None
+    activation: str
+    parameter: float = 0.0
+
+
+class Norm(NamedTuple):
+    mean: Tensor
+    var: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+    weight_var: Tensor | None
+    bias_var: Tensor | None
+    var_scale: Tensor | None
+    eps: float
+    centered: bool
+
+
+class Grads(NamedTuple):
+    """The gradients of the two outputs, which are given, and of the two inputs, which are written."""
+
+    out_mean: Tensor
+    out_var: Tensor
+    mean: Tensor
+    var: Tensor
+
+
+class Reparam(NamedTuple):
+    mean: Tensor  # Kernels get this and log_var as matrices with strided rows.
+    log_var: Tensor
+    seed: Tensor | None
+    samples: Size
+    prior_mean: float
+    prior_var: float
+    low: float  # the bounds on log_var
+    high: float
+    band_low: float
+    band_high: float
+    diagnose: bool
+
+    def strides(self) -> tuple[int, int]:
+        return self.mean.stride(0), self.log_var.stride(0)
+
+    def prior(self) -> tuple[float, ...]:
+        return self.prior_mean, math.log(self.prior_var), 1 / self.prior_var
+
+
+class ReparamGrads(NamedTuple):
+    z: Tensor
+    kl: Tensor
+    mean: Tensor
+    log_var: Tensor
+
+
+class Noise(NamedTuple):
+    var: Tensor
+    seed: int
+    stream: int
+    first_sample: Size
+    samples: Size
+
+
+class Linear(NamedTuple):
+    mean: Tensor  # Kernels get every tensor as a matrix, with any strides.
+    var: Tensor | None
+    weight: Tensor
+    bias: Tensor | None
+    weight_var: Tensor | None
+    bias_var: Tensor | None
+    activation: str | None
+    mean_dtype: torch.dtype
+    var_dtype: torch.dtype
+
+
+class Attention(NamedTuple):
+    q: Tensor  # Each is [batch, heads, rows, columns], with any strides.
+    q_var: Tensor | None
+    k: Tensor  # Keys and values may have fewer heads than queries.
+    k_var: Tensor | None
+    v: Tensor
+    v_var: Tensor | None
+    mask: Tensor | None  # It may have size 1 in any dimension.
+    is_causal: bool
+    scale: float | None
+    mean_dtype: torch.dtype
+    var_dtype: torch.dtype
+
+
+class SquareSums(NamedTuple):
+    weight: Tensor
+
+
+class PooledSums(NamedTuple):
+    mean: Tensor
+    var: Tensor
+    shares: Tensor  # ops/moments/pooled.py explains this, `sums` and `gains`.
+
+
+class PooledActivation(NamedTuple):
+    mean: Tensor
+    var: Tensor | None
+    sums: Tensor
+    gains: Tensor
+    shares: Tensor | None
+    var_scale: Tensor | None
+    activation: str
+    parameter: float
+
+
+class PooledNorm(NamedTuple):
+    mean: Tensor
+    var: Tensor | None
+    sums: Tensor
+    gains: Tensor
+    shares: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+    weight_var: Tensor | None
+    bias_var: Tensor | None
+    var_scale: Tensor | None
+    eps: float
+    centered: bool
+
+
+class MomentKernels(Protocol):
+    def activation_forward(self, a: Activation, out_mean: Tensor, out_var: Tensor) -> None: ...
+    def activation_backward(self, a: Activation, grads: Grads, grad_scale: Tensor | None) -> None: ...
+    def norm_forward(self, a: Norm, out_mean: Tensor, out_var: Tensor) -> None: ...
+    def norm_backward(self, a: Norm, grads: Grads, others: Wanted) -> None: ...
+    def reparam_forward(self, a: Reparam, z: Tensor, kl: Tensor, sums: Diagnosed) -> None: ...
+    def reparam_backward(self, a: Reparam, grads: ReparamGrads) -> None: ...
+    def noise_forward(self, a: Noise, out: Tensor) -> None: ...
+    def attention_forward(self, a: Attention, mean: Tensor, var: Tensor) -> None: ...
+    def attention_backward(
+        self, a: Attention, grad_mean: Tensor, grad_var: Tensor, grads: Wanted
+    ) -> None: ...
+    def square_sums(self, a: SquareSums, by_row: Tensor, by_column: Tensor) -> None: ...
+    def pooled_sums(self, a: PooledSums, out_sums: Tensor) -> None: ...
+    def pooled_activation(
+        self, a: PooledActivation, out_mean: Tensor, out_var: Tensor, out_sums: Tensor
+    ) -> None: ...
+    def pooled_norm(self, a: PooledNorm, out_mean: Tensor, out_var: Tensor, out_sums: Tensor) -> None: ...
+    # The CPU has none, as it uses torch's products.
+    @only_on("triton", "cuda")
+    def linear_forward(self, a: Linear, mean: Tensor, var: Tensor) -> None: ...

@@ -1,0 +1,53 @@
+"""Jacobian-vector products of single layers."""
+
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from uqkernels.backends.interface.types import only_on
+
+
+class ActivationJvp(NamedTuple):
+    x: Tensor
+    x_dot: Tensor
+    bias_dot: Tensor | None
+    activation: str
+    parameter: float = 0.0
+
+
+class NormJvp(NamedTuple):
+    x: Tensor
+    x_dot: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+    weight_dot: Tensor | None
+    bias_dot: Tensor | None
+    eps: float
+    centered: bool
+
+
+class SoftmaxJvp(NamedTuple):
+    x: Tensor
+    x_dot: Tensor
+
+
+class AttentionJvp(NamedTuple):
+    q: Tensor  # As torch's attention takes them.
+    k: Tensor
+    v: Tensor
+    q_dot: Tensor | None
+    k_dot: Tensor | None
+    v_dot: Tensor | None
+    mask: Tensor | None
+    is_causal: bool
+    scale: float | None
+    enable_gqa: bool
+
+
+class TangentKernels(Protocol):
+    def activation_jvp(self, a: ActivationJvp, y: Tensor, y_dot: Tensor) -> None: ...
+    def norm_jvp(self, a: NormJvp, y: Tensor, y_dot: Tensor) -> None: ...
+    def softmax_jvp(self, a: SoftmaxJvp, y: Tensor, y_dot: Tensor) -> None: ...
+    # It takes float32 [S or 1, batch, heads, rows, columns] with any strides, and its mask is a bias.
+    @only_on("cpu")
+    def attention_jvp(self, a: AttentionJvp, y: Tensor, y_dot: Tensor) -> None: ...

@@ -1,0 +1,42 @@
+"""Each activation's value and slope at a certain input."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from uqkernels.backends.reference.moments.common import cdf, pdf
+
+
+def relu(x: Tensor) -> tuple[Tensor, Tensor]:
+    return F.relu(x), (~(x <= 0)).to(x.dtype)
+
+
+def leaky_relu(x: Tensor, a: float) -> tuple[Tensor, Tensor]:
+    return F.leaky_relu(x, a), torch.where(x > 0, torch.ones_like(x), a)
+
+
+def tanh(x: Tensor) -> tuple[Tensor, Tensor]:
+    return x.tanh(), 4 * sigmoid(2 * x)[1]
+
+
+def gelu_tanh(x: Tensor) -> tuple[Tensor, Tensor]:
+    t, linear = x.clamp(-20, 20), math.sqrt(8 / math.pi)
+    gate, gate_slope = sigmoid(linear * t * (1 + 0.044715 * t * t))
+    return x * gate, gate + t * gate_slope * linear * (1 + 3 * 0.044715 * t * t)
+
+
+def sigmoid(x: Tensor) -> tuple[Tensor, Tensor]:
+    y = x.sigmoid()
+    return y, y * (-x).sigmoid()
+
+
+def silu(x: Tensor) -> tuple[Tensor, Tensor]:
+    gate, gate_slope = sigmoid(x)
+    return x * gate, gate + x * gate_slope
+
+
+def gelu(x: Tensor) -> tuple[Tensor, Tensor]:
+    gate = cdf(x)
+    return x * gate, gate + x * pdf(x)
