@@ -1,4 +1,5 @@
-// The table of activations. Each has `moments` and `gradients`, for a valid mean and variance, and `point`.
+// The table of activations. Each has `moments` and `gradients`, for a valid mean and variance. At a
+// certain input, `point` is its value and slope, and `curvature` its second derivative.
 // It may have one float member, its parameter.
 #pragma once
 

@@ -42,6 +42,12 @@ struct Gelu {
     const auto [p, Q] = normal_tail(t);
     return gated_point(x, t, Q, p);
   }
+
+  template <class V>
+  static UQ_INLINE V curvature(V x) {
+    const V t = min(abs(x), 200.0f);
+    return normal_tail(t).p * (2.0f - t * t);
+  }
 };
 
 // The tanh form differs from GELU by at most 4.8e-4, in an even, oscillating gap that a Gaussian soon
@@ -77,6 +83,13 @@ struct GeluTanh {
     const V t = min(abs(x), 200.0f);
     const auto [lower, q, tau] = logistic_tail(t * (kLinear + kCubic * t * t));
     return gated_point(x, t, lower, q * (kLinear + 3.0f * kCubic * t * t));
+  }
+
+  template <class V>
+  static UQ_INLINE V curvature(V x) {
+    const V t = min(abs(x), 200.0f), z_by_t = kLinear + 3.0f * kCubic * t * t;
+    const auto [lower, q, tau] = logistic_tail(t * (kLinear + kCubic * t * t));
+    return q * (2.0f * z_by_t + t * (6.0f * kCubic * t - tau * z_by_t * z_by_t));
   }
 };
 

@@ -33,6 +33,11 @@ struct LeakyRelu {
     const V k = select(x > 0.0f, V(1.0f), V(a));
     return {k * x, k};
   }
+
+  template <class V>
+  static UQ_INLINE V curvature(V) {
+    return 0.0f;
+  }
 };
 
 }  // namespace uq

@@ -42,6 +42,11 @@ struct Relu {
   static UQ_INLINE Point<V> point(V x) {
     return {max(x, 0.0f), select(x <= 0.0f, V(0.0f), V(1.0f))};
   }
+
+  template <class V>
+  static UQ_INLINE V curvature(V) {
+    return 0.0f;
+  }
 };
 
 }  // namespace uq

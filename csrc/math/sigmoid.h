@@ -7,6 +7,13 @@
 
 namespace uq {
 
+// Near zero tau is a difference of two halves, so its series takes over.
+template <class V>
+UQ_INLINE V signed_tau(V mu, V z, V tau) {
+  const V size = select(z < 0.25f, z * (0.5f + z * z * (-1.0f / 24 + z * z * (1.0f / 240))), tau);
+  return select(mu < 0.0f, -size, size);
+}
+
 struct Sigmoid {
   template <class V>
   struct Terms {
@@ -47,17 +54,16 @@ struct Sigmoid {
     const auto [lower, q, tau] = logistic_tail(abs(x));
     return {select(x > 0.0f, 1.0f - lower, lower), q};
   }
+
+  template <class V>
+  static UQ_INLINE V curvature(V x) {
+    const auto [lower, q, tau] = logistic_tail(abs(x));
+    return -q * signed_tau(x, abs(x), tau);
+  }
 };
 
 // tanh(x) = 2 sigmoid(2x) - 1.
 struct Tanh {
-  // Near zero tau is a difference of two halves, so its series takes over.
-  template <class V>
-  static UQ_INLINE V signed_tau(V mu, V z, V tau) {
-    const V size = select(z < 0.25f, z * (0.5f + z * z * (-1.0f / 24 + z * z * (1.0f / 240))), tau);
-    return select(mu < 0.0f, -size, size);
-  }
-
   template <class V>
   static UQ_INLINE Moments<V> moments(V mu, V v) {
     const auto [b, rho, y, z, lower, q, tau] = Sigmoid::terms(2.0f * mu, 4.0f * v);
@@ -75,6 +81,11 @@ struct Tanh {
     const V z = 2.0f * abs(x);
     const auto [lower, q, tau] = logistic_tail(z);
     return {signed_tau(x, z, tau), 4.0f * q};
+  }
+
+  template <class V>
+  static UQ_INLINE V curvature(V x) {
+    return 8.0f * Sigmoid::curvature(2.0f * x);
   }
 };
 

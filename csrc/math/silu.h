@@ -42,6 +42,13 @@ struct Silu {
     const auto [lower, q, tau] = logistic_tail(t);
     return gated_point(x, t, lower, q);
   }
+
+  template <class V>
+  static UQ_INLINE V curvature(V x) {
+    const V t = min(abs(x), 200.0f);
+    const auto [lower, q, tau] = logistic_tail(t);
+    return q * (2.0f - t * tau);
+  }
 };
 
 }  // namespace uq

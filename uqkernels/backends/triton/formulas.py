@@ -94,6 +94,11 @@ def relu_point(x: tl.tensor) -> Values:
 
 
 @triton.jit
+def relu_curvature(x: tl.tensor) -> tl.tensor:
+    return tl.zeros_like(x)
+
+
+@triton.jit
 def leaky_relu_moments(mu: tl.tensor, v: tl.tensor, a: tl.tensor) -> Values:
     inverse_sigma, _p, Q, g, h = relu_terms(mu, v)
     c = 1.0 - a
@@ -120,6 +125,11 @@ def leaky_relu_gradients(mu: tl.tensor, v: tl.tensor, a: tl.tensor) -> Values:
 def leaky_relu_point(x: tl.tensor, a: tl.tensor) -> Values:
     k = tl.where(x > 0.0, 1.0, a)
     return k * x, k
+
+
+@triton.jit
+def leaky_relu_curvature(x: tl.tensor, _a: tl.tensor) -> tl.tensor:
+    return tl.zeros_like(x)
 
 
 @triton.jit
@@ -154,6 +164,13 @@ def gelu_point(x: tl.tensor) -> Values:
 
 
 @triton.jit
+def gelu_curvature(x: tl.tensor) -> tl.tensor:
+    t = capped(x)
+    p, _Q = normal_tail(t)
+    return p * (2.0 - t * t)
+
+
+@triton.jit
 def gelu_tanh_moments(mu: tl.tensor, v: tl.tensor) -> Values:
     _size, b, _rho, t, _y, _p, Q, _slope = gelu_terms(mu, v)
     lower, _q, _tau = logistic_tail(t * (LINEAR + CUBIC * t * t))
@@ -180,6 +197,20 @@ def gelu_tanh_point(x: tl.tensor) -> Values:
     t = capped(x)
     lower, q, _tau = logistic_tail(t * (LINEAR + CUBIC * t * t))
     return gated_point(x, t, lower, q * (LINEAR + 3.0 * CUBIC * t * t))
+
+
+@triton.jit
+def gelu_tanh_curvature(x: tl.tensor) -> tl.tensor:
+    t = capped(x)
+    z_by_t = LINEAR + 3.0 * CUBIC * t * t
+    _lower, q, tau = logistic_tail(t * (LINEAR + CUBIC * t * t))
+    return q * (2.0 * z_by_t + t * (6.0 * CUBIC * t - tau * z_by_t * z_by_t))
+
+
+@triton.jit
+def signed_tau(mu: tl.tensor, z: tl.tensor, tau: tl.tensor) -> tl.tensor:
+    size = tl.where(z < 0.25, z * (0.5 + z * z * (-1.0 / 24 + z * z * (1.0 / 240))), tau)
+    return tl.where(mu < 0.0, -size, size)
 
 
 @triton.jit
@@ -221,9 +252,9 @@ def sigmoid_point(x: tl.tensor) -> Values:
 
 
 @triton.jit
-def signed_tau(mu: tl.tensor, z: tl.tensor, tau: tl.tensor) -> tl.tensor:
-    size = tl.where(z < 0.25, z * (0.5 + z * z * (-1.0 / 24 + z * z * (1.0 / 240))), tau)
-    return tl.where(mu < 0.0, -size, size)
+def sigmoid_curvature(x: tl.tensor) -> tl.tensor:
+    _lower, q, tau = logistic_tail(tl.abs(x))
+    return -q * signed_tau(x, tl.abs(x), tau)
 
 
 @triton.jit
@@ -244,6 +275,11 @@ def tanh_point(x: tl.tensor) -> Values:
     z = 2.0 * tl.abs(x)
     _lower, q, tau = logistic_tail(z)
     return signed_tau(x, z, tau), 4.0 * q
+
+
+@triton.jit
+def tanh_curvature(x: tl.tensor) -> tl.tensor:
+    return 8.0 * sigmoid_curvature(2.0 * x)
 
 
 @triton.jit
@@ -277,14 +313,21 @@ def silu_point(x: tl.tensor) -> Values:
     return gated_point(x, t, lower, q)
 
 
+@triton.jit
+def silu_curvature(x: tl.tensor) -> tl.tensor:
+    t = capped(x)
+    _lower, q, tau = logistic_tail(t)
+    return q * (2.0 - t * tau)
+
+
 ACTIVATIONS = {
-    "relu": (relu_moments, relu_gradients, relu_point),
-    "gelu": (gelu_moments, gelu_gradients, gelu_point),
-    "gelu_tanh": (gelu_tanh_moments, gelu_tanh_gradients, gelu_tanh_point),
-    "sigmoid": (sigmoid_moments, sigmoid_gradients, sigmoid_point),
-    "tanh": (tanh_moments, tanh_gradients, tanh_point),
-    "silu": (silu_moments, silu_gradients, silu_point),
-    "leaky_relu": (leaky_relu_moments, leaky_relu_gradients, leaky_relu_point),
+    "relu": (relu_moments, relu_gradients, relu_point, relu_curvature),
+    "gelu": (gelu_moments, gelu_gradients, gelu_point, gelu_curvature),
+    "gelu_tanh": (gelu_tanh_moments, gelu_tanh_gradients, gelu_tanh_point, gelu_tanh_curvature),
+    "sigmoid": (sigmoid_moments, sigmoid_gradients, sigmoid_point, sigmoid_curvature),
+    "tanh": (tanh_moments, tanh_gradients, tanh_point, tanh_curvature),
+    "silu": (silu_moments, silu_gradients, silu_point, silu_curvature),
+    "leaky_relu": (leaky_relu_moments, leaky_relu_gradients, leaky_relu_point, leaky_relu_curvature),
 }
 
 

@@ -18,17 +18,18 @@ class Formulas(NamedTuple):
 
     moments: Callable[..., tuple[Tensor, Tensor]]
     point: Callable[..., tuple[Tensor, Tensor]]
+    curvature: Callable[..., Tensor]
     has_parameter: bool = False
 
 
 ACTIVATIONS = {
-    "relu": Formulas(rectifiers.relu, points.relu),
-    "gelu": Formulas(rectifiers.gelu, points.gelu),
-    "gelu_tanh": Formulas(rectifiers.gelu_tanh, points.gelu_tanh),
-    "sigmoid": Formulas(logistic.sigmoid, points.sigmoid),
-    "tanh": Formulas(logistic.tanh, points.tanh),
-    "silu": Formulas(logistic.silu, points.silu),
-    "leaky_relu": Formulas(rectifiers.leaky_relu, points.leaky_relu, has_parameter=True),
+    "relu": Formulas(rectifiers.relu, points.relu, points.no_curvature),
+    "gelu": Formulas(rectifiers.gelu, points.gelu, points.gelu_curvature),
+    "gelu_tanh": Formulas(rectifiers.gelu_tanh, points.gelu_tanh, points.gelu_tanh_curvature),
+    "sigmoid": Formulas(logistic.sigmoid, points.sigmoid, points.sigmoid_curvature),
+    "tanh": Formulas(logistic.tanh, points.tanh, points.tanh_curvature),
+    "silu": Formulas(logistic.silu, points.silu, points.silu_curvature),
+    "leaky_relu": Formulas(rectifiers.leaky_relu, points.leaky_relu, points.no_curvature, has_parameter=True),
 }
 WITHOUT_PARAMETER = [name for name, row in ACTIVATIONS.items() if not row.has_parameter]
 

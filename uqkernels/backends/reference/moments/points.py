@@ -1,4 +1,4 @@
-"""Each activation's value and slope at a certain input."""
+"""Each activation's value and slope at a certain input, and its second derivative there."""
 
 import math
 
@@ -40,3 +40,31 @@ def silu(x: Tensor) -> tuple[Tensor, Tensor]:
 def gelu(x: Tensor) -> tuple[Tensor, Tensor]:
     gate = cdf(x)
     return x * gate, gate + x * pdf(x)
+
+
+def no_curvature(x: Tensor, *_: float) -> Tensor:
+    return torch.zeros_like(x)
+
+
+def sigmoid_curvature(x: Tensor) -> Tensor:
+    return sigmoid(x)[1] * torch.tanh(-0.5 * x)
+
+
+def tanh_curvature(x: Tensor) -> Tensor:
+    return 8 * sigmoid_curvature(2 * x)
+
+
+def silu_curvature(x: Tensor) -> Tensor:
+    t = x.clamp(-800, 800)
+    return sigmoid(t)[1] * (2 - t * torch.tanh(0.5 * t))
+
+
+def gelu_curvature(x: Tensor) -> Tensor:
+    t = x.clamp(-40, 40)
+    return pdf(t) * (2 - t * t)
+
+
+def gelu_tanh_curvature(x: Tensor) -> Tensor:
+    t, linear = x.clamp(-20, 20), math.sqrt(8 / math.pi)
+    z, z_by_t = linear * t * (1 + 0.044715 * t * t), linear * (1 + 3 * 0.044715 * t * t)
+    return sigmoid(z)[1] * (2 * z_by_t + t * (6 * 0.044715 * linear * t - torch.tanh(0.5 * z) * z_by_t**2))
