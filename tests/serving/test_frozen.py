@@ -102,6 +102,15 @@ def test_a_model_with_its_channels_last():
         built.check(frozen(*x), x)
 
 
+def test_one_image_of_any_size():
+    layers = nn.Conv2d(1, 4, 3, 2), nn.MaxPool2d(2), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    model = nn.Sequential(*layers).eval()
+    predictor = uq.Predictor(model, everywhere(model), "adjoint")
+    frozen = predictor.freeze()
+    for size in (12, 13), (17, 20), (23, 15):
+        check(frozen(x := torch.randn(1, 1, *size)), predictor(x))
+
+
 def test_any_strides_grad_mode_and_no_examples(traces):
     built = build(REAL)
     frozen, x = built.freeze(), torch.randn(4, 10).T[::2]

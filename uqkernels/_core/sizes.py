@@ -7,6 +7,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from uqkernels._core.torch_internals import concrete
+
 
 def surely(condition: Any) -> bool:
     """Whether a comparison of sizes holds whatever their values. The caller must be right either way."""
@@ -25,7 +27,13 @@ def same_shape(a: Sequence[int], b: Sequence[int]) -> bool:
 
 def quotient(total: int, part: int) -> int | None:
     """`total // part`, if that `surely` leaves no remainder."""
-    return total // part if surely(total % part == 0) else None
+    if surely(total % part == 0):
+        return total // part
+    if isinstance(total, int) and isinstance(part, int):
+        return None
+    # Torch cannot divide (4a + 4)·b by (a + 1)·b, as image sizes need, but it can check a guess.
+    guesses = concrete(total) // concrete(part), total // part
+    return next((ratio for ratio in guesses if surely(ratio * part == total)), None)
 
 
 # `torch.Size.numel` would turn a symbolic size into a number.
