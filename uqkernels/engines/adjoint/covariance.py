@@ -8,12 +8,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from uqkernels._core.graphs import is_in_graph
 from uqkernels._core.torch_internals import concrete
 from uqkernels.engines.adjoint.amplification import RoundedSweep
+from uqkernels.engines.adjoint.chains.sums import CovarianceSum
 from uqkernels.engines.adjoint.gradients import (
     Gradient,
     Lookup,
@@ -21,6 +21,7 @@ from uqkernels.engines.adjoint.gradients import (
     Patches,
     PerExampleGrad,
     factored,
+    joined,
     stacked,
 )
 from uqkernels.engines.adjoint.transposing import transposed
@@ -48,15 +49,14 @@ def summed_covariance(jacobian: Any, cotangents: Tensor, variances: Mapping[Any,
 def _sweep(
     jacobian: Any, cotangents: Tensor, variances: Mapping[Any, Variance], rounded: RoundedSweep | None
 ) -> Tensor:
-    count, size = cotangents.shape[:2]
-    total = cotangents.new_zeros(size, count, count)
+    sums = CovarianceSum(cotangents, variances)
     for name, gradients, first, examples in jacobian.gradients(cotangents, rounded):
         cov = covariance(gradients, variances[name], examples, may_round=rounded is not None)
         own = slice(first, first + examples)
-        total[own].add_(cov.to(total))
         if rounded is not None:
             rounded.add(gradients, variances[name], cov, own)
-    return total
+        sums.add(cov, own)
+    return sums.total()
 
 
 def covariance(
@@ -79,12 +79,12 @@ def covariance(
             # The variances are reordered to suit the patches, unless they are the larger of the two.
             reorders = isinstance(var, RankOne) or concrete(examples * x.tokens) > x.shape[0]
             var = _channels_last(var) if reorders else as_matrix(var)
-            return torch.cat([_of_outer(outer, var, may_round) for outer in x.outers(channels_last=reorders)])
+            return joined([_of_outer(outer, var, may_round) for outer in x.outers(channels_last=reorders)], 0)
         case [PerExampleGrad() as x]:
             weights = x.by_example(expanded(var).flatten(), 0, x.block)
             return weighted_products(x.by_example(x.grad.reshape(x.count, -1), 1, x.block), weights)
     weights = expanded(var).flatten()
-    return torch.cat([weighted_products(grads, weights) for grads in stacked(gradients, examples)])
+    return joined([weighted_products(grads, weights) for grads in stacked(gradients, examples)], 0)
 
 
 def _channels_last(var: Variance) -> Variance:

@@ -11,6 +11,7 @@ from uqkernels._core.sizes import numel
 from uqkernels._core.trees import find
 from uqkernels.engines.adjoint import autograd, lstm, picks, products, views, zeros
 from uqkernels.engines.adjoint.amplification import RoundedSweep
+from uqkernels.engines.adjoint.chains.sums import CovarianceSum
 from uqkernels.engines.adjoint.gradients import Gradient, PerExampleGrad, total
 from uqkernels.engines.adjoint.graph import Node, Recorded, record, sweep
 from uqkernels.engines.adjoint.last_steps import last_steps, note, noting
@@ -91,7 +92,13 @@ class Recording:
         return max((numel(node.shape) for node in seen), default=0)
 
     def gradients(
-        self, cotangents: Tensor, *, release: bool, apart: bool = True, rounded: RoundedSweep | None = None
+        self,
+        cotangents: Tensor,
+        *,
+        release: bool,
+        apart: bool = True,
+        rounded: RoundedSweep | None = None,
+        sums: CovarianceSum | None = None,
     ) -> Iterator[tuple[str, list[Gradient], int, int]]:
         """Jᵀ times `cotangents`, [K, *mean.shape], kept `apart` by example or else as for a single one.
 

@@ -82,6 +82,8 @@ class PerExampleGrad:
 
         It is None if a row has several owners.
         """
+        if self.examples == 1:  # Its rows need no division, which may fail on symbolic sizes.
+            return numel(self.grad.shape[1 : 1 + leading])
         return quotient(self.block, numel(self.grad.shape[1 + leading :]))
 
     def with_rows(self, grad: Tensor, leading: int) -> "PerExampleGrad":
@@ -343,10 +345,10 @@ def factored(gradients: Sequence[Gradient]) -> tuple[Outer | None, Lookup | None
     outer = lookup = None
     if len(outers) + len(lookups) == len(gradients) and len(ways) == 1:
         if outers:
-            grads, inputs = _joined([x.grads for x in outers], 2), _joined([x.inputs for x in outers], 1)
+            grads, inputs = joined([x.grads for x in outers], 2), joined([x.inputs for x in outers], 1)
             outer = Outer(grads, inputs, ways.pop(), outers[0].spans if len(outers) == 1 else None)
         if lookups:
-            grads, ids = _joined([x.grads for x in lookups], 2), _joined([x.ids for x in lookups], 1)
+            grads, ids = joined([x.grads for x in lookups], 2), joined([x.ids for x in lookups], 1)
             lookup = Lookup(grads, ids, lookups[0].rows)
     return outer, lookup
 
@@ -362,7 +364,8 @@ def stacked(gradients: Sequence[Gradient], examples: int) -> Iterator[Tensor]:
         yield from (total(gradients, some) for some in parts(examples, sys.maxsize))
 
 
-def _joined(tensors: list[Tensor], dim: int) -> Tensor:
+def joined(tensors: list[Tensor], dim: int) -> Tensor:
+    """`torch.cat`, without its copy of a lone tensor."""
     return tensors[0] if len(tensors) == 1 else torch.cat(tensors, dim)
 
 

@@ -1,0 +1,1 @@
+"""Runs of small steps, which one kernel takes back and into the covariance."""
