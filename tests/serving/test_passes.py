@@ -3,9 +3,14 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from functorch.compile import make_boxed_func
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 from torch.testing import assert_close
 
+import uqkernels as uq
+from tests.engines.zoo import Net, everywhere
+from tests.serving.cases import check
 from uqkernels.serving.program import Program
 
 
@@ -104,3 +109,19 @@ def test_a_portable_graph_has_autograd_s_gradient_and_no_backward_op(name):
     (run, ops), x = traced(gradient, is_portable=True), torch.randn(2, 4, 8, 7)
     assert_close(run(x), gradient(x), rtol=1e-4, atol=1e-4)
     assert not [op for op in ops() if "backward" in op or op.startswith(("aten.mean", "aten.var"))]
+
+
+@pytest.mark.parametrize("posterior", ["diagonal", "compressed"])
+def test_the_compiler_gets_small_products_as_sums_and_large_ones_as_they_are(posterior):
+    model = Net(lambda m, x: m.head(m.layer(x).tanh().mean(1)), layer=nn.Linear(4, 8), head=nn.Linear(8, 2))
+    variances = everywhere(model.eval())
+    predictor = uq.Predictor(
+        model, variances.compress() if posterior == "compressed" else variances, "adjoint"
+    )
+    graphs = []
+    backend = aot_autograd(fw_compiler=lambda graph, _: graphs.append(graph.code) or make_boxed_func(graph))
+    compiled = torch.compile(predictor.freeze(), fullgraph=True, dynamic=False, backend=backend)
+    for x in torch.randn(3, 5, 4), torch.randn(3000, 5, 4):
+        check(compiled(x), predictor(x), rtol=1e-4)
+    for op in "outer_covariance", "aten.mm":
+        assert [op in code for code in graphs] == [False, True]

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from uqkernels.serving.arguments import as_given, first_places
+from uqkernels.serving.fusing import SmallProductsFused
 from uqkernels.serving.program import Program
 from uqkernels.serving.registry import register, registered
 from uqkernels.tracing.errors import UnsupportedOpError
@@ -72,4 +73,5 @@ def _run(
 ) -> list[Tensor]:
     owner = registered(int(key))
     _, inputs = owner.program.inputs(weights, *as_given(args, kwargs, places))
-    return getattr(owner.graphs, name).run(constants, inputs)
+    with SmallProductsFused():
+        return getattr(owner.graphs, name).run(constants, inputs)
