@@ -37,7 +37,7 @@ def test_the_rounded_products_take_the_declared_arguments(module, lacks):
         assert list(inspect.signature(getattr(module, name)).parameters)[: len(names)] == names
 
 
-@pytest.mark.parametrize("family", ["adjoint", "chains", "moments", "softmax", "tangents"])
+@pytest.mark.parametrize("family", sorted(x.stem for x in Path(__file__).parent.glob("schemas/*.txt")))
 def test_the_schemas_that_exported_programs_hold_stay_as_they_were(family):
     for line in (Path(__file__).parent / f"schemas/{family}.txt").read_text().splitlines():
         op = getattr(torch.ops.uqkernels, line.removeprefix("uqkernels::").split("(")[0])

@@ -22,7 +22,7 @@ from uqkernels._core.graphs import is_in_graph
 from uqkernels._core.sizes import surely
 from uqkernels.backends.selection import requested
 from uqkernels.ops.cache import weight_cache
-from uqkernels.serving import folding, layouts, portable
+from uqkernels.serving import folding, layouts, packed, portable
 from uqkernels.serving.arguments import CallSignature, split
 from uqkernels.tracing.errors import UnsupportedOpError
 
@@ -196,6 +196,8 @@ class Program:
             constants = folding.shared_with(self._graphs[0].constants, constants)
         if self._is_portable:
             portable.check(module)
+        elif self._frozen_weights is not None:
+            packed.use_packed_weights(module.graph, [*constants, *self._frozen_weights])
         layouts.loosen_views(module)
         weight_cache.declare_constant(x for x in constants if x.is_cpu and self._frozen_weights is not None)
         graph = CallGraph(key, sizes, guards, constants, module.forward, rebuild)
