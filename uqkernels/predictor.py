@@ -274,15 +274,11 @@ class Predictor(nn.Module):
         return super()._apply(fn, recurse)
 
     def _eagerly(self, args: tuple, kwargs: dict[str, Any]) -> Prediction:
-        pipeline = self.pipeline
-        tree = pipeline.tree_of(self.model)
-        request = pipeline.request(tree, *arguments_of(self.model, args, kwargs))
-        pipeline, request = pipeline.for_call(request)
-        estimate = pipeline.estimate(request)
-        prediction = pipeline.prediction(estimate, request.call.reading, pipeline.is_stale(tree))
-        if pipeline.estimator.name != self._latest:  # Setting an attribute of a module is slow.
-            self._latest = pipeline.estimator.name
-        return prediction
+        pipeline, model = self.pipeline, self.model
+        call = pipeline.replayed(model, *arguments_of(model, args, kwargs))
+        if call.method != self._latest:  # Setting an attribute of a module is slow.
+            self._latest = call.method
+        return pipeline.prediction(call.estimate, call.reading, pipeline.is_stale(model))
 
     def _load(self, method: str, flat: dict[str, Tensor] | None) -> None:
         if (estimator := self._requested.restored(method)) is None:

@@ -9,6 +9,10 @@ from torch import Tensor
 from uqkernels._core.torch_internals import constant_when_compiled, is_fake, without_modes
 
 
+class NotReplayable(BaseException):
+    """Ends the recording of a call. It is no `Exception`, so that the model's own handlers let it pass."""
+
+
 def is_in_graph(x: Tensor) -> bool:
     """Unlike `torch.compiler.is_compiling`, this stays false while only another thread is tracing."""
     return torch.compiler.is_dynamo_compiling() or is_fake(x)

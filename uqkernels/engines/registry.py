@@ -32,7 +32,7 @@ Kind = Literal["moments", "rewrite"]
 Entry = tuple[dict[Any, Any], Any, Any]
 
 # For each table and key that a rule has taken: the built-in entry or None, then those registered since.
-_HISTORY: dict[tuple[int, Any], list[Any]] = {}
+HISTORY: dict[tuple[int, Any], list[Any]] = {}
 
 
 class Rule:
@@ -45,7 +45,7 @@ class Rule:
         functools.update_wrapper(self, func, updated=())
         self._func, self._entries = func, entries
         for table, key, entry in entries:
-            _HISTORY.setdefault((id(table), key), [table.get(key)]).append(entry)
+            HISTORY.setdefault((id(table), key), [table.get(key)]).append(entry)
             table[key] = entry
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -55,10 +55,10 @@ class Rule:
         """Bring back the rule that this one replaced, if any."""
         entries, self._entries = self._entries, []
         for table, key, entry in entries:
-            history = _HISTORY[id(table), key]
+            history = HISTORY[id(table), key]
             history.remove(entry)
             if history[-1] is None:
-                del table[key], _HISTORY[id(table), key]
+                del table[key], HISTORY[id(table), key]
             else:
                 table[key] = history[-1]
 

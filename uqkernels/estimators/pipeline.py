@@ -1,8 +1,9 @@
 """All that a Predictor is made of but its model, and the steps from a call's arguments to a Prediction."""
 
 import functools
+import weakref
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from uqkernels._core.precision import without_autocast
 from uqkernels._core.torch_internals import without_modes
 from uqkernels.calibration.result import Calibration
 from uqkernels.calibration.watch import Watch
+from uqkernels.engines import registry
 from uqkernels.engines.linearization import differentiating
 from uqkernels.estimators.auto import for_input_noise, for_output
 from uqkernels.estimators.base import Estimator, Request
@@ -24,6 +26,7 @@ from uqkernels.prediction.estimate import Estimate
 from uqkernels.prediction.likelihoods import LIKELIHOODS
 from uqkernels.prediction.prediction import FactoredPrediction, Prediction
 from uqkernels.prediction.summary import SoftmaxSummary
+from uqkernels.serving.replay.replayer import Replayer
 from uqkernels.structure.readout import Reading, Readout
 from uqkernels.tracing.call import Call
 from uqkernels.tracing.tree import ModelTree
@@ -37,10 +40,20 @@ class Derived:
     compiled: dict[int, Any] = field(default_factory=dict)  # What `torch.compile` has made of it.
     watch: Watch = field(default_factory=Watch)
     tree: ModelTree | None = None  # That of the latest call's model.
+    # For one model, and for the pipeline whose settings they hold.
+    replays: tuple[nn.Module, weakref.ref, Replayer] | None = None
 
     def __reduce__(self) -> tuple:
         """A copy has other parameters, maybe on other devices, so it starts afresh."""
         return Derived, ()
+
+
+class Answer(NamedTuple):
+    """What one call has found, and by which method."""
+
+    estimate: Estimate
+    reading: Reading
+    method: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +78,20 @@ class Pipeline:
         if tree is None or tree.model is not model or not tree.is_current():
             tree = self.derived.tree = ModelTree(model)
         return tree
+
+    def replayed(self, model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Answer:
+        """`answer`, from a record of its ops once calls of that shape have come several times."""
+        if not self.estimator.is_traceable:
+            return self.answer(model, args, kwargs)
+        replays = self.derived.replays
+        if replays is None or replays[0] is not model or replays[1]() is not self:
+            replayer = Replayer(model, self.readout.output, self.estimator, registry.HISTORY)
+            replays = self.derived.replays = model, weakref.ref(self), replayer
+        return replays[2](functools.partial(self.answer, model), (args, kwargs))
+
+    def answer(self, model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Answer:
+        pipeline, request = self.for_call(self.request(model, args, kwargs))
+        return Answer(pipeline.estimate(request), request.call.reading, pipeline.estimator.name)
 
     def request(
         self, model: nn.Module | ModelTree, args: tuple, kwargs: dict[str, Any], targets: Tensor | None = None

@@ -5,7 +5,6 @@ serve any batch and can read no value, so it holds such a function as one op, wh
 """
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any, Generic
 
 from torch import Tensor
@@ -14,6 +13,9 @@ from uqkernels._core import torch_internals
 from uqkernels.backends.buffers import laid_out
 from uqkernels.backends.selection import active_backend, requested, use_backend
 from uqkernels.ops.fused import A, Outputs, define, fields_of, is_observed, needs_grad
+
+# For each such op, a function of the same arguments that skips the dispatcher, and keeps its own layouts.
+WITHOUT_DISPATCH: dict[Any, Callable[..., Outputs]] = {}
 
 
 class AdaptiveOp(Generic[A]):
@@ -39,6 +41,7 @@ class AdaptiveOp(Generic[A]):
         routes = {"CompositeExplicitAutograd": self._below_autograd, "Autograd": self._at_autograd}
         routes["FuncTorchBatched"] = self._run
         self._library_op = define(name, fields_of(operands), ["Tensor"] * outputs, routes, self._fake)
+        WITHOUT_DISPATCH[self._library_op] = self._run
 
     def __call__(self, a: A) -> Outputs:
         tensors = _tensors(a)
@@ -51,7 +54,9 @@ class AdaptiveOp(Generic[A]):
         return self._function(a)
 
     def _run(self, backend: str, *arguments: Any) -> Outputs:
-        with nullcontext() if backend == "auto" else use_backend(backend):
+        if backend == "auto":
+            return self._function(self._operands(*arguments))
+        with use_backend(backend):
             return self._function(self._operands(*arguments))
 
     def _at_autograd(self, backend: str, *arguments: Any) -> Outputs:

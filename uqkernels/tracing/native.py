@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from uqkernels._core import torch_internals
 from uqkernels.tracing.replica import registries_of
-from uqkernels.tracing.state import is_library, names_in, outer_variables
+from uqkernels.tracing.state.model import names_in, outer_variables
+from uqkernels.tracing.state.purity import is_library
 
 # Their native functions are seen by a pass, or cannot take a parameter.
 _HARMLESS = frozenset({"torch", "numpy", *sys.stdlib_module_names})
