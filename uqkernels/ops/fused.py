@@ -35,6 +35,7 @@ _TYPES |= {
     Size: "SymInt",
     torch.dtype: "ScalarType",
     Sequence[int]: "int[]",
+    Sequence[Size]: "SymInt[]",
     Sequence[Tensor | None]: "Tensor?[]",
 }
 
