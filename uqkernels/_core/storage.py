@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-VERSION = 3  # migrations.py reads the older ones.
+VERSION = 4  # migrations.py reads the older ones.
 _REFERENCE = "$tensor"
 _WRITABLE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
 

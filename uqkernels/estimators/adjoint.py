@@ -31,11 +31,14 @@ class Adjoint(ReverseMode):
 
     def from_jacobian(self, request: Request, jacobian: Jacobian) -> Estimate:
         mean = jacobian.mean
+        may_approximate = self.is_chosen if self.precision is None else self.precision == "fast"
+        if may_approximate and (form := request.form.approximation()) is not request.form:
+            request = replace(request, form=form)
         with without_autocast(mean.device):
             if self.top_k is not None:
                 return _largest(request.form, jacobian, request.applied, self.top_k)
             if request.is_joint(mean):
-                cov = _covariance(request.form, jacobian.releasing(), _positions(mean))
+                cov = _covariance(request.form, jacobian.releasing())
                 return _joint(mean, cov)._replace(factors=_factors_of_tokens(request, jacobian))
             if not mean.numel():
                 return Estimate(mean, torch.zeros_like(widened(mean)))
@@ -161,14 +164,16 @@ def _joint(mean: Tensor, cov: Tensor) -> Estimate:
     return Estimate(mean, Blocks(cov).variances().view(mean.shape), cov)
 
 
-def _covariance(form: Form, jacobian: Jacobian, chosen: Tensor) -> Tensor:
-    """[B, K, K], of the outputs at the `chosen` positions within each example."""
+def _covariance(form: Form, jacobian: Jacobian, chosen: Tensor | None = None) -> Tensor:
+    """[B, K, K], of the outputs at the `chosen` positions within each example. None stands for all."""
     like = widened(jacobian.mean)
+    closed_form = form.closed_form(jacobian)
+    if closed_form and like.numel():
+        return (closed_form.joint() if chosen is None else closed_form.among(chosen)).to(like.dtype)
+    if chosen is None:
+        chosen = _positions(like)
     if not like.numel():
         return like.new_zeros(*chosen.shape, chosen.shape[1])
-    closed_form = form.closed_form(jacobian)
-    if closed_form:
-        return closed_form.among(chosen).to(like.dtype)
     return form.covariance(jacobian, _units(like, chosen)).to(like.dtype)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from uqkernels._core.precision import has_float64
 from uqkernels.engines.adjoint.amplification import RoundedSweep
+from uqkernels.engines.adjoint.chains.sums import CovarianceSum
 from uqkernels.engines.adjoint.gradients import (
     Gradient,
     Lookup,
@@ -54,7 +55,9 @@ class _Hosted(Jacobian):
         self._inner.pull(self._on_device(cotangents), sums)
         out += sums.cpu()
 
-    def gradients(self, cotangents: Tensor, rounded: RoundedSweep | None = None) -> Iterator[Piece]:
+    def gradients(
+        self, cotangents: Tensor, rounded: RoundedSweep | None = None, sums: CovarianceSum | None = None
+    ) -> Iterator[Piece]:
         for name, gradients, first, examples in self._inner.gradients(self._on_device(cotangents)):
             yield name, list(map(_on_host, gradients)), first, examples
 

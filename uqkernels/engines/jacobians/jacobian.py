@@ -4,6 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from types import MappingProxyType
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +15,7 @@ from uqkernels._core.precision import widened, without_autocast
 from uqkernels._core.sizes import numel
 from uqkernels._core.torch_internals import is_fake
 from uqkernels.engines.adjoint.amplification import RoundedSweep
+from uqkernels.engines.adjoint.chains.sums import CovarianceSum
 from uqkernels.engines.adjoint.engine import Recording
 from uqkernels.engines.adjoint.gradients import Gradient, Outer, Stacked, total, whole
 from uqkernels.engines.jacobians.subsets import chosen_parameters
@@ -89,8 +91,13 @@ class Jacobian(ABC):
         """Adds Jᵀ times each cotangent to `out`."""
 
     @abstractmethod
-    def gradients(self, cotangents: Tensor, rounded: RoundedSweep | None = None) -> Iterator[Piece]:
-        """Jᵀ times each cotangent, for each example apart."""
+    def gradients(
+        self, cotangents: Tensor, rounded: RoundedSweep | None = None, sums: CovarianceSum | None = None
+    ) -> Iterator[Piece]:
+        """Jᵀ times each cotangent, for each example apart.
+
+        With `sums`, a tensor's share of the covariance may be added there instead.
+        """
 
 
 class Head(Jacobian):
@@ -142,7 +149,9 @@ class Head(Jacobian):
         rows = cotangents.reshape(len(cotangents), -1, self.shape[0]).to(self.features)
         out += (rows.mT @ self.features.flatten(0, 1)).flatten(1)
 
-    def gradients(self, cotangents: Tensor, rounded: RoundedSweep | None = None) -> Iterator[Piece]:
+    def gradients(
+        self, cotangents: Tensor, rounded: RoundedSweep | None = None, sums: CovarianceSum | None = None
+    ) -> Iterator[Piece]:
         grads = cotangents.reshape(len(cotangents), *self.features.shape[:2], self.shape[0])
         yield self.name, [Outer(grads, self.features)], 0, self.features.shape[0]
 
@@ -198,9 +207,11 @@ class Network(Jacobian):
         for name, gradients, *_ in self._sweep(cotangents, apart=False):
             sums[name] += total(gradients)[:, 0]
 
-    def gradients(self, cotangents: Tensor, rounded: RoundedSweep | None = None) -> Iterator[Piece]:
+    def gradients(
+        self, cotangents: Tensor, rounded: RoundedSweep | None = None, sums: CovarianceSum | None = None
+    ) -> Iterator[Piece]:
         if not self._subspace.is_head:
-            yield from self._sweep(cotangents, apart=True, rounded=rounded)
+            yield from self._sweep(cotangents, apart=True, rounded=rounded, sums=sums)
             return
         # The model works on the head's result, so its weight and bias come apart, and must be joined.
         ((block, shape),) = self._subspace.blocks.items()
@@ -212,12 +223,8 @@ class Network(Jacobian):
             view[:, first : first + examples] = grads.view(count, examples, *view.shape[2:])
         yield block, [Stacked(joined.view(count, size, *shape))], 0, size
 
-    def _sweep(
-        self, cotangents: Tensor, *, apart: bool, rounded: RoundedSweep | None = None
-    ) -> Iterator[Piece]:
-        return self._recording.gradients(
-            cotangents.to(self.mean.dtype), release=self._releases, apart=apart, rounded=rounded
-        )
+    def _sweep(self, cotangents: Tensor, **options: Any) -> Iterator[Piece]:
+        return self._recording.gradients(cotangents.to(self.mean.dtype), release=self._releases, **options)
 
 
 def full_rows(subspace: Subspace, jacobian: Jacobian, cotangents: Tensor, dtype: torch.dtype) -> Tensor:

@@ -32,6 +32,7 @@ from uqkernels.posteriors.curvature.solvers.conjugate_gradients import TOLERANCE
 from uqkernels.posteriors.curvature.solvers.diagonal import DiagonalSolver
 from uqkernels.posteriors.curvature.solvers.kronecker import ExactKroneckerSolver, KroneckerSolver
 from uqkernels.posteriors.curvature.training_set import TrainingSet
+from uqkernels.posteriors.curvature.truncation import may_truncate, with_truncation
 from uqkernels.prediction.likelihoods import likelihood_named
 from uqkernels.structure.readout import Facts, Readout
 from uqkernels.tracing.call import check_model
@@ -104,7 +105,8 @@ def _solve(solver: Solver, evidence: Evidence, options: Options) -> Fit:
     exposure = Exposure(training.model, training.data)
     training.observers.append(exposure.add)
     sample = TrainingSample(training.model, training.data, options.seed)
-    if guards_prior or checks_noise:
+    truncates = options.solver == "auto" and may_truncate(solver)
+    if guards_prior or checks_noise or truncates:
         training.observers.append(sample.add)
 
     @functools.cache
@@ -115,6 +117,8 @@ def _solve(solver: Solver, evidence: Evidence, options: Options) -> Fit:
     solution = (
         solve_with_guard(solver, evidence, sample, optimism) if guards_prior else solver.solve(evidence)
     )
+    if truncates:
+        solution = solution._replace(form=with_truncation(solution.form, solver, evidence, sample))  # type: ignore[arg-type]
     chosen = solution.hyperparameters
     leverage = chosen.effective_parameters / operator.real_outputs
     _check_convergence(solver, solution, options)

@@ -125,6 +125,11 @@ class TrainingSample:
             root = self.model.likelihood.root(mean, batch.targets)
             yield LinearBatch(Head(self.model.subspace, mean, features), batch.targets, root, batch, 0)
 
+    def head_rows(self) -> list[Head]:
+        """The rows that a classifier's last layer has kept."""
+        rows = (batch.args for batch, _, tail in self.selection.batches if tail is None)
+        return [Head(self.model.subspace, mean, features) for features, mean in rows]
+
     @cached_property
     def selection(self) -> Subsample:
         """The sample of all ranks. Read it only after the first pass."""

@@ -48,6 +48,12 @@ class ClosedForm(ABC):
     def among(self, chosen: Tensor) -> Tensor:
         """[B, K, K], of the outputs at the `chosen` positions, [B, K]."""
 
+    def joint(self) -> Tensor:
+        """`among` all outputs."""
+        examples, rows = self.head.features.shape[:2]
+        positions = torch.arange(rows * self.head.shape[0], device=self.head.features.device)
+        return self.among(positions.expand(examples, -1))
+
     @abstractmethod
     def variances(self) -> Tensor:
         """Those of all outputs, for a head with one row per example."""
@@ -91,6 +97,10 @@ class Form(ABC):
         if self.closed_form_type is None or not isinstance(jacobian, Head):
             return None
         return self.closed_form_type(self, jacobian)
+
+    def approximation(self) -> "Form":
+        """A cheaper form that its fit has found to predict nearly the same, or else this one."""
+        return self
 
     def with_prior(self, precision: float) -> "Form | None":
         """The posterior of the same curvature under another prior, if the form knows its curvature."""

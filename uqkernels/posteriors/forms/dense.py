@@ -13,6 +13,7 @@ from uqkernels._core.precision import in_float64
 from uqkernels.engines.jacobians.jacobian import Jacobian, full_rows
 from uqkernels.ops.noise import normals
 from uqkernels.posteriors.forms.base import ClosedForm, Form, under_prior
+from uqkernels.posteriors.forms.truncation import LeadingFeatures, Truncation
 from uqkernels.prediction.covariances import Blocks, Covariance
 
 
@@ -21,6 +22,11 @@ class _DenseHead(ClosedForm):
 
     def among(self, chosen: Tensor) -> Tensor:
         return self._among(self.head.features, chosen, None)[0]
+
+    def joint(self) -> Tensor:
+        if self.form.span is not None:
+            return super().joint()
+        return torch.cat([x @ x.mT for _, x, _ in self._loadings(self.head.features, self.form.root)])
 
     def variances(self) -> Tensor:
         results = []
@@ -56,12 +62,35 @@ class _DenseHead(ClosedForm):
             yield part, by_class.transpose(0, 1).reshape(inside.shape[0], -1, size), rest
 
 
+class _TruncatedHead(_DenseHead):
+    def joint(self) -> Tensor:
+        factors = self.factors()
+        return super().joint() if factors is None else factors.table
+
+    def factors(self) -> Covariance | None:
+        truncation, classes = Truncation._make(self.form.truncation or ()), self.head.shape[0]
+        if self.head.features.shape[1] != 1:
+            return None
+        features = self.head.features[:, 0].to(truncation.table.dtype)
+        runs = list(parts(features.shape[0], len(truncation.table)))
+        if len(runs) > 1:
+            cov = torch.cat([truncation.covariances(features[run]) for run in runs])
+        else:
+            cov = truncation.covariances(features)
+        return Blocks(cov.view(-1, classes, classes))
+
+
 @dataclass(frozen=True, eq=False)
 class Dense(Form):
     """The covariance is RRᵀ for this `root`, [P, P].
 
     A head that has seen fewer examples than it has features may have an orthonormal `span` of them, [D, m].
     Then `root` is over classes × m, and outside the span the posterior is the prior.
+
+    Attributes:
+        widths: for a head, pairs of a prior precision and the width of a `Truncation` that may stand for the
+            posterior under it and any higher one. They are in falling order of precision.
+        truncation: the fields of that for its own precision, if there is one.
     """
 
     name = "dense"
@@ -69,6 +98,8 @@ class Dense(Form):
     root: Tensor
     span: Tensor | None = None
     precision: float | None = None
+    widths: Sequence[Sequence] = ()
+    truncation: Sequence[Any] | None = None
 
     def draw(self, seed: int, first: int, count: int) -> Tensor:
         draws = normals(self.root[0], seed, 0, first, count) @ self.root.T
@@ -94,7 +125,20 @@ class Dense(Form):
     def with_prior(self, precision: float) -> Form | None:
         if self.precision is None:
             return None
-        return replace(self, root=self._eigen[1] * self._variances(precision).sqrt(), precision=precision)
+        root = self._eigen[1] * self._variances(precision).sqrt()
+        changed = replace(self, root=root, precision=precision, truncation=None)
+        if changed.width is None:
+            return changed
+        variances, basis = self._eigen[0].clamp_min(1e-15 / self.precision), in_float64(self._eigen[1])
+        curvature = (basis * (1 / variances - self.precision).clamp_min(0)) @ basis.T
+        leading = LeadingFeatures(curvature, *self.subspace.blocks.values())
+        return replace(changed, truncation=leading.truncation(changed.width, precision, root))
+
+    def approximation(self) -> Form:
+        if self.truncation is None:
+            return self
+        root, span, precision, *_ = self.truncation
+        return _Truncated(self.subspace, root, span, precision, truncation=self.truncation)
 
     def unseen_inputs(self, precision: float) -> int:
         if self.span is not None:
@@ -134,6 +178,12 @@ class Dense(Form):
     def prior_var(self) -> float:
         return 1 / self.precision if self.precision else 0.0
 
+    @property
+    def width(self) -> int | None:
+        """That of the truncation which may stand for it, if one may."""
+        # A calibration's precision is a product, which may round to just below the one that was tested.
+        return next((width for least, width in self.widths if self.precision >= 0.999 * least), None)
+
     def _variances(self, prior: float) -> Tensor:
         """Those along the eigenvectors, under another prior precision."""
         return under_prior(self._eigen[0], self.precision, prior).to(self.root.dtype).to(self.root.device)
@@ -143,3 +193,9 @@ class Dense(Form):
         root = in_float64(self.root)
         values, basis = torch.linalg.eigh(root @ root.T)
         return values.clamp_min(0), basis.to(self.root.dtype).to(self.root.device)
+
+
+class _Truncated(Dense):
+    """Its `span` is the directions of its `truncation`, whose table gives each row's covariance."""
+
+    closed_form_type = _TruncatedHead

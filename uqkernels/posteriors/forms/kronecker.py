@@ -40,6 +40,12 @@ class _KroneckerHead(ClosedForm):
             results.append(cov)
         return torch.cat(results)
 
+    def joint(self) -> Tensor:
+        if (factors := self.factors()) is None:
+            return super().joint()
+        left = self.form.blocks[self.head.name][0]
+        return factors.table.diag_embed() if left is None else (left * factors.table[:, None]) @ left.T
+
     def variances(self) -> Tensor:
         return self._of_rows().variances()
 

@@ -48,16 +48,18 @@ class Direct(Solver):
 
     def choose(self, evidence: Evidence) -> Hyperparameters:
         if self._decomposition is None:
-            self._decomposition = self._decompose(self._curvature(evidence), evidence.is_exact)
+            self._decomposition = self._decompose(self.curvature(evidence), evidence.is_exact)
         return evidence.choose(*self._decomposition)
 
     def solve(self, evidence: Evidence) -> Solution:
         chosen = evidence.given  # With that, Laplace's free energy needs no eigenvalues.
         if chosen is None or evidence.is_exact or self._decomposition is not None:
             chosen = self.choose(evidence)
-        matrix = self._curvature(evidence)
-        matrix.diagonal().add_(chosen.ridge)
+        matrix = self.curvature(evidence)
+        diagonal = matrix.diagonal().clone()
+        matrix.diagonal().add_(chosen.ridge)  # In place, as a copy of the matrix would be large.
         lower, failed = torch.linalg.cholesky_ex(matrix)
+        matrix.diagonal().copy_(diagonal)
         if failed:
             raise ValueError(
                 f"prior_precision times noise_var, {chosen.ridge:.3g}, is lost beside a curvature of "
@@ -68,15 +70,14 @@ class Direct(Solver):
             chosen = evidence.with_energy(chosen, float(log_determinant))
         ones = torch.ones_like(matrix[:, :1])
         half_solved = torch.linalg.solve_triangular(lower, ones, upper=False)
-        residual = matrix @ torch.linalg.solve_triangular(lower.T, half_solved, upper=True) - ones
+        solved = torch.linalg.solve_triangular(lower.T, half_solved, upper=True)
+        residual = matrix @ solved + chosen.ridge * solved - ones
         return Solution(chosen, self._form(lower, chosen), float(residual.norm() / ones.norm()))
 
-    def _curvature(self, evidence: Evidence) -> Tensor:
-        """The matrix, without the τ that a solve has added to it in place."""
+    def curvature(self, evidence: Evidence) -> Tensor:
+        """The matrix, which is built once."""
         if self._matrix is None:
             self._matrix = finite(self._build_matrix(evidence.is_exact))
-            self._diagonal = self._matrix.diagonal().clone()
-        self._matrix.diagonal().copy_(self._diagonal)
         return self._matrix
 
     def _decompose(self, matrix: Tensor, is_exact: bool) -> tuple[Spectrum, RidgeRegression | None]:
@@ -138,7 +139,7 @@ class InParameterSpace(Direct):
 
     def _form(self, lower: Tensor, chosen: Hyperparameters) -> Form:
         root = torch.eye(len(lower), dtype=lower.dtype, device=lower.device).mul_(chosen.scale**0.5)
-        root = torch.linalg.solve_triangular(lower.T, root, upper=True).to(self.operator.dtype)
+        root = torch.linalg.solve_triangular(lower.T, root, upper=True, out=root).to(self.operator.dtype)
         span = None if self._span is None else self._span.to(root).contiguous()
         return Dense(self.operator.subspace, root.contiguous(), span, chosen.precision)
 
