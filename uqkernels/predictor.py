@@ -278,7 +278,7 @@ class Predictor(nn.Module):
         call = pipeline.replayed(model, *arguments_of(model, args, kwargs))
         if call.method != self._latest:  # Setting an attribute of a module is slow.
             self._latest = call.method
-        return pipeline.prediction(call.estimate, call.reading, pipeline.is_stale(model))
+        return pipeline.prediction(call.estimate, call.reading, pipeline.is_stale(call.tree))
 
     def _load(self, method: str, flat: dict[str, Tensor] | None) -> None:
         if (estimator := self._requested.restored(method)) is None:

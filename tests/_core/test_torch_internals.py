@@ -286,11 +286,3 @@ def test_library_ops_and_their_autograd_kernels():
     assert list(map(torch_internals.is_library_op, ops)) == [False, False, True, True]
     assert torch_internals.has_autograd_kernel(torch.ops.aten.sin.default)
     assert not torch_internals.has_autograd_kernel(torch.ops.quantized.linear_dynamic)
-
-
-def test_joined_flat_copies_even_a_single_tensor():
-    x = torch.arange(6.0).view(2, 3)
-    assert torch_internals.joined_flat([x.T, x[0]]).tolist() == [0, 3, 1, 4, 2, 5, 0, 1, 2]
-    joined = torch_internals.joined_flat([x])
-    x.zero_()
-    assert joined.tolist() == [0, 1, 2, 3, 4, 5]

@@ -356,12 +356,6 @@ def writes_to(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
-def joined_flat(tensors: list[torch.Tensor]) -> torch.Tensor:
-    """A new vector with the elements of all the tensors. They are flattened without Python."""
-    joined = torch._utils._flatten_dense_tensors(tensors)
-    return joined.clone() if len(tensors) == 1 else joined
-
-
 def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     """The live table of a module's own parameters. It takes any tensor, and runs no hooks."""
     return module._parameters

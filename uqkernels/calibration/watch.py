@@ -39,6 +39,7 @@ class _Verdict(NamedTuple):
 
     fingerprint: Fingerprint
     stamp: list[Any]
+    sampler: "_Sampler"
     on_host: list[bytes]
     on_devices: list[Tensor]
     is_stale: bool
@@ -54,7 +55,8 @@ class Watch:
     def accept(self, model: nn.Module, fingerprint: Fingerprint) -> None:
         """For a fingerprint that was just taken of `model`, so that the next call need not compare it."""
         stamp, tensors = _stamp(ModelTree(model))
-        self._verdict = _Verdict(fingerprint, stamp, *_samples(tensors), False)
+        sampler = _Sampler(tensors)
+        self._verdict = _Verdict(fingerprint, stamp, sampler, *sampler.read(), False)
         self._tensors = weakref.WeakValueDictionary(named_tensors(model))
 
     def is_stale(self, tree: ModelTree, fingerprint: Fingerprint) -> bool | Tensor:
@@ -73,11 +75,12 @@ class Watch:
             last = None
         if torch_internals.transform_level() is not None:  # Under `torch.func`, no value can be read.
             return last is None or last.is_stale
-        on_host, on_devices = _samples(tensors)
+        sampler = last.sampler if last and last.sampler.is_live else _Sampler(tensors)
+        on_host, on_devices = sampler.read()
         if last is None or last.on_host != on_host:
             is_same = has_layers(fingerprint["layers"], model)
             is_same = is_same and difference(fingerprint["weights"], model) is None
-            self._verdict = _Verdict(fingerprint, stamp, on_host, on_devices, not is_same)
+            self._verdict = _Verdict(fingerprint, stamp, sampler, on_host, on_devices, not is_same)
             self._tensors = weakref.WeakValueDictionary(named_tensors(model))
             return not is_same
         if last.is_stale or not on_devices:
@@ -92,6 +95,7 @@ class _Watched:
     Attributes:
         fixed: the signs that cannot change unless the tree does.
         tensors: the ordinary tensors that have elements.
+        counted: those of them whose writes torch counts.
         unusual: the modules with other tensors, such as torchao's, whose parts may be replaced unseen.
         adapted: the layers that have adapters.
     """
@@ -101,6 +105,7 @@ class _Watched:
         self.has_fakes = any(torch_internals.is_fake(x) for x in _tensors_of(modules))
         self.unusual = [x for x in modules if _has_unusual_tensor(x)]
         self.tensors = _tensors_of([x for x in modules if not _has_unusual_tensor(x)])
+        self.counted = [x for x in self.tensors if not x.is_inference()]
         self.adapted = [x for x in modules if adapters_of(x)]
         self.fixed: list[Any] = [(x, id(torch_internals.packed_weights(x))) for x in modules]
         self.fixed += [(x.dtype, x.shape) for x in self.tensors]
@@ -128,28 +133,42 @@ def _stamp(tree: ModelTree) -> tuple[list[Any], list[Tensor]]:
         [(x.dtype, x.shape) for x in unusual],
         list(map(adapters_of, watched.adapted)),
         list(map(torch_internals.storage_id, tensors)),
-        [0 if x.is_inference() else torch_internals.writes_to(x) for x in tensors],
+        list(map(Tensor.storage_offset, tensors)),
+        list(map(Tensor.stride, tensors)),
+        list(map(torch_internals.writes_to, watched.counted)),
+        [torch_internals.writes_to(x) for x in unusual if not x.is_inference()],
     ]
     return stamp, tensors
 
 
-@torch.no_grad()
-def _samples(tensors: list[Tensor]) -> tuple[list[bytes], list[Tensor]]:
-    """The bits of the sampled elements, joined by dtype: those on the CPU, and those on other devices."""
-    groups: dict[tuple, list[Tensor]] = {}
-    for x in tensors:
-        if x.is_quantized:
-            x = x.int_repr()
-        groups.setdefault((x.device, x.dtype), []).append(x if x.numel() <= _WHOLE else _sample(x))
-    joined = []
-    for (device, _), group in groups.items():
-        with without_autocast(device):
-            joined.append(torch_internals.joined_flat(group).view(torch.uint8))
-    return [x.numpy().tobytes() for x in joined if x.is_cpu], [x for x in joined if not x.is_cpu]
+class _Sampler:
+    """Reads the sampled elements of some tensors.
+
+    Attributes:
+        is_live: whether it holds only views, so that it can be read again while the tensors stay in place.
+    """
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self._groups: dict[tuple, list[Tensor]] = {}
+        self.is_live = True
+        for x in tensors:
+            sample = _sample(x.int_repr() if x.is_quantized else x.detach())
+            self._groups.setdefault((x.device, sample.dtype), []).append(sample)
+            self.is_live &= torch_internals.storage_id(sample) == torch_internals.storage_id(x)
+
+    def read(self) -> tuple[list[bytes], list[Tensor]]:
+        """Their bits, joined by dtype: those on the CPU, and those on other devices."""
+        joined = []
+        for (device, _), group in self._groups.items():
+            with without_autocast(device):
+                joined.append(torch.cat(group).view(torch.uint8))
+        return [x.numpy().tobytes() for x in joined if x.is_cpu], [x for x in joined if not x.is_cpu]
 
 
 def _sample(x: Tensor) -> Tensor:
     if not x.is_contiguous():  # In the order of its memory, it flattens without a copy.
         x = x.permute(sorted(range(x.dim()), key=x.stride, reverse=True))
+    if x.numel() <= _WHOLE:
+        return x.flatten()
     step = (x.numel() // _SAMPLED - 1) | 1  # An odd step does not stay in a few columns.
     return x.flatten()[::step]

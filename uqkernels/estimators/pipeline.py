@@ -49,11 +49,12 @@ class Derived:
 
 
 class Answer(NamedTuple):
-    """What one call has found, and by which method."""
+    """What one call has found, by which method, and in which state of the model."""
 
     estimate: Estimate
     reading: Reading
     method: str
+    tree: ModelTree
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,8 +91,9 @@ class Pipeline:
         return replays[2](functools.partial(self.answer, model), (args, kwargs))
 
     def answer(self, model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Answer:
-        pipeline, request = self.for_call(self.request(model, args, kwargs))
-        return Answer(pipeline.estimate(request), request.call.reading, pipeline.estimator.name)
+        tree = self.tree_of(model)
+        pipeline, request = self.for_call(self.request(tree, args, kwargs))
+        return Answer(pipeline.estimate(request), request.call.reading, pipeline.estimator.name, tree)
 
     def request(
         self, model: nn.Module | ModelTree, args: tuple, kwargs: dict[str, Any], targets: Tensor | None = None

@@ -27,12 +27,16 @@ class ModelTree:
     Whoever keeps one from call to call asks `is_current` first. Threads may share it. It reads no tensor's
     values, so it stays current while the model trains.
 
+    Args:
+        keeps_modes: whether replicas stay in training mode where the model is, as for a training step.
+
     Attributes:
         modules, parameters, buffers: those of `model`, in its order.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, *, keeps_modes: bool = False) -> None:
         self.model = model
+        self._keeps_modes = keeps_modes
         self.modules = torch_internals.modules_of(model)
         self._snapshot = _Snapshot(self.modules)
         self.parameters = torch_internals.parameters_of(model)
@@ -80,7 +84,7 @@ class ModelTree:
         """
         if substitutes:
             self._refuse_native_reads(substitutes)
-        kind = may_draw, bool(substitutes)
+        kind = (True, False) if self._keeps_modes else (may_draw, bool(substitutes))
         idle = self._idle.setdefault(kind, [])
         try:
             replica = idle.pop()

@@ -12,11 +12,13 @@ import torch
 from torch import Tensor
 
 from uqkernels._core.graphs import NotReplayable
+from uqkernels.tracing.tree import ModelTree
 
 # A tuple that starts with the type of what it describes.
 Layout = tuple[Any, ...]
 
-_PLAIN = frozenset({type(None), bool, int, float, str, torch.Size, torch.dtype, torch.device})
+# These are constants of a layout.
+_PLAIN = frozenset({type(None), bool, int, float, str, torch.Size, torch.dtype, torch.device, ModelTree})
 
 
 def split(tree: Any) -> tuple[list[Tensor], Layout]:
