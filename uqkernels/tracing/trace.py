@@ -23,7 +23,7 @@ from uqkernels.tracing import functions, steps
 from uqkernels.tracing.call import Call
 from uqkernels.tracing.errors import Refusal, UnsupportedOpError, unsupported
 from uqkernels.tracing.lifting import StandIns
-from uqkernels.tracing.quantized import has_quantized, is_quantized
+from uqkernels.tracing.quantized import dequantized, has_quantized, is_quantized
 from uqkernels.tracing.rules import derivatives, rms_norm, straight_through
 from uqkernels.tracing.rules.composites import COMPOSITES, RANDOM, SPARSE
 from uqkernels.tracing.rules.ragged import RAGGED
@@ -336,7 +336,11 @@ class Trace(TorchFunctionMode, ABC):
         x, offset = replace(Traced, lambda x: x.read().mean.detach(), (input, bias))
         out = F.linear(x, weight, offset)
         if isinstance(input, Traced):
-            out = Traced(self, self.quantized_linear(out, input.read(), weight))
+            value = input.read()
+            if self.is_first_order and torch.is_grad_enabled() and value.mean.requires_grad:
+                # Not every quantized layer has a backward. This adds zero, with the dequantized matrix's.
+                out = out.detach() + F.linear(value.mean - x, dequantized(weight).to(x)).to(out.dtype)
+            out = Traced(self, self.quantized_linear(out, value, weight))
         # The layer has added the bias's mean, so this adds only its uncertainty.
         return out + (bias - offset).to(out.dtype) if isinstance(bias, Traced) else out
 

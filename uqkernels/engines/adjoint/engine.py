@@ -120,16 +120,21 @@ class Recording:
             yield self._names[done.leaf], done.gradients, done.first, done.examples
 
 
-def pull_back(call: Call, cotangents: Tensor, chunk_size: int) -> tuple[Tensor, dict[str, Tensor]]:
-    """The call's output, and Jᵀ times each of the `cotangents`, summed over the batch."""
-    recording = Recording(call)
+def pull_back(
+    call: Call, cotangents: Tensor, chunk_size: int, *, has_graph: bool = False
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The call's output, and Jᵀ times each of the `cotangents`, summed over the batch.
+
+    With `has_graph`, both are differentiable in the parameters, the inputs and the cotangents.
+    """
+    recording = Recording(call, has_graph=has_graph)
     mean, count = recording.mean, len(cotangents)
     if cotangents.shape[1:] != mean.shape or cotangents.device != mean.device:
         raise ValueError(
             f"cotangents must have shape [S, *{tuple(mean.shape)}] on {mean.device}, "
             f"got {tuple(cotangents.shape)} on {cotangents.device}"
         )
-    with differentiating(), without_autocast(mean.device):
+    with differentiating(has_graph), without_autocast(mean.device):
         grads = {name: x.new_zeros(count, *x.shape) for name, x in call.parameters.items()}
         for first in range(0, count, chunk_size):
             part = slice(first, first + chunk_size)
