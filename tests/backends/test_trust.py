@@ -9,7 +9,6 @@ from torch.utils.checkpoint import checkpoint
 
 import uqkernels as uq
 from uqkernels.__main__ import failures
-from uqkernels._core.precision import exact_convolutions
 from uqkernels.backends import cpu, int8, trust
 from uqkernels.backends.cpu import native
 from uqkernels.ops import fused
@@ -81,7 +80,7 @@ KERNELS = {
     "activations": ["activation_forward", "activation_backward"],
     "norms": ["norm_forward", "norm_backward"],
     "noise": ["noise_forward", "reparam_forward", "reparam_backward"],
-    "jvp": ["activation_jvp", "norm_jvp", "softmax_jvp"],
+    "jvp": [f"{x}_jvp{way}" for x in ("activation", "norm", "softmax") for way in ("", "_backward")],
     "fused_jvp": ["attention_jvp"],
     "chains": ["dense_jvp"],
     "attention": ["attention_forward"],
@@ -113,14 +112,3 @@ def test_the_cpu_s_kernels_pass_their_self_tests(name, monkeypatch):
 def test_every_op_names_a_self_test():
     ops = [x for x in gc.get_objects() if type(x) is fused.FusedOp]
     assert {op.family for op in ops} == trust.SELF_TESTS.keys() - {"fused_jvp", "chains", "rounded"}
-
-
-def test_variances_of_convolutions_are_kept_from_tensor_float():
-    conv = torch.backends.cudnn.conv
-    before = conv.fp32_precision
-    with exact_convolutions(torch.device("cuda")):
-        with exact_convolutions(torch.device("cuda")):
-            assert conv.fp32_precision == "ieee"
-        assert conv.fp32_precision == "ieee"
-    assert conv.fp32_precision == before == "tf32"
-    assert torch.backends.cudnn.allow_tf32

@@ -227,7 +227,7 @@ JVPS = {
 
 
 @pytest.mark.parametrize("op", JVPS.values(), ids=JVPS)
-def test_ops_without_a_fused_backward(kernel, launches, op):
+def test_jvp_ops(kernel, launches, op):
     x, x_dot = (
         torch.randn(8, 3, device=kernel.device).T,
         torch.randn(8, 3, 2, device=kernel.device).permute(2, 1, 0),

@@ -75,6 +75,7 @@ def fused_op(
     forward: Callable[[Backend, A], Outputs],
     backward: Callable[[Backend, A, Sequence[Tensor], list[bool]], Outputs] | None = None,
     omitted: tuple = (),
+    tangents: Sequence[str] = (),
 ) -> "FusedOp":
     """An op that takes the fields of `operands`. The first tensor decides the backend.
 
@@ -84,6 +85,8 @@ def fused_op(
         forward: allocates the outputs, and calls the backend's kernel.
         backward: also takes the outputs' gradients, and which are needed. Gives one or None for each tensor.
         omitted: the values of the last fields, if the op is not to take those.
+        tangents: for a JVP, the operands that reach only its second output. Where a loss does not depend on
+            that output, `backward` gets None for its gradient, and theirs are not needed.
     """
     fields = fields_of(operands)
     fields = fields[: len(fields) - len(omitted)]
@@ -96,10 +99,12 @@ def fused_op(
         return forward(backend, tuple.__new__(operands, arguments + omitted))
 
     op = FusedOp(name, family, fields, ["Tensor"] * outputs, plain, launch)
+    op.tangents = [n for n, field in enumerate(fields) if field.split()[1] in tangents]
+    grads = [f"Tensor{'?' if tangents and i else ''} grad_{i}" for i in range(outputs)]
     op.backward = backward and FusedOp(
         f"{name}_backward",
         family,
-        [*(f"Tensor grad_{i}" for i in range(outputs)), *fields, "bool[] needed"],
+        [*grads, *fields, "bool[] needed"],
         ["Tensor?"] * op.tensor_count,
         functools.partial(_differentiate, plain, outputs),
         lambda backend, x: backward(backend, operands(*x[outputs:-1], *omitted), x[:outputs], x[-1]),
@@ -122,6 +127,7 @@ class FusedOp:
         self.tensor_count = sum(field.startswith("Tensor") for field in fields)
         self.family, self.reference, self.launch = family, reference, launch
         self.backward: FusedOp | None = None
+        self.tangents: list[int] = []
         routes: dict[str, Callable] = {
             "CompositeExplicitAutograd": self._below_autograd,
             "Autograd": self._at_autograd,
@@ -183,7 +189,10 @@ class FusedOp:
                 self._give_up(requested, backend, device, error)
         # A program compiled where the kernels exist relies on their strides.
         buffers, results = self._fake(requested, *arguments), self.reference(*arguments)
-        return tuple(buffer.copy_(result) for buffer, result in zip(buffers, results, strict=True))
+        pairs = zip(buffers, results, strict=True)
+        return tuple(
+            buffer if buffer is None or result is None else buffer.copy_(result) for buffer, result in pairs
+        )
 
     def _fake(self, requested: str, *arguments: Any) -> Outputs:
         return self.launch(_NoKernels(), arguments)
@@ -197,13 +206,27 @@ class _FusedFunction(torch.autograd.Function):
         ctx.op, ctx.backend, call = route
         ctx.save_for_backward(*arguments[: ctx.op.tensor_count])
         ctx.options = arguments[ctx.op.tensor_count :]
-        return call(arguments)
+        outputs = call(arguments)
+        if ctx.op.tangents:
+            ctx.set_materialize_grads(False)
+            ctx.value_like = outputs[0].shape, outputs[0].dtype
+        return outputs
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Outputs:
+    def backward(ctx: Any, *grads: Any) -> Outputs:
         needed = list(ctx.needs_input_grad[1 : 1 + ctx.op.tensor_count])
-        backend = "reference" if torch_internals.any_batched(grads) else ctx.backend
-        results = ctx.op.backward.run(backend, (*grads, *ctx.saved_tensors, *ctx.options, needed))
+        saved = ctx.saved_tensors
+        if grads[-1] is None:
+            needed = [need and n not in ctx.op.tangents for n, need in enumerate(needed)]
+        if not any(needed):
+            return (None,) * len(ctx.needs_input_grad)
+        if grads[0] is None:
+            shape, dtype = ctx.value_like
+            grads = saved[0].new_zeros(shape, dtype=dtype), *grads[1:]
+        backend = (
+            "reference" if torch_internals.any_batched(x for x in grads if x is not None) else ctx.backend
+        )
+        results = ctx.op.backward.run(backend, (*grads, *saved, *ctx.options, needed))
         return None, *results, *(None for _ in ctx.options)
 
 
@@ -261,7 +284,9 @@ def _differentiate(reference: Callable[..., Outputs], outputs: int, *arguments: 
             x = inputs[i]
             inputs[i] = x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
         results = reference(*inputs)
-        pairs = [(result, grad) for result, grad in zip(results, grads, strict=True) if result.requires_grad]
+        pairs = [
+            (y, grad) for y, grad in zip(results, grads, strict=True) if y.requires_grad and grad is not None
+        ]
         found = torch.autograd.grad(
             [result for result, _ in pairs],
             [inputs[i] for i in wanted],

@@ -5,6 +5,7 @@
 #include "../../math/activations.h"
 #include "../row.h"
 #include "kernels.h"
+#include "row_top.h"
 
 namespace uq::UQ_ISA {
 
@@ -89,10 +90,7 @@ void softmax_jvp(DualArrays input, DualArrays output, int64_t samples, int64_t r
   const bool plain = all_float32(input.value, input.tangents);
   for_each_row(samples, rows, width, threads, [=](int64_t start) UQ_BODY {
     const Array scores = offset(input.value, start), weights = offset(output.value, start);
-    Lanes tops = -FLT_MAX;
-    for_each_vector(plain, 0, width,
-                    [&](auto at) UQ_BODY { tops = max(tops, at.inside(at.load(scores), -FLT_MAX)); });
-    const float top = largest(tops);
+    const float top = row_top(plain, scores, width);
     const auto exponential = [&](auto at)
                                  UQ_BODY { return at.inside(pow2((at.load(scores) - top) * kLog2e)); };
     float mean[1];

@@ -18,6 +18,19 @@ struct DualNormParameters {
   UQ_FIELDS(weight, bias, eps, centered)
 };
 
+// The arrays of a backward pass. Each gradient has the dtype of its input. That of the input's tangents may
+// be absent.
+struct JvpGradients {
+  DualArrays input, grad_output, grad_input;
+  UQ_FIELDS(input, grad_output, grad_input)
+};
+
+// `rows` is not zero.
+struct JvpSizes {
+  int64_t samples, rows, width;
+  UQ_FIELDS(samples, rows, width)
+};
+
 namespace signatures {
 
 // The input and the output are [rows, width].
@@ -27,6 +40,13 @@ void norm_jvp(DualArrays input, DualArrays output, DualNormParameters norm, int6
               int64_t width, int threads);
 void softmax_jvp(DualArrays input, DualArrays output, int64_t samples, int64_t rows, int64_t width,
                  int threads);
+// Each of the `groups` of rows adds to float32 sums of its own, where those are wanted, and has two rows of
+// scratch.
+void activation_jvp_backward(int activation, float parameter, JvpGradients a, Array bias_dot, Array bias_sums,
+                             JvpSizes n, int64_t groups, int threads);
+void norm_jvp_backward(JvpGradients a, DualNormParameters norm, DualArrays weight_sums, DualArrays bias_sums,
+                       JvpSizes n, int64_t groups, Array scratch, int threads);
+void softmax_jvp_backward(JvpGradients a, JvpSizes n, int64_t groups, Array scratch, int threads);
 // All float32. A worker needs 2 kWidestPanel (features + keys) + 2 keys D floats.
 void attention_jvp(AttentionInputs primals, AttentionInputs tangents, Heads bias, Heads out, Heads out_dot,
                    AttentionSettings settings, int64_t samples, Scratch scratch, int threads);
@@ -39,6 +59,9 @@ void attention_jvp(AttentionInputs primals, AttentionInputs tangents, Heads bias
   X(activation_jvp) \
   X(norm_jvp) \
   X(softmax_jvp) \
+  X(activation_jvp_backward) \
+  X(norm_jvp_backward) \
+  X(softmax_jvp_backward) \
   X(attention_jvp)
 #define UQ_TANGENTS_SIZES(X)
 // clang-format on

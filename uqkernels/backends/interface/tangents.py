@@ -4,7 +4,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from uqkernels.backends.interface.types import only_on
+from uqkernels.backends.interface.types import Wanted, only_on
 
 
 class ActivationJvp(NamedTuple):
@@ -44,10 +44,23 @@ class AttentionJvp(NamedTuple):
     enable_gqa: bool
 
 
+class JvpGrads(NamedTuple):
+    """The gradients of the outputs, which are given, and those of the input, which a kernel writes."""
+
+    y: Tensor
+    y_dot: Tensor
+    x: Tensor
+    x_dot: Tensor | None
+
+
 class TangentKernels(Protocol):
     def activation_jvp(self, a: ActivationJvp, y: Tensor, y_dot: Tensor) -> None: ...
     def norm_jvp(self, a: NormJvp, y: Tensor, y_dot: Tensor) -> None: ...
     def softmax_jvp(self, a: SoftmaxJvp, y: Tensor, y_dot: Tensor) -> None: ...
+    # x is not empty. `others` are the gradients of the operands that follow `x_dot`.
+    def activation_jvp_backward(self, a: ActivationJvp, grads: JvpGrads, others: Wanted) -> None: ...
+    def norm_jvp_backward(self, a: NormJvp, grads: JvpGrads, others: Wanted) -> None: ...
+    def softmax_jvp_backward(self, a: SoftmaxJvp, grads: JvpGrads, others: Wanted) -> None: ...
     # It takes float32 [S or 1, batch, heads, rows, columns] with any strides, and its mask is a bias.
     @only_on("cpu")
     def attention_jvp(self, a: AttentionJvp, y: Tensor, y_dot: Tensor) -> None: ...

@@ -1,14 +1,20 @@
 """The self-tests of the kernels in backends/interface/tangents.py."""
 
-from uqkernels.ops.selftest.compare import ROWS, WIDTH, Draw, self_test
+from uqkernels.ops.selftest.compare import ROWS, WIDTH, Draw, self_test, with_gradients
 from uqkernels.ops.tangents import jvp
 from uqkernels.ops.tangents.attention_jvp import attention_jvp
 
 
 @self_test()
 def _jvp(draw: Draw) -> object:
-    x, x_dot = draw(ROWS, WIDTH), draw(2, ROWS, WIDTH)
-    return jvp.gelu_jvp(x, x_dot), jvp.layer_norm_jvp(x, x_dot, WIDTH), jvp.softmax_jvp(x, x_dot)
+    x, x_dot, weight = draw(ROWS, WIDTH), draw(2, ROWS, WIDTH), draw(WIDTH)
+    return (
+        with_gradients(jvp.gelu_jvp, x, x_dot),
+        with_gradients(
+            lambda x, x_dot, weight: jvp.layer_norm_jvp(x, x_dot, WIDTH, weight), x, x_dot, weight
+        ),
+        with_gradients(jvp.softmax_jvp, 4 * draw(ROWS, WIDTH), x_dot),
+    )
 
 
 @self_test()

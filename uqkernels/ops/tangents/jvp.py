@@ -1,20 +1,21 @@
 """A function's value y at x, and its Jacobian applied to S tangents at once.
 
-Each op returns (y, y_dot). A tangent has its tensor's shape behind a leading dimension of S. The kernels have
-no fused backward: a call that needs gradients runs on the reference.
+Each op returns (y, y_dot). A tangent has its tensor's shape behind a leading dimension of S. Both results have
+gradients in every tensor.
 """
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor
 
 from uqkernels._core import checks
-from uqkernels.backends.buffers import all_dense
+from uqkernels.backends.buffers import all_dense, dense
 from uqkernels.backends.interface import Backend
-from uqkernels.backends.interface.tangents import ActivationJvp, NormJvp, SoftmaxJvp
+from uqkernels.backends.interface.tangents import ActivationJvp, JvpGrads, NormJvp, SoftmaxJvp
+from uqkernels.backends.interface.types import Wanted
 from uqkernels.backends.reference import jvp as reference
-from uqkernels.ops.fused import Outputs, fused_op
+from uqkernels.ops.fused import FusedOp, Outputs, fused_op
 from uqkernels.ops.moments.activations import checked_slope, gelu_form
 
 A = TypeVar("A", ActivationJvp, NormJvp, SoftmaxJvp)
@@ -124,29 +125,49 @@ def _norm(
     return (y, y_dot) if len(shape) == 1 else (y.view(x.shape), y_dot.view(x_dot.shape))
 
 
-def _launch(kernel: Callable[[A, Tensor, Tensor], None], a: A) -> Outputs:
+def _forward(kernel: Callable[[A, Tensor, Tensor], None], a: A) -> Outputs:
     y, y_dot = a.x.new_empty(a.x.shape), a.x_dot.new_empty(a.x_dot.shape)
     kernel(all_dense(a), y, y_dot)
     return y, y_dot
 
 
-def _launch_activation(backend: Backend, a: ActivationJvp) -> Outputs:
-    return _launch(backend.activation_jvp, a)
+def _backward(
+    kernel: Callable[[A, JvpGrads, Wanted], None], a: A, given: Sequence[Any], needed: list[bool]
+) -> Outputs:
+    tensors: Sequence[Any] = a[1 : len(needed)]
+    x = a.x.new_empty(a.x.shape)
+    x_dot, *others = (
+        t.new_empty(t.shape) if need else None for t, need in zip(tensors, needed[1:], strict=True)
+    )
+    if a.x.numel() == 0:
+        return x, x_dot, *(grad if grad is None else grad.zero_() for grad in others)
+    grad_y, grad_y_dot = given
+    if grad_y_dot is None:  # The kernel then runs for no tangents.
+        grad_y_dot = a.x_dot[:0]
+        a = a._replace(x_dot=grad_y_dot)
+    kernel(all_dense(a), JvpGrads(dense(grad_y), dense(grad_y_dot), x, x_dot), others)
+    return x, x_dot, *others
 
 
-def _launch_norm(backend: Backend, a: NormJvp) -> Outputs:
-    return _launch(backend.norm_jvp, a)
+def _op(name: str, kernel: str, operands: type[A], omitted: tuple = ()) -> FusedOp:
+    """The op of the backends' `kernel` and `<kernel>_backward`, and of the reference of that name."""
 
+    def forward(backend: Backend, a: A) -> Outputs:
+        return _forward(getattr(backend, kernel), a)
 
-def _launch_softmax(backend: Backend, a: SoftmaxJvp) -> Outputs:
-    return _launch(backend.softmax_jvp, a)
+    def backward(backend: Backend, a: A, given: Sequence[Tensor], needed: list[bool]) -> Outputs:
+        return _backward(getattr(backend, f"{kernel}_backward"), a, given, needed)
+
+    tangents = "x_dot", "weight_dot", "bias_dot"
+    return fused_op(
+        name, "jvp", operands, 2, getattr(reference, kernel), forward, backward, omitted, tangents
+    )
 
 
 # Indexed by the activation's number of parameters. Older exported programs hold the schema that has none.
-_PARTS = "jvp", ActivationJvp, 2, reference.activation_jvp, _launch_activation
 _ACTIVATIONS = (
-    fused_op("activation_jvp", *_PARTS, omitted=(0.0,)),
-    fused_op("parametric_activation_jvp", *_PARTS),
+    _op("activation_jvp", "activation_jvp", ActivationJvp, omitted=(0.0,)),
+    _op("parametric_activation_jvp", "activation_jvp", ActivationJvp),
 )
-_NORM = fused_op("norm_jvp", "jvp", NormJvp, 2, reference.norm_jvp, _launch_norm)
-_SOFTMAX = fused_op("softmax_jvp", "jvp", SoftmaxJvp, 2, reference.softmax_jvp, _launch_softmax)
+_NORM = _op("norm_jvp", "norm_jvp", NormJvp)
+_SOFTMAX = _op("softmax_jvp", "softmax_jvp", SoftmaxJvp)

@@ -9,9 +9,7 @@ from uqkernels.backends.interface.tangents import ActivationJvp, NormJvp, Softma
 from uqkernels.backends.triton.formulas import ACTIVATIONS, FLT_MAX, LOG2E, if_taken
 from uqkernels.backends.triton.launch import launch
 from uqkernels.backends.triton.moments.norms import statistics
-from uqkernels.backends.triton.tiles import TILE, load, locate, row_mean, tile_rows, tiling
-
-__all__ = ["activation_jvp", "norm_jvp", "softmax_jvp"]
+from uqkernels.backends.triton.tiles import TILE, Values, load, locate, row_mean, tile_rows, tiling
 
 SHAPE = 8192, 256  # the widest block, and elements per warp
 
@@ -115,6 +113,21 @@ def exponential(pointers: tl.tensor, inside: tl.tensor, top: tl.tensor) -> tl.te
     return tl.where(inside, tl.exp2((load(pointers, inside) - top) * LOG2E), 0.0)
 
 
+@triton.jit
+def normalizers(
+    x: tl.tensor, row: tl.tensor, rows: tl.tensor, width: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> Values:
+    """Each row's top score, and the factor that makes its exponentials sum to one."""
+    top, total = tl.full(row.shape, -FLT_MAX, tl.float32), tl.zeros(row.shape, tl.float32)
+    for begin in range(0, WIDTH, BLOCK):
+        _column, _real, at, inside = locate(row, rows, begin, width, BLOCK)
+        top = tl.maximum(top, tl.max(tl.where(inside, load(x + at, inside), -FLT_MAX), 1, keep_dims=True))
+    for begin in range(0, WIDTH, BLOCK):
+        _column, _real, at, inside = locate(row, rows, begin, width, BLOCK)
+        total += tl.sum(exponential(x + at, inside, top), 1, keep_dims=True)
+    return top, 1.0 / total
+
+
 @triton.jit(do_not_specialize=["samples", "rows"])
 def softmax_jvp_kernel(
     a: SoftmaxJvp,
@@ -128,14 +141,7 @@ def softmax_jvp_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     row = tile_rows(tl.program_id(0), ROWS)
-    top, total = tl.full(row.shape, -FLT_MAX, tl.float32), tl.zeros(row.shape, tl.float32)
-    for begin in range(0, WIDTH, BLOCK):
-        _column, _real, at, inside = locate(row, rows, begin, width, BLOCK)
-        top = tl.maximum(top, tl.max(tl.where(inside, load(a.x + at, inside), -FLT_MAX), 1, keep_dims=True))
-    for begin in range(0, WIDTH, BLOCK):
-        _column, _real, at, inside = locate(row, rows, begin, width, BLOCK)
-        total += tl.sum(exponential(a.x + at, inside, top), 1, keep_dims=True)
-    scale = 1.0 / total
+    top, scale = normalizers(a.x, row, rows, width, WIDTH, BLOCK)
     for begin in range(0, WIDTH, BLOCK):
         _column, _real, at, inside = locate(row, rows, begin, width, BLOCK)
         tl.store(y + at, exponential(a.x + at, inside, top) * scale, mask=inside)
