@@ -1,7 +1,7 @@
 """A function's value y at x, and its Jacobian applied to S tangents at once.
 
-Each op returns (y, y_dot). A tangent has its tensor's shape behind a leading dimension of S. Both results have
-gradients in every tensor.
+Each op returns (y, y_dot). A tangent has its tensor's shape behind a leading dimension of S. Both results
+have gradients in every tensor.
 """
 
 from collections.abc import Callable, Sequence
