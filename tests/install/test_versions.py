@@ -32,6 +32,8 @@ def test_the_wheel(environment, distributions, versions):
     machinery = (
         "tests/_core/test_torch_internals.py",
         "tests/ops/test_fused.py",
+        "tests/serving/test_bindings.py",
+        "tests/serving/test_packed.py",
         "tests/test_compiling.py",
         "tests/test_last_layer_serving.py",
         "tests/test_released_files.py",
