@@ -2,12 +2,11 @@
 
 import functools
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from uqkernels._core.locks import ForkSafeLock
+from uqkernels._core.cudnn_internals import ExactConvolutions
 
 
 def widened(x: Tensor) -> Tensor:
@@ -67,37 +66,8 @@ def result_var_dtype(mean: Tensor, *variances: Tensor | None) -> torch.dtype:
     return functools.reduce(torch.promote_types, dtypes)
 
 
-class _ExactConvolutions:
-    """Keeps cuDNN from TensorFloat-32, its default, which gives a variance an error of 2e-4.
-
-    The setting is the whole process's, so the first thread to enter changes it and the last one restores it.
-    """
-
-    def __init__(self) -> None:
-        self._lock = ForkSafeLock()
-        self._users = 0
-        self._before = ""
-
-    def __enter__(self) -> None:
-        conv: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-        with self._lock:
-            if not self._users:
-                self._before, conv.fp32_precision = conv.fp32_precision, "ieee"
-            self._users += 1
-
-    def __exit__(self, *exception: object) -> None:
-        conv: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                conv.fp32_precision = self._before
-
-
-_EXACT_CONVOLUTIONS = _ExactConvolutions()
-
-
 def exact_convolutions(device: torch.device) -> AbstractContextManager:
     """A context in which float32 convolutions keep all their digits. A compiled program follows torch."""
     return (
-        _EXACT_CONVOLUTIONS if device.type == "cuda" and not torch.compiler.is_compiling() else nullcontext()
+        ExactConvolutions() if device.type == "cuda" and not torch.compiler.is_compiling() else nullcontext()
     )
