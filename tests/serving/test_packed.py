@@ -11,7 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import uqkernels as uq
-from tests.engines.zoo import everywhere
+from tests.engines.zoo import Net, everywhere
 from tests.serving.cases import check
 from uqkernels.backends import onednn_internals as onednn
 from uqkernels.serving import packed
@@ -73,7 +73,7 @@ def test_a_weight_that_changes_or_needs_a_gradient_is_followed():
     packed.product(x, matrix, None)
     matrix.numpy()[0] += 1
     near(packed.product(x, matrix, None), x.double() @ matrix.double())
-    out = torch.ops.uqkernels.packed_product("auto", x.requires_grad_(), matrix, None)[0]
+    out = torch.ops.uqkernels.packed_product("auto", x.requires_grad_(), matrix, None, None)[0]
     assert_close(torch.autograd.grad(out.sum(), x)[0], matrix.sum(1).expand_as(x), rtol=1e-4, atol=1e-4)
 
 
@@ -110,6 +110,16 @@ def test_a_frozen_predictor_packs_each_weight_once(way, calls):
     # Two products forward, one back, and two with variances. Two rows are too few.
     assert (calls.count("packed_linear_weight"), calls.count("linear")) == (5, 10)
     assert not frozen.state_dict()
+
+
+def test_an_exact_backward_product_is_packed_and_skips_zero_rows(monkeypatch):
+    layers = {"first": nn.Linear(4, 256), "wide": nn.Linear(256, 256)}
+    model = Net(lambda m, x: m.wide(m.first(x).tanh())[:, 1::2, :1].sum(1), **layers).eval()
+    predictor = uq.Predictor(model, everywhere(model), "adjoint", precision="full")
+    rows, linear, x = [], onednn.linear, torch.randn(3, 50, 4)
+    monkeypatch.setattr(onednn, "linear", lambda x, *rest: rows.append(x.shape[-2]) or linear(x, *rest))
+    check(predictor.freeze()(x), predictor(x), rtol=1e-4)
+    assert rows == [150, 75]
 
 
 def test_packed_weights_are_freed_and_a_portable_graph_has_none(calls):

@@ -29,7 +29,7 @@ class SmallProductsFused(TorchFunctionMode):
     """A context in which to run a graph for the compiler."""
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = None
+        result: Any = None
         if func in (aten.mm.default, aten.bmm.default):
             result = _product(*args)
         elif func is torch.ops.uqkernels.outer_covariance.default:

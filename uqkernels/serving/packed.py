@@ -5,6 +5,7 @@ and a saved program packs for the CPU that it runs on. Nothing is rounded, but s
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from uqkernels._core.memory import available_bytes
 from uqkernels._core.sizes import numel, same_shape, surely
 from uqkernels.backends import onednn_internals as onednn
+from uqkernels.backends.interface.adjoint import BackwardProduct
 from uqkernels.backends.interface.packed import PackedConvolution, PackedProduct
 from uqkernels.backends.selection import requested
 from uqkernels.ops.adaptive import AdaptiveOp
@@ -38,44 +40,51 @@ def use_packed_weights(graph: Graph, fixed: Sequence[Tensor]) -> None:
     """Replaces the products and convolutions whose weight is a `fixed` first input, or a view of one."""
     constants = dict(zip(graph.find_nodes(op="placeholder"), fixed, strict=False))
 
-    def large_weight(node: Node) -> Tensor | None:
+    def example(node: Node) -> Tensor:
+        return constants[node] if node in constants else node.meta["val"]
+
+    def is_large_weight(node: Any, has_kernels: Callable[[torch.dtype], bool]) -> bool:
         base = node
         while getattr(base.target, "is_view", False):
             base = base.all_input_nodes[0]
         if base not in constants:
-            return None
-        weight = constants.get(node, node.meta.get("val"))
-        return weight if weight.is_cpu and surely(numel(weight.shape) >= _SMALLEST_WEIGHT) else None
+            return False
+        weight = example(node)
+        return weight.is_cpu and has_kernels(weight.dtype) and surely(numel(weight.shape) >= _SMALLEST_WEIGHT)
 
-    def is_vector(bias: Node | None, length: int) -> bool:
-        return bias is None or same_shape(constants.get(bias, bias.meta.get("val")).shape, [length])
+    def pays(x: Any, matrix: Any) -> bool:
+        return is_large_weight(matrix, onednn.has_faster_product) and _may_pay(example(x), example(matrix))
 
     if requested() == "reference":
         return
     for node in graph.nodes:
         match node.target, node.args:
-            case (aten.mm.default, (x, matrix)) | (aten.addmm.default, (_, x, matrix)) if not node.kwargs:
-                bias = node.args[0] if node.target is aten.addmm.default else None
-                weight = large_weight(matrix)
-                if weight is None or not onednn.has_faster_product(weight.dtype):
-                    continue
-                if is_vector(bias, weight.shape[1]) and _may_pay(node.meta["val"].shape[0], weight):
+            case aten.mm.default, (x, matrix) if pays(x, matrix):
+                node.target, node.args = product, (x, matrix, None)
+            case aten.addmm.default, (bias, x, matrix) if not node.kwargs and pays(x, matrix):
+                if same_shape(example(bias).shape, example(matrix).shape[1:]):
                     node.target, node.args = product, (x, matrix, bias)
-            case aten.convolution.default, (x, kernel, bias, stride, padding, dilation, False, _, groups):
-                weight = large_weight(kernel)
-                if weight is None or weight.dim() != 4 or not onednn.has_kernels(weight.dtype):
-                    continue
+            case torch.ops.uqkernels.backward_product.default, (_, *operands):
+                a = BackwardProduct(*operands)
+                if not a.may_round and pays(a.grads, a.matrix):
+                    node.target, node.args = _exact_backward_product, (a.grads, a.matrix, a.is_live)
+            case aten.convolution.default, (x, weight, bias, stride, padding, dilation, False, _, groups):
                 # oneDNN takes a packed weight only for this layout, and the graph's views rely on theirs.
-                if _has_channels_last(node.meta["val"]):
+                if is_large_weight(weight, onednn.has_kernels) and _has_channels_last(example(node)):
                     pairs = (list(each) * (2 // len(each)) for each in (stride, padding, dilation))
-                    node.target, node.args = convolution, (x, kernel, bias, *pairs, groups)
+                    node.target, node.args = convolution, (x, weight, bias, *pairs, groups)
 
 
 def product(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
     """x·matrix + bias. A compiler that knows the rows to be few gets torch's own op."""
-    if not _may_pay(x.shape[0], matrix):
+    if not _may_pay(x, matrix):
         return _plain_product(x, matrix, bias)
-    return _PRODUCT(PackedProduct(x, matrix, bias))[0]
+    return _PRODUCT(PackedProduct(x, matrix, bias, None))[0]
+
+
+def _exact_backward_product(grads: Tensor, matrix: Tensor, is_live: Tensor | None) -> tuple[Tensor, None]:
+    """Stands for a `backward_product` that may not round. No graph reads the flag of such a one."""
+    return _PRODUCT(PackedProduct(grads, matrix, None, is_live))[0], None
 
 
 def convolution(
@@ -90,17 +99,18 @@ def convolution(
     return _CONVOLUTION(PackedConvolution(images, weight, bias, stride, padding, dilation, groups))[0]
 
 
-def _may_pay(rows: int, matrix: Tensor) -> bool:
+def _may_pay(x: Tensor, matrix: Tensor) -> bool:
+    rows = numel(x.shape[:-1])
     return not surely(rows < _FEWEST_ROWS) and not surely(rows * numel(matrix.shape) < _LEAST_WORK)
 
 
 def _has_channels_last(images: Tensor) -> bool:
     """An image of one pixel has both layouts, and does not count."""
-    return surely(images.stride(1) == 1) and surely(images.stride(3) > 1)
+    return images.dim() == 4 and surely(images.stride(1) == 1) and surely(images.stride(3) > 1)
 
 
 def _plain_product(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.mm(x, matrix) if bias is None else torch.addmm(bias, x, matrix)
+    return x @ matrix if bias is None else torch.addmm(bias, x, matrix)
 
 
 def _may_use_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
@@ -109,7 +119,7 @@ def _may_use_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         return False
     if not x.is_cpu or x.dtype != weight.dtype or x.requires_grad or x.is_neg():
         return False
-    return torch.backends.mkldnn.enabled and weight_cache.may_hold([weight])
+    return bool(torch.backends.mkldnn.enabled) and weight_cache.may_hold([weight])
 
 
 def _packed(weight: Tensor, name: Hashable, pack: Callable[[], Tensor]) -> Tensor | None:
@@ -126,14 +136,22 @@ def _packed(weight: Tensor, name: Hashable, pack: Callable[[], Tensor]) -> Tenso
 
 
 def _product(a: PackedProduct) -> Outputs:
-    x, matrix, bias = a
-    if _may_use_onednn(*a) and onednn.has_faster_product(x.dtype) and _may_pay(len(x), matrix):
+    if a.is_live is None or a.is_live.all():
+        return (_fastest_product(a.x, a.matrix, a.bias),)
+    live = a.is_live.nonzero()[:, 0]
+    out = _fastest_product(a.x.index_select(-2, live), a.matrix, a.bias)
+    return (out.new_zeros(*a.x.shape[:-1], out.shape[-1]).index_copy_(-2, live, out),)
+
+
+def _fastest_product(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+    if _may_use_onednn(x, matrix, bias) and onednn.has_faster_product(x.dtype) and _may_pay(x, matrix):
         packed = _packed(matrix, "packed product", lambda: onednn.packed_linear_weight(matrix.T))
         if packed is not None:
-            return (onednn.linear(x, packed, bias),)
-        if len(x) >= _FEWEST_ROWS_IF_PLAIN and (matrix.is_contiguous() or matrix.T.is_contiguous()):
-            return (onednn.linear(x, matrix.T, bias),)
-    return (_plain_product(*a),)
+            return onednn.linear(x, packed, bias)
+        is_dense = matrix.is_contiguous() or matrix.T.is_contiguous()
+        if is_dense and numel(x.shape[:-1]) >= _FEWEST_ROWS_IF_PLAIN:
+            return onednn.linear(x, matrix.T, bias)
+    return _plain_product(x, matrix, bias)
 
 
 def _convolution(a: PackedConvolution) -> Outputs:
@@ -150,7 +168,7 @@ def _convolution(a: PackedConvolution) -> Outputs:
 
 
 def _blank_product(a: PackedProduct) -> Outputs:
-    return (a.x.new_empty(a.x.shape[0], a.matrix.shape[1]),)
+    return (a.x.new_empty(*a.x.shape[:-1], a.matrix.shape[1]),)
 
 
 def _blank_convolution(a: PackedConvolution) -> Outputs:

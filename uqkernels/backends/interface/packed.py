@@ -7,11 +7,12 @@ from torch import Tensor
 
 
 class PackedProduct(NamedTuple):
-    """x·matrix + bias, from [rows, K], [K, N] and [N]."""
+    """x·matrix + bias, from [..., rows, K], [K, N] and [N]. With a bias, x is a matrix."""
 
     x: Tensor
     matrix: Tensor
     bias: Tensor | None
+    is_live: Tensor | None  # For each row. The result's other rows are zero.
 
 
 class PackedConvolution(NamedTuple):
