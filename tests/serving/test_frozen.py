@@ -56,6 +56,19 @@ def test_later_changes_never_reach_it():
             tensor.zero_()
 
 
+def test_sizes_that_keep_coming_are_replayed(monkeypatch):
+    built = build(Case("mlp", "diagonal"))
+    frozen = built.freeze()
+    for _ in range(8):
+        for tensor in frozen(*built.inputs(5)).values():
+            tensor.zero_()
+    with monkeypatch.context() as patch:
+        patch.delattr(program.Program, "__call__")
+        built.check(frozen(*(x := built.inputs(5))), x)
+    built.check(frozen(*(x := built.inputs(6))), x)
+    assert frozen.double()(x[0][:5].double())["probs"].dtype == torch.float64
+
+
 def test_a_view_of_a_weight_keeps_its_variance():
     model = Net(lambda m, x: x @ m.view, w=(3, 4)).eval()
     model.register_buffer("view", model.w.detach().T)

@@ -22,7 +22,7 @@ from uqkernels.serving.registry import registered
 from uqkernels.serving.weights import Weights, check_traceable, predict
 from uqkernels.structure.readout import Reading
 from uqkernels.tracing.errors import UnsupportedOpError
-from uqkernels.tracing.state import ModelState
+from uqkernels.tracing.state.model import ModelState
 
 
 class Served(Protocol):

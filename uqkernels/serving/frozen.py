@@ -14,6 +14,7 @@ from uqkernels.prediction.likelihoods import LIKELIHOODS
 from uqkernels.prediction.prediction import Prediction
 from uqkernels.serving.opaque import OpaqueProgram
 from uqkernels.serving.program import Program
+from uqkernels.serving.replay.replayer import Replayer
 from uqkernels.serving.weights import Weights, check_traceable, predict, snapshot
 from uqkernels.structure.readout import Reading
 from uqkernels.tracing.errors import UnsupportedOpError
@@ -87,20 +88,25 @@ class FrozenPredictor(nn.Module):
         self._hold()
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
-        weights = list(torch_internals.own_buffers(self).values())
         if not torch.compiler.is_dynamo_compiling():
-            return self._opaque.program(weights, args, kwargs)
+            return self._replayer(self._run_graph, (args, kwargs))
         torch_internals.count_compilations_apart(id(self))
-        result = self._opaque(weights, args, kwargs)
+        result = self._opaque(self._weights(), args, kwargs)
         if isinstance(result, str):
             torch_internals.break_graph(result)
             raise UnsupportedOpError(result)
         return result
 
+    def _weights(self) -> list[Tensor]:
+        return list(torch_internals.own_buffers(self).values())
+
+    def _run_graph(self, args: tuple, kwargs: dict[str, Any]) -> dict[str, Tensor]:
+        return self._opaque.program(self._weights(), args, kwargs)
+
     def __getstate__(self) -> dict[str, Any]:
         # `_hold` makes the graphs and the buffers again.
         buffers = torch_internals.own_buffers(self)
-        state = super().__getstate__() | {"_opaque": None}
+        state = super().__getstate__() | {"_opaque": None, "_replayer": None}
         return {name: {} if x is buffers else x for name, x in state.items()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -134,6 +140,8 @@ class FrozenPredictor(nn.Module):
 
         program = Program(function, model, frozen_weights=tensors, is_portable=self._is_portable)
         self._opaque = OpaqueProgram(program)
+        # A graph serves any sizes. For sizes that keep coming, a replay also spares its views and dispatch.
+        self._replayer = Replayer()
 
 
 def _check_calibration(answers: Answers, pipeline: Pipeline, model: nn.Module) -> None:
