@@ -2,13 +2,14 @@
 PYTHON ?= python3
 SHELL := bash
 .SHELLFLAGS := -o pipefail -c
+WHEELS ?= dist
 BIN := .venv/bin
 # The demo needs far less than the tests, so it has an environment of its own unless theirs is ready.
 DEMO := $(if $(wildcard .venv/built),.venv,.venv-demo)
 SOURCES := Makefile pyproject.toml setup.py $(wildcard csrc/*.* csrc/cpu/*.* csrc/cpu/*/* csrc/cuda/* csrc/math/*.h)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint bench static-check static-check-whole gpu-report sanitize portable-test serving-test dist-test version-test toolchain-test
+.PHONY: demo test lint bench static-check static-check-whole race-check wheel gpu-report sanitize portable-test serving-test dist-test version-test toolchain-test
 
 demo: $(DEMO)/built
 	$(DEMO)/bin/python examples/demo.py
@@ -55,6 +56,20 @@ static-check-whole: .venv/built
 	$(BIN)/python -m tests.backends.static_check --whole
 	$(BIN)/python -m pip install -q --upgrade --no-deps --target build/newest-triton triton
 	PYTHONPATH=build/newest-triton $(BIN)/python -m tests.backends.static_check --whole
+
+race-check: .venv/built
+	@# ttsem is made for this Triton. It asks for Python 3.12, and also runs on 3.11.
+	$(BIN)/python -m pip install -q --upgrade --no-deps --ignore-requires-python --target build/ttsem ttsem==0.1.0 triton==3.8.0
+	PYTHONPATH=build/ttsem $(BIN)/python -m tests.backends.races
+
+# It needs no torch, and so has an environment of its own.
+wheel:
+	test -x build/wheel/bin/python || $(PYTHON) -m venv build/wheel
+	build/wheel/bin/python -m pip install -q build auditwheel patchelf
+	rm -rf build/wheel/dist
+	build/wheel/bin/python -m build --outdir build/wheel/dist
+	PATH=$(CURDIR)/build/wheel/bin:$$PATH auditwheel repair --strip --wheel-dir $(WHEELS) build/wheel/dist/*.whl
+	cp build/wheel/dist/*.tar.gz $(WHEELS)
 
 .venv-demo/built: $(SOURCES)
 	test -x .venv-demo/bin/python || $(PYTHON) -m venv .venv-demo

@@ -10,9 +10,9 @@ from tests.install.environments import Environment
 
 @pytest.fixture(scope="session")
 def distributions(tmp_path_factory):
-    """A folder with the sdist, and the wheel that is built from it."""
+    """A folder with the sdist, and the manylinux wheel that is built from it."""
     folder = tmp_path_factory.mktemp("dist")
-    subprocess.run([sys.executable, "-m", "build", "--outdir", folder, ROOT], check=True)
+    subprocess.run(["make", "wheel", f"WHEELS={folder}", f"PYTHON={sys.executable}"], cwd=ROOT, check=True)
     return folder
 
 

@@ -13,9 +13,13 @@ TORCH = "torch==2.13.0"
 NO_CUDA = "Install the CUDA toolkit"
 
 
-def test_wheel(environment, distributions):
-    environment.install(TORCH, *distributions.glob("*.whl"))
+def test_wheel_runs_the_demo_without_a_compiler(environment, distributions):
+    (wheel,) = distributions.glob("*manylinux*.whl")
+    environment.install(TORCH, f"{wheel}[demo]", PATH="")
     assert (NO_CUDA in environment.do_the_job()) == (not setup.NVCC)
+    assert "withheld" in environment.python(ROOT / "examples/demo.py", PATH="")
+    # A torch for ROCm or XPU brings a Triton of another name, which ours would overwrite.
+    assert "triton" not in environment.python("-m", "pip", "freeze")
 
 
 def test_sdist_where_nvcc_fails(environment, distributions):
