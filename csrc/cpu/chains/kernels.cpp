@@ -1,2 +1,2 @@
-// The chains. Compiled once per instruction set.
+// The tangents of chains. Compiled once per instruction set.
 #include "dense_jvp.h"

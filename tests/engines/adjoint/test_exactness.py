@@ -21,6 +21,7 @@ from tests.engines.zoo import (
 )
 from uqkernels._core import memory
 from uqkernels.engines.adjoint import graph
+from uqkernels.engines.adjoint.chains import links
 from uqkernels.moments import Moments
 from uqkernels.posteriors.diagonal import DiagonalPosterior
 from uqkernels.predictor import Predictor
@@ -32,7 +33,7 @@ def predict(case, posterior, **options):
 
 
 @EVERY_CASE
-def test_equals_per_example_autograd(name):
+def test_equals_per_example_autograd(name, monkeypatch):
     case = build(name)
     jacobian, whole = jacobians(case), everywhere(case.model)
     for posterior in (whole, whole.compress()):
@@ -42,7 +43,8 @@ def test_equals_per_example_autograd(name):
         assert_near(got.mean, case(case.parameters), tolerance)
         assert_near(got.cov, expected, tolerance)
         assert_near(got.var, expected.diagonal(dim1=1, dim2=2).reshape(got.mean.shape), tolerance)
-    for posterior in (whole, whole.compress()):
+    for largest, posterior in (links._LARGEST_WEIGHT, whole), (0, whole), (0, whole.compress()):
+        monkeypatch.setattr(links, "_LARGEST_WEIGHT", largest)  # With 0, no step is in a chain.
         assert_near(predict(in_float32(case), posterior).cov, true_covariance(jacobian, posterior), 1e-4)
 
 

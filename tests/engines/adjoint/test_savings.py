@@ -10,6 +10,7 @@ from tests.engines.zoo import Net, assert_near, everywhere, in_float32, jacobian
 from tests.estimators.test_cost import flops
 from uqkernels.backends.selection import use_backend
 from uqkernels.engines.adjoint import zeros
+from uqkernels.engines.adjoint.chains import links
 from uqkernels.ops import covariance
 from uqkernels.ops.adjoint import weighted_gram
 from uqkernels.ops.zero_rows import live_rows
@@ -69,7 +70,7 @@ def calls_of(monkeypatch, module, name):
     ],
     ids=str,
 )
-def test_skipping_rows_is_exact(settings, outputs):
+def test_skipping_rows_is_exact(settings, outputs, monkeypatch):
     case = encoder(*settings)._replace(output=lambda y: y[:, :outputs])
     jacobian, whole = jacobians(case), everywhere(case.model)
     # In the last two, the queries and then the keys and values of the last block are certain.
@@ -78,8 +79,10 @@ def test_skipping_rows_is_exact(settings, outputs):
     for posterior in posteriors:
         assert_near(predict(case, posterior).cov, true_covariance(jacobian, posterior), 1e-10)
     case = in_float32(case)
-    for posterior in posteriors:
-        assert_near(predict(case, posterior).cov, true_covariance(jacobian, posterior), 1e-4)
+    for largest in links._LARGEST_WEIGHT, 0:  # In chains, and step by step.
+        monkeypatch.setattr(links, "_LARGEST_WEIGHT", largest)
+        for posterior in posteriors:
+            assert_near(predict(case, posterior).cov, true_covariance(jacobian, posterior), 1e-4)
     options = {"likelihood": "regression", "noise_var": 1, "prior_precision": 1, "output": case.output}
     fitted = DiagonalPosterior.fit_laplace(case.model, [(case.kwargs, torch.zeros(3, outputs))], **options)
     for name, var in fitted.variances.items():
@@ -115,6 +118,7 @@ def test_padding_is_not_multiplied(padding, monkeypatch):
     only_bias = DiagonalPosterior({"layers.0.bias": torch.ones(WIDTH)})
     products = (2 * 3 * TOKENS + int(LENGTHS.sum())) * WIDTH**2 + 3 * WIDTH
     assert flops(lambda: predict(case, only_bias)) <= 2 * products
+    monkeypatch.setattr(links, "_LARGEST_WEIGHT", 0)  # A chain finds the padding inside its kernel.
     calls = calls_of(monkeypatch, covariance, "weighted_gram")
     predict(case, everywhere(case.model).compress())
     assert [(spans[:, 1] - spans[:, 0]).tolist() for *_, spans in calls] == [LENGTHS.tolist()] * 4

@@ -16,6 +16,7 @@ from tests.engines.zoo import (
 )
 from uqkernels._core import memory
 from uqkernels.engines.adjoint import graph
+from uqkernels.engines.adjoint.chains import links
 from uqkernels.engines.adjoint.transposing import transposed
 from uqkernels.moments import Moments
 from uqkernels.posteriors.diagonal import DiagonalPosterior
@@ -91,6 +92,8 @@ EVERY_CASE = pytest.mark.parametrize("make", (CASES | MIXING).values(), ids=list
 @pytest.mark.parametrize("workspace", [1, 1 << 22])
 def test_the_covariance_is_exact(make, workspace, monkeypatch):
     monkeypatch.setattr(memory, "_WORKSPACE", workspace)
+    if workspace == 1:  # A chain needs no workspace.
+        monkeypatch.setattr(links, "_LARGEST_WEIGHT", 0)
     case = prepared(make)
     jacobian, whole = jacobians(case), everywhere(case.model)
     for tolerance in 1e-10, 1e-4:

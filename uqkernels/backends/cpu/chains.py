@@ -1,17 +1,17 @@
 """Calls the kernels of csrc/cpu/chains."""
 
+from array import array
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from uqkernels.backends.buffers import (
-    dense,
-)
+from uqkernels.backends.buffers import dense
 from uqkernels.backends.cpu import native
-from uqkernels.backends.interface.chains import DenseLayer
+from uqkernels.backends.cpu.chain_plans import plan_of
+from uqkernels.backends.interface.chains import ChainStep, DenseLayer
 
-__all__ = ["dense_jvp"]
+__all__ = ["chain_covariance", "dense_jvp"]
 
 
 def dense_jvp(x_dot: Tensor | None, layers: Sequence[DenseLayer], y_dot: Tensor) -> None:
@@ -35,3 +35,20 @@ def dense_jvp(x_dot: Tensor | None, layers: Sequence[DenseLayer], y_dot: Tensor)
     native.kernels.dense_jvp(
         chain, *native.arrays(x_dot, y_dot), *y_dot.shape[:2], *native.arrays(scratch), threads
     )
+
+
+def chain_covariance(
+    steps: Sequence[ChainStep], tensors: Sequence[Tensor], covariance: Tensor, stored: Sequence[Tensor]
+) -> None:
+    """Fills the float32 `covariance`, [B, K, K], and a dense tensor for each "store". No size is zero."""
+    plan = plan_of(steps, tensors, covariance.shape)
+    operands = [*tensors, *stored]
+    for place in plan.copied:
+        operands[place] = dense(operands[place].float())
+    addresses = array("Q", map(Tensor.data_ptr, operands))
+    chain = plan.table.buffer_info()[0], addresses.buffer_info()[0], *plan.counts
+    threads = torch.get_num_threads()
+    workers, room = min(threads, covariance.shape[0]), native.kernels.chain_scratch(chain)
+    scratch = covariance.new_empty(workers * room)
+    out, floats = native.arrays(covariance, scratch)
+    native.kernels.chain_covariance(chain, out, (floats, room), workers, threads)

@@ -11,9 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from uqkernels._core.sizes import same_shape, surely
+from uqkernels._core.sizes import numel, same_shape, surely
+from uqkernels._core.trees import find
+from uqkernels.engines.adjoint.chains import links
 from uqkernels.engines.adjoint.gradients import PerExampleGrad
-from uqkernels.engines.adjoint.graph import Pull, Recorded
+from uqkernels.engines.adjoint.graph import Pull, Recorded, saved
 from uqkernels.engines.linearization import Bound, continuous_results, with_values
 from uqkernels.tracing.errors import Refusal
 from uqkernels.tracing.functions import NO_DERIVATIVE, is_foreign
@@ -32,6 +34,10 @@ _PER_IMAGE = frozenset(
     spellings("group_norm interpolate max_pool1d max_pool2d")
     + spellings("avg_pool1d avg_pool2d adaptive_avg_pool1d adaptive_avg_pool2d")
 )
+_ACTIVATIONS = {func: name for name in ("gelu", "silu", "sigmoid", "tanh") for func in spellings(name)}
+_SUMS, _MEANS = frozenset(spellings("sum")), frozenset(spellings("mean"))
+# With the number of dimensions that each pools.
+_POOLS: dict[Callable, int] = {F.adaptive_avg_pool1d: 1, F.adaptive_avg_pool2d: 2}
 
 
 def differentiate(func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -55,8 +61,36 @@ def differentiate(func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
             and all(same_shape(x.shape, out.shape) for x in leaves)
         )
         pull = _pull(out, leaves, leading, is_slope, is_foreign(func))
-        values.append(Recorded(out if bound.has_graph else out.detach(), bound.operands, pull))
+        link = _link(func, args, kwargs, out.shape) or (links.PointwiseLink() if is_slope else None)
+        values.append(Recorded(out if bound.has_graph else out.detach(), bound.operands, pull).linked(link))
     return with_values(result, values)
+
+
+def _link(func: Callable, args: tuple, kwargs: dict[str, Any], out: torch.Size) -> links.Link | None:
+    """For an activation, a norm or an average whose first operand is its only uncertain one."""
+    if not args or not isinstance(args[0], Recorded) or find(Recorded, (args[1:], kwargs)):
+        return None
+    x = args[0].mean
+    if func in _ACTIVATIONS:
+        return links.SlopeLink(
+            "gelu_tanh" if kwargs.get("approximate") == "tanh" else _ACTIVATIONS[func], saved(x)
+        )
+    if func in (F.layer_norm, F.rms_norm):
+        eps = torch.finfo(x.dtype).eps if kwargs.get("eps") is None else kwargs["eps"]
+        return links.NormLink(saved(x), saved(kwargs.get("weight")), len(args[1]), eps, func is F.layer_norm)
+    if func in _POOLS and x.dim() == 2 + _POOLS[func] and surely(numel(out[2:]) == 1):
+        return links.ReductionLink(range(2, x.dim()), is_mean=True)
+    if func in _SUMS or func in _MEANS:
+        dims = _dims(args, kwargs, x.dim())
+        return links.ReductionLink(dims, func in _MEANS) if dims else None
+    return None
+
+
+def _dims(args: tuple, kwargs: dict[str, Any], rank: int) -> list[int]:
+    """The dimensions that a function works along, or none if it names none by number."""
+    dim = args[1] if len(args) > 1 else kwargs.get("dim")
+    dims: Any = dim if isinstance(dim, (tuple, list)) else [dim]
+    return [d % rank for d in dims] if rank and all(isinstance(d, int) for d in dims) else []
 
 
 def _pull(out: Tensor, leaves: list[Tensor], leading: list[int], is_slope: bool, may_write: bool) -> Pull:
@@ -104,11 +138,7 @@ def _leading(func: Callable, args: tuple, kwargs: dict[str, Any], shape: torch.S
     elif func in _PER_IMAGE and len(shape) > 1:
         most = 1
     elif func in _ALONG_DIM or func in JOINS:
-        dim = args[1] if len(args) > 1 else kwargs.get("dim")
-        dims: Any = dim if isinstance(dim, (tuple, list)) else [dim]
-        rank = len(out if func in JOINS else shape)
-        if rank and all(isinstance(d, int) for d in dims):
-            most = min((d % rank for d in dims), default=0)
+        most = min(_dims(args, kwargs, len(out if func in JOINS else shape)), default=0)
     equal = next(
         (d for d, (a, b) in enumerate(zip(shape, out, strict=False)) if not surely(a == b)), len(out)
     )

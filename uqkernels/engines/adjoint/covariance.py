@@ -50,7 +50,7 @@ def _sweep(
     jacobian: Any, cotangents: Tensor, variances: Mapping[Any, Variance], rounded: RoundedSweep | None
 ) -> Tensor:
     sums = CovarianceSum(cotangents, variances)
-    for name, gradients, first, examples in jacobian.gradients(cotangents, rounded):
+    for name, gradients, first, examples in jacobian.gradients(cotangents, rounded, sums):
         cov = covariance(gradients, variances[name], examples, may_round=rounded is not None)
         own = slice(first, first + examples)
         if rounded is not None:

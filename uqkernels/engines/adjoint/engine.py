@@ -11,6 +11,7 @@ from uqkernels._core.sizes import numel
 from uqkernels._core.trees import find
 from uqkernels.engines.adjoint import autograd, lstm, picks, products, views, zeros
 from uqkernels.engines.adjoint.amplification import RoundedSweep
+from uqkernels.engines.adjoint.chains.builder import ChainBuilder
 from uqkernels.engines.adjoint.chains.sums import CovarianceSum
 from uqkernels.engines.adjoint.gradients import Gradient, PerExampleGrad, total
 from uqkernels.engines.adjoint.graph import Node, Recorded, record, sweep
@@ -104,14 +105,19 @@ class Recording:
 
         Yields a parameter's name or an input's key, the gradients from each of its uses, and the first and
         the number of the examples that they cover. A tensor that the output does not depend on is left out.
-        With `release` this is the last sweep, which frees the record as it goes.
+        With `release` this is the last sweep, which frees the record as it goes. With `sums`, chains of small
+        steps add their parameters' shares of the covariance there, and those parameters are left out too.
         """
         if self._root is None:
             return
         examples = numel(self.mean.shape[:1]) if apart else 1
         cotangents = cotangents.reshape(len(cotangents), *self.mean.shape)
         start = PerExampleGrad(cotangents, examples, self.mean.numel() // examples, is_sparse=True)
-        steps = sweep({self._root: [start]}, examples, start.count, release=release, rounded=rounded)
+        chains = None
+        if sums is not None and not self._has_graph and sums.may_chain():
+            chains = ChainBuilder(sums, self._names, start.count, examples, rounded)
+        pending: dict[Node, list[Gradient]] = {self._root: [start]}
+        steps = sweep(pending, examples, start.count, release=release, rounded=rounded, chains=chains)
         while True:
             # Between steps the caller runs, in its own modes.
             with differentiating(self._has_graph), without_autocast(self.mean.device):

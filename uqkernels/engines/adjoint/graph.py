@@ -9,7 +9,7 @@ import functools
 import heapq
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -33,6 +33,8 @@ class Node:
 
     operation: Any = None  # The move, function or product that made it, as `last_steps.py` notes.
     may_round = False  # Whether its pull also takes the `RoundedSweep`.
+    link: Any = None  # Its pull as steps of a chain, if `chains/links.py` has those.
+    uses = 0  # How often it is an operand of another node.
 
     def __init__(self, mean: Tensor, parents: Sequence["Node"] = (), pull: Pull | None = None) -> None:
         self.shape, self.dtype, self.device = mean.shape, mean.dtype, mean.device
@@ -40,10 +42,15 @@ class Node:
         # A leaf dates from its first use, so the sweep finishes it as soon as it has passed that use.
         for parent in parents:
             parent.time = parent.time or next(_CLOCK)
+            parent.uses += 1
         self.time: int = next(_CLOCK) if parents else 0
 
     def is_like(self, x: Tensor) -> bool:
         return x.dtype == self.dtype and x.device == self.device
+
+    def release(self) -> None:
+        """Frees what its step has saved."""
+        self.parents, self.pull, self.operation, self.link = (), None, None, None
 
 
 class Recorded(Value):
@@ -53,6 +60,10 @@ class Recorded(Value):
         self.mean = mean
         self.node: Node = Node(mean, [x.node for x in operands], pull)
         self.transposes: Recorded | None = None
+
+    def linked(self, link: Any) -> "Recorded":
+        self.node.link = link
+        return self
 
 
 def record(mean: Tensor, *pulls: tuple[Any, Callable[[PerExampleGrad], Gradient | None]]) -> Recorded:
@@ -91,6 +102,14 @@ class Finished(NamedTuple):
     examples: int
 
 
+class Chains(Protocol):
+    """Takes runs of small steps off the sweep. `chains/builder.py` explains the methods."""
+
+    def holds(self, node: Node) -> bool: ...
+    def take(self, node: Node, gradients: Sequence[Gradient]) -> bool: ...
+    def run(self) -> dict[Node, PerExampleGrad]: ...
+
+
 def sweep(
     pending: dict[Node, list[Gradient]],
     examples: int,
@@ -98,6 +117,7 @@ def sweep(
     *,
     release: bool,
     rounded: RoundedSweep | None,
+    chains: Chains | None = None,
 ) -> Iterator[Finished]:
     """Takes `count` gradients back from the `pending` nodes. With `release`, nodes are emptied on the way."""
     queue = [(-node.time, node) for node in pending]
@@ -124,16 +144,35 @@ def sweep(
         for parent, gradient in zip(node.parents, _pulled(node, g, rounded), strict=True):
             send(parent, gradient)
         if release:
-            node.parents, node.pull, node.operation = (), None, None
+            node.release()
+
+    def chain_takes(node: Node, chains: Chains) -> bool:
+        if node not in waiting and chains.take(node, pending[node]):
+            del pending[node]
+            for parent in filter(chains.holds, node.parents):
+                send(parent)
+            if release:
+                node.release()
+            return True
+        if chains.holds(node):
+            for held, gradient in chains.run().items():
+                send(held, gradient)
+        return False
 
     while queue:
         node = heapq.heappop(queue)[1]
         if numel(node.shape) == 0:
             del pending[node]
-        elif node.parents or node in waiting:
-            step(node, placed(pending.pop(node)))
+            continue
+        pending[node] = placed(pending[node])
+        if chains is not None and chain_takes(node, chains):
+            continue
+        if node.parents or node in waiting:
+            step(node, pending.pop(node))
         else:
-            yield Finished(node, placed(pending.pop(node)), 0, examples)
+            yield Finished(node, pending.pop(node), 0, examples)
+    if chains is not None:
+        chains.run()
 
     if postponed:
         widest = max(torch_internals.concrete(numel(x.shape)) for x in (*postponed, *waiting))

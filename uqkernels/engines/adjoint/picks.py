@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from uqkernels.backends.buffers import laid_out
+from uqkernels.engines.adjoint.chains import links
 from uqkernels.engines.adjoint.gradients import PerExampleGrad
 from uqkernels.engines.adjoint.graph import Recorded, record
 from uqkernels.tracing.rules.tables import by_spelling
@@ -19,7 +20,7 @@ def relu(input: Recorded, inplace: bool = False) -> Recorded:
         # With its operands in two layouts, as after a channels-last image, it is ten times slower.
         return g.with_grad(torch.ops.aten.threshold_backward(g.grad, laid_out(mean, g.grad[0]), 0))
 
-    return record(mean, (input, pull))
+    return record(mean, (input, pull)).linked(links.SlopeLink("mask", lambda: mean))
 
 
 def max_pool2d(input: Recorded, *args: Any, return_indices: bool = False, **options: Any) -> Recorded:

@@ -13,6 +13,7 @@ from uqkernels._core.graphs import is_in_graph
 from uqkernels._core.precision import widened
 from uqkernels._core.sizes import numel, surely
 from uqkernels.engines.adjoint.amplification import RoundedSweep
+from uqkernels.engines.adjoint.chains import links
 from uqkernels.engines.adjoint.gradients import Gradient, Lookup, Outer, Patches, PerExampleGrad, strided
 from uqkernels.engines.adjoint.graph import Pull, Recorded, record, saved
 from uqkernels.ops.backward import backward_convolution, backward_product
@@ -80,7 +81,9 @@ def _times_matrix(mean: Tensor, input: Any, weight: Any, bias: Any, transposed: 
             to_input = replace(to_input, is_sparse=False)
         return [to_input, *own]
 
-    return _product(mean, (input, weight, bias), pull)
+    return _product(mean, (input, weight, bias), pull).linked(
+        links.DenseLink(inputs, matrix, wanted, transposed)
+    )
 
 
 def _product(mean: Tensor, operands: Sequence[Any], pull: Pull) -> Recorded:
@@ -131,7 +134,10 @@ def _convolution(func: Callable, dims: int) -> Callable:
                 pulled[2] = summed.reshaped(kernel_shape[:1])
             return list(itertools.compress(pulled, wanted))
 
-        return _product(mean, (input, weight, bias), pull)
+        link = (
+            links.ConvolutionLink(images, kernel, wanted, geometry[:3]) if dims < 3 and groups == 1 else None
+        )
+        return _product(mean, (input, weight, bias), pull).linked(link)
 
     return rule
 
@@ -182,9 +188,15 @@ def _scaled(operand: Any, factor: Any) -> tuple[Any, Callable[[PerExampleGrad], 
     return operand, lambda g: (g if read() is None else g.with_grad(g.grad * read())).summed_to(shape)
 
 
+def _weighted(mean: Tensor, *terms: tuple[Any, Any]) -> Recorded:
+    """The value of a sum or a product, from each operand and its factor."""
+    factors = [saved(factor) for operand, factor in terms if isinstance(operand, Recorded)]
+    return record(mean, *itertools.starmap(_scaled, terms)).linked(links.WeightedLink(factors))
+
+
 def add(input: Any, other: Any, *, alpha: float = 1) -> Recorded:
     mean = torch.add(mean_of(input), mean_of(other), alpha=alpha)
-    return record(mean, _scaled(input, None), _scaled(other, None if alpha == 1 else alpha))
+    return _weighted(mean, (input, None), (other, None if alpha == 1 else alpha))
 
 
 def sub(input: Any, other: Any, *, alpha: float = 1) -> Recorded:
@@ -193,7 +205,7 @@ def sub(input: Any, other: Any, *, alpha: float = 1) -> Recorded:
 
 def mul(input: Any, other: Any) -> Recorded:
     a, b = mean_of(input), mean_of(other)
-    return record(torch.mul(a, b), _scaled(input, b), _scaled(other, a))
+    return _weighted(torch.mul(a, b), (input, b), (other, a))
 
 
 def batch_norm(
@@ -212,17 +224,22 @@ def batch_norm(
     x, w = mean_of(input), mean_of(weight)
     mean = F.batch_norm(x, running_mean, running_var, w, mean_of(bias), False, momentum, eps)
     channels, images = (x.shape[1], *[1] * (x.dim() - 2)), saved(x if isinstance(weight, Recorded) else None)
-    centre, scale = running_mean.view(channels).clone(), (widened(running_var) + eps).rsqrt().view(channels)
+    centre = running_mean.view(channels).clone() if isinstance(weight, Recorded) else None
+    scale = (widened(running_var) + eps).rsqrt().view(channels)
+
+    def normalized() -> Tensor:
+        return (images() - centre).to(scale).mul_(scale)
 
     def to_channels(g: PerExampleGrad) -> Gradient | None:
         summed = g.summed_to(channels)
         return summed and summed.reshaped(channels[:1])
 
     def to_weight(g: PerExampleGrad) -> Gradient | None:
-        return to_channels(g.with_grad(g.grad * (images() - centre).to(scale).mul_(scale)))
+        return to_channels(g.with_grad(g.grad * normalized()))
 
     slope = (scale if w is None else scale * w.view(channels)).to(mean.dtype)
-    return record(mean, _scaled(input, slope), (weight, to_weight), (bias, to_channels))
+    link = links.BatchNormLink(slope, normalized, [isinstance(x, Recorded) for x in (input, weight, bias)])
+    return record(mean, _scaled(input, slope), (weight, to_weight), (bias, to_channels)).linked(link)
 
 
 RULES: dict[Callable, Callable] = by_spelling(

@@ -10,6 +10,7 @@ from torch import Tensor
 from uqkernels._core.sizes import numel, same_shape, surely
 from uqkernels._core.torch_internals import concrete
 from uqkernels._core.trees import find
+from uqkernels.engines.adjoint.chains import links
 from uqkernels.engines.adjoint.gradients import PerExampleGrad, Placed
 from uqkernels.engines.adjoint.graph import Recorded, record
 from uqkernels.engines.linearization import IDENTITIES
@@ -27,7 +28,9 @@ def view(move: Move, input: Recorded) -> Any:
     shape = input.mean.shape
     if move.func in _RESHAPES:
         mean = move(input.mean)
-        return input if mean is input.mean else Recorded(mean, [input], lambda g: [g.reshaped(shape)])
+        if mean is input.mean:
+            return input
+        return record(mean, (input, lambda g: g.reshaped(shape))).linked(links.ReshapeLink())
     if move.func in _EXPANSIONS:
         return record(move(input.mean), (input, lambda g: g.summed_to(shape)))
     if move.func not in VIEWS or find(Tensor, move.settings):
@@ -40,10 +43,13 @@ def view(move: Move, input: Recorded) -> Any:
     # On a contiguous tensor without memory, a view's strides spell out where each element came from.
     source = torch.empty(shape, device="meta")
     means, windows = move(input.mean), move(source)
+
+    def recorded(mean: Tensor, take: Callable, window: Tensor) -> Recorded:
+        return record(mean, (input, _undo(shape, take, window))).linked(links.WindowLink(window))
+
     if not isinstance(means, Tensor):
-        pulls = (_undo(shape, partial(piece, move, n), window) for n, window in enumerate(windows))
-        return tuple(record(x, (input, pull)) for x, pull in zip(means, pulls, strict=True))
-    out = record(means, (input, _undo(shape, move, windows)))
+        return tuple(recorded(x, partial(piece, move, n), windows[n]) for n, x in enumerate(means))
+    out = recorded(means, move, windows)
     if len(shape) == 2 and same_shape(
         (*windows.shape, *windows.stride()), (*shape[::-1], *source.stride()[::-1])
     ):

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from uqkernels._core.graphs import is_in_graph
 from uqkernels.engines.adjoint.autograd import differentiate
+from uqkernels.engines.adjoint.chains import links
 from uqkernels.engines.adjoint.gradients import PerExampleGrad
 from uqkernels.engines.adjoint.graph import Recorded, record, saved
 from uqkernels.ops.zero_rows import live_rows
@@ -67,7 +68,7 @@ def scaled_dot_product_attention(
         return pulled
 
     out.node.pull = pull
-    return out
+    return out.linked(links.AttentionLink(reads, uncertain, is_causal, options.get("scale")))
 
 
 RULES: dict[Callable, Callable] = {F.scaled_dot_product_attention: scaled_dot_product_attention}

@@ -8,10 +8,13 @@ from torch import Tensor
 
 from uqkernels._core.sizes import surely
 from uqkernels._core.torch_internals import concrete
-from uqkernels.ops.variances import Variance
+from uqkernels.ops.fused import has_cpu_kernel, needs_grad
+from uqkernels.ops.variances import Variance, as_tensors
 
 # Shares wait to be summed in one op, until they have so many elements.
 _MOST_HELD = 1 << 15
+# With more outputs, their pairs take longer in a chain than in the kernel for a single weight.
+_MOST_CHAINED_OUTPUTS = 16
 
 
 class CovarianceSum:
@@ -25,6 +28,12 @@ class CovarianceSum:
         self._cotangents = cotangents
         self._shares: list[Tensor] = []
         self._of_some: Tensor | None = None
+
+    def may_chain(self) -> bool:
+        """Whether the kernel for chains could serve. It has no derivatives."""
+        tensors = [x for var in self.variances.values() for x in as_tensors(var)]
+        is_few = surely(self._cotangents.shape[0] <= _MOST_CHAINED_OUTPUTS)
+        return is_few and has_cpu_kernel(self._cotangents) and not needs_grad(tensors)
 
     def add(self, share: Tensor, examples: slice = slice(None)) -> None:
         """`share` is [examples, K, K]."""
