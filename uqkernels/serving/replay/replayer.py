@@ -85,7 +85,8 @@ class Replayer:
     read anew in each call. Anything else runs the function itself. Threads may share a Replayer.
 
     Args:
-        roots: the objects from which that state is reached, such as the model.
+        roots: the objects from which that state is reached, such as the model. Without any, the caller
+            vouches that the function reads no such state, as a graph's does not.
     """
 
     def __init__(self, *roots: Any) -> None:
@@ -104,7 +105,7 @@ class Replayer:
         known = self._replays if self._replays.is_current() else self._start_again()
         key = key, layout, _settings(), *[(x.dtype, x.shape, x.stride()) for x in inputs]
         kind = known.kinds.get(key) or self._new_kind(known, key)
-        if kind.refusal or known.places.shares_memory(inputs):
+        if kind.refusal or (known.state and known.places.shares_memory(inputs)):
             return function(*args)
 
         for replay in kind.replays:
@@ -152,11 +153,11 @@ class Replayer:
             kind.refusal = "arithmetic takes nearly all of the time"
         elif not known.is_current():
             self._start_again()
-        elif known.state is None or not known.survey.covers(survey):
+        elif self._roots and (known.state is None or not known.survey.covers(survey)):
             known.survey = known.survey.joined(survey)
             state = ModelState(*self._roots, survey=known.survey)
             known.places, known.state = TensorPlaces(state.tensors), state
-        elif known.state.unwatched:
+        elif known.state and known.state.unwatched:
             kind.refusal = f"the model may use {known.state.unwatched[0]}, whose state cannot be watched"
         elif _RECORDING.acquire(blocking=False):
             try:
