@@ -15,7 +15,8 @@ from uqkernels._core.data import Data
 from uqkernels._core.locks import cached_property
 from uqkernels._core.memory import parts
 from uqkernels.engines.jacobians.jacobian import Head
-from uqkernels.posteriors.curvature.linear_model import LinearBatch, LinearModel
+from uqkernels.posteriors.curvature.batches import LinearBatch
+from uqkernels.posteriors.curvature.linear_model import LinearModel
 
 # A sum over at most this many examples can be taken apart.
 _RARE = 3

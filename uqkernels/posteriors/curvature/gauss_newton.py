@@ -10,7 +10,7 @@ from torch import Tensor
 from uqkernels._core.locks import cached_property
 from uqkernels._core.precision import in_float64
 from uqkernels.engines.tangents.dual import SAMPLES_PER_PASS
-from uqkernels.posteriors.curvature.linear_model import LinearBatch
+from uqkernels.posteriors.curvature.batches import LinearBatch
 from uqkernels.posteriors.curvature.training_set import TrainingSet
 
 
@@ -20,7 +20,7 @@ class GaussNewton:
     def __init__(self, training: TrainingSet) -> None:
         model, data = training.model, training.data
         self.training, self.batches = training, training.batches
-        self.likelihood, self.root = model.likelihood, model.root
+        self.likelihood = model.likelihood
         self.subspace, self.parameters = model.subspace, model.parameters
         self.device, self.dtype = model.device, model.dtype
         self.rank, self.ranks = data.rank, data.ranks

@@ -1,51 +1,21 @@
 """A model as linear in some of its parameters, one batch at a time."""
 
 import functools
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from uqkernels._core.data import Batch
-from uqkernels._core.precision import float64_device, widened
+from uqkernels._core.precision import float64_device
 from uqkernels.engines.jacobians.hosted import with_float64
-from uqkernels.engines.jacobians.jacobian import Head, Jacobian, jacobian_at
+from uqkernels.engines.jacobians.jacobian import Head, jacobian_at
 from uqkernels.engines.jacobians.subspace import Subspace
-from uqkernels.prediction.likelihoods import HessianRoot, Likelihood
+from uqkernels.posteriors.curvature.batches import HeadBatch, LinearBatch
+from uqkernels.prediction.likelihoods import Likelihood
 from uqkernels.structure.readout import Readout
 from uqkernels.tracing.call import Call
-
-
-class LinearBatch(NamedTuple):
-    """J and Λ^½ on the batch `source`. Its `number` counts the batches of all ranks."""
-
-    jacobian: Jacobian
-    targets: Tensor
-    root: HessianRoot
-    source: Batch
-    number: int
-
-    def errors(self) -> Tensor:
-        """A regression's targets less its output, in float64. A missing target has none."""
-        return (self.targets.double() - self.jacobian.mean).where(~self.targets.isnan(), 0)
-
-    def columns(self, per_sweep: int) -> Iterator[Tensor]:
-        """The columns of Λ^½, `per_sweep` at a time."""
-        return (self.root.columns(first, first + per_sweep) for first in range(0, self.root.rank, per_sweep))
-
-    def random_columns(
-        self, likelihood: Likelihood, per_sweep: int, count: int, seed: int
-    ) -> Iterator[Tensor]:
-        """`count` sums of the columns with random signs. Sampled labels would estimate Λ with more noise."""
-        output = widened(self.jacobian.mean)
-        keys = self.source._replace(targets=likelihood.hard(self.targets)).keys(len(output), seed)
-        generators = [torch.Generator(output.device).manual_seed(key) for key in keys]
-        for first in range(0, count, per_sweep):
-            bits = output.new_empty(min(per_sweep, count - first), *output.shape)
-            for row, generator in zip(bits.flatten(0, 1), generators * len(bits), strict=True):
-                row.random_(2, generator=generator)
-            yield self.root.apply(bits.mul_(2).sub_(1)) / count**0.5
 
 
 class _RepeatableCall(Call):
@@ -103,10 +73,8 @@ class LinearModel:
             )
         targets = self.likelihood.targets(jacobian.mean, call.targets(batch.targets).to(self.device))
         self._noise = call.reading.noise_with_classes_last(self._given_noise)
-        return LinearBatch(jacobian, targets, self.root(jacobian.mean, targets), batch, number)
-
-    def root(self, output: Tensor, targets: Tensor) -> HessianRoot:
-        return self.likelihood.root(output, targets, self.noise(output))
+        kind = HeadBatch if isinstance(jacobian, Head) else LinearBatch
+        return kind(jacobian, targets, self.likelihood, self.noise(jacobian.mean), batch, number)
 
     def noise(self, output: Tensor) -> Tensor | None:
         """The given noise, or else the `noise_ratios`. The noise variance is s times that."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from uqkernels.posteriors.curvature.linear_model import LinearBatch
+from uqkernels.posteriors.curvature.batches import LinearBatch
 
 
 class SquaredErrors:

@@ -17,6 +17,7 @@ from uqkernels.posteriors.curvature.solvers.kronecker import (
     LARGEST_FACTOR,
     ExactKroneckerSolver,
     KroneckerSolver,
+    enough_columns,
 )
 from uqkernels.posteriors.curvature.solvers.sgd import SGD, NoiseFree
 
@@ -41,6 +42,7 @@ def choose_solver(operator: GaussNewton, evidence: Evidence, sizes: Sizes, optio
         max_iterations=options.max_iterations,
         tolerance=options.tolerance,
         rows=sizes.rows,
+        columns=enough_columns(sizes) if options.solver == "auto" and not options.is_last_layer else None,
     )
     direct, order = _direct_solver(operator, sizes, options)
     classes = direct, ConjugateGradients, SGD, KroneckerSolver, NoiseFree
@@ -51,9 +53,8 @@ def choose_solver(operator: GaussNewton, evidence: Evidence, sizes: Sizes, optio
     wanted = _preferences(sizes, order, options) if options.solver == "auto" else [options.solver]
     for name in wanted:
         if needs[name] <= limit:
-            if sizes.subspace.is_head and name in ITERATIVE:
-                # With the features cached, the backbone runs once and not in every iteration.
-                operator.training.caches = needs[name] + sizes.feature_bytes <= limit
+            # With a head's features cached, the backbone runs once and not in every iteration.
+            operator.training.caches = name in ITERATIVE and needs[name] + sizes.cache_bytes <= limit
             return solvers[name]
 
     name = min(wanted, key=needs.__getitem__)
@@ -72,14 +73,14 @@ def choose_solver(operator: GaussNewton, evidence: Evidence, sizes: Sizes, optio
 def _direct_solver(operator: GaussNewton, sizes: Sizes, options: Options) -> tuple[type[Solver], float]:
     """The direct solver with the smallest matrix, and the order of that matrix."""
     subspace, noise = sizes.subspace, options.noise_var
-    if subspace.is_head and operator.likelihood.has_noise and (noise is None or noise.dim() <= 1):
+    if not subspace.is_head:
+        return (InDataSpace, sizes.rows) if sizes.rows < subspace.size else (InParameterSpace, subspace.size)
+    if operator.likelihood.has_noise and (noise is None or noise.dim() <= 1):
         ((outputs, width),) = subspace.blocks.values()
         if outputs > 1 and width <= sizes.rows and not options.has_missing_targets:
             return ExactKroneckerSolver, width
-    if subspace.is_head and sizes.all_outputs < subspace.size:
+    if sizes.all_outputs < subspace.size:
         return InSpan, sizes.all_outputs
-    if not subspace.is_head and sizes.rows < subspace.size:
-        return InDataSpace, sizes.rows
     return InParameterSpace, subspace.size
 
 

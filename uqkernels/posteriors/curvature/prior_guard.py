@@ -10,12 +10,11 @@ import math
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from uqkernels._core.memory import parts
 from uqkernels._core.precision import widened
-from uqkernels.engines.jacobians.jacobian import Head, Jacobian
+from uqkernels.engines.jacobians.jacobian import Jacobian
 from uqkernels.ops.noise import normals
 from uqkernels.posteriors.curvature.evidence import Evidence
 from uqkernels.posteriors.curvature.gauss_newton import GaussNewton
@@ -176,31 +175,34 @@ def _losses(likelihood: Likelihood, mean: Tensor, targets: Tensor, deviations: T
     They are the NLLs of its label, of the model's own probabilities, and of the model's likeliest class.
     """
 
-    def log_probs(logits: Tensor) -> Tensor:
+    def probs(logits: Tensor) -> Tensor:
         if likelihood.couples_outputs:
-            return logits.log_softmax(-1)
-        return F.logsigmoid(torch.stack([-logits, logits], -1))
+            return logits.softmax(-1)
+        return torch.stack([-logits, logits], -1).sigmoid()
 
-    deviations *= (1 - _leverage(likelihood, mean, targets, deviations)).rsqrt()[:, None]
-    sums = [
-        log_probs(mean + sign * deviations[part]).logsumexp(0)
-        for part in parts(len(deviations), mean.numel())
-        for sign in (1, -1)
-    ]
-    plain = log_probs(mean)
-    averaged = torch.stack(sums).logsumexp(0) - math.log(2 * len(deviations))
-    logs = torch.stack([plain, averaged]).clamp_min(-1e30)
+    scales = (1 - _leverage(likelihood, mean, targets, deviations)).rsqrt()[:, None]
+    plain = probs(mean)
+    averaged = torch.zeros_like(plain)
+    for part in parts(len(deviations), mean.numel()):
+        for sign in 1, -1:
+            averaged += probs(mean.addcmul(deviations[part], scales, value=sign)).sum(0)
+    averaged /= 2 * len(deviations)
+    # A probability that underflows has a loss far past any limit, so its true size does not matter.
+    logs = torch.stack([plain, averaged]).clamp_min_(torch.finfo(mean.dtype).tiny).log_()
     of_labels = likelihood.log_prob(logs if likelihood.couples_outputs else logs.diff()[..., 0], targets)
-    of_own = (plain.exp() * logs).sum(-1)
+    of_own = (plain * logs).sum(-1)
     of_top = logs.take_along_dim(plain.argmax(-1, keepdim=True)[None], -1)[..., 0]
     return -torch.stack([of_labels, of_own, of_top], 1)[:, :, likelihood.counted(targets)]
 
 
 def _leverage(likelihood: Likelihood, mean: Tensor, targets: Tensor, deviations: Tensor) -> Tensor:
     """For each row, the eigenvalues of M = Λ^½ V Λ^½, averaged with themselves as weights: tr(M²)/tr(M)."""
-    root = likelihood.root(mean, targets)
-    count = len(deviations)
-    whitened = torch.cat([root.transpose(deviations[x]) for x in parts(count, mean.numel())]).transpose(0, 1)
+    count, by_row = len(deviations), deviations.transpose(0, 1)
+    if likelihood.couples_outputs:  # This root of Λ takes fewer passes over a vocabulary.
+        probs = mean.softmax(-1)[:, None]
+        whitened = (by_row - by_row @ probs.mT).mul_(probs.sqrt())
+    else:
+        whitened = likelihood.root(mean, targets).transpose(deviations).transpose(0, 1)
     gram = whitened @ whitened.mT
     squares = gram.diagonal(dim1=1, dim2=2)
     # Products of different draws estimate tr(M²) without bias.
@@ -224,8 +226,8 @@ def _deviations(form: Form, jacobian: Jacobian, mean: Tensor, rows: Tensor) -> T
         root = covariance.root()[rows]
         noise = normals(mean[0], 0, 0, 0, count)
         noise = noise * noise.square().mean(0).rsqrt()
-        return covariance.noise(root, noise.T.to(root)).permute(2, 0, 1)
-    count = max(count, _DRAWS) if isinstance(jacobian, Head) else _DRAWS
+        return covariance.noise(root, noise.T.to(root)).permute(2, 0, 1).contiguous()
+    count = max(count, _DRAWS) if form.subspace.is_head else _DRAWS
     if not form.has_covariance:  # It has only its stored draws.
         count = min(count, len(form.tensors()[0]))
     deviations = []

@@ -13,7 +13,8 @@ from uqkernels._core.arguments import map_tensors, tensors_of, with_contents
 from uqkernels._core.data import Batch, Data
 from uqkernels._core.locks import cached_property
 from uqkernels.engines.jacobians.jacobian import Head
-from uqkernels.posteriors.curvature.linear_model import LinearBatch, LinearModel
+from uqkernels.posteriors.curvature.batches import HeadBatch, LinearBatch
+from uqkernels.posteriors.curvature.linear_model import LinearModel
 
 # For classes and labels, the sample has between these numbers of output rows, with about _OUTPUTS elements.
 _FEWEST_ROWS, _MOST_ROWS = 64, 256
@@ -31,7 +32,7 @@ _STRIDE = 0x9E3779B9
 class Examples(NamedTuple):
     """A batch, with a hash for each example and the `tail` of its output, by which to check a rerun.
 
-    A classifier's last layer needs no rerun. Its batch holds rows of (features, output), and has no `tail`.
+    A classifier's last layer needs no rerun. Its batch holds rows of (output, features), and has no `tail`.
     """
 
     batch: Batch
@@ -83,15 +84,14 @@ class TrainingSample:
         jacobian, likelihood = batch.jacobian, self.model.likelihood
         size = len(batch.targets)
         self._seen += size
-        targets = likelihood.hard(batch.targets)
-        hashes = batch.source._replace(targets=targets).keys(size, self._seed)
-        rows, targets = as_rows(jacobian.mean, targets)
+        hashes = batch.keys(self._seed)
+        rows, targets = as_rows(jacobian.mean, likelihood.hard(batch.targets))
         is_counted = likelihood.counted(targets).reshape(size, len(rows) // size, -1).any(2)
         if isinstance(jacobian, Head) and likelihood.has_logits:
             hashes = [(key + _STRIDE * row) % _HASHES for key in hashes for row in range(len(rows) // size)]
             features = jacobian.features.reshape(len(rows), -1, jacobian.shape[1])
             self._capacity = self._batch_size = wanted_rows(rows.shape[1])
-            self._keep(Examples(Batch((features, rows), {}, targets), hashes), is_counted.flatten())
+            self._keep(Examples(Batch((rows, features), {}, targets), hashes), is_counted.flatten())
         elif is_counted.any():
             tensors = [x for x in tensors_of(batch.source) if x.dim()]
             wanted = wanted_rows(rows.shape[1]) * size // len(rows) if likelihood.has_logits else _EXAMPLES
@@ -118,17 +118,16 @@ class TrainingSample:
 
     def __iter__(self) -> Iterator[LinearBatch]:
         for batch, _, tail in self.selection.batches:
-            if tail is not None:
+            if tail is None:
+                head = Head(self.model.subspace, *batch.args)
+                yield HeadBatch(head, batch.targets, self.model.likelihood, None, batch, 0)
+            else:
                 yield self.model.linearize(batch, 0)
-                continue
-            features, mean = batch.args
-            root = self.model.likelihood.root(mean, batch.targets)
-            yield LinearBatch(Head(self.model.subspace, mean, features), batch.targets, root, batch, 0)
 
     def head_rows(self) -> list[Head]:
         """The rows that a classifier's last layer has kept."""
         rows = (batch.args for batch, _, tail in self.selection.batches if tail is None)
-        return [Head(self.model.subspace, mean, features) for features, mean in rows]
+        return [Head(self.model.subspace, mean, features) for mean, features in rows]
 
     @cached_property
     def selection(self) -> Subsample:

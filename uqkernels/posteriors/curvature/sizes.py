@@ -1,7 +1,6 @@
 """How large a fit is, from its first batch and the lengths of the others."""
 
 import math
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,16 +9,11 @@ from torch.utils.data import DataLoader
 
 from uqkernels._core.arguments import tensors_of
 from uqkernels._core.data import Batch, Data
-from uqkernels._core.precision import widened
-from uqkernels.engines.jacobians.jacobian import Head
 from uqkernels.engines.jacobians.subspace import Subspace
-from uqkernels.engines.jacobians.terms import terms_of
 from uqkernels.engines.tangents.dual import SAMPLES_PER_PASS
-from uqkernels.ops.noise import normals
-from uqkernels.posteriors.curvature.linear_model import LinearBatch, LinearModel
+from uqkernels.posteriors.curvature.batches import SWEEP_ELEMENTS, LinearBatch
+from uqkernels.posteriors.curvature.linear_model import LinearModel
 
-# The cotangents of one backward pass hold about this many elements of the Jacobian, or of its factors.
-SWEEP_ELEMENTS = 1 << 24
 # A recorded pass holds about this many times the inputs and outputs of its layers.
 _ACTIVATIONS = 4
 
@@ -63,19 +57,12 @@ class Sizes:
     rank: int  # The rows of G for each example.
     elements: int  # Of one cotangent's per-example gradients on the first batch, as they are factored.
     tokens: int  # The outer products among those gradients, in the layer that has the most.
+    held: float  # The elements that it takes to keep the first batch's Jacobian, or infinity.
 
     @classmethod
     def of(cls, model: LinearModel, first: LinearBatch, extent: Extent) -> "Sizes":
-        jacobian, mean = first.jacobian, first.jacobian.mean
-        elements = 0
-        tokens = Counter[str]()
-        if isinstance(jacobian, Head):
-            elements = jacobian.features.numel() + mean.numel()
-        else:
-            for name, gradients, _, examples in jacobian.gradients(normals(widened(mean), 0, 0, 0, 1)):
-                for terms in terms_of(gradients, 0, examples):
-                    elements += sum(x.numel() for x in terms if x is not None)
-                    tokens[name] += len(terms.row)
+        mean = first.jacobian.mean
+        elements, tokens = first.gradient_sizes()
         return cls(
             model.subspace,
             extent,
@@ -84,7 +71,8 @@ class Sizes:
             outputs=mean[0].numel(),
             rank=first.root.rank,
             elements=elements,
-            tokens=max(tokens.values(), default=0),
+            tokens=tokens,
+            held=first.held_elements,
         )
 
     @property
@@ -108,9 +96,9 @@ class Sizes:
         return max(min(SWEEP_ELEMENTS // per_cotangent, SAMPLES_PER_PASS), 1)
 
     @property
-    def feature_bytes(self) -> float:
-        """What a last layer's features take on all the data, with the outputs, targets and Λ^½."""
-        return (self.elements + 4 * self.examples * self.outputs) * self.extent.inputs * self.itemsize
+    def cache_bytes(self) -> float:
+        """What it takes to keep the Jacobians of all the data, with the outputs, targets and Λ^½."""
+        return (self.held + 5 * self.examples * self.outputs) * self.extent.inputs * self.itemsize
 
     def pass_bytes(self, cotangents: int | None = None) -> float:
         """What a recorded pass takes with this many cotangents. The default is those of one sweep."""

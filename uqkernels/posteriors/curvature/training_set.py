@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -11,9 +12,10 @@ from torch import Tensor
 from uqkernels._core.arguments import tensors_of
 from uqkernels._core.data import Batch, Data
 from uqkernels._core.memory import parts
+from uqkernels._core.precision import widened
 from uqkernels._core.torch_internals import leaves
-from uqkernels.engines.jacobians.jacobian import Head
-from uqkernels.posteriors.curvature.linear_model import LinearBatch, LinearModel
+from uqkernels.posteriors.curvature.batches import LinearBatch
+from uqkernels.posteriors.curvature.linear_model import LinearModel
 from uqkernels.posteriors.curvature.noise import SquaredErrors, without_zeros
 from uqkernels.posteriors.curvature.sample import as_rows
 
@@ -65,8 +67,11 @@ class TrainingSet:
         """One pass over the loader, without running the model."""
         return (batch for batch in self.data.batches(description) if batch.targets.numel())
 
-    def batches(self, description: str | None = None) -> Iterator[LinearBatch]:
-        """One pass, with a progress bar if it has a `description`."""
+    def batches(self, description: str | None = None, may_differ: bool = False) -> Iterator[LinearBatch]:
+        """One pass, with a progress bar if it has a `description`.
+
+        A pass whose results replace those of the one before `may_differ` from it in its examples.
+        """
         if self._cache is not None:
             yield from self._cache
             return
@@ -84,7 +89,7 @@ class TrainingSet:
                 for observer in self.observers:
                     observer(batch)
             if self.caches:
-                cache.append(batch._replace(source=Batch((), {}, None)))
+                cache.append(replace(batch, source=Batch((), {}, None)))
             yield batch
         self._cache = cache if self.caches else None
 
@@ -92,7 +97,7 @@ class TrainingSet:
         before, self.totals = self.totals, Totals(*sums)
         if is_first_pass:
             self._loss = TrainingLoss(nll, squares, int(self.totals.decisions))
-        elif not math.isclose(self.totals.checksum, before.checksum, rel_tol=1e-12):
+        elif not may_differ and not math.isclose(self.totals.checksum, before.checksum, rel_tol=1e-12):
             raise ValueError(
                 "this fit reads the loader more than once, and got other examples than before. It may "
                 "shuffle, but not resample. Pass list(loader) to fix one pass."
@@ -146,7 +151,7 @@ class TrainingSet:
         def weighted(batch: LinearBatch | tuple[Batch, int]) -> LinearBatch:
             if not isinstance(batch, LinearBatch):
                 batch = self.model.linearize(*batch)
-            return batch._replace(root=self.model.root(batch.jacobian.mean, batch.targets))
+            return replace(batch, noise=self.model.noise(batch.jacobian.mean))
 
         while held:
             yield weighted(held.popleft())
@@ -164,12 +169,12 @@ class TrainingSet:
         """The batch's NLL, and its weighted squared errors."""
         output, likelihood = batch.jacobian.mean, self.model.likelihood
         if likelihood.has_noise:
-            nll = likelihood.nll(output.double(), batch.targets, self.model.noise(output)).sum()
+            nll = likelihood.nll(output.double(), batch.targets, batch.noise).sum()
             squares = batch.root.apply(batch.errors()).square().sum()
         else:
             rows, targets = as_rows(output, batch.targets)
-            sums = [likelihood.nll(rows[part].double(), targets[part]).sum() for part in parts(*rows.shape)]
-            nll = torch.stack(sums).sum()
+            losses = [likelihood.nll(widened(rows[part]), targets[part]) for part in parts(*rows.shape)]
+            nll = torch.cat(losses).double().sum()
             squares = torch.zeros_like(nll)
         # An infinite logit may leave the loss finite.
         nll = nll.where(output.max() < math.inf, math.nan)
@@ -181,15 +186,15 @@ def _look_ahead(
 ) -> deque[LinearBatch | tuple[Batch, int]]:
     """Adds the first batches to `errors`, and holds them: whole, or as the arguments of `linearize`."""
     held = deque[LinearBatch | tuple[Batch, int]]()
-    elements = 0
+    elements = 0.0
     for batch in batches:
         errors.add(batch)
         # Recorded passes are too large to hold, so all but the last will be run again.
-        if held and isinstance(held[-1], LinearBatch) and not isinstance(held[-1].jacobian, Head):
+        if held and isinstance(held[-1], LinearBatch) and math.isinf(held[-1].held_elements):
             held[-1] = held[-1].source, held[-1].number
         held.append(batch)
-        features = getattr(batch.jacobian, "features", None)
-        elements += sum(x.numel() for x in tensors_of((batch.source, features)))
+        elements += sum(x.numel() for x in tensors_of(batch.source))
+        elements += 0 if math.isinf(batch.held_elements) else batch.held_elements
         if errors.is_noise_shared or elements > _LOOK_AHEAD:
             break
     return held

@@ -23,6 +23,7 @@ class Settings(NamedTuple):
     max_iterations: int = 0
     tolerance: float | None = None
     rows: float = math.inf  # Of G.
+    columns: int | None = None  # The random columns that may stand for all of Λ^½ in Kronecker factors.
 
 
 class Solution(NamedTuple):

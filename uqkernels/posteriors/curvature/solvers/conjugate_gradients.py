@@ -53,7 +53,7 @@ class ConjugateGradients(Solver):
 
     @cached_property
     def _factors(self) -> KroneckerSolver:
-        return KroneckerSolver(self.operator, self.settings)
+        return KroneckerSolver(self.operator, self.settings._replace(columns=None))
 
     def _preconditioner(self, ridge: float) -> Callable[[Tensor], Tensor]:
         """An approximation of (H + τ)⁻¹ times each vector. It may differ from call to call."""

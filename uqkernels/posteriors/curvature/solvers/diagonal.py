@@ -37,7 +37,7 @@ class DiagonalSolver(Solver):
 
     @cached_property
     def _diagonal(self) -> dict[str, Tensor]:
-        settings, likelihood = self.settings, self.operator.likelihood
+        settings = self.settings
         sums = {k: x.new_zeros(x.shape, dtype=variance_dtype(x)) for k, x in self.operator.parameters.items()}
         for batch in self.operator.batches("Laplace"):
             remaining = min(batch.root.rank, settings.num_samples)
@@ -45,7 +45,7 @@ class DiagonalSolver(Solver):
             if remaining == batch.root.rank:
                 sweeps = batch.columns(per_sweep)
             else:
-                sweeps = batch.random_columns(likelihood, per_sweep, remaining, settings.seed)
+                sweeps = batch.random_columns(per_sweep, remaining, batch.keys(settings.seed))
             for columns in sweeps:
                 remaining -= len(columns)
                 jacobian = batch.jacobian.releasing(remaining == 0)

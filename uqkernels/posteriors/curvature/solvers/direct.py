@@ -7,24 +7,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from uqkernels._core.memory import parts
 from uqkernels.engines.jacobians import terms
-from uqkernels.engines.jacobians.jacobian import Head, full_rows
+from uqkernels.engines.jacobians.jacobian import full_rows
+from uqkernels.posteriors.curvature.batches import SWEEP_ELEMENTS, FeatureRows, GradientRows
 from uqkernels.posteriors.curvature.evidence import Evidence, Hyperparameters, RidgeRegression, Spectrum
 from uqkernels.posteriors.curvature.gauss_newton import finite
-from uqkernels.posteriors.curvature.sizes import SWEEP_ELEMENTS, Sizes
+from uqkernels.posteriors.curvature.sizes import Sizes
 from uqkernels.posteriors.curvature.solvers.base import Solution, Solver
 from uqkernels.posteriors.forms.base import Form
 from uqkernels.posteriors.forms.dense import Dense
 from uqkernels.posteriors.forms.kernel import Kernel
-
-
-class _Rows(NamedTuple):
-    """Some rows of G. On a head's fast path they are its features, with the output and the targets."""
-
-    vectors: Tensor
-    mean: Tensor | None = None
-    targets: Tensor | None = None
 
 
 class Direct(Solver):
@@ -101,36 +93,17 @@ class InParameterSpace(Direct):
     def _build_matrix(self, is_exact: bool) -> Tensor:
         return self._gram(self._rows(), self.operator.subspace.size)
 
-    def _rows(self) -> Iterator[_Rows]:
-        operator = self.operator
-        for batch in operator.batches("fit"):
-            if isinstance(batch.jacobian, Head):
-                yield _Rows(batch.jacobian.features.flatten(0, 1), batch.jacobian.mean, batch.targets)
-                continue
-            affordable = SWEEP_ELEMENTS // (len(batch.targets) * operator.subspace.size)
-            for columns in batch.columns(max(min(self.settings.per_sweep, affordable), 1)):
-                rows = full_rows(operator.subspace, batch.jacobian, columns, operator.dtype).flatten(0, 1)
-                yield from map(_Rows, rows.split(1024))
+    def _rows(self) -> Iterator[GradientRows | FeatureRows]:
+        for batch in self.operator.batches("fit"):
+            yield from batch.rows(self.operator.subspace, self.settings.per_sweep, self.operator.dtype)
 
-    def _gram(self, rows: Iterable[_Rows], order: int) -> Tensor:
+    def _gram(self, rows: Iterable[GradientRows | FeatureRows], order: int) -> Tensor:
         """GᵀG, over all ranks."""
-        curvature = torch.zeros(order, order, dtype=torch.float64, device=self.operator.device)
-        for vectors, mean, targets in rows:
-            vectors = vectors.double()
-            if mean is None:
-                curvature.addmm_(vectors.T, vectors)
-            else:
-                self._add_head(curvature, vectors, mean.double(), targets)
-        return self.operator.total(curvature)
-
-    def _add_head(self, curvature: Tensor, features: Tensor, mean: Tensor, targets: Any) -> None:
-        """Adds Σ Λ ⊗ φφᵀ, one class at a time. From the rows of G it would cost C times as much."""
-        root = self.operator.root(mean, targets)
-        blocks = curvature.unflatten(0, (-1, features.shape[1]))
-        for block, unit in zip(blocks, torch.eye(len(blocks), device=mean.device).double(), strict=True):
-            hessian = root.apply(root.transpose(unit.expand(mean.shape))).reshape(-1, len(blocks), 1)
-            for part in parts(len(features), len(curvature)):
-                block.addmm_(features[part].T, (hessian[part] * features[part, None]).flatten(1))
+        lower = torch.zeros(order, order, dtype=torch.float64, device=self.operator.device)
+        for some in rows:
+            some.add_to(lower)
+        lower = self.operator.total(lower).tril_()
+        return lower.add_(lower.tril(-1).T)
 
     def _regression(self, eigenvalues: Tensor, basis: Tensor) -> RidgeRegression:
         squares, right_side = self.operator.normal_equations

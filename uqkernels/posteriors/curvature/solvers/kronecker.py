@@ -10,7 +10,7 @@ effect. Any other parameter enters through its whole gradients G, as Σ GGᵀ an
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -19,23 +19,32 @@ from torch import Tensor
 
 from uqkernels._core.locks import cached_property
 from uqkernels._core.memory import parts
-from uqkernels._core.precision import widened
-from uqkernels.engines.adjoint.gradients import Gradient, factored, outers, whole
-from uqkernels.engines.jacobians.jacobian import Head
+from uqkernels.engines.jacobians.subspace import Subspace
+from uqkernels.posteriors.curvature.batches import LinearBatch
 from uqkernels.posteriors.curvature.evidence import Evidence, Hyperparameters, RidgeRegression, Spectrum
 from uqkernels.posteriors.curvature.gauss_newton import finite
-from uqkernels.posteriors.curvature.linear_model import LinearBatch
 from uqkernels.posteriors.curvature.sizes import Sizes
 from uqkernels.posteriors.curvature.solvers.base import Solution, Solver
 from uqkernels.posteriors.curvature.solvers.direct import matrix_bytes
+from uqkernels.posteriors.curvature.solvers.factors import Factor
 from uqkernels.posteriors.forms.kronecker import Kronecker, rotated
-from uqkernels.prediction.likelihoods import Likelihood
 
 # A larger factor, such as that of a vocabulary, is kept as its diagonal.
 LARGEST_FACTOR = 4096
 # If an example has more than _MOST_COLUMNS columns of Λ^½, then _RANDOM_COLUMNS random sums stand for them.
 _MOST_COLUMNS = 128
 _RANDOM_COLUMNS = 32
+# A head with more classes keeps the diagonal of their factor. The whole would take longer than all the rest.
+_MOST_CLASSES = 1024
+# The default fit takes this many random columns over all examples, and as many for each output of a layer.
+_SAMPLES, _SAMPLES_PER_OUTPUT = 1000, 8
+# Weighted by their examples' curvature, they must count for this many. Otherwise the exact columns are taken.
+_EFFECTIVE_SAMPLES = 64
+# To tell examples apart, their hashes are taken modulo this number.
+_HASHES = 1 << 18
+
+# For each block, its factors of output gradients and of inputs.
+_Factors = dict[str, tuple[Factor, Factor]]
 
 
 class _Eigenbasis(NamedTuple):
@@ -45,35 +54,6 @@ class _Eigenbasis(NamedTuple):
     right_basis: Tensor | None
     left_values: Tensor
     right_values: Tensor
-
-
-class _Factor:
-    """A sum of weighted outer products, or its diagonal."""
-
-    def __init__(self, size: int, is_diagonal: bool, device: torch.device) -> None:
-        self.sum = torch.zeros((size,) * (1 if is_diagonal else 2), dtype=torch.float64, device=device)
-        self.diagonal = self.sum if is_diagonal else self.sum.diagonal()
-
-    def add(self, vectors: Tensor, weights: Tensor | None = None) -> None:
-        """Adds the outer products of vectors [..., size], formed in the vectors' own precision."""
-        rows = widened(vectors) if weights is None else vectors * weights.sqrt()[..., None]
-        if self.sum.dim() == 2 and rows.dim() > 2 and rows.shape[-2] > len(self.sum) and rows.stride(-2) == 1:
-            # These are an image's few channels. One tall product would need a transpose, and run far slower.
-            self.sum += (rows.mT @ rows).flatten(0, -3).sum(0)
-            return
-        rows = rows.reshape(-1, len(self.sum))
-        if self.sum.dim() == 1:
-            self.sum += rows.square().sum(0)
-        elif rows.dtype == self.sum.dtype:
-            self.sum.addmm_(rows.T, rows)
-        else:
-            self.sum += rows.T @ rows
-
-    def eigen(self, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
-        if finite(self.sum).dim() == 1:
-            return self.sum, None
-        values, basis = torch.linalg.eigh(self.sum)
-        return values.clamp_min_(0), basis.to(dtype).contiguous()
 
 
 class KroneckerSolver(Solver):
@@ -88,14 +68,7 @@ class KroneckerSolver(Solver):
         return Solution(chosen, replace(self.inverse(chosen.ridge, chosen.scale), precision=chosen.precision))
 
     def choose(self, evidence: Evidence) -> Hyperparameters:
-        if not (evidence.is_exact and self.operator.subspace.is_head):
-            return evidence.choose(self._spectrum)
-        squares, right_side = self.operator.normal_equations
-        ((left_basis, right_basis, left, right),) = self._blocks.values()
-        spectrum = Spectrum.of(torch.outer(left, right))
-        along_basis = rotated(right_side.view(1, len(left), len(right)), left_basis, right_basis)
-        projections = Spectrum(spectrum.values, along_basis.double().square().flatten().cpu())
-        return evidence.choose(spectrum, RidgeRegression(squares, projections, right_side.dtype))
+        return evidence.choose(self._spectrum)
 
     def inverse(self, ridge: float, scale: float = 1.0) -> Kronecker:
         """s(H + τ)⁻¹."""
@@ -103,7 +76,7 @@ class KroneckerSolver(Solver):
         for name, (left_basis, right_basis, left, right) in self._blocks.items():
             variances = left.new_empty(len(left), len(right), dtype=self.operator.dtype)
             for part in parts(len(left), len(right)):
-                variances[part] = scale / torch.outer(left[part], right).add_(ridge)
+                variances[part] = torch.outer(left[part] / scale, right).add_(ridge / scale).reciprocal_()
             blocks[name] = [left_basis, right_basis, variances]
         return Kronecker(self.operator.subspace, blocks)
 
@@ -124,39 +97,62 @@ class KroneckerSolver(Solver):
             for name in names:
                 left, right = factors.pop(name)
                 for factor in left, right:
-                    factor.sum.copy_(operator.total(factor.sum))
+                    factor.sum.copy_(finite(operator.total(factor.sum)))
                 left_values, left_basis = left.eigen(operator.dtype)
                 right_values, right_basis = right.eigen(operator.dtype)
                 trace = left_values.sum().clamp_min(1e-300)
                 blocks[name] = _Eigenbasis(left_basis, right_basis, left_values / trace, right_values)
         return blocks
 
-    def _summed_factors(self) -> dict[str, tuple[_Factor, _Factor]]:
-        """For each block, its factors of output gradients and of inputs, from one pass of this rank."""
-        operator, per_sweep = self.operator, self.settings.per_sweep
-        has_independent_outputs = operator.subspace.is_head and not operator.likelihood.couples_outputs
+    def _summed_factors(self) -> _Factors:
+        """Of this rank's batches. Random columns stand only if many examples share the curvature."""
+        count = self.settings.columns
+        if count is None:
+            return self._one_pass(None)[0]
+        factors, traces = self._one_pass(count)
+        traces = self.operator.total(traces)
+        effective_examples = traces.sum().square() / traces.square().sum()
+        has_full_rank = 2 * count * traces.count_nonzero() >= _wanted_samples(self.operator.subspace)
+        if has_full_rank and count * effective_examples >= _EFFECTIVE_SAMPLES:
+            return factors
+        del factors
+        return self._one_pass(None)[0]
+
+    def _one_pass(self, count: int | None) -> tuple[_Factors, Tensor]:
+        """With a `count` of random columns, also the traces of Λ. Copies of an example share one entry."""
+        operator, per_sweep, seed = self.operator, self.settings.per_sweep, self.settings.seed
+        traces = torch.zeros(_HASHES if count else 0, dtype=torch.float64, device=operator.device)
+
+        def sweeps(batch: LinearBatch) -> Iterator[Tensor]:
+            if count:
+                keys = batch.keys(seed)
+                places = torch.tensor(keys, device=operator.device) % _HASHES
+                for columns in batch.random_columns(per_sweep, count, keys):
+                    squares = columns.double().square().reshape(len(columns), len(keys), -1)
+                    traces.index_add_(0, places, squares.sum((0, 2)))
+                    yield columns
+            elif batch.root.rank > _MOST_COLUMNS:
+                yield from batch.random_columns(per_sweep, _RANDOM_COLUMNS, batch.keys(seed))
+            else:
+                yield from batch.columns(per_sweep)
+
         most_inputs = self._largest_input_factor or LARGEST_FACTOR
         factors = {
             name: (
-                _Factor(m, m == 1 or m > LARGEST_FACTOR or has_independent_outputs, operator.device),
-                _Factor(n, n == 1 or n > most_inputs, operator.device),
+                Factor(m, m == 1 or m > self._largest_output_factor, operator.device),
+                Factor(n, n == 1 or n > most_inputs, operator.device),
             )
             for name, (m, n) in operator.subspace.blocks.items()
         }
-        for batch in operator.batches("fit"):
-            if isinstance(batch.jacobian, Head):
-                _add_head(*factors[batch.jacobian.name], batch.jacobian, operator.likelihood, batch)
-                continue
-            if batch.root.rank <= _MOST_COLUMNS:
-                sweeps = batch.columns(per_sweep)
-            else:
-                sweeps = batch.random_columns(
-                    operator.likelihood, per_sweep, _RANDOM_COLUMNS, self.settings.seed
-                )
-            for columns in sweeps:
-                for name, gradients, _, examples in batch.jacobian.gradients(columns):
-                    _add(*factors[name], gradients, examples)
-        return factors
+        for batch in operator.batches("fit", may_differ=self.settings.columns is not None):
+            batch.add_factors(factors, sweeps(batch))
+        return factors, traces
+
+    @property
+    def _largest_output_factor(self) -> int:
+        if not self.operator.subspace.is_head:
+            return LARGEST_FACTOR
+        return min(_MOST_CLASSES, LARGEST_FACTOR) if self.operator.likelihood.couples_outputs else 0
 
 
 class ExactKroneckerSolver(KroneckerSolver):
@@ -169,6 +165,27 @@ class ExactKroneckerSolver(KroneckerSolver):
         ((_, width),) = sizes.subspace.blocks.values()
         return matrix_bytes(width) + sizes.pass_bytes(0) + 24 * sizes.subspace.size
 
+    def choose(self, evidence: Evidence) -> Hyperparameters:
+        if not evidence.is_exact:
+            return super().choose(evidence)
+        squares, right_side = self.operator.normal_equations
+        ((left_basis, right_basis, left, right),) = self._blocks.values()
+        spectrum = Spectrum.of(torch.outer(left, right))
+        along_basis = rotated(right_side.view(1, len(left), len(right)), left_basis, right_basis)
+        projections = Spectrum(spectrum.values, along_basis.double().square().flatten().cpu())
+        return evidence.choose(spectrum, RidgeRegression(squares, projections, right_side.dtype))
+
+
+def enough_columns(sizes: Sizes) -> int | None:
+    """How many random columns of Λ^½ for each example determine the factors. None if that saves little."""
+    examples = round(sizes.examples * sizes.extent.targets)
+    count = math.ceil(_wanted_samples(sizes.subspace) / examples)
+    return count if 2 * count <= sizes.rank <= _MOST_COLUMNS else None
+
+
+def _wanted_samples(subspace: Subspace) -> int:
+    return max(_SAMPLES, _SAMPLES_PER_OUTPUT * max(outputs for outputs, _ in subspace.blocks.values()))
+
 
 def factor_bytes(sizes: Sizes) -> float:
     """All factors in float64, the workspace to decompose the largest, and the variances."""
@@ -176,48 +193,3 @@ def factor_bytes(sizes: Sizes) -> float:
     factors = [n * n if n <= LARGEST_FACTOR else n for shape in shapes for n in shape]
     variances = sizes.subspace.size * sizes.itemsize + 16 * max(map(math.prod, shapes))
     return 8 * sum(factors) + 24 * max(factors) + variances
-
-
-def _add(left: _Factor, right: _Factor, gradients: Sequence[Gradient], examples: int) -> None:
-    """Adds one sweep's gradients of a block to its two factors."""
-    outer, lookup = factored(gradients)
-    if lookup:  # An embedding table, which may be tied to a linear layer.
-        squares = lookup.grads.double().square().sum((0, 3))
-        left.diagonal.index_add_(0, lookup.ids.flatten(), squares.flatten())
-        right.add(lookup.grads)
-    products = ([outer] if outer else []) if lookup else outers(gradients, any_strides=True)
-    if products is None:
-        for grads in whole(gradients, examples):
-            matrices = grads.unflatten(-1, (len(left.sum), len(right.sum)))
-            left.add(matrices.mT)
-            right.add(matrices)
-        return
-    for product in products:
-        grads, inputs = widened(product.grads), widened(product.inputs)
-        of_grads, of_inputs = (right, left) if product.transposed else (left, right)
-        of_grads.add(grads, inputs.square().sum(-1))
-        of_inputs.add(inputs, grads.square().sum(0).sum(-1))
-
-
-def _add_head(left: _Factor, right: _Factor, head: Head, likelihood: Likelihood, batch: LinearBatch) -> None:
-    """The same for a last layer, from Λ itself and not its columns. Λ is diagonal, or diag(p) − ppᵀ."""
-    classes = head.shape[0]
-    features = head.features.flatten(0, 1).double()
-    is_softmax = likelihood.couples_outputs
-    # The logits, or else the diagonal of Λ^½.
-    rows = (head.mean if is_softmax else batch.root.apply(torch.ones_like(head.mean))).reshape(-1, classes)
-    for part in parts(len(features), classes):
-        norms = features[part].square().sum(1)
-        if is_softmax:
-            is_counted = likelihood.counted(batch.targets).reshape(-1, 1)[part]
-            probs = rows[part].double().softmax(1).where(is_counted, 0)
-            diagonal = probs * (1 - probs)
-            if left.sum.dim() == 2:
-                left.sum.addmm_(probs.T * norms, probs, alpha=-1)
-                left.diagonal += norms @ probs
-            else:
-                left.diagonal += norms @ diagonal
-        else:
-            diagonal = rows[part].double().square()
-            left.diagonal += norms @ diagonal
-        right.add(features[part], diagonal.sum(1))

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from uqkernels.engines.tangents.dual import SAMPLES_PER_PASS
+from uqkernels.posteriors.curvature.batches import LinearBatch
 from uqkernels.posteriors.curvature.gauss_newton import GaussNewton, finite
-from uqkernels.posteriors.curvature.linear_model import LinearBatch
 from uqkernels.posteriors.curvature.solvers.base import Settings, Solver
 from uqkernels.posteriors.curvature.solvers.conjugate_gradients import ConjugateGradients
 
