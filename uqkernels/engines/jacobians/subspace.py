@@ -68,7 +68,7 @@ class Subspace:
     def by_parameter(self, vectors: Tensor) -> dict[str, Tensor]:
         """Views of the parameters, [S, *shape]."""
         pieces = list(self.split(vectors).values())
-        if self.is_head and len(self.shapes) == 2:
+        if len(pieces) < len(self.shapes):  # A bias is the last column of its block.
             pieces = [pieces[0][..., :-1], pieces[0][..., -1]]
         if self.is_transposed:
             pieces[0] = pieces[0].mT

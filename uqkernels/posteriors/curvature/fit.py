@@ -31,8 +31,8 @@ from uqkernels.posteriors.curvature.solvers.base import Settings, Solution, Solv
 from uqkernels.posteriors.curvature.solvers.conjugate_gradients import TOLERANCE
 from uqkernels.posteriors.curvature.solvers.diagonal import DiagonalSolver
 from uqkernels.posteriors.curvature.solvers.kronecker import ExactKroneckerSolver, KroneckerSolver
+from uqkernels.posteriors.curvature.solvers.truncation import may_truncate, with_truncation
 from uqkernels.posteriors.curvature.training_set import TrainingSet
-from uqkernels.posteriors.curvature.truncation import may_truncate, with_truncation
 from uqkernels.prediction.likelihoods import likelihood_named
 from uqkernels.structure.readout import Facts, Readout
 from uqkernels.tracing.call import check_model

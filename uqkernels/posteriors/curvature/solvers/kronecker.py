@@ -72,12 +72,10 @@ class KroneckerSolver(Solver):
 
     def inverse(self, ridge: float, scale: float = 1.0) -> Kronecker:
         """s(H + τ)⁻¹."""
-        blocks = {}
+        blocks, dtype = {}, self.operator.dtype
         for name, (left_basis, right_basis, left, right) in self._blocks.items():
-            variances = left.new_empty(len(left), len(right), dtype=self.operator.dtype)
-            for part in parts(len(left), len(right)):
-                variances[part] = torch.outer(left[part] / scale, right).add_(ridge / scale).reciprocal_()
-            blocks[name] = [left_basis, right_basis, variances]
+            precisions = torch.outer(left.to(dtype), (right / scale).to(dtype)).add_(ridge / scale)
+            blocks[name] = [left_basis, right_basis, precisions.reciprocal_()]
         return Kronecker(self.operator.subspace, blocks)
 
     @cached_property
