@@ -87,7 +87,8 @@ class LinearizedPosterior(Posterior):
             prior_precision: λ. None takes that of the least free energy, raised if it spoils predictions.
             noise_var: for regression, a number or one for each output. With None, each output's is chosen.
                 If the model overfits, what rests on a chosen noise raises until `calibrate`.
-            solver: one of these, or "auto" to choose by the fit's size and the memory.
+            solver: one of these, or "auto" to choose by the fit's size and the memory. "auto" may also take
+                the shortcuts of docs/linearized.md, each of which is tested on the data.
 
                 - "direct": exact, in parameter space or data space, whichever is smaller.
                 - "kronecker": one pass, for a Kronecker product in place of each layer's curvature.

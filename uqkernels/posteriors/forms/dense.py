@@ -192,7 +192,7 @@ class Dense(Form):
     def _eigen(self) -> tuple[Tensor, Tensor]:
         root = in_float64(self.root)
         values, basis = torch.linalg.eigh(root @ root.T)
-        return values.clamp_min(0), basis.to(self.root.dtype).to(self.root.device)
+        return values.clamp_min(0), basis.to(self.root.dtype).to(self.root.device).contiguous()
 
 
 class _Truncated(Dense):
