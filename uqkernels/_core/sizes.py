@@ -27,13 +27,17 @@ def same_shape(a: Sequence[int], b: Sequence[int]) -> bool:
 
 def quotient(total: int, part: int) -> int | None:
     """`total // part`, if that `surely` leaves no remainder."""
-    if surely(total % part == 0):
-        return total // part
     if isinstance(total, int) and isinstance(part, int):
+        return None if total % part else total // part
+    # Dividing symbols is slow, and the example's own sizes settle most cases.
+    guess, remainder = divmod(concrete(total), concrete(part) or 1)
+    if remainder:
         return None
-    # Torch cannot divide (4a + 4)·b by (a + 1)·b, as image sizes need, but it can check a guess.
-    guesses = concrete(total) // concrete(part), total // part
-    return next((ratio for ratio in guesses if surely(ratio * part == total)), None)
+    if surely(guess * part == total):
+        return guess
+    # With image sizes, as in (4a + 4)·b·c by (a + 1)·b, torch proves the product but not the remainder.
+    ratio = total // part
+    return ratio if surely(ratio * part == total) or surely(total % part == 0) else None
 
 
 # `torch.Size.numel` would turn a symbolic size into a number.
