@@ -16,7 +16,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from uqkernels.tracing.state.purity import CONTAINERS, LIBRARIES, has_hidden_state, impure_names, is_library
+from uqkernels.tracing.state.purity import (
+    CONTAINERS,
+    has_hidden_state,
+    impure_names,
+    is_library,
+    is_library_package,
+)
 from uqkernels.tracing.state.survey import STANDARD, Survey, package_of
 
 _IMMUTABLE = (
@@ -154,7 +160,7 @@ class ModelState:
         if isinstance(x, ModuleType):
             is_opened = self._ran is not None and package_of(vars(x)) not in STANDARD | {"uqkernels"}
             found = self._watch_names(vars(x), self._names & vars(x).keys()) if is_opened else []
-            return [part for part in found if package_of(vars(x)) not in LIBRARIES or _is_module_of(part, x)]
+            return [part for part in found if not _of_library(vars(x)) or _is_module_of(part, x)]
         if isinstance(x, type):
             return self._parts_of_class(x)
         if not isinstance(x, FunctionType):
@@ -165,7 +171,7 @@ class ModelState:
             return []
         self._closed.add(x.__code__)
         cells = [self._watch(functools.partial(_contents, cell)) for cell in x.__closure__ or ()]
-        if package_of(x.__globals__) in LIBRARIES:  # A decorator may hold one of the user's functions.
+        if _of_library(x.__globals__):  # A decorator may hold one of the user's functions.
             return [part for part in cells if isinstance(part, FunctionType)]
         return [*cells, x.__defaults__, x.__kwdefaults__]
 
@@ -184,7 +190,7 @@ class ModelState:
 
     def _visit_what_ran(self) -> None:
         ran = self._ran or {}
-        own = [code for code, namespace in ran.items() if package_of(namespace) not in LIBRARIES]
+        own = [code for code, namespace in ran.items() if not _of_library(namespace)]
         for code, namespace in ran.items():
             found = self._watch_names(namespace, namespace.keys() & set(code.co_names))
             for part in found:
@@ -196,6 +202,10 @@ class ModelState:
             self.unwatched += impure_names(code, ran[code])
             if set(code.co_freevars) - {"__class__"} and code not in self._closed and code not in made:
                 self.unwatched.append(f"the closure of {code.co_name}")
+
+
+def _of_library(namespace: dict[str, Any]) -> bool:
+    return is_library_package(package_of(namespace))
 
 
 def _is_module_of(x: Any, parent: ModuleType) -> bool:

@@ -3,6 +3,7 @@
 import collections
 import dis
 import functools
+import sys
 from collections.abc import Iterator
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -13,33 +14,30 @@ from uqkernels._core.listening_internals import is_op
 from uqkernels.tracing.state.survey import STANDARD
 
 CONTAINERS = (dict, list, set, collections.deque)
+# These have no state but what they hold.
+_TRANSPARENT = Tensor, *CONTAINERS, tuple, MethodType, functools.partial, staticmethod, classmethod, property
 # These packages keep no switch of a forward pass in their classes or globals.
-LIBRARIES = STANDARD | {"torch", "uqkernels", "transformers", "peft"}
+_LIBRARIES = STANDARD | {"torch", "uqkernels", "transformers", "peft"}
 # The functions and classes of these modules keep no state, and have no effect but on their arguments.
-_PURE = {
-    "builtins",
-    "math",
-    "operator",
-    "_operator",
-    "itertools",
-    "functools",
-    "collections",
-    "typing",
-    "abc",
-}
-_PURE |= {"copy", "dataclasses", "contextlib", "enum", "types", "argparse", "numbers"}
+_PURE = {"builtins", "math", "operator", "_operator", "itertools", "functools", "collections", "typing"}
+_PURE |= {"abc", "copy", "dataclasses", "contextlib", "enum", "types", "argparse", "numbers"}
 _IMPURE_BUILTINS = {"print", "open", "input", "id", "eval", "exec", "globals", "breakpoint", "__import__"}
 
 
 def is_library(x: type | FunctionType) -> bool:
-    return (x.__module__ or "").partition(".")[0] in LIBRARIES
+    return is_library_package((x.__module__ or "").partition(".")[0])
+
+
+def is_library_package(name: str) -> bool:
+    # Hugging Face's `kernels` wraps transformers' layers. One of the user's modules may have that name too.
+    return name in _LIBRARIES or (
+        name == "kernels" and hasattr(sys.modules.get(name), "use_kernel_forward_from_hub")
+    )
 
 
 def has_hidden_state(x: Any, depth: int) -> bool:
     """Whether using it may read or change anything that its attributes do not show."""
-    if isinstance(
-        x, (Tensor, *CONTAINERS, tuple, MethodType, functools.partial, staticmethod, classmethod, property)
-    ):
+    if isinstance(x, _TRANSPARENT):
         return False
     if isinstance(x, ModuleType):
         return _is_impure(x.__name__)
