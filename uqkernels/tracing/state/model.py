@@ -8,6 +8,7 @@ import enum
 import functools
 import logging
 import operator
+import weakref
 from collections.abc import Callable
 from pathlib import PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -155,6 +156,8 @@ class ModelState:
             return [x.func, x.args, x.keywords]
         if isinstance(x, (staticmethod, classmethod)):
             return [x.__func__]
+        if isinstance(x, weakref.ref):
+            return [x()]
         if isinstance(x, property):
             return [x.fget]
         if isinstance(x, ModuleType):

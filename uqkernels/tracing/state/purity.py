@@ -4,6 +4,7 @@ import collections
 import dis
 import functools
 import sys
+import weakref
 from collections.abc import Iterator
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -15,7 +16,8 @@ from uqkernels.tracing.state.survey import STANDARD
 
 CONTAINERS = (dict, list, set, collections.deque)
 # These have no state but what they hold.
-_TRANSPARENT = Tensor, *CONTAINERS, tuple, MethodType, functools.partial, staticmethod, classmethod, property
+_WRAPPERS = MethodType, functools.partial, staticmethod, classmethod, property, weakref.ref
+_TRANSPARENT = Tensor, *CONTAINERS, tuple, *_WRAPPERS
 # These packages keep no switch of a forward pass in their classes or globals.
 _LIBRARIES = STANDARD | {"torch", "uqkernels", "transformers", "peft"}
 # The functions and classes of these modules keep no state, and have no effect but on their arguments.
