@@ -24,6 +24,7 @@ from uqkernels.ops.moments.linear import linear_moments
 from uqkernels.ops.moments.norms import layer_norm_moments, rms_norm_moments
 from uqkernels.ops.reparam import Activity, Diagnostics, reparam_kl
 from uqkernels.ops.tangents.attention_jvp import attention_jvp
+from uqkernels.ops.tangents.drop_in import scaled_dot_product_attention
 from uqkernels.ops.tangents.jvp import (
     gelu_jvp,
     layer_norm_jvp,
@@ -90,6 +91,7 @@ __all__ = [
     "reparam_kl",
     "rms_norm_jvp",
     "rms_norm_moments",
+    "scaled_dot_product_attention",
     "score",
     "sigmoid_jvp",
     "sigmoid_moments",

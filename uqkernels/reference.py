@@ -7,7 +7,7 @@ from typing import ParamSpec, TypeVar
 from uqkernels.backends.selection import use_backend
 from uqkernels.ops import reparam
 from uqkernels.ops.moments import activations, attention, convolution, linear, norms
-from uqkernels.ops.tangents import jvp
+from uqkernels.ops.tangents import drop_in, jvp
 from uqkernels.ops.tangents.attention_jvp import attention_jvp as _attention_jvp
 
 _P = ParamSpec("_P")
@@ -47,3 +47,4 @@ layer_norm_jvp = _plain(jvp.layer_norm_jvp)
 rms_norm_jvp = _plain(jvp.rms_norm_jvp)
 softmax_jvp = _plain(jvp.softmax_jvp)
 attention_jvp = _plain(_attention_jvp)
+scaled_dot_product_attention = _plain(drop_in.scaled_dot_product_attention)

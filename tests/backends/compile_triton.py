@@ -28,9 +28,10 @@ TARGETS = {
 
 
 def modules(package):
+    prefix = f"{package.__name__}."
     return {
-        found.name: importlib.import_module(f"{package.__name__}.{found.name}")
-        for found in pkgutil.iter_modules(package.__path__)
+        found.name.removeprefix(prefix): importlib.import_module(found.name)
+        for found in pkgutil.walk_packages(package.__path__, prefix)
     }
 
 

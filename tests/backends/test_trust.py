@@ -81,7 +81,7 @@ KERNELS = {
     "norms": ["norm_forward", "norm_backward"],
     "noise": ["noise_forward", "reparam_forward", "reparam_backward"],
     "jvp": [f"{x}_jvp{way}" for x in ("activation", "norm", "softmax") for way in ("", "_backward")],
-    "fused_jvp": ["attention_jvp"],
+    "fused_jvp": ["attention_jvp", "attention_jvp_backward"],
     "chains": ["dense_jvp"],
     "attention": ["attention_forward"],
     "adjoint": ["covariance_forward", "squares_forward", "gram_forward"],
@@ -111,4 +111,4 @@ def test_the_cpu_s_kernels_pass_their_self_tests(name, monkeypatch):
 
 def test_every_op_names_a_self_test():
     ops = [x for x in gc.get_objects() if type(x) is fused.FusedOp]
-    assert {op.family for op in ops} == trust.SELF_TESTS.keys() - {"fused_jvp", "chains", "rounded"}
+    assert {op.family for op in ops} == trust.SELF_TESTS.keys() - {"chains", "rounded"}

@@ -2,7 +2,7 @@
 
 A call takes the first of these routes that applies:
 
-1. the reference, under `torch.func` or forward mode, where it is chosen, or where a kernel has failed;
+1. the reference, under `torch.func`, for a dual tensor, where it is chosen, or where a kernel has failed;
 2. the `torch.ops.uqkernels` op, when compiling, tracing, or given a tensor subclass;
 3. an `autograd.Function`, when a gradient is needed;
 4. the kernel.
@@ -17,6 +17,7 @@ from typing import Any, TypeVar, get_type_hints
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from uqkernels._core import torch_internals
 from uqkernels.backends import selection, trust
@@ -76,6 +77,8 @@ def fused_op(
     backward: Callable[[Backend, A, Sequence[Tensor], list[bool]], Outputs] | None = None,
     omitted: tuple = (),
     tangents: Sequence[str] = (),
+    unfused: Sequence[str] = (),
+    mapped: Callable | None = None,
 ) -> "FusedOp":
     """An op that takes the fields of `operands`. The first tensor decides the backend.
 
@@ -87,6 +90,8 @@ def fused_op(
         omitted: the values of the last fields, if the op is not to take those.
         tangents: for a JVP, the operands that reach only its second output. Where a loss does not depend on
             that output, `backward` gets None for its gradient, and theirs are not needed.
+        unfused: operands for which `backward` gives no gradient. A call that needs one runs on the reference.
+        mapped: a rule as `torch.library.register_vmap` takes it. Without one, `vmap` runs the reference.
     """
     fields = fields_of(operands)
     fields = fields[: len(fields) - len(omitted)]
@@ -98,8 +103,9 @@ def fused_op(
         # The class's own constructor costs three times as much.
         return forward(backend, tuple.__new__(operands, arguments + omitted))
 
-    op = FusedOp(name, family, fields, ["Tensor"] * outputs, plain, launch)
+    op = FusedOp(name, family, fields, ["Tensor"] * outputs, plain, launch, mapped)
     op.tangents = [n for n, field in enumerate(fields) if field.split()[1] in tangents]
+    op.unfused = [n for n, field in enumerate(fields) if field.split()[1] in unfused]
     grads = [f"Tensor{'?' if tangents and i else ''} grad_{i}" for i in range(outputs)]
     op.backward = backward and FusedOp(
         f"{name}_backward",
@@ -123,17 +129,22 @@ class FusedOp:
         outputs: Sequence[str],
         reference: Callable[..., Outputs],
         launch: Callable[[Backend, tuple], Outputs],
+        mapped: Callable | None = None,
     ) -> None:
         self.tensor_count = sum(field.startswith("Tensor") for field in fields)
         self.family, self.reference, self.launch = family, reference, launch
         self.backward: FusedOp | None = None
         self.tangents: list[int] = []
+        self.unfused: list[int] = []
         routes: dict[str, Callable] = {
             "CompositeExplicitAutograd": self._below_autograd,
             "Autograd": self._at_autograd,
-            "FuncTorchBatched": lambda requested, *arguments: reference(*arguments),
         }
+        if mapped is None:
+            routes["FuncTorchBatched"] = lambda requested, *arguments: reference(*arguments)
         self.library_op = define(name, fields, outputs, routes, self._fake)
+        if mapped is not None:
+            torch.library.register_vmap(self.library_op, mapped, lib=_LIBRARY)
 
     def __call__(self, *arguments: Any) -> Outputs:
         return self.run(selection.requested(), arguments)
@@ -141,7 +152,7 @@ class FusedOp:
     def run(self, requested: str, arguments: tuple[Any, ...]) -> Outputs:
         tensors = arguments[: self.tensor_count]
         backend = _backend(requested, tensors[0])
-        if backend == "reference" or torch_internals.transform_active():
+        if backend == "reference" or (torch_internals.transform_active() and _is_transformed(tensors)):
             return self.reference(*arguments)
         if is_observed(tensors):
             return self.library_op(requested, *arguments)
@@ -162,7 +173,7 @@ class FusedOp:
         trust.distrust(self.family, backend, device, error)
 
     def _with_grad(self, backend: str, call: Callable[..., Outputs], arguments: tuple[Any, ...]) -> Outputs:
-        if self.backward is None:
+        if self.backward is None or (self.unfused and needs_grad([arguments[n] for n in self.unfused])):
             return self.reference(*arguments)
         return _FusedFunction.apply((self, backend, call), *arguments)
 
@@ -173,12 +184,15 @@ class FusedOp:
             with torch_internals.below_autograd():
                 return self.library_op(requested, *arguments)
 
-        backend = _backend(requested, arguments[0])
-        if backend == "reference" or torch_internals.transform_active():
+        backend, tensors = _backend(requested, arguments[0]), arguments[: self.tensor_count]
+        if backend == "reference" or (torch_internals.transform_active() and _has_tangent(tensors)):
             return self.reference(*arguments)
-        if needs_grad(arguments[: self.tensor_count]):
-            return self._with_grad(backend, redispatch, arguments)
-        return redispatch(arguments)
+        # `torch.func` comes here once for each transform. One with nothing to do hands the call on.
+        if not needs_grad(tensors):
+            return redispatch(arguments)
+        if torch_internals.transform_level() is not None:
+            return self.reference(*arguments)
+        return self._with_grad(backend, redispatch, arguments)
 
     def _below_autograd(self, requested: str, *arguments: Any) -> Outputs:
         backend, device = _backend(requested, arguments[0]), arguments[0].device
@@ -232,6 +246,16 @@ class _FusedFunction(torch.autograd.Function):
 
 def _backend(requested: str, first: Tensor) -> str:
     return choose(requested, "cpu" if first.is_cpu else first.device.type, first.dtype)
+
+
+def _is_transformed(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether an active transform may reach these tensors. A `dual_level` reaches only its duals."""
+    is_wrapped = torch.compiler.is_compiling() or torch_internals.transform_level() is not None
+    return is_wrapped or _has_tangent(tensors)
+
+
+def _has_tangent(tensors: Sequence[Tensor | None]) -> bool:
+    return any(x is not None and forward_ad.unpack_dual(x, level=0).tangent is not None for x in tensors)
 
 
 def has_cpu_kernel(*tensors: Tensor | None) -> bool:

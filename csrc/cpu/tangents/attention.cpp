@@ -1,2 +1,2 @@
-// Attention's JVP. Compiled once per instruction set.
-#include "attention_jvp.h"
+// Attention's JVP and its backward pass. Compiled once per instruction set.
+#include "attention_backward.h"

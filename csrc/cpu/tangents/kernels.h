@@ -31,6 +31,15 @@ struct JvpSizes {
   UQ_FIELDS(samples, rows, width)
 };
 
+// Any of the inputs' gradients may be absent. Those of keys and values start as zeros, and have the queries'
+// heads.
+struct AttentionGradients {
+  AttentionInputs primals, tangents;
+  Heads bias, grad_out, grad_out_dot;
+  AttentionInputs grad_primals, grad_tangents;
+  UQ_FIELDS(primals, tangents, bias, grad_out, grad_out_dot, grad_primals, grad_tangents)
+};
+
 namespace signatures {
 
 // The input and the output are [rows, width].
@@ -50,6 +59,10 @@ void softmax_jvp_backward(JvpGradients a, JvpSizes n, int64_t groups, Array scra
 // All float32. A worker needs 2 kWidestPanel (features + keys) + 2 keys D floats.
 void attention_jvp(AttentionInputs primals, AttentionInputs tangents, Heads bias, Heads out, Heads out_dot,
                    AttentionSettings settings, int64_t samples, Scratch scratch, int threads);
+// `splits` jobs share a head's queries. Each adds to an example of its own in the gradients of keys and
+// values. A worker needs kWidestPanel (4 keys + 6 features + 2 width + 3 kWidestPanel) floats.
+void attention_jvp_backward(AttentionGradients a, AttentionSettings settings, int64_t samples, int64_t splits,
+                            Scratch scratch, int threads);
 
 }  // namespace signatures
 }  // namespace uq
@@ -62,6 +75,7 @@ void attention_jvp(AttentionInputs primals, AttentionInputs tangents, Heads bias
   X(activation_jvp_backward) \
   X(norm_jvp_backward) \
   X(softmax_jvp_backward) \
-  X(attention_jvp)
+  X(attention_jvp) \
+  X(attention_jvp_backward)
 #define UQ_TANGENTS_SIZES(X)
 // clang-format on

@@ -1,10 +1,14 @@
 """Calls the kernels of csrc/cpu/tangents."""
 
+import math
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from uqkernels.backends.buffers import add_up, ceil_div, partial_sums, rows_and_width
 from uqkernels.backends.cpu import native
+from uqkernels.backends.heads import by_head, operands_by_head
 from uqkernels.backends.interface.tangents import ActivationJvp, AttentionJvp, JvpGrads, NormJvp, SoftmaxJvp
 from uqkernels.backends.interface.types import Wanted
 from uqkernels.backends.reference.moments.attention import score_scale
@@ -13,6 +17,7 @@ __all__ = [
     "activation_jvp",
     "activation_jvp_backward",
     "attention_jvp",
+    "attention_jvp_backward",
     "norm_jvp",
     "norm_jvp_backward",
     "softmax_jvp",
@@ -101,17 +106,66 @@ def _groups(samples: int, rows: int, width: int, threads: int) -> int:
 
 
 def attention_jvp(a: AttentionJvp, y: Tensor, y_dot: Tensor) -> None:
-    samples, batch, heads, queries, width = y_dot.shape
-    keys, features = a.k.shape[3:]
-    tensors = native.with_dense_rows(a.q, a.k, a.v, a.q_dot, a.k_dot, a.v_dot, a.mask, y, y_dot)
-    q, k, v, q_dot, k_dot, v_dot, *others = (native.heads(x, heads) for x in tensors)
-    settings = batch, heads, queries, keys, features, width, score_scale(a.q, a.scale), a.is_causal
-    threads = torch.get_num_threads()
-    room = (
-        2
-        * native.EXTENSION.WIDEST_PANEL
-        * (features + keys + keys * ceil_div(width, native.EXTENSION.WIDEST_PANEL))
+    wide = [x if x.dtype == torch.float32 else torch.empty_like(x, dtype=torch.float32) for x in (y, y_dot)]
+    out, out_dot = by_head(wide[0], y), by_head(wide[1], y, is_tangent=True)
+    a = _float32_by_head(a, y)
+    (keys, features), width = a.k.shape[3:], y.shape[-1]
+    threads, panel = torch.get_num_threads(), native.EXTENSION.WIDEST_PANEL
+    scratch = out.new_empty(threads, 2 * panel * (features + keys + keys * ceil_div(width, panel)))
+    heads = [native.heads(x, out.shape[2]) for x in (*a[:7], out, out_dot)]
+    operands = tuple(heads[:3]), tuple(heads[3:6]), *heads[6:]
+    native.kernels.attention_jvp(*operands, _settings(a, out), len(y_dot), _scratch(scratch), threads)
+    if wide[0] is not y:
+        y.copy_(wide[0])
+        y_dot.copy_(wide[1])
+
+
+def attention_jvp_backward(a: AttentionJvp, grad_y: Tensor, grad_y_dot: Tensor | None, grads: Wanted) -> None:
+    a = _float32_by_head(a, grad_y)
+    # Each strip of queries reads the keys by column, and rows that lie far apart would collide in the cache.
+    a = a._replace(k=a.k.contiguous(), k_dot=None if a.k_dot is None else a.k_dot.contiguous())
+    g, h = native.with_dense_rows(
+        by_head(grad_y.float(), grad_y), by_head(_float32(grad_y_dot), grad_y, is_tangent=True)
     )
-    scratch = y.new_empty(threads, room)
-    operands = (q, k, v), (q_dot, k_dot, v_dot), *others
-    native.kernels.attention_jvp(*operands, settings, samples, (*native.arrays(scratch), room), threads)
+    assert g is not None
+    _, examples, heads, queries, width = g.shape
+    keys, features = a.k.shape[3:]
+    threads, panel = torch.get_num_threads(), native.EXTENSION.WIDEST_PANEL
+    scratch = g.new_empty(threads, panel * (4 * keys + 6 * features + 2 * width + 3 * panel))
+
+    # With fewer heads than threads, several jobs share a head. Each has its own sums for the keys and values.
+    splits = min(max(threads // (examples * heads), 1), ceil_div(queries, panel))
+    totals = [by_head(x, grad_y, is_tangent=n >= 3) for n, x in enumerate(grads)]
+    is_shared = [splits > 1 and n % 3 > 0 and x is not None for n, x in enumerate(totals)]
+    sums = [
+        x.repeat(1, splits, 1, 1, 1) if shared else x for x, shared in zip(totals, is_shared, strict=True)
+    ]
+
+    x = [native.heads(x, heads) for x in (*a[:7], g, h, *sums)]
+    operands = tuple(x[:3]), tuple(x[3:6]), *x[6:9], tuple(x[9:12]), tuple(x[12:])
+    sizes = _settings(a, g), 0 if h is None else len(h), splits
+    native.kernels.attention_jvp_backward(operands, *sizes, _scratch(scratch), threads)
+    for partial, total in zip(sums, totals, strict=True):
+        if partial is not total:
+            torch.sum(partial.unflatten(1, (examples, splits)), 2, out=total)
+
+
+def _float32(x: Tensor | None) -> Any:
+    return None if x is None else x.float()
+
+
+def _float32_by_head(a: AttentionJvp, y: Tensor) -> AttentionJvp:
+    """With dense rows, and the mask as a bias."""
+    bias = a.mask
+    if bias is not None and bias.dtype == torch.bool:
+        bias = torch.where(bias, 0.0, -math.inf)
+    a = operands_by_head(AttentionJvp._make((*map(_float32, (*a[:6], bias)), *a[7:])), y)
+    return AttentionJvp._make((*native.with_dense_rows(*a[:7]), *a[7:]))
+
+
+def _settings(a: AttentionJvp, y: Tensor) -> tuple:
+    return *y.shape[1:4], *a.k.shape[3:], y.shape[4], score_scale(a.q, a.scale), a.is_causal
+
+
+def _scratch(floats: Tensor) -> tuple:
+    return *native.arrays(floats), floats.shape[1]

@@ -4,7 +4,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from uqkernels.backends.interface.types import Wanted, only_on
+from uqkernels.backends.interface.types import Wanted
 
 
 class ActivationJvp(NamedTuple):
@@ -61,6 +61,9 @@ class TangentKernels(Protocol):
     def activation_jvp_backward(self, a: ActivationJvp, grads: JvpGrads, others: Wanted) -> None: ...
     def norm_jvp_backward(self, a: NormJvp, grads: JvpGrads, others: Wanted) -> None: ...
     def softmax_jvp_backward(self, a: SoftmaxJvp, grads: JvpGrads, others: Wanted) -> None: ...
-    # It takes float32 [S or 1, batch, heads, rows, columns] with any strides, and its mask is a bias.
-    @only_on("cpu")
+    # These take any strides, and no size is zero.
     def attention_jvp(self, a: AttentionJvp, y: Tensor, y_dot: Tensor) -> None: ...
+    # `grads` are for q, k, v and their tangents: float32 zeros, with the leading dimensions of the results.
+    def attention_jvp_backward(
+        self, a: AttentionJvp, grad_y: Tensor, grad_y_dot: Tensor | None, grads: Wanted
+    ) -> None: ...

@@ -1,11 +1,14 @@
 """Batched Jacobian-vector products: the local derivative once, broadcast over the tangents."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from uqkernels._core.precision import widened
+from uqkernels._core.precision import product_dtype, widened, without_autocast
+from uqkernels._core.torch_internals import transform_active
 from uqkernels.backends.interface.tangents import ActivationJvp, NormJvp, SoftmaxJvp
 from uqkernels.backends.reference.moments.activations import ACTIVATIONS, parameters
+from uqkernels.backends.reference.moments.attention import mask_bias, score_scale, with_heads
 
 
 def _per_sample(vectors: Tensor, x: Tensor) -> Tensor:
@@ -42,3 +45,37 @@ def softmax_jvp(a: SoftmaxJvp) -> tuple[Tensor, Tensor]:
     weighted = y * a.x_dot
     y_dot = torch.addcmul(weighted, y, weighted.sum(-1, keepdim=True), value=-1)
     return y.to(a.x.dtype), y_dot.to(a.x_dot.dtype)
+
+
+def written_out_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`F.scaled_dot_product_attention` in steps that have every derivative. It holds all the weights."""
+    dtype, heads = product_dtype(query), query.shape[-3] if enable_gqa else None
+    q, k, v = (widened(with_heads(x, heads)) for x in (query, key, value))
+    with without_autocast(q.device):
+        scores, blind = (q * score_scale(q, scale)) @ k.mT, None
+        if is_causal:
+            is_later = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu(1)
+            scores = scores.masked_fill(is_later, -torch.inf)
+        if attn_mask is not None and k.shape[-2] > 0:
+            bias, blind = mask_bias(attn_mask, q.dtype)
+            scores = scores + bias
+        y = F.dropout(_softmax(scores), dropout_p, training=dropout_p > 0) @ v
+    return (y if blind is None else y.masked_fill(blind, 0)).to(dtype)
+
+
+def _softmax(scores: Tensor) -> Tensor:
+    """The tangent of torch's softmax of a dual tensor has no backward: it overwrites what that would read."""
+    if not transform_active() or scores.shape[-1] == 0:
+        return scores.softmax(-1)
+    exponentials = (scores - scores.detach().amax(-1, keepdim=True)).exp()
+    return exponentials / exponentials.sum(-1, keepdim=True)

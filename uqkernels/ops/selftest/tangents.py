@@ -20,4 +20,4 @@ def _jvp(draw: Draw) -> object:
 @self_test()
 def _fused_jvp(draw: Draw) -> object:
     operands = [draw(2, ROWS, 64) for _ in range(3)] + [draw(2, 2, ROWS, 64) for _ in range(3)]
-    return attention_jvp(*operands)
+    return with_gradients(attention_jvp, *operands)

@@ -1,7 +1,7 @@
-"""Attention's Jacobian on S tangents: one kernel on a CPU, and elsewhere products around the softmax's."""
+"""Attention's Jacobian on S tangents, as one kernel. Its reference is products around the softmax's JVP."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,11 +11,10 @@ from uqkernels._core.graphs import is_in_graph
 from uqkernels._core.memory import parts
 from uqkernels._core.precision import product_dtype, variance_dtype, without_autocast
 from uqkernels._core.sizes import surely
+from uqkernels.backends.interface import Backend
 from uqkernels.backends.interface.tangents import AttentionJvp
 from uqkernels.backends.reference.moments.attention import mask_bias, score_scale, with_heads
-from uqkernels.backends.selection import kernels
-from uqkernels.ops.adaptive import AdaptiveOp
-from uqkernels.ops.fused import Outputs, has_cpu_kernel, runs_natively
+from uqkernels.ops.fused import Outputs, fused_op
 from uqkernels.ops.moments.attention import check_attention
 from uqkernels.ops.tangents.jvp import softmax_jvp
 
@@ -39,7 +38,7 @@ def attention_jvp(
     """`F.scaled_dot_product_attention`, and its tangents. The attention weights are found once for all S.
 
     Each `*_dot` is [S, *shape], or None for zero. A query that may see no key gives zeros. Queries are taken
-    a block at a time, so the memory is linear in the length.
+    a block at a time, so the memory is linear in the length, in the backward pass too.
     """
     operands = {"query": query, "key": key, "value": value}
     for name, x in operands.items():
@@ -71,9 +70,10 @@ def attend(
     q, k, v = operands
     q_dot, k_dot, v_dot = dots
     a = AttentionJvp(q, k, v, q_dot, k_dot, v_dot, mask, is_causal, scale, enable_gqa)
-    if mask_dot is not None or not has_cpu_kernel(*a[:7]):
+    # Triton has a program for each tangent, so with none it would leave the value out.
+    if mask_dot is not None or any(x is not None and x.shape[0] == 0 for x in dots):
         return _by_products(a, mask_dot)
-    y, y_dot = _ATTENTION_JVP(a)
+    y, y_dot = ATTENTION_JVP(*a)
     return y, y_dot
 
 
@@ -132,46 +132,80 @@ def _by_products(a: AttentionJvp, mask_dot: MaskTangents | None = None) -> tuple
     return (ys[0], y_dots[0]) if len(ys) == 1 else (torch.cat(ys, -2), torch.cat(y_dots, -2))
 
 
-def _attention_jvp(a: AttentionJvp) -> Outputs:
-    given = [x for x in a[:6] if x is not None]
-    if len(given) == 3 or not runs_natively("fused_jvp", *given, a.mask) or not all(x.numel() for x in given):
-        return _by_products(a)
-    batch = _batch(a) or (1,)
-
-    def by_head(x: Tensor) -> Tensor:
-        """[n, examples, its own heads, rows, columns], from [n, ...]."""
-        x = x.float()[(slice(None), *[None] * (len(batch) + 3 - x.dim()))]
-        return x.expand(-1, *batch[:-1], -1, -1, -1).reshape(len(x), -1, *x.shape[-3:])
-
-    q, k, v = (by_head(x[None]) for x in (a.q, a.k, a.v))
-    q_dot, k_dot, v_dot = (None if x is None else by_head(x) for x in (a.q_dot, a.k_dot, a.v_dot))
-    bias = a.mask
-    if bias is not None:
-        bias = torch.atleast_2d(torch.where(bias, 0.0, -math.inf) if bias.dtype == torch.bool else bias)
-        bias = by_head(bias.expand(*bias.shape[:-1], k.shape[3])[None]).expand(-1, -1, -1, q.shape[3], -1)
-    by_heads = a._replace(q=q, k=k, v=v, q_dot=q_dot, k_dot=k_dot, v_dot=v_dot, mask=bias)
-    y, y_dot = _blanks(a, torch.float32)
-    shape = q.shape[1], batch[-1], q.shape[3], v.shape[4]
-    kernels("cpu").attention_jvp(by_heads, y.view(1, *shape), y_dot.view(-1, *shape))
-    return y.to(product_dtype(a.q)), y_dot.to(product_dtype(a.q))
-
-
-def _blanks(a: AttentionJvp, dtype: torch.dtype | None = None) -> Outputs:
+def _forward(backend: Backend, a: AttentionJvp) -> Outputs:
     """As in torch, the results are laid out like the queries, so that merging the heads copies nothing."""
-    batch, queries, width = _batch(a), a.q.shape[-2], a.v.shape[-1]
+    shape = *_batch(a), a.q.shape[-2], a.v.shape[-1]
     count = next((x.shape[0] for x in (a.q_dot, a.k_dot, a.v_dot) if x is not None), 1)
 
-    def blank(*samples: int) -> Tensor:
-        own_dtype = dtype or product_dtype(a.q)
+    def blank(*shape: int) -> Tensor:
+        order = list(range(len(shape)))
         if a.q.dim() > 2 and surely(a.q.stride(-3) < a.q.stride(-2)):
-            shape = *samples, *batch[:-1], queries, batch[-1], width
-            return a.q.new_empty(shape, dtype=own_dtype).transpose(-3, -2)
-        return a.q.new_empty((*samples, *batch, queries, width), dtype=own_dtype)
+            order[-3], order[-2] = order[-2], order[-3]
+        return torch.empty_permuted(shape, order, dtype=product_dtype(a.q), device=a.q.device)
 
-    return blank(), blank(count)
+    y, y_dot = blank(*shape), blank(count, *shape)
+    if y.numel() == 0 or a.v.numel() == 0:
+        return y.zero_(), y_dot.zero_()
+    backend.attention_jvp(a, y, y_dot)
+    return y, y_dot
 
 
-_ATTENTION_JVP = AdaptiveOp("attention_jvp", AttentionJvp, 2, _attention_jvp, _blanks)
+def _backward(backend: Backend, a: AttentionJvp, given: Sequence[Any], needed: list[bool]) -> Outputs:
+    grad_y, grad_y_dot = given
+    tensors = a[:6]
+    if grad_y_dot is None:
+        a = a._replace(q_dot=None, k_dot=None, v_dot=None)
+    # The kernel gives each example and each head of the queries its own gradients.
+    grads = [
+        x.new_zeros((*x.shape[: n // 3], *grad_y.shape[:-2], *x.shape[-2:]), dtype=torch.float32)
+        if x is not None and needed[n]
+        else None
+        for n, x in enumerate(tensors)
+    ]
+    if grad_y.numel() != 0 and a.v.numel() != 0:
+        backend.attention_jvp_backward(a, grad_y, grad_y_dot, grads)
+    pairs = enumerate(zip(grads, tensors, strict=True))
+    return *(grad if grad is None else _summed_to(grad, x, is_tangent=n >= 3) for n, (grad, x) in pairs), None
+
+
+def _summed_to(grad: Tensor, x: Any, *, is_tangent: bool) -> Tensor:
+    """The gradient of x, from those of the examples and the heads that share it."""
+    shape = list(x.shape)
+    shape[is_tangent:is_tangent] = [1] * (grad.dim() - x.dim())
+    if len(shape) > 2 and shape[-3] not in (1, grad.shape[-3]):
+        grad = grad.unflatten(-3, (shape[-3], -1)).sum(-3)
+    return grad.sum_to_size(shape).view(x.shape).to(x.dtype)
+
+
+def mapped_first(a: AttentionJvp, dims: Sequence[int | None], size: int) -> AttentionJvp:
+    """The operands under `vmap`, with the mapped dimensions `dims` as the first of their batch."""
+    rank = max(x.dim() - (dim is not None) for x, dim in zip(a[:3], dims, strict=False))
+
+    def moved(x: Tensor | None, dim: int | None, place: int) -> Tensor | None:
+        if x is None:
+            return None
+        x = x.unsqueeze(place) if dim is None else x.movedim(dim, place)
+        ones = [1] * (rank + place + 1 - x.dim())
+        x = x.reshape(*x.shape[: place + 1], *ones, *x.shape[place + 1 :])
+        return x.expand(*x.shape[:place], size, *x.shape[place + 1 :])
+
+    tensors = (moved(a[n], dims[n], place) for n, place in enumerate((0, 0, 0, 1, 1, 1)))
+    mask = a.mask if dims[6] is None else moved(a.mask, dims[6], 0)
+    return AttentionJvp._make((*tensors, mask, *a[7:]))
+
+
+def _mapped(info: Any, dims: tuple, backend: str, *arguments: Any) -> tuple[Outputs, tuple]:
+    a, dims, size = AttentionJvp(*arguments), dims[1:], info.batch_size
+    if any(dims[n] is not None for n in (0, 1, 2, 6)):
+        return ATTENTION_JVP.library_op(backend, *mapped_first(a, dims, size)), (0, 1)
+
+    # Only the tangents are mapped, as in `jacfwd`. They become further samples, which share the weights.
+    def merged(x: Tensor, dim: int | None) -> Tensor:
+        return (x.expand(size, *x.shape) if dim is None else x.movedim(dim, 0)).flatten(0, 1)
+
+    dots = (x if x is None else merged(x, dim) for x, dim in zip(a[3:6], dims[3:6], strict=True))
+    y, y_dot = ATTENTION_JVP.library_op(backend, *a[:3], *dots, *a[6:])
+    return (y, y_dot.unflatten(0, (size, -1))), (None, 0)
 
 
 def queries_of(mask: Tensor, rows: slice) -> Tensor:
@@ -192,3 +226,17 @@ def _average(
     if columns is not None:
         terms.append((weights @ columns.flatten(-2)).unflatten(-1, columns.shape[-2:]).movedim(-2, 0))
     return weights @ v, sum(terms[1:], terms[0])
+
+
+ATTENTION_JVP = fused_op(
+    "attention_jvp",
+    "fused_jvp",
+    AttentionJvp,
+    2,
+    _by_products,
+    _forward,
+    _backward,
+    tangents=("q_dot", "k_dot", "v_dot"),
+    unfused=("mask",),
+    mapped=_mapped,
+)

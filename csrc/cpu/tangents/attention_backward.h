@@ -1,0 +1,136 @@
+// The backward pass of attention_jvp.h, on the same strips of queries. It finds their weights A again.
+//
+// With g and h the gradients of y and y', and C(z) = z - sum A z along the keys:
+//
+//     U = C(h v^T)      T = g v^T + sum (h v'^T + U C(scores'))      dscores' = A U      dscores = A C(T)
+//
+//     dq = (dscores k + sum dscores' k') scale      dq' = dscores' k scale      and likewise for the keys
+//     dv = A^T g + sum A'^T h                       dv' = A^T h
+#pragma once
+
+#include "attention_jvp.h"
+
+namespace uq::UQ_ISA {
+
+// A strip's rows of one matrix, in both forms that the products read.
+struct StripRows {
+  const float* rows = nullptr;
+  int64_t stride = 0, columns;
+  float *transposed, *panels;  // [columns, kWidth] and [columns / kWidth, queries, kWidth]
+
+  StripRows(int64_t columns, float*& room) : columns(columns) {
+    transposed = take(room, columns * kWidth);
+    panels = take(room, ceil_div(columns, kWidth) * kWidth * kWidth);
+  }
+
+  void pack(HeadRows x, const QueryStrip& strip, int64_t sample = 0) {
+    rows = x.at(strip.first, sample), stride = x.stride;
+    if (!rows) return;
+    strip.pack_queries(rows, stride, columns, transposed);
+    pack_panels<kWidth>(floats(rows), stride, strip.count, columns, panels);
+  }
+
+  QueryStrip::Pair with(HeadRows keys, int64_t sample = 0) const {
+    return {rows, transposed, keys.at(0, sample), stride, keys.stride, columns};
+  }
+};
+
+// out[keys, columns] += a x, for a of [keys, kWidth].
+__attribute__((noinline)) inline void add_to_keys(const QueryStrip& strip, const float* a, const StripRows& x,
+                                                  HeadRows out, int64_t sample = 0) {
+  if (!out.data || !x.rows) return;
+  for_each_vector(0, x.columns, [&](auto at) UQ_BODY {
+    multiply(strip.keys, {{a, kWidth, 1}, {x.panels + at.index * strip.count}, strip.count}, {},
+             [&](int64_t j, Lanes sums) UQ_BODY { add_to(at, floats(out.at(j, sample)), sums); });
+  });
+}
+
+// panel[features, kWidth] += k^T a. In this form the keys need no packing.
+__attribute__((noinline)) inline void add_to_queries(const QueryStrip& strip, const float* a, const float* k,
+                                                     int64_t stride, float* panel) {
+  if (!k) return;
+  multiply(strip.features, {{k, 1, stride}, {a}, strip.keys}, {}, [&](int64_t f, Lanes sums) UQ_BODY {
+    store(panel + f * kWidth, load(panel + f * kWidth) + sums);
+  });
+}
+
+struct HeadOperands {
+  HeadRows q, k, v;
+
+  HeadOperands(AttentionInputs x, int64_t example, int64_t head, int64_t key_example)
+      : q(rows_of(x.q, example, head)),
+        k(rows_of(x.k, key_example, head)),
+        v(rows_of(x.v, key_example, head)) {}
+};
+
+void attention_jvp_backward(AttentionGradients a, AttentionSettings settings, int64_t samples, int64_t splits,
+                            Scratch scratch, int threads) {
+  const int64_t heads = settings.heads, features = settings.features, jobs = settings.batch * heads * splits;
+  const float scale = settings.scale;
+  for_each_range(jobs, ceil_div(jobs, threads), threads, [=](int64_t worker, int64_t begin, int64_t end) {
+    float* room = as_floats(scratch.floats) + worker * scratch.per_worker;
+    QueryStrip strip(settings, room);
+    float *const A = strip.weights, *const A_dot = strip.weights_dot;
+    float *const T = take(room, settings.keys * kWidth), *const U = take(room, settings.keys * kWidth);
+    float *const dq = take(room, features * kWidth), *const dq_dot = take(room, features * kWidth);
+    StripRows q(features, room), q_dot(features, room), given(settings.width, room);
+
+    for (int64_t job = begin; job < end; ++job) {
+      const int64_t split = job % splits, head = job / splits % heads, example = job / splits / heads;
+      const HeadOperands x(a.primals, example, head, example), x_dot(a.tangents, example, head, example);
+      const HeadOperands dx(a.grad_primals, example, head, example * splits + split);
+      const HeadOperands dx_dot(a.grad_tangents, example, head, example * splits + split);
+
+      for (int64_t first = split * kWidth; first < settings.queries; first += splits * kWidth) {
+        strip.move_to(first, settings);
+        const int64_t size = strip.keys * kWidth;
+        q.pack(x.q, strip);
+        strip.score(q.with(x.k), {}, scale, A);
+        strip.softmax(rows_of(a.bias, example, head), settings.is_causal);
+        given.pack(rows_of(a.grad_out, example, head), strip);
+        strip.score(given.with(x.v), {}, 1, T);
+        add_to_keys(strip, A, given, dx.v);
+        __builtin_memset(dq, 0, features * kWidth * sizeof(float));
+
+        for (int64_t s = 0; s < samples; ++s) {
+          q_dot.pack(x_dot.q, strip, s);
+          given.pack(rows_of(a.grad_out_dot, example, head), strip, s);
+          if (x_dot.v.data) {
+            strip.score(given.with(x_dot.v, s), {}, 1, U);
+            for (int64_t j = 0; j < size; j += kWidth) store(T + j, load(T + j) + load(U + j));
+          }
+          add_to_keys(strip, A, given, dx_dot.v, s);
+          if (!x_dot.q.data && !x_dot.k.data) continue;
+
+          strip.score(q_dot.with(x.k), q.with(x_dot.k, s), scale, A_dot);
+          strip.score(given.with(x.v), {}, 1, U);
+          const Lanes score_mean = strip.expected(A_dot), u_mean = strip.expected(U);
+          for (int64_t j = 0; j < size; j += kWidth) {
+            const Lanes centred = load(A_dot + j) - score_mean, u = load(U + j) - u_mean;
+            store(T + j, load(T + j) + u * centred);
+            store(A_dot + j, load(A + j) * centred);
+            store(U + j, load(A + j) * u * scale);
+          }
+          add_to_keys(strip, A_dot, given, dx.v);
+          add_to_keys(strip, U, q_dot, dx.k);
+          add_to_keys(strip, U, q, dx_dot.k, s);
+          if (dx.q.data) add_to_queries(strip, U, x_dot.k.at(0, s), x_dot.k.stride, dq);
+          if (dx_dot.q.data) {
+            __builtin_memset(dq_dot, 0, features * kWidth * sizeof(float));
+            add_to_queries(strip, U, x.k.data, x.k.stride, dq_dot);
+            unpack_transposed(dq_dot, strip.count, features, dx_dot.q.at(first, s), dx_dot.q.stride);
+          }
+        }
+
+        strip.through_softmax(T, scale);
+        add_to_keys(strip, T, q, dx.k);
+        if (dx.q.data) {
+          add_to_queries(strip, T, x.k.data, x.k.stride, dq);
+          unpack_transposed(dq, strip.count, features, dx.q.at(first), dx.q.stride);
+        }
+      }
+    }
+  });
+}
+
+}  // namespace uq::UQ_ISA
