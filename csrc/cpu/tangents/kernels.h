@@ -63,6 +63,10 @@ void attention_jvp(AttentionInputs primals, AttentionInputs tangents, Heads bias
 // values. A worker needs kWidestPanel (4 keys + 6 features + 2 width + 3 kWidestPanel) floats.
 void attention_jvp_backward(AttentionGradients a, AttentionSettings settings, int64_t samples, int64_t splits,
                             Scratch scratch, int threads);
+// All float32, and no size is zero. The matrix is [depth, width], or if it `is_transposed`, [width, depth].
+// Its rows are `stride` apart.
+void skinny_product(Array x, Array matrix, Array out, int64_t rows, int64_t depth, int64_t width,
+                    int64_t stride, bool is_transposed, int threads);
 
 }  // namespace signatures
 }  // namespace uq
@@ -75,6 +79,7 @@ void attention_jvp_backward(AttentionGradients a, AttentionSettings settings, in
   X(activation_jvp_backward) \
   X(norm_jvp_backward) \
   X(softmax_jvp_backward) \
+  X(skinny_product) \
   X(attention_jvp) \
   X(attention_jvp_backward)
 #define UQ_TANGENTS_SIZES(X)

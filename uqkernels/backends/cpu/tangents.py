@@ -6,10 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from uqkernels.backends.buffers import add_up, ceil_div, partial_sums, rows_and_width
+from uqkernels.backends.buffers import add_up, ceil_div, dense, partial_sums, rows_and_width
 from uqkernels.backends.cpu import native
 from uqkernels.backends.heads import by_head, operands_by_head
-from uqkernels.backends.interface.tangents import ActivationJvp, AttentionJvp, JvpGrads, NormJvp, SoftmaxJvp
+from uqkernels.backends.interface.tangents import (
+    ActivationJvp,
+    AttentionJvp,
+    JvpGrads,
+    NormJvp,
+    SkinnyProduct,
+    SoftmaxJvp,
+)
 from uqkernels.backends.interface.types import Wanted
 from uqkernels.backends.reference.moments.attention import score_scale
 
@@ -20,6 +27,7 @@ __all__ = [
     "attention_jvp_backward",
     "norm_jvp",
     "norm_jvp_backward",
+    "skinny_product",
     "softmax_jvp",
     "softmax_jvp_backward",
 ]
@@ -169,3 +177,13 @@ def _settings(a: AttentionJvp, y: Tensor) -> tuple:
 
 def _scratch(floats: Tensor) -> tuple:
     return *native.arrays(floats), floats.shape[1]
+
+
+def skinny_product(a: SkinnyProduct, out: Tensor) -> None:
+    x, (depth, width) = dense(a.x), a.matrix.shape
+    is_transposed = a.matrix.stride(1) != 1
+    stride = a.matrix.stride(1 if is_transposed else 0)
+    sizes = x.numel() // depth, depth, width, stride
+    native.kernels.skinny_product(
+        *native.arrays(x, a.matrix, out), *sizes, is_transposed, torch.get_num_threads()
+    )

@@ -4,7 +4,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from uqkernels.backends.interface.types import Wanted
+from uqkernels.backends.interface.types import Wanted, only_on
 
 
 class ActivationJvp(NamedTuple):
@@ -53,6 +53,11 @@ class JvpGrads(NamedTuple):
     x_dot: Tensor | None
 
 
+class SkinnyProduct(NamedTuple):
+    x: Tensor  # [..., in]
+    matrix: Tensor  # [in, out]
+
+
 class TangentKernels(Protocol):
     def activation_jvp(self, a: ActivationJvp, y: Tensor, y_dot: Tensor) -> None: ...
     def norm_jvp(self, a: NormJvp, y: Tensor, y_dot: Tensor) -> None: ...
@@ -67,3 +72,6 @@ class TangentKernels(Protocol):
     def attention_jvp_backward(
         self, a: AttentionJvp, grad_y: Tensor, grad_y_dot: Tensor | None, grads: Wanted
     ) -> None: ...
+    # It takes float32 that is not empty, and a matrix with a stride of 1.
+    @only_on("cpu")
+    def skinny_product(self, a: SkinnyProduct, out: Tensor) -> None: ...

@@ -18,7 +18,7 @@ from uqkernels.engines.linearization import (
     ordinary,
     with_values,
 )
-from uqkernels.engines.tangents import fused, lookups, products, reverse
+from uqkernels.engines.tangents import decoding, fused, lookups, products, reverse
 from uqkernels.engines.tangents.deferred import deferring, product
 from uqkernels.engines.tangents.dual import Dual, count_of, tangent_or_zeros
 from uqkernels.engines.tangents.signed import Signed
@@ -138,5 +138,7 @@ def push_forward(
     """The call's output with its `count` tangents. `parameters` and `inputs` are by the tensors' ids."""
     with differentiating():
         rules = RULES | products.matrix_rules(rounding)
+        if call.caches.step:
+            rules |= decoding.matrix_rules(rounding)
         result = TangentsTrace(call.model, parameters, rules).run(call, inputs, repeats=repeats)
         return result if isinstance(result, Dual) else Dual(result, tangent_or_zeros(result, count))

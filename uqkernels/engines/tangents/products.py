@@ -31,7 +31,7 @@ def linear(rounding: Rounding | None, input: Any, weight: Any, bias: Any = None)
         return chained
 
     def rule(x: Any, w: Any, b: Any) -> Dual:
-        return Dual(mean, _times_matrix(mean, x, w, rounding, transposed=False), tangent_of(b))
+        return Dual(mean, times_matrix(mean, x, w, rounding, transposed=False), tangent_of(b))
 
     return deferred.product(mean, mean_of(input).shape[-1], rule, input, weight, bias)
 
@@ -42,12 +42,12 @@ def matmul(rounding: Rounding | None, input: Any, other: Any) -> Dual:
     mean = mean_of(input) @ mean_of(other)
 
     def rule(x: Any, w: Any) -> Dual:
-        return Dual(mean, _times_matrix(mean, x, w, rounding, transposed=True))
+        return Dual(mean, times_matrix(mean, x, w, rounding, transposed=True))
 
     return deferred.product(mean, mean_of(other).shape[0], rule, input, other)
 
 
-def _times_matrix(
+def times_matrix(
     mean: Tensor, input: Any, weight: Any, rounding: Rounding | None, *, transposed: bool
 ) -> Tensor:
     """The tangents of `mean` = input @ W.T, in one new buffer. `weight` is W, or W.T if `transposed`."""

@@ -3,6 +3,7 @@
 from uqkernels.ops.selftest.compare import ROWS, WIDTH, Draw, self_test, with_gradients
 from uqkernels.ops.tangents import jvp
 from uqkernels.ops.tangents.attention_jvp import attention_jvp
+from uqkernels.ops.tangents.skinny import skinny_product
 
 
 @self_test()
@@ -20,4 +21,5 @@ def _jvp(draw: Draw) -> object:
 @self_test()
 def _fused_jvp(draw: Draw) -> object:
     operands = [draw(2, ROWS, 64) for _ in range(3)] + [draw(2, 2, ROWS, 64) for _ in range(3)]
-    return with_gradients(attention_jvp, *operands)
+    x, matrix = draw(17, ROWS), draw(ROWS, ROWS)
+    return with_gradients(attention_jvp, *operands), skinny_product(x, matrix), skinny_product(x, matrix.T)
