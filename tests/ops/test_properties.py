@@ -149,6 +149,7 @@ OPS = {
     for name in uq.__all__
     if inspect.isfunction(op := getattr(uq, name)) and ".ops." in op.__module__
 }
+del OPS["scaled_dot_product_attention"]  # Its kernels are those of `attention_jvp`.
 OPS |= {
     op.__name__: op for op in (adjoint.gradient_covariance, adjoint.gradient_squares, adjoint.weighted_gram)
 }
@@ -223,7 +224,7 @@ def test_results_and_gradients_are_those_of_clean_inputs(target, name):
         expected = exactly(function, tensors)
         for got, truth in zip(results, expected, strict=True):
             assert_near(got, truth, tensors)
-        if name.endswith(("_moments", "_kl")):
+        if name.endswith(("_moments", "_kl", "_jvp")):
             pairs = [(x, y) for x, y in zip(function(*tensors), expected, strict=True) if y.requires_grad]
             grads = [scattered(rng, torch.rand(x.shape).to(x.dtype), target.device) for x, _ in pairs]
             found = [
