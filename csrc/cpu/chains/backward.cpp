@@ -1,7 +1,7 @@
 // Takes gradients back through a chain of small steps, and into the covariance of a model's outputs.
 //
 // A worker takes a few examples through all steps, so the gradients between them never leave its cache.
-#include "attention_step.h"
+#include "attention.h"
 #include "elementwise_steps.h"
 #include "product_steps.h"
 

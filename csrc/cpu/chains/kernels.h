@@ -23,6 +23,9 @@ struct BackwardChain {
   UQ_FIELDS(steps, operands, count, outputs, examples, group, kept)
 };
 
+// Attention is taken back for so many queries at a time.
+constexpr int64_t kAttentionBlock = 64;
+
 namespace signatures {
 
 // All float32, and no size is zero. x_dot may be absent. A worker needs 2 kWidestPanel widest (count + 1)
@@ -33,6 +36,10 @@ void dense_jvp(DenseChain chain, Array x_dot, Array y_dot, int64_t samples, int6
 int64_t chain_scratch(BackwardChain chain);
 // Fills the float32 `covariance`, [examples, outputs, outputs]. No size is zero.
 void chain_covariance(BackwardChain chain, Array covariance, Scratch scratch, int workers, int threads);
+// The bias is float32 or absent, and the `results` have the queries' heads. A worker needs
+// (2 keys + features + width) kAttentionBlock + (outputs + 1) (queries + keys) (features + width) floats.
+void attention_vjp(AttentionInputs inputs, Heads bias, Heads grads, AttentionInputs results,
+                   AttentionSettings settings, int64_t outputs, Scratch scratch, int threads);
 
 }  // namespace signatures
 }  // namespace uq
@@ -41,6 +48,8 @@ void chain_covariance(BackwardChain chain, Array covariance, Scratch scratch, in
 #define UQ_CHAINS_KERNELS(X) \
   X(dense_jvp) \
   X(chain_scratch) \
-  X(chain_covariance)
-#define UQ_CHAINS_SIZES(X)
+  X(chain_covariance) \
+  X(attention_vjp)
+#define UQ_CHAINS_SIZES(X) \
+  X("ATTENTION_BLOCK", kAttentionBlock)
 // clang-format on

@@ -56,6 +56,26 @@ __attribute__((noinline)) inline void transpose_into(Panel from, int64_t rows, i
   }
 }
 
+// The span of rows outside which all `count` matrices, `stride` floats apart, are zero. Padding has no
+// gradient, nor have the tokens that a classifier's last block does not read.
+inline Tokens live_rows(const float* x, int64_t count, int64_t stride, int64_t rows, int64_t columns) {
+  const auto is_live = [=](int64_t r) {
+    for (int64_t n = 0; n < count; ++n) {
+      const float* row = x + n * stride + r * columns;
+      if (row[0] != 0) return true;
+      Floats sizes = {};
+      along(columns, [&](int64_t i, int64_t some)
+                         UQ_BODY { sizes += Floats(Ints(read_up_to(row + i, some)) & 0x7fffffff); });
+      if (sum_of_lanes(sizes) != 0) return true;  // So is a NaN.
+    }
+    return false;
+  };
+  Tokens live{0, rows};
+  while (live.start < live.stop && !is_live(live.start)) ++live.start;
+  while (live.start < live.stop && !is_live(live.stop - 1)) --live.stop;
+  return live;
+}
+
 // Calls epilogue(row in its tile, row, column, count, sums) for each native vector of a product.
 template <class Epilogue>
 UQ_INLINE void for_each_sum(int64_t rows, int64_t columns, Product p, Epilogue epilogue) {
@@ -94,10 +114,12 @@ UQ_INLINE void for_each_sum(int64_t rows, int64_t columns, Product p, Epilogue e
   });
 }
 
+// out = the product, or with `adds`, out += the product.
 __attribute__((noinline)) inline void multiply_into(int64_t rows, int64_t columns, Product p, float* out,
-                                                    int64_t stride) {
+                                                    int64_t stride, bool adds = false) {
   for_each_sum(rows, columns, p, [=](int, int64_t row, int64_t column, int64_t count, Floats x) UQ_BODY {
-    write_up_to(out + row * stride + column, count, x);
+    float* to = out + row * stride + column;
+    write_up_to(to, count, adds ? x + read_up_to(to, count) : x);
   });
 }
 

@@ -56,7 +56,9 @@ struct LinearStep {
 
     for (int64_t b = 0; b < at.count; ++b) {
       const int64_t first = b * at.outputs() * tokens;
-      const auto [start, stop] = live_tokens(at.in() + first * rows, at.outputs());
+      const auto [start, stop] =
+          tokens == 1 ? Tokens{0, 1}
+                      : live_rows(at.in() + first * rows, at.outputs(), tokens * rows, tokens, rows);
       if (tokens > 1 && stop - start == tokens) {
         pull(at, first, at.outputs() * tokens);
       } else if (tokens > 1 && at.out()) {
@@ -79,26 +81,6 @@ struct LinearStep {
     if (!at.out()) return;
     const Product product{{at.in() + first * rows, rows, 1}, {at.operand(0), columns}, rows};
     multiply_into(count, columns, product, at.out() + first * columns, columns);
-  }
-
-  // Padding has no gradient, nor have the tokens that a classifier's last block does not read.
-  Tokens live_tokens(const float* g, int64_t outputs) const {
-    const auto is_live = [&](int64_t t) {
-      for (int64_t k = 0; k < outputs; ++k) {
-        const float* row = g + (k * tokens + t) * rows;
-        if (row[0] != 0) return true;
-        Floats sizes = {};
-        along(rows, [&](int64_t i, int64_t count)
-                        UQ_BODY { sizes += Floats(Ints(read_up_to(row + i, count)) & 0x7fffffff); });
-        if (sum_of_lanes(sizes) != 0) return true;  // So is a NaN.
-      }
-      return false;
-    };
-    Tokens live{0, tokens};
-    if (tokens == 1) return live;
-    while (live.start < live.stop && !is_live(live.start)) ++live.start;
-    while (live.start < live.stop && !is_live(live.stop - 1)) --live.stop;
-    return live;
   }
 
   // With one token, the sum is that of g_k g_l (S x^2). All outputs share S x^2, which is found with the

@@ -21,7 +21,7 @@ from uqkernels.backends.cpu import native
 from uqkernels.backends.interface.chains import ChainStep
 from uqkernels.backends.reference import chains as reference
 from uqkernels.engines.adjoint import covariance
-from uqkernels.ops.chain_covariance import chain_covariance
+from uqkernels.ops.chains.covariance import chain_covariance
 from uqkernels.posteriors.diagonal import DiagonalPosterior
 from uqkernels.predictor import Predictor
 

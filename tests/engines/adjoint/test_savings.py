@@ -9,7 +9,6 @@ from torch.utils.flop_counter import FlopCounterMode
 from tests.engines.zoo import Net, assert_near, everywhere, in_float32, jacobians, on, true_covariance
 from tests.estimators.test_cost import flops
 from uqkernels.backends.selection import use_backend
-from uqkernels.engines.adjoint import zeros
 from uqkernels.engines.adjoint.chains import links
 from uqkernels.ops import covariance
 from uqkernels.ops.adjoint import weighted_gram
@@ -89,14 +88,7 @@ def test_skipping_rows_is_exact(settings, outputs, monkeypatch):
         assert_near(1 / var, 1 + jacobian[name].square().sum((0, 1)), 1e-4)
 
 
-def test_attention_is_taken_back_for_the_class_token_alone(monkeypatch):
-    case = encoder("none", "first")
-    calls = calls_of(monkeypatch, zeros, "differentiate")
-    predict(case, everywhere(case.model))
-    assert [operands[0].mean.shape[-2] for _, operands, _ in calls] == [TOKENS, TOKENS, 1]
-
-
-def test_skipping_queries_under_autocast():
+def test_attention_under_autocast():
     def forward(m, x):
         return F.scaled_dot_product_attention(x, m.key(x), x)[:, 0, 0]
 

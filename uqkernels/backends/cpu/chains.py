@@ -9,9 +9,9 @@ from torch import Tensor
 from uqkernels.backends.buffers import dense
 from uqkernels.backends.cpu import native
 from uqkernels.backends.cpu.chain_plans import plan_of
-from uqkernels.backends.interface.chains import ChainStep, DenseLayer
+from uqkernels.backends.interface.chains import AttentionVjp, ChainStep, DenseLayer
 
-__all__ = ["chain_covariance", "dense_jvp"]
+__all__ = ["attention_vjp", "chain_covariance", "dense_jvp"]
 
 
 def dense_jvp(x_dot: Tensor | None, layers: Sequence[DenseLayer], y_dot: Tensor) -> None:
@@ -52,3 +52,19 @@ def chain_covariance(
     scratch = covariance.new_empty(workers * room)
     out, floats = native.arrays(covariance, scratch)
     native.kernels.chain_covariance(chain, out, (floats, room), workers, threads)
+
+
+def attention_vjp(a: AttentionVjp, results: Sequence[Tensor]) -> None:
+    """Fills the gradients of q, k and v, which have dense rows and the queries' heads. No size is zero."""
+    count, examples, heads, queries, width = a.grads.shape
+    keys, features = a.k.shape[2:]
+    bias = None if a.bias is None else a.bias.float().expand(examples, heads, queries, keys)
+    tensors = native.with_dense_rows(a.q, a.k, a.v, bias, a.grads)
+    x = [native.heads(each, heads) for each in (*tensors, *results)]
+    room = (2 * keys + features + width) * native.EXTENSION.ATTENTION_BLOCK
+    room += (count + 1) * (queries + keys) * (features + width)
+    threads = torch.get_num_threads()
+    scratch = a.grads.new_empty(min(threads, examples * heads) * room, dtype=torch.float32)
+    settings = examples, heads, queries, keys, features, width, a.scale, a.is_causal
+    operands = tuple(x[:3]), x[3], x[4], tuple(x[5:])
+    native.kernels.attention_vjp(*operands, settings, count, (*native.arrays(scratch), room), threads)

@@ -87,6 +87,16 @@ class ChainCovariance(NamedTuple):
     sizes: Sequence[Size]  # K and B come first.
 
 
+class AttentionVjp(NamedTuple):
+    grads: Tensor  # [K, B, heads, queries, width]
+    q: Tensor
+    k: Tensor  # Several heads of the queries may share one of the keys and values.
+    v: Tensor
+    bias: Tensor | None  # It is broadcast to the scores.
+    is_causal: bool
+    scale: float
+
+
 class ChainKernels(Protocol):
     @only_on("cpu")
     def dense_jvp(self, x_dot: Tensor | None, layers: Sequence[DenseLayer], y_dot: Tensor) -> None: ...
@@ -98,3 +108,5 @@ class ChainKernels(Protocol):
         covariance: Tensor,
         stored: Sequence[Tensor],
     ) -> None: ...
+    @only_on("cpu")
+    def attention_vjp(self, a: AttentionVjp, results: Sequence[Tensor]) -> None: ...

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from uqkernels.backends.interface.chains import ONE_ROW, TRANSPOSED, Axis, ChainStep
+from uqkernels._core.precision import widened
+from uqkernels.backends.interface.chains import ONE_ROW, TRANSPOSED, AttentionVjp, Axis, ChainStep
 from uqkernels.backends.reference.moments.activations import ACTIVATIONS
 
 
@@ -98,18 +99,25 @@ def _convolution(step: ChainStep, g: Tensor, weight: Any, x: Any, var: Tensor | 
     return [to_input, to_weight]
 
 
-def _attention(step: ChainStep, g: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Any) -> list[Tensor]:
+def _attention(step: ChainStep, g: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Any) -> Sequence[Tensor]:
     heads, queries, _, _, width, is_causal = step.sizes
     g = g.unflatten(2, (heads, queries, width))
-    scores = q @ k.mT * step.number
-    scores = scores if bias is None else scores + bias
-    if is_causal:
+    return attention_vjp(AttentionVjp(g, q, k, v, bias, bool(is_causal), step.number))
+
+
+def attention_vjp(a: AttentionVjp) -> tuple[Tensor, ...]:
+    """The gradients of q, k and v, each with the queries' heads."""
+    g = widened(a.grads)
+    q, k, v = (x.to(g.dtype).repeat_interleave(g.shape[2] // max(x.shape[1], 1), 1) for x in (a.q, a.k, a.v))
+    scores = q @ k.mT * a.scale
+    scores = scores if a.bias is None else scores + a.bias.to(g.dtype)
+    if a.is_causal:
         scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
     is_blind = scores.isneginf().all(-1, keepdim=True)
     weights = scores.masked_fill(is_blind, 0).softmax(-1).masked_fill(is_blind, 0)
     to_weights = g @ v.mT
-    to_scores = weights * (to_weights - (weights * to_weights).sum(-1, keepdim=True)) * step.number
-    return [to_scores @ k, to_scores.mT @ q, weights.mT @ g]
+    to_scores = weights * (to_weights - (weights * to_weights).sum(-1, keepdim=True)) * a.scale
+    return tuple(x.to(a.grads.dtype) for x in (to_scores @ k, to_scores.mT @ q, weights.mT @ g))
 
 
 # Each gives the values that its step makes. Those with variances then give G.

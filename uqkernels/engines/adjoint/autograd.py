@@ -17,6 +17,8 @@ from uqkernels.engines.adjoint.chains import links
 from uqkernels.engines.adjoint.gradients import PerExampleGrad
 from uqkernels.engines.adjoint.graph import Pull, Recorded, saved
 from uqkernels.engines.linearization import Bound, continuous_results, with_values
+from uqkernels.ops.fused import has_cpu_kernel
+from uqkernels.ops.tangents.jvp import gelu_jvp
 from uqkernels.tracing.errors import Refusal
 from uqkernels.tracing.functions import NO_DERIVATIVE, is_foreign
 from uqkernels.tracing.rules.shapes import JOINS, Move
@@ -61,9 +63,22 @@ def differentiate(func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
             and all(same_shape(x.shape, out.shape) for x in leaves)
         )
         pull = _pull(out, leaves, leading, is_slope, is_foreign(func))
+        if func is F.gelu and out.element_size() == 2:
+            pull = _gelu_in_half(saved(leaves[0].detach()), kwargs.get("approximate", "none"), pull)
         link = _link(func, args, kwargs, out.shape) or (links.PointwiseLink() if is_slope else None)
         values.append(Recorded(out if bound.has_graph else out.detach(), bound.operands, pull).linked(link))
     return with_values(result, values)
+
+
+def _gelu_in_half(input: Callable[[], Tensor], approximate: str, by_autograd: Pull) -> Pull:
+    """GELU's Jacobian is diagonal, so the kernel of its JVP also takes all cotangents back at once."""
+
+    def pull(g: PerExampleGrad) -> Sequence[Any]:
+        if torch.is_grad_enabled() or not has_cpu_kernel(g.grad):
+            return by_autograd(g)
+        return [g.with_grad(gelu_jvp(input(), g.grad, approximate)[1])]
+
+    return pull
 
 
 def _link(func: Callable, args: tuple, kwargs: dict[str, Any], out: torch.Size) -> links.Link | None:

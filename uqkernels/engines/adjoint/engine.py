@@ -9,7 +9,7 @@ from torch import Tensor
 from uqkernels._core.precision import without_autocast
 from uqkernels._core.sizes import numel
 from uqkernels._core.trees import find
-from uqkernels.engines.adjoint import autograd, lstm, picks, products, views, zeros
+from uqkernels.engines.adjoint import attention, autograd, lstm, picks, products, views
 from uqkernels.engines.adjoint.amplification import RoundedSweep
 from uqkernels.engines.adjoint.chains.builder import ChainBuilder
 from uqkernels.engines.adjoint.chains.sums import CovarianceSum
@@ -25,7 +25,7 @@ from uqkernels.tracing.rules.shapes import Move
 from uqkernels.tracing.rules.tables import CASTS
 from uqkernels.tracing.trace import Traced, cast_rule, mean_of
 
-RULES = products.RULES | zeros.RULES | lstm.RULES | picks.RULES
+RULES = products.RULES | attention.RULES | lstm.RULES | picks.RULES
 # The sweep gives each gradient the dtype and device of its tensor.
 RULES |= {func: cast_rule(func, lambda x, mean: record(mean, (x, lambda g: g))) for func in CASTS}
 RULES = {func: noting(func, rule) for func, rule in RULES.items()}

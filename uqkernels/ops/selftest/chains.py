@@ -1,7 +1,16 @@
 """The self-tests of the kernels in backends/interface/chains.py."""
 
-from uqkernels.backends.interface.chains import ALIKE, ONE_ROW, TRANSPOSED, Axis, ChainStep, DenseLayer
-from uqkernels.ops.chain_covariance import chain_covariance
+from uqkernels.backends.interface.chains import (
+    ALIKE,
+    ONE_ROW,
+    TRANSPOSED,
+    AttentionVjp,
+    Axis,
+    ChainStep,
+    DenseLayer,
+)
+from uqkernels.ops.chains.attention import attention_vjp
+from uqkernels.ops.chains.covariance import chain_covariance
 from uqkernels.ops.selftest.compare import ROWS, Draw, self_test
 from uqkernels.ops.tangents.dense_jvp import dense_jvp
 
@@ -10,7 +19,9 @@ from uqkernels.ops.tangents.dense_jvp import dense_jvp
 def _chains(draw: Draw) -> object:
     x = draw(ROWS, 100)
     layer = DenseLayer(draw(100, 100) / 10, draw(2, 100, 100), draw(2, 100), x, slope=draw(ROWS, 100))
-    return dense_jvp(x, 2, None, [layer, layer]), _backward(draw, 1), _backward(draw, 3)
+    heads = [draw(2, count, 70, 40) for count in (4, 2, 2)]
+    attention = attention_vjp(AttentionVjp(draw(2, 2, 4, 70, 40), *heads, draw(70), False, 0.1))
+    return dense_jvp(x, 2, None, [layer, layer]), _backward(draw, 1), _backward(draw, 3), attention
 
 
 def _backward(draw: Draw, count: int) -> object:

@@ -19,7 +19,7 @@ from uqkernels.engines.adjoint.amplification import RoundedSweep
 from uqkernels.engines.adjoint.chains.sums import CovarianceSum
 from uqkernels.engines.adjoint.gradients import Gradient, PerExampleGrad
 from uqkernels.engines.adjoint.graph import Node
-from uqkernels.ops.chain_covariance import chain_covariance
+from uqkernels.ops.chains.covariance import chain_covariance
 from uqkernels.ops.rounded import FEWEST_ROWS_IF_CACHED, may_pay
 from uqkernels.ops.variances import expanded
 

@@ -355,30 +355,24 @@ class ConvolutionLink(_LayerLink):
 
 @dataclass
 class AttentionLink(Link):
-    """`operands` are q, k, v and the mask. `wanted` tells which of the first three are uncertain."""
+    """`operands` gives q, k, v and the bias. `wanted` tells which of the first three are uncertain."""
 
-    operands: Sequence[Saved]
+    operands: Saved
     wanted: Sequence[bool]
     is_causal: bool
-    scale: float | None
+    scale: float
+    keys: int
 
     def fits(self, node: Node, chain: ChainBuilder) -> bool:
-        q, k, v, mask = (read() for read in self.operands)
-        if not all(x.dim() == 4 and same_shape(x.shape[:2], node.shape[:2]) for x in (q, k, v)):
-            return False
-        work = concrete(q.numel() // q.shape[0] * k.shape[2])
-        is_scale_fixed = isinstance(q.shape[3] if self.scale is None else self.scale, (int, float))
-        is_plain = is_readable(q, k, v, mask) and is_scale_fixed
-        return chain.is_batch(node.shape) and 0 < work <= _MOST_WORK and is_plain
+        return chain.is_batch(node.shape) and 0 < concrete(chain.size(node) * self.keys) <= _MOST_WORK
 
     def pull(self, node: Node, chain: ChainBuilder) -> None:
-        q, k, v, mask = (read() for read in self.operands)
-        if mask is not None and mask.dtype == torch.bool:
-            mask = torch.where(mask, 0.0, -torch.inf).float()
-        bias = None if mask is None else mask.expand(*q.shape[:3], k.shape[2])
+        q, k, v, bias = self.operands()
+        bias = None if bias is None else bias.expand(*q.shape[:3], self.keys)
         sizes = *q.shape[1:3], *k.shape[2:], v.shape[3], self.is_causal
-        scale = q.shape[3] ** -0.5 if self.scale is None else self.scale
-        values = chain.step("attention", [chain.gradient(node)], [q, k, v, bias], sizes, scale, results=3)
+        values = chain.step(
+            "attention", [chain.gradient(node)], [q, k, v, bias], sizes, self.scale, results=3
+        )
         for parent, value in zip(_operands(node, self.wanted), values, strict=True):
             if parent is not None:
                 chain.give(parent, value)

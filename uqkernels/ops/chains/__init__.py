@@ -1,0 +1,1 @@
+"""The CPU kernels that take gradients back through several steps at once."""
