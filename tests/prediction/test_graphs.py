@@ -8,10 +8,11 @@ from torch.testing import assert_close
 
 import uqkernels as uq
 from uqkernels._core import torch_internals
+from uqkernels.backends.reference.softmax.factors import cholesky_by_columns
 from uqkernels.estimators.margin.template import TemplateCovariance
 from uqkernels.prediction.class_draws import draw_count
 from uqkernels.prediction.conformal import Quantiles
-from uqkernels.prediction.covariances import Blocks, Factors, _cholesky_by_columns
+from uqkernels.prediction.covariances import Blocks, Factors
 from uqkernels.prediction.risks import RiskCurve
 
 aten = torch.ops.aten
@@ -99,7 +100,11 @@ def test_a_graph_answers_as_the_prediction_does_at_other_sizes(likelihood, kind,
         assert classes < 5000 or max(len(x) for x in sweeps) == 8
     else:
         assert not sweeps
-        assert ops.count(torch.ops.uqkernels.normals.default) <= 1
+        # A few classes have two sets of draws, and one kernel serves all of their statistics.
+        assert ops.count(torch.ops.uqkernels.normals.default) <= (2 if classes <= 32 else 1)
+        is_fused = kind != "samples" and likelihood in ("classification", "multilabel") and classes <= 32
+        has_kernel = not is_portable and uq.active_backend(given[0]) != "reference"
+        assert ops.count(torch.ops.uqkernels.softmax_statistics.default) == (is_fused and has_kernel)
     if is_portable:
         assert aten.linalg_cholesky_ex.default not in ops
 
@@ -110,7 +115,7 @@ def test_the_portable_factor_of_singular_covariances(size, rank):
     root[::3, 1] = root[::3, 0]
     root[::5, 0] = 0
     cov = root @ root.mT
-    factor = _cholesky_by_columns(cov).double()
+    factor = cholesky_by_columns(cov).double()
     sd = cov.diagonal(0, 1, 2).double().sqrt()
     assert ((factor @ factor.mT - cov).abs() <= 1e-5 * sd[:, None] * sd[..., None]).all()
 

@@ -1,4 +1,4 @@
-"""Expectations over uncertain class probabilities, from draws of the logits or by quadrature.
+"""The draws of uncertain logits, over which the statistics of their probabilities are averages.
 
 All rows share one set of standard normal draws, so a row's result does not depend on the other rows. The
 draws are the innermost dimension in memory, because a loop over a few classes would not vectorize.
@@ -7,100 +7,25 @@ draws are the innermost dimension in memory, because a loop over a few classes w
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 from torch.quasirandom import SobolEngine
 
 from uqkernels._core.precision import widened, without_autocast
+from uqkernels._core.torch_internals import transform_active
+from uqkernels.backends.interface.softmax import FEW_CLASSES, GaussianLogits
+from uqkernels.backends.reference.softmax.draws import NODES, ClassDraws, gaussian_draws, two_classes
 from uqkernels.ops.fused import is_observed
-from uqkernels.prediction.covariances import Blocks, Certain, Covariance, Independent, deviation
+from uqkernels.prediction.covariances import Certain, Covariance, Independent
 from uqkernels.prediction.pieces import in_pieces
 
-# The quadrature's nodes, how many standard deviations they span, and the logit within which they are densest.
-_NODES, _REACH, _KNEE = 64, 8.0, 4.0
 _MOST_DRAWS, _FEWEST_DRAWS = 512, 64
+# Up to so many classes, all draws cost so little that every row takes them.
+_CHEAP_CLASSES = 4
 # Draws of up to this many dimensions come from a Sobol sequence.
 _MOST_SOBOL = 128
-# Stands for a log-probability of −inf, whose product with a probability of zero would be NaN.
-_LOG_ZERO = -1e4
-
-
-class ClassDraws:
-    """Log-probabilities [rows, S, C] with log-weights [rows or 1, S, 1]. Each statistic is one per row."""
-
-    def __init__(self, log_probs: Tensor, log_weights: Tensor | None = None) -> None:
-        """Without `log_weights`, all draws weigh the same."""
-        if log_weights is None:
-            count = log_probs.shape[1]
-            log_weights = log_probs.new_full((1, count, 1), -math.log(count))
-        self._log_probs, self._log_weights = log_probs, log_weights
-        # Several statistics start from these, so each is computed once.
-        self._probs: Tensor | None = None
-        self._log_mean: Tensor | None = None
-
-    def probs(self) -> Tensor:
-        return self._mean_probs().clone()
-
-    def max_prob(self) -> Tensor:
-        return self._mean_probs().amax(-1)
-
-    def decision(self) -> Tensor:
-        return self._mean_probs().argmax(-1)
-
-    def entropy(self) -> Tensor:
-        return _entropy(self._log_mean_probs())[:, 0]
-
-    def expected_entropy(self) -> Tensor:
-        return self._average(_entropy(self._log_probs))
-
-    def mutual_information(self) -> Tensor:
-        """The mean KL from the mean, as terms of one sign. A difference of entropies would cancel."""
-        gap = self._log_ratios()
-        ratio = gap.exp()
-        terms = self._log_mean_probs().exp() * (ratio * gap - _expm1(gap, ratio))
-        return self._average(terms.sum(-1)).clamp(min=0)
-
-    def probs_var(self) -> Tensor:
-        gap = self._log_ratios()
-        change = self._log_mean_probs().exp() * _expm1(gap, gap.exp())
-        return (change.square() * self._log_weights.exp()).sum(1)
-
-    def log_likelihood(self, labels: Tensor, shares: Tensor) -> Tensor:
-        """The sum over [rows, J] labels of each one's share times the log of its expected probability."""
-        chosen = self._log_probs.gather(2, labels[:, None].expand(-1, self._log_probs.shape[1], -1))
-        chosen = chosen.where(shares[:, None] > 0, 0)
-        return (shares * (chosen + self._log_weights).logsumexp(1)).sum(1)
-
-    def scores(self, labels: Tensor, shares: Tensor) -> Tensor:
-        """[rows, 3]: `max_prob`, `decision` and `log_likelihood`."""
-        top, place = self._mean_probs().max(-1)
-        return torch.stack([top, place.to(top.dtype), self.log_likelihood(labels, shares)], 1)
-
-    def _average(self, values: Tensor) -> Tensor:
-        """Over the draws, of [rows, S]."""
-        return (values * self._log_weights[..., 0].exp()).sum(1)
-
-    def _mean_probs(self) -> Tensor:
-        if self._probs is None:
-            total = (self._log_probs + self._log_weights).exp().sum(1)
-            self._probs = total / total.sum(-1, keepdim=True)
-        return self._probs
-
-    def _log_mean_probs(self) -> Tensor:
-        """[rows, 1, C]."""
-        if self._log_mean is None:
-            weighted = self._log_probs.clamp(min=_LOG_ZERO) + self._log_weights
-            self._log_mean = weighted.logsumexp(1, keepdim=True).log_softmax(-1)
-        return self._log_mean
-
-    def _log_ratios(self) -> Tensor:
-        """The log of each draw's probabilities over their mean. It is exactly zero if all draws agree."""
-        log_probs = self._log_probs.clamp(min=_LOG_ZERO)
-        differs = log_probs.amax(1, keepdim=True) != log_probs.amin(1, keepdim=True)
-        return (log_probs - self._log_mean_probs()) * differs
 
 
 class DrawSource(NamedTuple):
@@ -126,22 +51,11 @@ def from_samples(samples: Tensor, shape: Sequence[int]) -> DrawSource:
 
     def draw(logits: Tensor) -> ClassDraws:
         if logits.shape[-1] == 1:
-            return ClassDraws(_two_classes(logits))
+            return ClassDraws(two_classes(logits))
         has_few_classes = logits.shape[2] < logits.shape[1]
         return ClassDraws(logits.mT.log_softmax(1).mT if has_few_classes else logits.log_softmax(-1))
 
     return DrawSource(draw, math.prod(logits.shape[1:]), (logits,))
-
-
-def from_margin(mean: Tensor, var: Tensor) -> DrawSource:
-    """Two classes, with a Gaussian logit [rows] for the second. This is quadrature, and needs no seed."""
-
-    def draw(mean: Tensor, var: Tensor) -> ClassDraws:
-        sd = deviation(var.where(mean.isfinite(), 0))
-        nodes, log_weights = _quadrature(mean.detach(), sd.detach())
-        return ClassDraws(_two_classes(mean + sd * nodes), log_weights)
-
-    return DrawSource(draw, 2 * _NODES, (mean[:, None, None], var[:, None, None]))
 
 
 def from_gaussian(mean: Tensor, covariance: Covariance, indices: Tensor | None, seed: int) -> DrawSource:
@@ -149,13 +63,14 @@ def from_gaussian(mean: Tensor, covariance: Covariance, indices: Tensor | None, 
     classes = mean.shape[1]
     if isinstance(covariance, Certain):
         return from_samples(mean[None], mean.shape)
-    if classes == 2 and indices is None and isinstance(covariance, (Blocks, Independent)):
-        table = covariance.where(mean != -math.inf).table.to(mean.dtype)
-        if isinstance(covariance, Independent):
-            var = table.sum(1)
-        else:
-            var = (table[:, 0, 0] + table[:, 1, 1] - 2 * table[:, 0, 1]).clamp(min=0)
-        return from_margin(mean[:, 1] - mean[:, 0], var)
+    if indices is None and classes <= FEW_CLASSES:
+        normals = few_class_normals(mean, seed)
+
+        def draw_few(mean: Tensor, cov: Tensor) -> ClassDraws:
+            return gaussian_draws(GaussianLogits(mean, cov, *normals, 1.0))
+
+        width = 2 * NODES if classes <= 2 else _MOST_DRAWS * classes
+        return DrawSource(draw_few, width, (mean, few_class_table(covariance, mean)))
 
     count = draw_count(classes)
     with without_autocast(mean.device):
@@ -179,6 +94,39 @@ def draw_count(classes: int) -> int:
     return min(max(2**18 >> (classes - 1).bit_length(), _FEWEST_DRAWS), _MOST_DRAWS)
 
 
+def few_class_table(covariance: Covariance, like: Tensor) -> Tensor:
+    """The covariance as `GaussianLogits` holds it."""
+    table = covariance.table if isinstance(covariance, Independent) else covariance.whole()
+    return table.to(like)
+
+
+def few_class_normals(mean: Tensor, seed: int) -> tuple[Tensor | None, Tensor | None]:
+    """The `normals` and `few_normals` of `GaussianLogits`. They may be cached, so do not write to them."""
+    classes = mean.shape[1]
+    if classes <= 2:
+        return None, None
+    is_recorded = is_observed((mean,)) or transform_active()
+    make = _few_class_normals if is_recorded else _cached_few_class_normals
+    return make(classes, seed, mean.device, mean.dtype)
+
+
+def _few_class_normals(
+    classes: int, seed: int, device: torch.device, dtype: torch.dtype
+) -> tuple[Tensor, Tensor | None]:
+    normals = standard_normals(_MOST_DRAWS, classes, seed).to(device, dtype)
+    if classes <= _CHEAP_CLASSES:
+        return normals, None
+    # These are the fewest draws whose sample correlations can be made zero.
+    count = _FEWEST_DRAWS if 4 * classes <= _FEWEST_DRAWS else 2 * _FEWEST_DRAWS
+    return normals, standard_normals(count, classes, seed).to(device, dtype)
+
+
+@functools.lru_cache(maxsize=8)
+def _cached_few_class_normals(*key: Any) -> tuple[Tensor, Tensor | None]:
+    with torch.inference_mode(False):
+        return _few_class_normals(*key)
+
+
 def normals_like(like: Tensor, count: int, size: int, seed: int) -> Tensor:
     """`standard_normals` with the dtype and device of `like`. They may be cached, so do not write to them."""
     if is_observed((like,)):
@@ -195,35 +143,6 @@ def _placed_normals(count: int, size: int, seed: int, device: torch.device, dtyp
 def standard_normals(count: int, size: int, seed: int) -> Tensor:
     """[size, count] in antithetic pairs, so that odd moments vanish, and with exact second moments."""
     return torch.ops.uqkernels.normals(count, size, seed % 2**63)
-
-
-def _entropy(log_probs: Tensor) -> Tensor:
-    return -(log_probs.exp() * log_probs.clamp(min=_LOG_ZERO)).sum(-1)
-
-
-def _expm1(x: Tensor, exp: Tensor) -> Tensor:
-    """eˣ − 1, given eˣ. Inductor and ONNX turn torch's `expm1` into that subtraction, which cancels."""
-    return (x / 2).tanh() * (exp + 1)
-
-
-def _two_classes(logit: Tensor) -> Tensor:
-    """The log-probabilities [rows, S, 2], from the second class's logit [rows, S, 1]."""
-    # ONNX has `logsigmoid` only as the log of a sigmoid, which is −inf from a logit of −18.
-    return -F.softplus(torch.cat([logit.mT, -logit.mT], 1), threshold=40).mT
-
-
-def _quadrature(mean: Tensor, sd: Tensor) -> tuple[Tensor, Tensor]:
-    """Standard nodes and log-weights for functions of mean + sd·z that bend only near zero.
-
-    The trapezoid rule in asinh(x / knee) resolves both the Gaussian and the bend at any sd. Gauss-Hermite
-    steps over the bend once the sd passes about 3. Below an sd of 1, the nodes for 1 serve.
-    """
-    sd = sd.clamp(min=1)
-    mean = mean.clamp(-2 * _REACH * sd, 2 * _REACH * sd)
-    low, high = (((mean + side * _REACH * sd) / _KNEE).asinh() for side in (-1, 1))
-    t = torch.lerp(low, high, torch.linspace(0, 1, _NODES, dtype=mean.dtype, device=mean.device)[:, None])
-    nodes = (_KNEE * t.sinh() - mean) / sd
-    return nodes, (t.cosh().log() - nodes.square() / 2).log_softmax(1)
 
 
 @functools.lru_cache(maxsize=4)

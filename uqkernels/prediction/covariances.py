@@ -3,24 +3,17 @@
 Each kind holds tables with a row per decision. None drops a correlation, however large the output is.
 """
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from uqkernels._core import torch_internals
-from uqkernels._core.graphs import is_in_graph
 from uqkernels._core.memory import parts
-from uqkernels._core.precision import in_float64
-from uqkernels.backends.selection import requested
-from uqkernels.ops.fused import is_observed
-
-# What may be added to a matrix's diagonal so that it factors, as shares of its largest element.
-_JITTERS = 1e-10, 2e-7, 3e-6, 1e-4, 1e-2
+from uqkernels._core.sizes import surely
+from uqkernels.backends.reference.softmax.factors import cholesky, deviation, without_masked
 
 # Tables with a row per decision, and the function from some of their rows to those rows' noise.
 Sampler = tuple[tuple[Tensor, ...], Callable[..., Tensor]]
@@ -35,6 +28,10 @@ class Covariance(ABC):
     @abstractmethod
     def variances(self) -> Tensor:
         """[R, C]."""
+
+    @abstractmethod
+    def whole(self) -> Tensor:
+        """[R, C, C]."""
 
     def root(self) -> Tensor:
         """The table's square root, of which `noise` takes some rows."""
@@ -66,8 +63,7 @@ class Covariance(ABC):
 
     def where(self, is_live: Tensor) -> "Covariance":
         """Without the noise, which may be NaN, of the masked outputs. `is_live` [R, C] is False for those."""
-        is_kept = is_live[:, :, None] & is_live[:, None] if self.table.dim() == 3 else is_live
-        return replace(self, table=self.table.where(is_kept, 0))
+        return replace(self, table=without_masked(self.table, is_live))
 
     def times(self, factor: Tensor | float) -> "Covariance":
         """`factor` is a number, or one for each row."""
@@ -81,6 +77,9 @@ class Independent(Covariance):
 
     def variances(self) -> Tensor:
         return self.table
+
+    def whole(self) -> Tensor:
+        return self.table.diag_embed()
 
     def noise(self, root: Tensor, normals: Tensor) -> Tensor:
         return root[..., None] * normals
@@ -105,6 +104,8 @@ class Blocks(Covariance):
     @classmethod
     def within(cls, cov: Tensor, size: int) -> "Blocks":
         """The diagonal blocks of each example's covariance, [B, T·size, T·size]."""
+        if surely(cov.shape[1] == size):
+            return cls(cov)
         tiles = cov.unflatten(2, (-1, size)).unflatten(1, (-1, size))
         return cls(tiles.diagonal(dim1=1, dim2=3).movedim(-1, 1).flatten(0, 1))
 
@@ -113,11 +114,10 @@ class Blocks(Covariance):
         return self.table.diagonal(dim1=1, dim2=2).clamp_min(0)
 
     def root(self) -> Tensor:
-        if is_in_graph(self.table):
-            # A portable graph is traced with the reference backend.
-            return _cholesky_by_columns(self.table) if requested() == "reference" else _cholesky(self.table)
-        rows, size = self.table.shape[:2]
-        return torch.cat([_cholesky(self.table[part]) for part in parts(max(rows, 1), size**2)])
+        return cholesky(self.table)
+
+    def whole(self) -> Tensor:
+        return self.table
 
     def noise(self, root: Tensor, normals: Tensor) -> Tensor:
         return root @ normals
@@ -134,6 +134,9 @@ class Factors(Covariance):
 
     def variances(self) -> Tensor:
         return self.table @ self.loadings.square().T
+
+    def whole(self) -> Tensor:
+        return (self.loadings * self.table[:, None]) @ self.loadings.T
 
     def noise(self, root: Tensor, normals: Tensor) -> Tensor:
         return self.loadings @ (root[..., None] * normals)
@@ -154,58 +157,6 @@ class Factors(Covariance):
             root = self.loadings[chosen[part]] * self.table[rows[part], None].sqrt()
             blocks.append(root @ root.mT)
         return Blocks(torch.cat(blocks))
-
-
-def deviation(var: Tensor) -> Tensor:
-    """The square root, with a gradient of zero at zero."""
-    return var.where(var != 0, 1).sqrt().where(var != 0, 0)
-
-
-def _cholesky(cov: Tensor) -> Tensor:
-    """A factor with finite gradients, also where `cov` is singular or rounds to just below that."""
-    wide = in_float64(cov)
-    eye = torch.eye(cov.shape[-1], dtype=wide.dtype, device=wide.device)
-    largest = wide.detach().abs().amax((1, 2), keepdim=True)
-    is_finite = largest.isfinite()
-    has_factor = is_finite & (largest > 0)
-    wide, largest = wide.where(has_factor, eye), largest.where(has_factor, 1)
-
-    # Each matrix takes the least jitter that lets it factor. Its lowest eigenvalue would tell that too, but
-    # `eigvalsh` is slower, and waits for a GPU. The last jitter makes any matrix diagonally dominant.
-    may_stop = wide.is_cpu and not is_observed((wide,)) and not torch_internals.transform_active()
-    jitter = largest * _JITTERS[0]
-    for share in *_JITTERS[1:], 2 * cov.shape[-1]:
-        factor, info = torch.linalg.cholesky_ex(wide + jitter * eye)
-        if may_stop and not info.any():
-            break
-        jitter = jitter.where(info[:, None, None] == 0, largest * share)
-    else:
-        factor = torch.linalg.cholesky_ex(wide + jitter * eye).L
-    factor = factor.where(has_factor, 0).where(is_finite, math.nan)
-    return factor.to(cov.dtype).to(cov.device, non_blocking=not cov.is_cpu)
-
-
-def _cholesky_by_columns(cov: Tensor) -> Tensor:
-    """`_cholesky` in elementwise ops and in the dtype of `cov`, for runtimes that have no linear algebra."""
-    size, limits = cov.shape[-1], torch.finfo(cov.dtype)
-    eye = torch.eye(size, dtype=cov.dtype, device=cov.device)
-    variances = (cov * eye).sum(2, keepdim=True).clamp(min=0)
-    # A jitter of about the rounding error makes a singular matrix definite, and so the steps stable.
-    jitter = variances * (2 * size**0.5 * limits.eps)
-    cov, variances = cov + jitter * eye, variances + jitter
-    floors = jitter + limits.tiny
-
-    columns = []
-    for done in range(size):
-        # `cov` and `variances` are those of the remaining outputs, given the first `done`.
-        sds = variances.maximum(floors[:, done:]).sqrt()
-        # A correlation cannot pass ±1. The limit keeps a matrix that is not quite definite from blowing up.
-        column = (cov[:, :, :1] / sds[:, :1]).clamp(-sds, sds)
-        columns.append(F.pad(column, (0, 0, done, 0)))
-        below = column[:, 1:]
-        cov = cov[:, 1:, 1:] - below * below.mT
-        variances = variances[:, 1:] - below.square()
-    return torch.cat(columns, 2)
 
 
 # So that an exported program can return them.

@@ -38,9 +38,9 @@ class Estimate(NamedTuple):
         """With its variance times `scale`. For a mean [R, C], that may be [R, 1], with one for each row."""
         if not isinstance(scale, Tensor) and scale == 1:
             return self
-        samples = self.samples
-        if samples is not None:
-            samples = deviations(widened(samples), self.mean).mul(scale**0.5).add_(self.mean)
+        if self.samples is None:
+            return self._times(scale)
+        samples = deviations(widened(self.samples), self.mean).mul(scale**0.5).add_(self.mean)
         return self._times(scale)._replace(samples=samples)
 
     def tempered(self, temperature: Tensor | float | None) -> "Estimate":

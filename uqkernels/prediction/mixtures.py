@@ -10,7 +10,7 @@ from torch import Tensor
 
 from uqkernels._core.graphs import specialized
 from uqkernels._core.torch_internals import constant_when_compiled
-from uqkernels.prediction.covariances import deviation
+from uqkernels.backends.reference.softmax.factors import deviation
 from uqkernels.prediction.likelihoods import normal_log_prob
 from uqkernels.prediction.pieces import in_pieces
 

@@ -1,5 +1,6 @@
 """What a Predictor returns."""
 
+import math
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
@@ -13,8 +14,11 @@ from uqkernels._core.sizes import surely
 from uqkernels.prediction.conformal import Quantiles
 from uqkernels.prediction.estimate import Estimate
 from uqkernels.prediction.likelihoods import Multilabel, as_tensor, likelihood_named, with_classes_last
-from uqkernels.prediction.predictives import Normal, Predictive, Swept, predictive
+from uqkernels.prediction.predictives import Normal, Predictive, Swept, SweptLabels, predictive
 from uqkernels.prediction.risks import NEEDS_TOLERANCE, RiskCurve
+
+# With so few outputs, another sweep is cheaper than the sums that would show that nothing has changed.
+_FEW_OUTPUTS = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -191,12 +195,14 @@ class Prediction:
         found = predictive(self.likelihood, output, self.noise_var, self.seed, temperature)
         if self.is_overfitted and isinstance(found, Normal):
             return replace(found, is_overfitted=True)
-        is_worth_holding = isinstance(found, Swept) or is_in_graph(self.mean)
+        is_worth_holding = isinstance(found, (Swept, SweptLabels)) or is_in_graph(self.mean)
         return self._shared(found, output) if is_worth_holding and is_tempered else found
 
     def _shared(self, new: Predictive, output: Estimate) -> Predictive:
         """An earlier method's predictive, which has its draws already, unless a field was written to."""
         if torch.compiler.is_dynamo_compiling():
+            return new
+        if self.mean.is_inference() and surely(self.mean.numel() <= _FEW_OUTPUTS) and self.samples is None:
             return new
         writes = [_write_mark(x) for x in output[:5] if x is not None]
         if None in writes:
@@ -239,11 +245,14 @@ class FactoredPrediction(Prediction):
 
 
 def _write_mark(x: Tensor) -> float | None:
-    """A number that changes when `x` is written to, or None if finding one would wait for a device."""
+    """A number that changes when `x` is written to, or None if finding one would cost too much."""
     if not x.is_inference():
         return torch_internals.writes_to(x)
     # Torch counts no writes to a tensor that was made in inference mode, so its sum stands in.
-    return float(x.nan_to_num(0, 0, 0).sum()) if x.is_cpu and not is_in_graph(x) else None
+    if not x.is_cpu or is_in_graph(x):
+        return None
+    total = float(x.sum())
+    return total if math.isfinite(total) else float(x.nan_to_num(0, 0, 0).sum())
 
 
 def _check_level(level: float) -> None:

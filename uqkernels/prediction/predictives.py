@@ -5,7 +5,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,10 +14,11 @@ from uqkernels._core.graphs import is_in_graph
 from uqkernels._core.locks import cached_property
 from uqkernels._core.precision import widened
 from uqkernels._core.torch_internals import constant_when_compiled, transform_active
+from uqkernels.backends.interface.softmax import FEW_CLASSES
 from uqkernels.backends.selection import active_backend
 from uqkernels.ops.fused import is_observed, needs_grad
 from uqkernels.prediction import class_draws, mixtures
-from uqkernels.prediction.covariances import Blocks, Certain
+from uqkernels.prediction.covariances import Blocks, Certain, Independent
 from uqkernels.prediction.estimate import Estimate
 from uqkernels.prediction.likelihoods import (
     Classification,
@@ -26,10 +27,8 @@ from uqkernels.prediction.likelihoods import (
     Regression,
     likelihood_named,
 )
-from uqkernels.prediction.summary import SoftmaxSummary
+from uqkernels.prediction.summary import GaussianSummary, SoftmaxSummary
 
-# Up to this many classes, the draws are the longer dimension, and vectorize better.
-_FEW_CLASSES = 32
 # Below this log-probability, a sum of probabilities may have lost draws to underflow.
 _LEAST_SUMMED = -70.0
 # Sets and intervals are wider by this share, so that rounding cannot exclude a tie at their edge.
@@ -195,14 +194,15 @@ class Summarized(Categorical):
     scores = Predictive.scores
 
     @property
-    def summary(self) -> SoftmaxSummary:
+    def summary(self) -> Any:
         return self.output.factors
 
     def statistic(self, name: str) -> Tensor:
         result = self.summary.statistic(name)
-        if self.output.var.requires_grad:  # Adding an empty sum makes a backward pass raise, as for `var`.
-            result = result + self.output.var[:0].sum()
-        return result.view(self.output.mean.shape[:-1] + result.shape[1:])
+        mean, var = self.output[:2]
+        if var.requires_grad:  # Adding an empty sum makes a backward pass raise, as for `var`.
+            result = result + var[:0].sum()
+        return result if mean.dim() == 2 else result.view(mean.shape[:-1] + result.shape[1:])
 
     def decision(self) -> Tensor:
         return self.statistic("probs").argmax(-1)
@@ -221,7 +221,7 @@ class Summarized(Categorical):
 
 @dataclass(frozen=True)
 class Swept(Summarized):
-    """Many classes, and no gradient: one sweep over the draws serves every method. `output` is untempered."""
+    """Classes without a gradient: one sweep over the draws serves every method. `output` is untempered."""
 
     temperature: float
 
@@ -239,6 +239,18 @@ class Swept(Summarized):
             if (found > _LEAST_SUMMED).all():
                 return found
         return Categorical(self.output.tempered(self.temperature), None, self.seed).log_likelihood(targets)
+
+
+class SweptGaussian(Swept):
+    """The same for a few Gaussian logits. Their draws outnumber them, so no ceiling is near."""
+
+    mutual_information = Predictive.mutual_information
+
+    @cached_property
+    def summary(self) -> GaussianSummary:
+        output = self.output
+        covariance = output.factors or output.within_rows()
+        return GaussianSummary(output.mean.flatten(0, -2), covariance, self.seed, self.temperature)
 
 
 class Bernoulli(DrawnPredictive):
@@ -274,7 +286,30 @@ class Bernoulli(DrawnPredictive):
         mean = widened(self.output.mean).flatten()
         if self.samples is not None:
             return class_draws.from_samples(self.samples, (mean.shape[0], 1))
-        return class_draws.from_margin(mean, self.output.var.to(mean.dtype).flatten())
+        return class_draws.from_gaussian(mean[:, None], Independent(self.output.var.reshape(-1, 1)), None, 0)
+
+
+@dataclass(frozen=True)
+class SweptLabels(Bernoulli):
+    """Gaussian labels without a gradient: one sweep serves every method. `output` is untempered."""
+
+    temperature: float
+
+    @cached_property
+    def summary(self) -> GaussianSummary:
+        mean, var = self.output.mean.reshape(-1, 1), self.output.var.reshape(-1, 1)
+        return GaussianSummary(mean, Independent(var), self.seed, self.temperature)
+
+    def _by_row(self, name: str, *extras: Tensor) -> Tensor:
+        if name != "log_likelihood":
+            return self.summary.statistic(name)
+        labels, shares = extras
+        logs = self.summary.statistic("probs").log().where(shares > 0, 0)
+        if not is_in_graph(logs) and (logs > _LEAST_SUMMED).all():
+            return (shares * logs).sum(1)
+        return Bernoulli(self.output.tempered(self.temperature), None, self.seed)._by_row(
+            name, labels, shares
+        )
 
 
 @dataclass(frozen=True)
@@ -390,8 +425,8 @@ def predictive(
     if isinstance(output.factors, SoftmaxSummary):  # Its sums include the temperature.
         return Summarized(output, noise_var, seed)
     kind = _PREDICTIVES[likelihood_named(likelihood).name]
-    if kind is Categorical and not isinstance(temperature, Tensor) and _may_sweep(output):
-        return Swept(output, noise_var, seed, temperature or 1.0)
+    if not isinstance(temperature, Tensor) and (swept := _sweep_for(kind, output)):
+        return swept(output, noise_var, seed, temperature or 1.0)
     return kind(output.tempered(temperature), noise_var, seed)
 
 
@@ -400,16 +435,24 @@ def _least_probability(score: float) -> float:
     return math.exp(-score * (1 + _ROUNDING)) * (1 - _ROUNDING)
 
 
-def _may_sweep(output: Estimate) -> bool:
-    mean = output.mean
-    if mean.dim() < 2 or mean.shape[-1] <= _FEW_CLASSES or mean.numel() == 0:
-        return False
-    if output.indices is not None or isinstance(output.factors, Certain):
-        return False
-    tensors = mean, output.var, output.cov, output.samples, getattr(output.factors, "table", None)
+def _sweep_for(kind: Callable[..., Predictive], output: Estimate) -> Callable[..., Predictive] | None:
+    """The predictive that finds the statistics of this `kind` in one sweep, if any can."""
+    mean, var, cov, indices, samples, factors = output
+    if kind not in (Categorical, Bernoulli) or isinstance(factors, Certain):
+        return None
+    tensors = mean, var, cov, samples, getattr(factors, "table", None)
     if needs_grad(tensors) or transform_active():
-        return False
+        return None
+    is_gaussian = samples is None or factors is not None
+    if kind is Bernoulli:
+        return SweptLabels if is_gaussian else None
+    if mean.dim() < 2 or indices is not None:
+        return None
+    if mean.shape[-1] <= FEW_CLASSES:
+        return SweptGaussian if is_gaussian and mean.shape[-1] > 1 else None
+    if mean.numel() == 0:
+        return None
     if is_in_graph(mean):
         # Without a kernel, as in a portable graph, the reference would unroll its loop over the draws.
-        return active_backend(mean) != "reference"
-    return not is_observed(tensors)
+        return Swept if active_backend(mean) != "reference" else None
+    return None if is_observed(tensors) else Swept

@@ -8,15 +8,37 @@ from torch import Tensor
 from uqkernels._core.graphs import is_in_graph
 from uqkernels._core.precision import widened, without_autocast
 from uqkernels.backends.reference.softmax import MASKED
+from uqkernels.backends.reference.softmax.draws import BY_CLASS, BY_ROW
+from uqkernels.backends.reference.softmax.factors import deviation
 from uqkernels.engines.adjoint.transposing import transposed
-from uqkernels.ops.softmax import softmax_sums
+from uqkernels.ops.softmax import softmax_statistics, softmax_sums
 from uqkernels.prediction import class_draws
-from uqkernels.prediction.covariances import Covariance, Independent, deviation
+from uqkernels.prediction.covariances import Covariance, Independent
 from uqkernels.prediction.estimate import deviations
 
 # Elements in one piece of the rows, and of their draws where those must be formed.
 _PIECE = 1 << 20
 _VOCABULARY, _DRAWS_IN_GRAPH = 4096, 8
+
+
+class GaussianSummary:
+    """Every statistic of Gaussian logits [R, C] with a few classes, from one kernel."""
+
+    def __init__(self, mean: Tensor, covariance: Covariance, seed: int, temperature: float) -> None:
+        mean = widened(mean)
+        cov, normals = (
+            class_draws.few_class_table(covariance, mean),
+            class_draws.few_class_normals(mean, seed),
+        )
+        self._by_class, self._by_row = softmax_statistics(mean, cov, *normals, float(temperature))
+
+    def statistic(self, name: str) -> Tensor:
+        """One of those of `ClassDraws`, for each row. The caller may write to it."""
+        if name in BY_ROW:
+            return self._by_row[BY_ROW.index(name)].clone()
+        if name == "max_prob":
+            return self._by_class[0].amax(1)
+        return self._by_class[BY_CLASS.index(name)].clone()
 
 
 class SoftmaxSummary:

@@ -1,2 +1,5 @@
 // The softmax's kernels. Compiled once per instruction set.
+#include "gaussian.h"
+#include "margin.h"
+#include "quadrature.h"
 #include "sums.h"

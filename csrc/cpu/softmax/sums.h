@@ -1,20 +1,16 @@
 // Sums over S draws p = softmax(log q + d) of a row's probabilities: of p, (p - q)^2, KL(p, q) and the
 // entropy.
 //
-// One sweep finds each draw's normalizer, and a second adds up. No draw is stored. With gap = log(p / q), the
-// divergence is sum p gap - (p - q), whose terms are all of second order, so that nothing cancels.
+// One sweep finds each draw's normalizer, and a second adds up. No draw is stored.
 #pragma once
 
-#include "../../math/moments.h"
-#include "../loops.h"
 #include "kernels.h"
+#include "terms.h"
 
 namespace uq::UQ_ISA {
 
 // A few rows take each block of columns in turn, so that draws which they share come from the second cache.
 constexpr int64_t kSumRows = 8, kSumDraws = 64, kSumColumns = 512;
-// A class at or below this log q is masked, and its noise does not count.
-constexpr float kMasked = -1e4f;
 
 // One block of one row, in whole vectors.
 struct ClassBlock {
@@ -86,7 +82,7 @@ void softmax_sums(LogitDraws in, SoftmaxSums out, int threads) {
         alignas(64) float qs[kSumColumns], ps[kSumColumns] = {}, changes[kSumColumns] = {};
         for (int64_t c = 0; c < block.padded; c += kWidth)
           store(qs + c, pow2(load(block.log_q + c) * kLog2e));
-        Lanes divergence = 0.0f, entropy = 0.0f;
+        Lanes terms = 0.0f, entropy = 0.0f;
         for (int64_t s = 0; s < count; ++s) {
           const Array draw = offset(own, (first + s) * in.sample_stride);
           const float shift = shifts[r][s];
@@ -94,20 +90,14 @@ void softmax_sums(LogitDraws in, SoftmaxSums out, int threads) {
             const Lanes gap = block.deviation(at, draw) - shift, q = load(qs + at.index);
             const Lanes log_p = min(load(block.log_q + at.index) + gap, 0.0f);
             const Lanes p = at.inside(pow2(log_p * kLog2e));
-            // Near zero, expm1(gap) = gap + gap^2 h, within 2e-7 of its size.
-            const Lanes h =
-                0.5f + gap * (1 / 6.0f + gap * (1 / 24.0f + gap * (1 / 120.0f + gap * (1 / 720.0f))));
-            const Mask is_near = abs(gap) < 0.25f;
-            const Lanes first_order = q * gap,
-                        change = select(is_near, first_order * (1.0f + gap * h), p - q);
-            divergence =
-                divergence + select(is_near, first_order * gap * (1.0f + (gap - 1.0f) * h), p * gap - change);
+            const auto [term, change] = divergence(p, q, gap);
+            terms = terms + term;
             entropy = entropy - p * log_p;
             store(ps + at.index, load(ps + at.index) + p);
             store(changes + at.index, load(changes + at.index) + change * change);
           });
         }
-        divergences[r] += sum(divergence), entropies[r] += sum(entropy);
+        divergences[r] += sum(terms), entropies[r] += sum(entropy);
         for_each_vector(true, 0, block.size, [&](auto at) UQ_BODY {
           const Array p = offset(out.probs, start), square = offset(out.squares, start);
           at.store(p, load(ps + at.index) + (first ? at.load(p) : 0.0f));

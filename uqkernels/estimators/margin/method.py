@@ -14,8 +14,7 @@ from torch import Tensor
 from uqkernels.engines.jacobians.jacobian import Jacobian
 from uqkernels.estimators.adjoint import Adjoint
 from uqkernels.estimators.base import EstimatesByPrior, Request
-from uqkernels.estimators.margin.directions import DirectionCounts
-from uqkernels.estimators.margin.measurement import fitted_lines, measure
+from uqkernels.estimators.margin.measurement import DirectionCounts, fitted_lines, measure, measured_estimate
 from uqkernels.estimators.reverse_mode import ReverseMode
 from uqkernels.prediction.covariances import Covariance
 from uqkernels.prediction.estimate import Estimate, examples_and_outputs
@@ -45,7 +44,7 @@ class Margin(ReverseMode):
         counts = self._counts(classes, steps.product is not None, request.fitted_state)
         if counts.passes >= classes:
             return Adjoint(seed=self.seed).from_jacobian(request, jacobian)
-        return measure(request.form, jacobian, steps, counts, self.seed, ())[0].estimate(request.fitted_state)
+        return measured_estimate(request.form, jacobian, steps, counts, self.seed, request.fitted_state)
 
     def from_jacobian_by_prior(
         self, request: Request, jacobian: Jacobian, priors: Sequence[float]

@@ -8,15 +8,14 @@ from torch import Tensor
 
 from uqkernels._core import torch_internals
 from uqkernels._core.memory import parts, require
-from uqkernels.prediction.covariances import Blocks, Covariance, Independent, Sampler, deviation
+from uqkernels.backends.reference.softmax.factors import deviation
+from uqkernels.backends.reference.softmax.template import template_blocks
+from uqkernels.prediction.covariances import Blocks, Covariance, Sampler
 
 
 @dataclass(frozen=True, eq=False)
 class TemplateCovariance(Covariance):
-    """Σ = D(Σ_head + AᵀMA + s(T − AᵀA))D, with the template T = WWᵀ + ρI + τ11ᵀ. Nothing has the size C².
-
-    The K `directions` U of each row are orthonormal under T, so the covariance along them is exactly M,
-    beside the last layer's own. In all other directions it is s times the template.
+    """The factors of Σ in backends/reference/softmax/template.py. Nothing has the size C².
 
     Attributes:
         table: M, [R, K, K].
@@ -48,17 +47,13 @@ class TemplateCovariance(Covariance):
 
     def select(self, rows: Tensor, chosen: Tensor) -> Covariance:
         size, blocks = chosen.shape[1], []
-        eye = torch.eye(size, dtype=self.table.dtype, device=chosen.device)
         for part in parts(torch.sym_max(rows.shape[0], 1), size * (size + self.weight.shape[1])):
             some, own = rows[part], chosen[part]
-            weight, images = (
-                self.weight[own],
-                self.images[some].gather(2, own[:, None].expand(-1, self.images.shape[1], -1)),
-            )
-            rest = weight @ weight.mT + self.ridge * eye + self.shift[some, None, None] - images.mT @ images
-            cov = images.mT @ self.table[some] @ images + self.bulk[some, None, None] * rest
-            for term in (x.select(some, own) for x in self.head):
-                cov += term.table.diag_embed() if isinstance(term, Independent) else term.table
+            images = self.images[some].gather(2, own[:, None].expand(-1, self.images.shape[1], -1))
+            fit = self.table[some], self.bulk[some], self.shift[some], images
+            cov = template_blocks(*fit, self.weight[own], self.ridge)
+            for term in self.head:
+                cov += term.select(some, own).whole()
             if self.slopes is not None:
                 slopes = self.slopes[some[:, None], own]
                 cov *= slopes[:, :, None] * slopes[:, None]
@@ -66,7 +61,6 @@ class TemplateCovariance(Covariance):
         return Blocks(torch.cat(blocks))
 
     def whole(self) -> Tensor:
-        """[R, C, C]."""
         count, _, classes = self.images.shape
         # The blocks and their concatenation exist together, and forming one block takes three more.
         size = (2 * count + 3) * classes**2 * self.table.element_size()

@@ -4,9 +4,7 @@ import torch
 from torch import Tensor
 
 from uqkernels.backends.interface.softmax import SoftmaxSums
-
-# A class at or below this log q is masked, and its noise does not count.
-MASKED = -1e4
+from uqkernels.backends.reference.softmax import MASKED
 
 
 def softmax_sums(a: SoftmaxSums) -> tuple[Tensor, Tensor, Tensor]:

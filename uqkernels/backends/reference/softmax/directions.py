@@ -11,30 +11,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from uqkernels._core.precision import without_autocast
+from uqkernels.backends.interface.softmax import MarginDirections
 from uqkernels.backends.reference.softmax import MASKED
-from uqkernels.ops.noise import normals
 
+# ρ over the mean diagonal of WWᵀ. It gives the template full rank, also with more classes than features.
+RIDGE = 1e-3
 # A class whose slope is below this share of the largest has no noise worth measuring.
-_LEAST_SLOPE = 1e-3
+LEAST_SLOPE = 1e-3
 # A direction is dependent on others if they leave less than this share of its squared length.
-_LEAST_REMAINDER = 1e-5
-
-
-class DirectionCounts(NamedTuple):
-    """How many directions there are of each kind. The first `passes` of them get a backward pass.
-
-    Attributes:
-        is_varied: whether the random directions differ between examples, so that a fit averages over many.
-    """
-
-    ranked: int
-    random: int
-    passes: int
-    is_varied: bool = False
-
-    def every(self) -> "DirectionCounts":
-        """With a pass for each direction, the shift too."""
-        return self._replace(passes=self.ranked + self.random + 1)
+LEAST_REMAINDER = 1e-5
 
 
 class Directions(NamedTuple):
@@ -44,59 +30,54 @@ class Directions(NamedTuple):
         cotangents: for the model's output.
         vectors: the same for the logits before the slopes, so times the slopes.
         images: the vectors times WWᵀ + ρI.
+        ridge: ρ.
     """
 
     cotangents: Tensor
     vectors: Tensor
     images: Tensor
+    ridge: Tensor
+
+
+def margin_directions(a: MarginDirections) -> tuple[Tensor]:
+    if a.passes <= a.ranked:
+        cotangents = _ranked(a.logits, a.ranked)
+    else:
+        with without_autocast(a.logits.device):
+            cotangents = directions(a.logits, a.slopes, a.weight.to(a.logits), a.draws, a.ranked).cotangents
+    return (cotangents[:, : a.passes].transpose(0, 1).contiguous(),)
 
 
 def directions(
-    logits: Tensor, slopes: Tensor | None, weight: Tensor, ridge: Tensor, counts: DirectionCounts, seed: int
+    logits: Tensor, slopes: Tensor | None, weight: Tensor, draws: Tensor | None, ranked: int
 ) -> Directions:
-    """The ranked directions, the random ones and the shift. None depends on another example."""
-    ranked, random, classes = counts.ranked, counts.random, logits.shape[1]
+    """The ranked directions, the random ones and the shift. None depends on another example.
+
+    The standard normal `draws` are [random, C], or [B, random, C].
+    """
+    size = torch.linalg.vector_norm(weight).square() / len(weight)
+    ridge = (RIDGE * size).where(size > 0, 1)
     is_live = logits > MASKED
     if slopes is not None:
         sizes = slopes.abs().where(is_live, 0)
-        is_live = sizes > _LEAST_SLOPE * sizes.amax(1, keepdim=True)
+        is_live = sizes > LEAST_SLOPE * sizes.amax(1, keepdim=True)
     is_live = is_live[:, None]
     shift = is_live.to(logits.dtype) / is_live.sum(2, keepdim=True).clamp_min(1)
 
     contrasts = _ranked(logits, ranked)
     vectors = [contrasts if slopes is None else contrasts * slopes[:, None], shift]
-    if random:
-        draws = normals(logits[0], seed, 0, 1, random) / math.sqrt(classes)
-        if counts.is_varied:
-            turns = logits.argmax(1, keepdim=True) + 3 * logits.argmin(1, keepdim=True)
-            draws = draws[:, (torch.arange(classes, device=logits.device) + turns) % classes].transpose(0, 1)
+    if draws is not None:
+        draws = draws / math.sqrt(logits.shape[1])
         vectors.insert(1, (draws - (shift * draws).sum(2, keepdim=True)).where(is_live, 0))
     joined = torch.cat(vectors, 1)
     pairs = torch.stack([joined, (joined @ weight) @ weight.T + ridge * joined])
-    if random:
-        pairs = _away_from_margin(pairs, slice(ranked, ranked + random))
+    if draws is not None:
+        pairs = _away_from_margin(pairs, slice(ranked, -1))
 
     others = pairs[0, :, ranked:]
     if slopes is not None:
         others = (others / slopes[:, None]).where(is_live, 0)
-    return Directions(torch.cat([contrasts, others], 1), pairs[0], pairs[1])
-
-
-def whitening(gram: Tensor) -> Tensor:
-    """R with R·gram·Rᵀ = I, by Gram-Schmidt on [B, K, K]. A dependent direction gets a row of zeros."""
-    count = gram.shape[1]
-    if count == 1:
-        return gram.rsqrt().where(gram > 0, 0)
-    remaining = torch.eye(count, dtype=gram.dtype, device=gram.device).expand_as(gram)
-    rows = []
-    for k in range(count):
-        row = remaining[:, k : k + 1]
-        image = gram @ row.mT
-        norm = row @ image
-        scale = norm.rsqrt().where(norm > _LEAST_REMAINDER * gram[:, k : k + 1, k : k + 1], 0)
-        rows.append(row * scale)
-        remaining = remaining - (remaining @ (image * scale)) * rows[-1]
-    return torch.cat(rows, 1)
+    return Directions(torch.cat([contrasts, others], 1), pairs[0], pairs[1], ridge)
 
 
 def _ranked(logits: Tensor, count: int) -> Tensor:
@@ -123,7 +104,7 @@ def _away_from_margin(pairs: Tensor, random: slice) -> Tensor:
     margin = margin - margin[0].sum(2, keepdim=True) * shift
     norm = margin[0] @ margin[1].mT
     rest = draws - (draws[0] @ margin[1].mT / norm).where(norm > 0, 0) * margin
-    is_left = torch.linalg.vecdot(rest[0], rest[1]) > _LEAST_REMAINDER * torch.linalg.vecdot(
+    is_left = torch.linalg.vecdot(rest[0], rest[1]) > LEAST_REMAINDER * torch.linalg.vecdot(
         draws[0], draws[1]
     )
     return torch.cat([pairs[:, :, : random.start], rest.where(is_left[..., None], 0), shift], 2)

@@ -11,13 +11,9 @@ from torch import Tensor
 
 from uqkernels.backends.buffers import ceil_div
 from uqkernels.backends.interface.softmax import SoftmaxSums
-from uqkernels.backends.reference import softmax as reference
 from uqkernels.backends.triton.launch import launch
+from uqkernels.backends.triton.softmax.terms import MASKED, divergence
 from uqkernels.backends.triton.tiles import TILE, load
-
-__all__ = ["softmax_sums"]
-
-MASKED = tl.constexpr(reference.MASKED)
 
 
 def softmax_sums(a: SoftmaxSums, probs: Tensor, squares: Tensor, totals: Tensor) -> None:
@@ -87,19 +83,17 @@ def softmax_sums_kernel(
     at, inside, own = row * classes + column, column < classes, normalizers + row * (samples + 1)
     log_q, sd = tl.load(a.log_q + at, inside, MASKED), noise_scale(a, at, inside)
     q, ps, changes = tl.exp(log_q), tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
-    divergence, entropy = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    terms, entropy = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
     for s in range(samples):
         draw = a.draws + tl.cast(s, tl.int64) * sample_stride + row * row_stride + column
         gap = deviation(draw, inside, log_q, sd) - (tl.load(own + s) - tl.load(own + samples))
         log_p = tl.where(log_q + gap > 0.0, 0.0, log_q + gap)
         p = tl.where(inside, tl.exp(log_p), 0.0)
-        h = 0.5 + gap * (1 / 6 + gap * (1 / 24 + gap * (1 / 120 + gap * (1 / 720))))
-        is_near, first_order = tl.abs(gap) < 0.25, q * gap
-        change = tl.where(is_near, first_order * (1.0 + gap * h), p - q)
-        divergence += tl.where(is_near, first_order * gap * (1.0 + (gap - 1.0) * h), p * gap - change)
+        term, change = divergence(p, q, gap)
+        terms += term
         entropy -= p * log_p
         ps, changes = ps + p, changes + change * change
     tl.store(probs + at, ps, mask=inside)
     tl.store(squares + at, changes, mask=inside)
-    tl.store(parts + 2 * job, tl.sum(divergence))
+    tl.store(parts + 2 * job, tl.sum(terms))
     tl.store(parts + 2 * job + 1, tl.sum(entropy))
