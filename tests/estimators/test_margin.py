@@ -153,6 +153,20 @@ def test_nothing_has_the_size_of_the_classes_squared():
     assert copy.deepcopy(prediction).cov.shape == (2, 3000, 3000)
 
 
+def test_the_draws_through_a_large_last_weight_follow_it_and_the_seed():
+    model, x = mlp(300, 128).float(), inputs(2).float()
+    posterior = everywhere(model)
+
+    def probs(seed, each=model):
+        with torch.no_grad():
+            return uq.Predictor(each, posterior, seed=seed, **CLASSES)(x).probs()
+
+    probs(0)
+    assert_close(probs(1), probs(1, copy.deepcopy(model)))
+    model[2].weight.data[::2] *= -2
+    assert_close(probs(1), probs(1, copy.deepcopy(model)))
+
+
 def test_auto_takes_it_with_no_pass_to_choose():
     model, x, passes = mlp(7), inputs(), []
     model.register_forward_hook(lambda *_: passes.append(1))

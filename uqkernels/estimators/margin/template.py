@@ -10,6 +10,7 @@ from uqkernels._core import torch_internals
 from uqkernels._core.memory import parts, require
 from uqkernels.backends.reference.softmax.factors import deviation
 from uqkernels.backends.reference.softmax.template import template_blocks
+from uqkernels.ops.cache import weight_cache
 from uqkernels.prediction.covariances import Blocks, Covariance, Sampler
 
 
@@ -77,7 +78,11 @@ class TemplateCovariance(Covariance):
         """All rows share the draws of WWᵀ + ρI, so that W multiplies them once."""
         sizes = [*self.weight.shape[::-1], self.table.shape[1], *(x.table.shape[1] for x in self.head), 1]
         of_features, of_ridge, of_table, *of_head, of_shift = normals(sum(sizes)).split(sizes)
-        shared = torch.addmm(self.ridge.sqrt() * of_ridge, self.weight.to(of_ridge), of_features)
+        # This product is most of the work for a small batch, and it is the same in every call.
+        through_weight = weight_cache.of_weights(
+            [self.weight, of_features], "template draws", lambda: self.weight.to(of_features) @ of_features
+        )
+        shared = torch.addcmul(through_weight, self.ridge.sqrt(), of_ridge)
 
         def noise(
             root: Tensor, bulk: Tensor, shift: Tensor, directions: Tensor, images: Tensor, *rest: Tensor
