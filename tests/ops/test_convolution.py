@@ -54,6 +54,20 @@ def test_variances_broadcast_and_the_batch_is_optional():
     assert_close(tuple(got), (expected.mean[1], expected.var[1]))
 
 
+@pytest.mark.parametrize("certain", [(), ("var",), ("weight_var",)])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_the_kernels_agree_with_float64_and_keep_the_layout(kernel, certain, layout):
+    given = {name: x.to(kernel.device) for name, x in operands().items() if name not in certain}
+    given["mean"] = given["mean"].contiguous(memory_format=layout)
+    inputs, results = [x.requires_grad_() for x in given.values()], []
+    for dtype in torch.float32, torch.float64:
+        out = conv2d_moments(**{"var": None} | {name: x.to(dtype) for name, x in given.items()}, padding=1)
+        assert all(x.is_contiguous(memory_format=layout) for x in out) or dtype == torch.float64
+        weights = torch.arange(out.mean.numel(), device=kernel.device).sin().view(out.mean.shape)
+        results.append([*out, *torch.autograd.grad(((out.mean + out.var) * weights).sum(), inputs)])
+    assert_close(*results, rtol=1e-4, atol=1e-4, check_dtype=False)
+
+
 def test_gradients():
     given = {name: x.requires_grad_() for name, x in operands(torch.float64).items()}
     assert torch.autograd.gradcheck(

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from tests.estimators.test_cost import flops
+from uqkernels.ops.moments import factors
 from uqkernels.ops.moments.linear import linear_moments
 
 NAMES = ("mean", "var", "weight", "bias", "weight_var", "bias_var")
@@ -77,13 +78,18 @@ def test_negative_variance_gives_nan_where_it_enters(name, index, poisoned):
 
 @pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("autocast", [False, True])
-def test_tiny_variances_survive_half_precision(half, autocast):
+@pytest.mark.parametrize("has_bfloat16", [False, True])
+def test_tiny_variances_survive_half_precision(monkeypatch, half, autocast, has_bfloat16):
+    monkeypatch.setattr(factors, "has_bfloat16_products", lambda device: has_bfloat16)
     a = {name: 1e-10 * x if "var" in name else x.to(half) for name, x in arguments(torch.float32).items()}
     wide = {name: x.float() for name, x in a.items()}
     with torch.autocast("cpu", half, enabled=autocast):
         mean, var = linear_moments(**(wide | {"mean": a["mean"]} if autocast else a))
     assert mean.dtype == half
-    assert_close(var, linear_moments(**wide).var, rtol=1e-5, atol=0)
+    exact = linear_moments(**wide).var
+    # Two factors, a product and a sum are each rounded to 8 bits.
+    assert_close(var, exact, rtol=4 * 2**-8 if has_bfloat16 else 1e-5, atol=0)
+    assert torch.equal(var, var.bfloat16().float()) == has_bfloat16
 
 
 def test_float16_variance_keeps_its_dtype_except_under_autocast():

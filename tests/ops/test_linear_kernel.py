@@ -1,4 +1,4 @@
-"""`linear_moments` with an activation, and its fused Triton kernel, against dense algebra in float64."""
+"""`linear_moments` with an activation, and its kernels, against dense algebra in float64."""
 
 import itertools
 
@@ -10,7 +10,9 @@ from torch.testing import assert_close
 import uqkernels as uq
 from tests.conftest import TRITON
 from tests.ops.cases import LAYOUTS
+from uqkernels.backends.cpu import native
 from uqkernels.backends.reference.moments.activations import WITHOUT_PARAMETER
+from uqkernels.ops.moments import factors, linear
 
 VARIANCES = "var", "weight_var", "bias_var"
 
@@ -33,9 +35,22 @@ def definition(given):
 
 
 def assert_right(a):
-    (mean, var), expected = uq.linear_moments(**a), definition(a)
+    with torch.no_grad():
+        (mean, var), expected = uq.linear_moments(**a), definition(a)
     assert_close(mean.double(), expected[0], rtol=1e-5, atol=1e-5)
     assert_close(var.double(), expected[1], rtol=1e-5, atol=0)
+    assert_right_gradients(a, [name for name, x in a.items() if x is not None])
+
+
+def assert_right_gradients(a, names, layer=None, exact=definition, tolerance=1e-5):
+    a = {name: x if x is None else x.detach().requires_grad_(name in names) for name, x in a.items()}
+    results = uq.linear_moments(**a) if layer is None else layer(a), exact(a)
+    given = [torch.randn_like(x) for x in results[0]]
+    losses = (sum((x * g).sum() for x, g in zip(out, given, strict=True)) for out in results)
+    got, expected = (torch.autograd.grad(loss, [a[name] for name in names]) for loss in losses)
+    for name, x, y in zip(names, got, expected, strict=True):
+        size = y.abs().max().item() if y.numel() else 0
+        assert_close(x, y, rtol=0, atol=tolerance * max(size, 1), msg=lambda m, name=name: f"{name}: {m}")
 
 
 def test_any_term_may_be_absent(kernel):
@@ -51,6 +66,40 @@ def test_any_term_may_be_absent(kernel):
 )
 def test_any_size(kernel, sizes):
     assert_right(draw(kernel.device, *sizes))
+
+
+@pytest.mark.parametrize("sizes", [((7,), 530, 21), ((5,), 21, 530), ((650,), 33, 50)], ids=str)
+@pytest.mark.parametrize("instruction_set", native.INSTRUCTION_SETS)
+def test_several_blocks_give_the_same_bits_on_any_threads(monkeypatch, instruction_set, sizes):
+    monkeypatch.setattr(native, "kernels", native.INSTRUCTION_SETS[instruction_set])
+    a = draw("cpu", *sizes)
+    assert_right(a)
+    results = []
+    for threads in 1, 3:
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+        results.append(uq.linear_moments(**a, activation="gelu"))
+    assert_close(*results, rtol=0, atol=0)
+    assert_close(results[0], uq.gelu_moments(*uq.linear_moments(**a)))
+
+
+def test_any_one_gradient_may_be_asked_for(kernel):
+    a = draw(kernel.device)
+    for name in a:
+        assert_right_gradients(a, [name])
+
+
+def test_a_large_layer_takes_torch_s_products_where_they_are_as_fast(monkeypatch):
+    monkeypatch.setattr(linear, "_torch_lacks_avx512", lambda: False)
+    monkeypatch.setattr(linear, "SMALL_LAYER", 19)
+    monkeypatch.delattr("uqkernels.backends.cpu.linear_forward")
+    for absent in [], ["var"], ["weight_var"]:
+        assert_right(draw("cpu") | dict.fromkeys(absent))
+
+
+def test_gradients_through_products_in_bfloat16(kernel, monkeypatch):
+    monkeypatch.setattr(factors, "has_bfloat16_products", lambda device: True)
+    a = {name: x if name in VARIANCES else x.bfloat16() for name, x in draw(kernel.device, (3,), 37).items()}
+    assert_right_gradients(a, list(a), tolerance=0.03)
 
 
 def test_any_strides_and_broadcasting(kernel):
@@ -101,7 +150,7 @@ def test_half_means_keep_tiny_variances(kernel, half, autocast):
         mean, var = uq.linear_moments(**a)
         assert [x.dtype for x in uq.linear_moments(**a, activation="gelu")] == [half, torch.float32]
     assert_close(mean, definition(a)[0].to(half))
-    assert_close(var, definition(a)[1].float(), rtol=1e-5, atol=0)
+    assert_close(var, definition(a)[1].float(), rtol=4 * 2**-8, atol=0)  # Its products are in bfloat16.
 
 
 class Layer(torch.nn.Module):
@@ -114,10 +163,6 @@ def test_it_is_one_kernel_in_eager_compiled_and_exported_code(kernel, launches):
     torch.compiler.reset()
     compiled = torch.compile(Layer(), fullgraph=True, dynamic=True, backend="aot_eager")
 
-    def with_gradient(function):
-        weight = a["weight"].clone().requires_grad_()
-        return torch.autograd.grad(function(a | {"weight": weight})[1].sum(), weight)
-
     def exactly(a):
         return tuple(uq.reference.tanh_moments(*definition(a)))
 
@@ -125,7 +170,7 @@ def test_it_is_one_kernel_in_eager_compiled_and_exported_code(kernel, launches):
         launches.clear()
         assert_close(version(a), exactly(a), rtol=1e-4, atol=1e-6, check_dtype=False)
         assert launches == ["forward"]
-        assert_close(with_gradient(version), with_gradient(exactly), rtol=1e-3, atol=1e-5)
+        assert_right_gradients(a, list(a), version, exactly, tolerance=1e-3)
 
 
 @pytest.mark.skipif(not TRITON, reason="needs Triton")

@@ -14,9 +14,10 @@ from torch import Tensor, nn
 
 from uqkernels._core.checks import mean_and_var
 from uqkernels._core.precision import variance_dtype
-from uqkernels.backends.reference.moments.linear import Convolve, layer_moments
+from uqkernels.backends.reference.moments.linear import Convolve
 from uqkernels.moments import Moments
 from uqkernels.nn.variational import Variational, check_variances
+from uqkernels.ops.moments.factors import layer_moments
 from uqkernels.ops.moments.linear import linear_moments
 from uqkernels.ops.reparam import reparam_kl
 
@@ -128,7 +129,6 @@ class BayesConvolution(BayesLayer):
                     f"padding_mode={self.padding_mode!r} repeats pixels, so an uncertain input has no moments"
                 )
             x, x_var = mean_and_var(x, x_var)
-            x_var = x_var.masked_fill(x_var < 0, torch.nan)
         return layer_moments(x, x_var, self.weight, self.bias, weight_var, bias_var, product)
 
 

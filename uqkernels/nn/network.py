@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from uqkernels.engines.moments.engine import MomentsTrace, rules_for
-from uqkernels.engines.moments.gaussian import Gaussian
+from uqkernels.engines.moments import products
+from uqkernels.engines.moments.engine import RULES, MomentsTrace
+from uqkernels.engines.moments.gaussian import REGISTERED, Gaussian
 from uqkernels.moments import Moments
 from uqkernels.tracing.call import Call, Output, check_model
 from uqkernels.tracing.rules.tables import spellings
@@ -32,7 +33,7 @@ class MomentNetwork(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Moments:
         call = Call(self.model, args, kwargs, self.output)
-        trace = MomentsTrace(self.model, {}, rules_for() | _DROPOUTS)
+        trace = MomentsTrace(self.model, {}, _RULES | REGISTERED)
         return trace.moments(call)
 
 
@@ -46,3 +47,4 @@ def _dropout(func: Callable, input: Any, *args: Any, inplace: bool = False, **kw
 _DROPOUTS = {
     func: functools.partial(_dropout, func) for func in spellings("dropout dropout1d dropout2d dropout3d")
 }
+_RULES = RULES | products.rules(products.LayerContext({}, is_trained=True)) | _DROPOUTS

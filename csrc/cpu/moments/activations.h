@@ -53,6 +53,15 @@ void activation_forward(int activation, float parameter, MomentArrays in, Moment
                   [&](auto f) { moments_forward(f, in, out, var_scale, size, threads); });
 }
 
+// In place, on a block of a matrix.
+void activate_rows(int activation, MomentArrays moments, int64_t stride, int64_t rows, int64_t columns) {
+  with_activation(activation, 0, [&](auto f) {
+    for (int64_t start = 0; start < rows * stride; start += stride) {
+      activate(f, moments.mean, moments.var, moments.mean, moments.var, 1, start, start + columns);
+    }
+  });
+}
+
 void activation_backward(int activation, float parameter, MomentArrays in, MomentArrays grad_out,
                          MomentArrays grad_in, Array scale_sums, float var_scale, int64_t size, int threads) {
   with_activation(activation, parameter, [&](auto f) {

@@ -9,6 +9,18 @@ namespace uq {
 // features and a width that are rounded up to S, E and D, the next multiples of kAttentionPadding.
 constexpr int64_t kAttentionQueries = 4, kAttentionPadding = 32;
 
+// A linear layer packs blocks of so many columns and so much depth, and takes strips of so many rows past
+// them. Each is a multiple of what any instruction set takes at a time. One worker needs kLinearRoom floats.
+constexpr int64_t kLinearColumns = 128, kLinearDepth = 256, kLinearRows = 48;
+constexpr int64_t kLinearRoom =
+    (3 * kLinearColumns + 2 * kLinearRows) * kLinearDepth + 3 * kLinearRows * kWidestPanel;
+
+// [rows, depth] times [depth, columns].
+struct ProductSizes {
+  int64_t rows, columns, depth;
+  UQ_FIELDS(rows, columns, depth)
+};
+
 // A mean and a variance for each element, or their gradients.
 struct MomentArrays {
   Array mean, var;
@@ -101,6 +113,16 @@ void pooled_sums(Array mean, Array var, Array shares, Array out_sums, int64_t ro
 // The rows, of which there is at least one, are cut into `tasks`. by_column is [tasks, width], zeroed.
 void square_sums(Array weight, Array by_row, Array by_column, int64_t rows, int64_t width, int64_t tasks,
                  int threads);
+// All float32. Any variance and the bias may be absent, and so may the activation, as -1.
+void linear_forward(int activation, MomentArrays x, MomentArrays weight, MomentArrays bias, MomentArrays out,
+                    ProductSizes size, Scratch scratch, int threads);
+// The gradients of one factor, whose mean is `own`: of x, or with `is_transposed` of the weight. All float32.
+void linear_backward(MomentArrays grad_out, bool is_transposed, Array own, MomentArrays other,
+                     MomentArrays grads, ProductSizes size, Scratch scratch, int threads);
+// `out` gets the mean's square, with `adds_var` plus the variance, and the variance. Either may be absent.
+void factors_forward(MomentArrays in, bool adds_var, MomentArrays out, int64_t size, int threads);
+void factors_backward(Array mean, bool adds_var, MomentArrays grad_out, MomentArrays grads, int64_t size,
+                      int threads);
 // The bias, if present, is float32.
 void attention_forward(AttentionInputs means, AttentionInputs variances, Heads bias, Heads out_mean,
                        Heads out_var, AttentionSettings settings, Scratch scratch, int threads);
@@ -121,8 +143,13 @@ void attention_forward(AttentionInputs means, AttentionInputs variances, Heads b
   X(pooled_norm) \
   X(pooled_sums) \
   X(square_sums) \
+  X(linear_forward) \
+  X(linear_backward) \
+  X(factors_forward) \
+  X(factors_backward) \
   X(attention_forward)
 #define UQ_MOMENTS_SIZES(X) \
   X("SPAN", kSpan) \
+  X("LINEAR_ROOM", kLinearRoom) \
   X("ATTENTION_TILE", kAttentionQueries, kAttentionPadding)
 // clang-format on

@@ -16,6 +16,7 @@ from uqkernels.backends.buffers import (
     rows_and_width,
 )
 from uqkernels.backends.cpu import native
+from uqkernels.backends.cpu.linear import factors_backward, factors_forward, linear_backward, linear_forward
 from uqkernels.backends.interface.moments import (
     Activation,
     Attention,
@@ -38,6 +39,10 @@ __all__ = [
     "activation_forward",
     "attention_backward",
     "attention_forward",
+    "factors_backward",
+    "factors_forward",
+    "linear_backward",
+    "linear_forward",
     "noise_forward",
     "norm_backward",
     "norm_forward",

@@ -6,10 +6,12 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from uqkernels.backends.interface.types import Size, Wanted, only_on
+from uqkernels.backends.interface.types import Size, Wanted
 
 # The diagnostics' sums by example and by unit.
 Diagnosed = tuple[Tensor, Tensor] | None
+# A tensor that goes with a mean, and one that goes with its variance. Each is None where it is not needed.
+Pair = tuple[Tensor | None, Tensor | None]
 
 
 class Activation(NamedTuple):
@@ -77,7 +79,7 @@ class Noise(NamedTuple):
 
 
 class Linear(NamedTuple):
-    mean: Tensor  # Kernels get every tensor as a matrix, with any strides.
+    mean: Tensor  # Kernels get the biases as vectors and the rest as matrices, with any strides.
     var: Tensor | None
     weight: Tensor
     bias: Tensor | None
@@ -86,6 +88,14 @@ class Linear(NamedTuple):
     activation: str | None
     mean_dtype: torch.dtype
     var_dtype: torch.dtype
+
+
+class VarianceFactors(NamedTuple):
+    mean: Tensor  # Each variance has its mean's shape.
+    var: Tensor | None
+    weight: Tensor
+    weight_var: Tensor | None
+    dtype: torch.dtype
 
 
 class Attention(NamedTuple):
@@ -156,6 +166,9 @@ class MomentKernels(Protocol):
         self, a: PooledActivation, out_mean: Tensor, out_var: Tensor, out_sums: Tensor
     ) -> None: ...
     def pooled_norm(self, a: PooledNorm, out_mean: Tensor, out_var: Tensor, out_sums: Tensor) -> None: ...
-    # The CPU has none, as it uses torch's products.
-    @only_on("triton", "cuda")
     def linear_forward(self, a: Linear, mean: Tensor, var: Tensor) -> None: ...
+    # Without an activation. `grads` are float32 matrices, for mean, var, weight and weight_var.
+    def linear_backward(self, a: Linear, grad_mean: Tensor, grad_var: Tensor, grads: Wanted) -> None: ...
+    # `out` gets the mean's square, with `adds_var` plus the variance, and the variance. All have one layout.
+    def factors_forward(self, mean: Tensor, var: Tensor | None, adds_var: bool, out: Pair) -> None: ...
+    def factors_backward(self, mean: Tensor, adds_var: bool, given: Pair, grads: Pair) -> None: ...

@@ -11,12 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from uqkernels._core.precision import in_float64
-from uqkernels.backends.reference.moments.linear import layer_moments
 from uqkernels.engines.moments import lineage
 from uqkernels.engines.moments.gaussian import Gaussian, Operand, var_of
 from uqkernels.engines.moments.products import check_independent
 from uqkernels.moments import Moments
 from uqkernels.ops.moments.activations import relu_moments
+from uqkernels.ops.moments.factors import layer_moments
 from uqkernels.tracing.errors import Refusal
 from uqkernels.tracing.trace import mean_of
 

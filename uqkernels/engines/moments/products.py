@@ -13,6 +13,8 @@ from uqkernels.engines.moments.attention import Softmax, attend
 from uqkernels.engines.moments.gaussian import Gaussian, Operand, lineage_of, squared_mean_of, var_of
 from uqkernels.engines.moments.one_product import OneProduct
 from uqkernels.engines.moments.weights import Parameter
+from uqkernels.ops.moments.factors import layer_moments
+from uqkernels.ops.moments.linear import linear_moments
 from uqkernels.ops.product import Convolution, Weight
 from uqkernels.ops.rounded import Rounding
 from uqkernels.ops.variances import RankOne, rows_of
@@ -22,11 +24,15 @@ from uqkernels.tracing.trace import mean_of
 
 
 class LayerContext(NamedTuple):
-    """A model's certain parameters, by their ids, and the one-product shortcut if the pass may take it."""
+    """A model's certain parameters, by their ids, and the one-product shortcut if the pass may take it.
+
+    While a model `is_trained`, nothing derived from its weights can be kept, and layers take the fused ops.
+    """
 
     certain: Mapping[int, Weight]
     shortcut: OneProduct | None = None
     rounding: Rounding | None = None
+    is_trained: bool = False
 
 
 def linear(context: LayerContext, input: Operand, weight: Operand, bias: Operand | None = None) -> Gaussian:
@@ -72,6 +78,13 @@ def _layer(
         out = weight.moments(mean_of(input), var_of(input), squares, mean_of(bias), var_of(bias), convolve)
         return Gaussian(*out)
 
+    if context.is_trained and (bias is None or mean_of(bias).dim() == 1):
+        matrix, matrix_var = weight.oriented()
+        assert not isinstance(matrix_var, RankOne)
+        operands, bias_var = (mean_of(input), var_of(input), matrix, mean_of(bias)), var_of(bias)
+        if convolve is None:
+            return Gaussian(*linear_moments(*operands, weight_var=matrix_var, bias_var=bias_var))
+        return Gaussian(*layer_moments(*operands, matrix_var, bias_var, convolve))
     # A certain input needs no W², and so takes one product as it is.
     if context.shortcut is None or not isinstance(input, Gaussian):
         return exactly()

@@ -9,6 +9,7 @@ from uqkernels.moments import Moments
 from uqkernels.ops import noise
 from uqkernels.ops.moments import activations, norms, pooled
 from uqkernels.ops.moments.attention import attention_moments
+from uqkernels.ops.moments.factors import layer_moments
 from uqkernels.ops.moments.linear import linear_moments
 from uqkernels.ops.reparam import reparam_kl
 from uqkernels.ops.selftest.compare import ROWS, WIDTH, Draw, drawn_moments, self_test, with_gradients
@@ -44,8 +45,20 @@ def _attention(draw: Draw) -> object:
 
 @self_test()
 def _linear(draw: Draw) -> object:
-    weight, weight_var = drawn_moments(draw, 192, WIDTH)
-    return linear_moments(*drawn_moments(draw, ROWS, WIDTH), weight, weight_var=weight_var)
+    def op(mean: Tensor, var: Tensor, weight: Tensor, weight_var: Tensor) -> Moments:
+        return linear_moments(mean, var, weight, weight_var=weight_var)
+
+    # A backward pass through the cosine of large outputs would magnify their rounding.
+    operands = *drawn_moments(draw, ROWS, WIDTH), *(x / WIDTH for x in drawn_moments(draw, 192, WIDTH))
+    return op(*operands), with_gradients(op, *operands)
+
+
+@self_test()
+def _factors(draw: Draw) -> object:
+    def op(mean: Tensor, var: Tensor, weight: Tensor, weight_var: Tensor) -> Moments:
+        return layer_moments(mean, var, weight, None, weight_var, None)
+
+    return with_gradients(op, *drawn_moments(draw, ROWS, 8), *drawn_moments(draw, 24, 8))
 
 
 @self_test()

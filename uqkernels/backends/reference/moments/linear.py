@@ -15,9 +15,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from uqkernels._core.precision import exact_convolutions, result_var_dtype, without_autocast
+from uqkernels._core.precision import exact_convolutions, result_var_dtype, widened, without_autocast
 from uqkernels._core.torch_internals import transform_active
-from uqkernels.backends.reference.moments.common import nan_if_negative
+from uqkernels.backends.interface.moments import VarianceFactors
 from uqkernels.moments import Moments
 
 # (input, weight, bias), with the stride, padding, dilation and groups held inside.
@@ -32,6 +32,15 @@ class Term(NamedTuple):
     rows: Tensor | None = None
 
 
+def variance_factors(a: VarianceFactors) -> tuple[Tensor, ...]:
+    """μ², v, W² + S and S. The factors of a product that the layer lacks are empty."""
+    var, weight_var = (x if x is None else checked(widened(x)) for x in (a.var, a.weight_var))
+    squared = None if weight_var is None else widened(a.mean).square()
+    second = None if var is None else second_moment(widened(a.weight), weight_var)
+    factors = squared, var, second, weight_var
+    return tuple(a.mean.new_empty(0, dtype=a.dtype) if x is None else x.to(a.dtype) for x in factors)
+
+
 def layer_moments(
     mean: Tensor,
     var: Tensor | None,
@@ -40,28 +49,35 @@ def layer_moments(
     weight_var: Tensor | None,
     bias_var: Tensor | None,
     convolve: Convolve | None = None,
+    factors: Callable[[VarianceFactors], tuple[Tensor, ...]] = variance_factors,
+    dtype: torch.dtype | None = None,
 ) -> Moments:
-    """The arithmetic of `linear_moments` and `conv2d_moments`, without their argument checks."""
+    """A layer's moments by torch's products, without argument checks. The variance's are in `dtype`."""
     var_dtype = result_var_dtype(mean, var, weight_var, bias_var)
     # Squares and small variances both leave the range of float16.
-    dtype = torch.float32 if var_dtype == torch.float16 else var_dtype
-    if var is not None:
-        mean, var = torch.broadcast_tensors(mean, var.to(dtype))
-    out, terms = (convolve or F.linear)(mean, weight, bias), []
+    wide = torch.promote_types(var_dtype, torch.float32)
+    if var is not None and var.shape != mean.shape:
+        mean, var = torch.broadcast_tensors(mean, var)
+    if weight_var is not None and weight_var.shape != weight.shape:
+        weight_var = weight_var.expand_as(weight)
+    out = (convolve or F.linear)(mean, weight, bias)
+    offset = None if bias_var is None else by_channel(checked(bias_var.to(wide)), weight)
+    if var is None and weight_var is None:
+        return Moments(out, layer_variance(out, [], offset, None).to(var_dtype).expand_as(out).contiguous())
 
-    offset = out.new_zeros((), dtype=dtype)
-    if bias_var is not None:
-        offset = by_channel(bias_var.to(dtype).masked_fill(bias_var < 0, torch.nan), weight)
-    if weight_var is not None:
-        weight_var = weight_var.to(dtype).expand_as(weight)
-        terms.append(Term(mean.to(dtype).square(), weight_var))
-        offset = offset if convolve else offset + nan_if_negative(weight_var, (1,)).T
-    if var is not None:
-        terms.append(Term(var, second_moment(weight.to(dtype), weight_var)))
-        offset = offset if convolve else offset + nan_if_negative(as_rows(var), (1,))
-    has_offset = not convolve or bias_var is not None
-    out_var = layer_variance(out, terms, offset if has_offset else None, convolve).to(var_dtype)
-    return Moments(out, out_var if terms else out_var.expand_as(out).contiguous())
+    if wide == torch.float64:
+        mean, weight = mean.double(), weight.double()
+    # A mean whose square is not needed gets no gradient from the variance.
+    mean, weight = mean.detach() if weight_var is None else mean, weight.detach() if var is None else weight
+    squared, v, second, s = factors(VarianceFactors(mean, var, weight, weight_var, dtype or wide))
+    terms = [Term(squared, s)] * (weight_var is not None) + [Term(v, second)] * (var is not None)
+    offset = offset if offset is None else offset.to(v.dtype)
+    return Moments(out, layer_variance(out, terms, offset, convolve).to(var_dtype))
+
+
+def checked(var: Tensor) -> Tensor:
+    """NaN for a negative variance, which a sum would hide behind positive ones. Gradients pass unchanged."""
+    return var + torch.zeros_like(var).masked_fill(var < 0, torch.nan)
 
 
 def layer_variance(
