@@ -9,7 +9,9 @@ from uqkernels.hf.generation.passes import Passes
 @pytest.fixture
 def passes(monkeypatch):
     """The number of steps in each uncertain pass. Three sequences get two steps to a pass."""
-    counts, predict = [], Passes.predict
+    counts, estimate = [], Passes.estimate
     monkeypatch.setattr(sys.modules[uq.generate.__module__], "_TOKENS_PER_PASS", 6)
-    monkeypatch.setattr(Passes, "predict", lambda self, ids, n: counts.append(n) or predict(self, ids, n))
+    monkeypatch.setattr(
+        Passes, "estimate", lambda self, ids, n, **kw: counts.append(n) or estimate(self, ids, n, **kw)
+    )
     return counts

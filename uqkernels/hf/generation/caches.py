@@ -1,7 +1,6 @@
 """The caches that generation keeps from one step to the next."""
 
 import itertools
-from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +16,9 @@ class RollingCaches(Caches):
 
     An engine makes the same passes in the same order at every step. So a cache holds moments, the tangents
     of the same draws, or the keys and values of one sampled model.
+
+    Attributes:
+        pasts: the caches that the passes of the next step take, in their order.
     """
 
     def __init__(self, callers: Sequence[Callable]) -> None:
@@ -25,17 +27,21 @@ class RollingCaches(Caches):
         It takes the model, the call's arguments and a cache or None, and returns the output and the same.
         """
         self._callers = itertools.cycle(callers)
-        self._waiting: deque[Any] = deque()
-        self._filled: deque[Any] = deque()
+        self._filled: list[Any] = []
+        self.pasts: list[Any] = []
+
+    def restart(self, pasts: list[Any]) -> None:
+        """The next step takes these caches, whatever has become of the last one."""
+        self.pasts, self._filled = pasts, []
 
     def advance(self) -> None:
-        if self._waiting:
+        if self.pasts:
             raise TypeError("this predictor does not run its model with a cache. Pass use_cache=False.")
-        self._waiting, self._filled = self._filled, deque()
+        self.pasts, self._filled = self._filled, []
         self.step += 1
 
     def hand_over(self, trace: Owner) -> None:
-        for x in tensors_in(self._waiting[0]) if self._waiting else ():
+        for x in tensors_in(self.pasts[0]) if self.pasts else ():
             if isinstance(x, Traced):
                 x.owner = trace
                 if isinstance(x.value, Gaussian):
@@ -43,7 +49,7 @@ class RollingCaches(Caches):
                     x.value = Gaussian(x.value.mean, x.value.var)
 
     def run(self, model: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
-        cache = self._waiting.popleft() if self._waiting else None
+        cache = self.pasts.pop(0) if self.pasts else None
         output, cache = next(self._callers)(model, *args, cache)
         if any(map(_needs_its_trace, tensors_in(cache))):
             cache = with_tensors(cache, _standalone)

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from uqkernels._core import checks
 from uqkernels.estimators.pipeline import Pipeline
 from uqkernels.hf.adapters import is_activated_lora
+from uqkernels.hf.generation.padded import PaddedSteps, can_pad, replayer_of
 from uqkernels.hf.generation.passes import Passes
 from uqkernels.hf.generation.plan import Plan, with_plan
 from uqkernels.hf.generation.writing import Text, Writer, own_logits
@@ -23,6 +24,7 @@ from uqkernels.hf.labels import pretrained
 from uqkernels.prediction.likelihoods import Classification
 from uqkernels.prediction.prediction import Prediction
 from uqkernels.predictor import Predictor
+from uqkernels.serving.replay.replayer import Replayer
 from uqkernels.tracing.names import canonical_modules
 from uqkernels.tracing.overrides import override_for
 from uqkernels.tracing.replica import replicate
@@ -98,6 +100,7 @@ def generate(
         settings: further arguments of a transformers model's `generate`, such as `repetition_penalty`.
     """
     pipeline = checked_pipeline(predictor)
+    replayer = replayer_of(pipeline, predictor.model)
     pipeline = replace(pipeline, estimator=pipeline.estimator.for_generation(pipeline.posterior.form))
     if streamer is not None and not callable(streamer):
         raise TypeError(f"streamer must be a function of a Generation, got {type(streamer).__name__}")
@@ -125,7 +128,7 @@ def generate(
         is_causal = use_cache or pretrained(first) is not None
         if pipeline.estimator.keeps_mean and is_causal and streamer is None:
             return _measured(pipeline, plan, Writer(plan, seed).write(own_logits(first, plan)))
-        return _token_by_token(pipeline, first, [plan, *other_plans], seed, streamer)
+        return _token_by_token(pipeline, first, [plan, *other_plans], seed, streamer, replayer)
 
     return with_plan(first, input_ids, attention_mask, settings, work)
 
@@ -165,10 +168,16 @@ def _unwrapped(model: nn.Module) -> Any:
 
 
 def _token_by_token(
-    pipeline: Pipeline, model: nn.Module, plans: list[Plan], seed: int, streamer: Callable | None
+    pipeline: Pipeline,
+    model: nn.Module,
+    plans: list[Plan],
+    seed: int,
+    streamer: Callable | None,
+    replayer: Replayer,
 ) -> Generation:
     """Measures each token before the next one is chosen."""
     passes = Passes(pipeline, plans)
+    padded: PaddedSteps | None = None
     steps: list[tuple[Tensor, ...]] = []
     predictions: list[Prediction] = []
     # A last layer is measured by an ordinary pass, which a second one would only repeat.
@@ -179,10 +188,17 @@ def _token_by_token(
         predictions.append(passes.predict(sequences, 1))
         return predictions[0].mean.flatten(0, -2)
 
+    def after_own_pass(text: Text) -> Prediction:
+        nonlocal padded
+        if len(steps) == 1 and can_pad(passes, plans[0]):
+            padded = PaddedSteps(passes, plans[0], replayer)
+        if padded is not None and (prediction := padded.follow(text)) is not None:
+            return prediction
+        padded = None
+        return passes.follow(text, is_exact=True)
+
     def measure(text: Text) -> None:
-        if not mean_chooses:
-            predictions.append(passes.replay(text, is_exact=True))
-        steps.append(_measures(predictions.pop(), text))
+        steps.append(_measures(predictions.pop() if mean_chooses else after_own_pass(text), text))
         if streamer is not None:
             streamer(Generation(text.sequences, *steps[-1]))
 
@@ -201,7 +217,7 @@ def _measured(pipeline: Pipeline, plan: Plan, text: Text) -> Generation:
             # Given several tokens, some models ignore their recurrent state.
             count = 1 if done and plan.step.is_recurrent and plan.step.use_cache else size
             part = text.steps(done, done + count)
-            steps.append(_measures(passes.replay(part, is_exact=count == 1), part))
+            steps.append(_measures(passes.follow(part, is_exact=count == 1), part))
             done += count
         return _joined(text, steps)
 

@@ -12,9 +12,10 @@ from uqkernels.hf.generation.caches import RollingCaches
 from uqkernels.hf.generation.plan import Plan
 from uqkernels.hf.generation.writing import Text
 from uqkernels.hf.labels import pretrained
+from uqkernels.prediction.estimate import Estimate
 from uqkernels.prediction.likelihoods import Classification
 from uqkernels.prediction.prediction import Prediction
-from uqkernels.structure.readout import Facts, Output, Readout
+from uqkernels.structure.readout import Facts, Output, Reading, Readout
 from uqkernels.tracing.errors import UnsupportedOpError
 
 
@@ -33,7 +34,7 @@ class Passes:
         """There is a plan for each member of an ensemble, or one for the model."""
         models = [plan.model for plan in plans]
         self._model = models[0] if len(models) == 1 else nn.ModuleList(models)
-        self._caches = RollingCaches([plan.step for plan in plans])
+        self.caches = RollingCaches([plan.step for plan in plans])
         self._use_cache = any(plan.step.use_cache for plan in plans)
         # A last layer's closed form reads its rows as they lie.
         is_head = pipeline.posterior.form.subspace.is_head
@@ -42,25 +43,33 @@ class Passes:
         self._pipeline = for_tokens(pipeline, models[0], None if is_head else lambda x: x.flatten(0, 1))
         self._rounding = _rounding(self._model)
 
-    def predict(self, sequences: Tensor, count: int) -> Prediction:
+    def estimate(self, sequences: Tensor, count: int, keeps_draws: bool = False) -> tuple[Estimate, Reading]:
         """For the token after each of the last `count` of the `sequences`, with B x count decisions."""
         request = self._pipeline.request(self._model, (sequences, count), {})
-        request.call.caches = self._caches
-        if self._use_cache and not self._pipeline.estimator.keeps_mean:
-            # A summary of the draws may need a second pass, for which there is no cache.
+        request.call.caches = self.caches
+        # Otherwise a summary of the draws may need a second pass, for which there is no cache.
+        may_summarize = self._pipeline.estimator.keeps_mean or not self._use_cache
+        if keeps_draws or not may_summarize:
             request = replace(request, sink=None)
-        prediction = self._pipeline.prediction(self._pipeline.estimate(request), request.call.reading)
-        self._caches.advance()
-        return prediction
+        estimate = self._pipeline.estimate(request)
+        self.caches.advance()
+        return estimate, request.call.reading
 
-    def replay(self, text: Text, *, is_exact: bool) -> Prediction:
-        """For the steps of `text`. It raises unless its mean has the logits from which those were chosen.
+    def predict(self, sequences: Tensor, count: int) -> Prediction:
+        return self._pipeline.prediction(*self.estimate(sequences, count))
+
+    def follow(self, text: Text, *, is_exact: bool) -> Prediction:
+        """For the steps of `text`, whose last token is never passed through the model."""
+        found = self.estimate(text.sequences[:, :-1], text.mask.shape[1])
+        return self.checked(*found, text, is_exact=is_exact)
+
+    def checked(self, estimate: Estimate, reading: Reading, text: Text, *, is_exact: bool) -> Prediction:
+        """It raises unless the mean has the logits from which the tokens of `text` were chosen.
 
         A pass that `is_exact` repeats the writer's own call. Only a gross difference is then a fault, as
         rounding can send a token to another expert.
         """
-        # The last token is never passed through the model.
-        prediction = self.predict(text.sequences[:, :-1], text.mask.shape[1])
+        prediction = self._pipeline.prediction(estimate, reading)
         logits = prediction.mean.reshape(*text.mask.shape, -1)
         tolerance = max(32 * self._rounding, 0.02) if is_exact else max(4 * self._rounding, 1e-4)
         if (error := _relative_error(logits, text)) > tolerance:
