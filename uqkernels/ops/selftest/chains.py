@@ -19,8 +19,8 @@ from uqkernels.ops.tangents.dense_jvp import dense_jvp
 def _chains(draw: Draw) -> object:
     x = draw(ROWS, 100)
     layer = DenseLayer(draw(100, 100) / 10, draw(2, 100, 100), draw(2, 100), x, slope=draw(ROWS, 100))
-    heads = [draw(2, count, 70, 40) for count in (4, 2, 2)]
-    attention = attention_vjp(AttentionVjp(draw(2, 2, 4, 70, 40), *heads, draw(70), False, 0.1))
+    q, k, v = (draw(2, heads, 70, 40) for heads in (4, 2, 2))
+    attention = attention_vjp(AttentionVjp(draw(2, 2, 4, 70, 40), q, k, v, draw(70), False, 0.1))
     return dense_jvp(x, 2, None, [layer, layer]), _backward(draw, 1), _backward(draw, 3), attention
 
 
