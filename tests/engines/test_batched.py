@@ -25,24 +25,6 @@ def test_equals_vmap_of_jvp(name):
     assert_near(y_dot, expected[1], 1e-4)
 
 
-@pytest.mark.parametrize("source", ["weight", "input", "direction"])
-@pytest.mark.parametrize("product", [batched_jvp, batched_vjp])
-def test_a_backward_pass_raises_where_it_would_lose_a_term(product, source):
-    model = nn.Linear(2, 2).requires_grad_(source == "weight")
-    x = torch.ones(2, 2, requires_grad=source == "input")
-    direction = torch.ones(1, 2, 2, requires_grad=source == "direction")
-
-    def results():
-        y, other = product(model, {"weight": direction} if product is batched_jvp else direction, x)
-        return y, other if product is batched_jvp else other["weight"]
-
-    for result in results():
-        with pytest.raises(RuntimeError, match=product.__name__):
-            (result.sum() + torch.ones((), requires_grad=True)).backward()
-    with torch.no_grad():
-        assert not any(result.requires_grad for result in results())
-
-
 @EVERY_CASE
 @pytest.mark.parametrize("seed", range(3))
 def test_vjp_is_the_transpose_for_any_subset_of_parameters(name, seed):

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import uqkernels as uq
 from tests.estimators.test_cost import peak_bytes
 from tests.ops.test_jvp_backward import by_torch, gradients
-from uqkernels.ops.tangents.forward_mode_internals import in_forward_mode, in_function_forward
+from uqkernels.ops.tangents.autograd_internals import in_forward_mode, in_function_forward
 
 ours = uq.scaled_dot_product_attention
 

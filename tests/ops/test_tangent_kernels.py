@@ -36,7 +36,8 @@ def check(model, x, names=None, with_input=False):
         )[1]
 
     want = torch.vmap(push)({k: t.double() for k, t in tangents.items()}, x_dot.double())
-    got = uq.batched_jvp(model, tangents, x.clone(), input_tangents=x_dot if with_input else None)[1]
+    with torch.no_grad():
+        got = uq.batched_jvp(model, tangents, x.clone(), input_tangents=x_dot if with_input else None)[1]
     assert_close(got.double(), want, rtol=0, atol=2e-5 * float(want.detach().abs().max()))
 
 
@@ -67,7 +68,9 @@ def test_a_value_with_many_readers_is_computed_at_most_twice(chains):
 def test_a_later_write_to_the_input_changes_nothing(chains):
     model, x = Net(lambda m, x: (m.layer(x), x.zero_())[0], layer=nn.Linear(4, 5)), torch.randn(30, 4)
     tangent = torch.randn(2, 5, 4)
-    assert_close(uq.batched_jvp(model, {"layer.weight": tangent}, x.clone())[1], x @ tangent.mT)
+    assert_close(
+        uq.batched_jvp(model.requires_grad_(False), {"layer.weight": tangent}, x.clone())[1], x @ tangent.mT
+    )
     assert chains == [1]
 
 

@@ -1,18 +1,22 @@
 """Products of a model's Jacobian, and of its transpose, with S vectors at once."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from uqkernels._core import checks, torch_internals
+from uqkernels._core import checks
 from uqkernels._core.checks import check_count
-from uqkernels._core.no_gradient import refusing_gradient
 from uqkernels._core.trees import replace
 from uqkernels.engines.adjoint.engine import pull_back
+from uqkernels.engines.linearization import ordinary
 from uqkernels.engines.tangents.dual import Dual
 from uqkernels.engines.tangents.engine import push_forward
+from uqkernels.engines.training import TrainingCall
+from uqkernels.ops.fused import needs_grad
 from uqkernels.tracing.call import Call, Output, check_model, named_parameters
 from uqkernels.tracing.quantized import may_vary
 
@@ -29,7 +33,8 @@ def batched_jvp(
 ) -> tuple[Tensor, Tensor]:
     """The output of `model(*args, **kwargs)`, and its derivatives in S directions, [S, *output.shape].
 
-    The model is not changed. The results have no gradient, and a backward pass through them raises.
+    With gradients on, both results have them in the parameters, the arguments and the tangents. Dropout in
+    training mode has one mask for the output and all its derivatives. The model is not changed.
 
     Args:
         tangents: [S, *shape] by parameter name. Parameters that are not named are held fixed.
@@ -55,7 +60,7 @@ def batched_jvp(
             raise ValueError(f"input_tangents has an entry for argument {key!r}, which is not given")
         checks.floating(f"argument {key!r}, which has a tangent,", arguments[key])
         # An alias of its own, as one tensor may be passed twice with different tangents.
-        arguments[key] = arguments[key].detach()
+        arguments[key] = _alias(arguments[key])
         inputs.append(_checked(f"input_tangents[{key!r}]", arguments[key], tangent))
 
     counts = sorted({len(tangent) for _, tangent in weights + inputs})
@@ -68,11 +73,12 @@ def batched_jvp(
     for first in range(0, counts[0], step):
         duals = [{id(x): Dual(x, t[first : first + step]) for x, t in pairs} for pairs in (weights, inputs)]
         count = min(step, counts[0] - first)
-        result = push_forward(call, duals[0], duals[1], count, repeats=step < counts[0])
+        result = push_forward(
+            call, duals[0], duals[1], count, repeats=step < counts[0], has_graph=torch.is_grad_enabled()
+        )
         chunks.append(result.tangent)
     # Also for a single chunk, which may be expanded, or be a view of the caller's tangents.
-    results = result.mean.detach().clone(), torch.cat(chunks)
-    return _without_gradient("batched_jvp", results, model, tangents, args, kwargs, input_tangents)
+    return result.mean.clone(), torch.cat(chunks)
 
 
 def batched_vjp(
@@ -87,7 +93,7 @@ def batched_vjp(
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The transpose of `batched_jvp`: the output, and S gradients, [S, *shape] by parameter name.
 
-    The model and its `.grad` are not changed. A backward pass through the results raises.
+    Gradients and dropout are as for `batched_jvp`. The model and its `.grad` are not changed.
 
     Args:
         cotangents: [S, *output.shape]. Gradient s is that of `(cotangents[s] * output).sum()`.
@@ -104,23 +110,18 @@ def batched_vjp(
     if names is None:
         names = [name for name, x in model.named_parameters() if may_vary(x)]
     call.parameters = named_parameters(model, names, "names")
-    results = pull_back(call, cotangents.detach(), chunk_size or len(cotangents))
-    return _without_gradient("batched_vjp", results, model, cotangents, args, kwargs)
-
-
-def _without_gradient(name: str, results: Any, model: nn.Module, *arguments: Any) -> Any:
-    """Links `results` to all that they depend on, so that a loss cannot silently leave their term out."""
-    tensors = [*model.parameters(), *torch_internals.leaves(arguments, Tensor)]
-    sources = [x for x in tensors if isinstance(x, Tensor) and x.requires_grad]
-    message = (
-        f"the results of {name} have no gradient. To train on a derivative, take it with torch.func. "
-        "To treat them as constants, detach them."
-    )
-    return replace(Tensor, lambda x: refusing_gradient(x, sources, message), results)
+    sources = [*call.all_parameters, *call.tree.buffers, *call.differentiated(), cotangents]
+    has_graph = needs_grad(sources)
+    # Torch's fused attention has no second derivative.
+    with sdpa_kernel(SDPBackend.MATH) if has_graph else nullcontext():
+        return pull_back(call, _alias(cotangents), chunk_size or len(cotangents), has_graph=has_graph)
 
 
 def _certain_call(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None, output: Output) -> Call:
-    call = Call(model, args, kwargs, output)
+    check_model(model, output)
+    if torch.is_grad_enabled():
+        args, kwargs = replace(Tensor, lambda x: x.clone() if x.is_inference() else x, (args, kwargs))
+    call = TrainingCall(model, args, kwargs, output)
     if call.inputs:
         raise TypeError("a Jacobian is taken at one point: args and kwargs cannot hold Moments")
     return call
@@ -138,4 +139,9 @@ def _by_argument(given: Any) -> dict[Any, Tensor]:
 
 
 def _checked(name: str, x: Tensor, tangent: Any) -> tuple[Tensor, Tensor]:
-    return x, checks.tangent(name, tangent, "tensor", x).detach()
+    return x, _alias(checks.tangent(name, tangent, "tensor", x))
+
+
+def _alias(x: Tensor) -> Tensor:
+    """A new tensor with the values of `x`, in its graph if gradients are on."""
+    return x.view_as(x) if needs_grad([x]) else ordinary(x)

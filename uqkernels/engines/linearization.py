@@ -62,7 +62,7 @@ class Bound:
             raise Refusal("max_norm rewrites the weight during the forward pass.")
         self.operands: list[Any] = find(Value, (args, kwargs))
         self.has_graph = torch.is_grad_enabled()
-        self._func, self._arguments = func, replace(Tensor, self._alias, (args, kwargs))
+        self._func, self._arguments = func, replace(Tensor, self.alias, (args, kwargs))
 
     def __call__(self, *tensors: Tensor) -> Any:
         remaining = iter(tensors)
@@ -78,9 +78,10 @@ class Bound:
 
     def leaves(self) -> list[Tensor]:
         """The operands' means. As they require gradients, torch will not read one as a plain number."""
-        return [self._alias(x.mean).requires_grad_() for x in self.operands]
+        return [self.alias(x.mean).requires_grad_() for x in self.operands]
 
-    def _alias(self, x: Tensor) -> Tensor:
+    def alias(self, x: Tensor) -> Tensor:
+        """A new tensor on the memory of `x`, which is in its graph only if this call has one."""
         return x.view_as(x) if self.has_graph and x.requires_grad else ordinary(x)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from uqkernels._core.sizes import same_shape
@@ -37,13 +38,21 @@ class Dual(Value):
     @property
     def tangent(self) -> Tensor:
         if self._pending is not None:
-            self._tangent += aligned(self._pending, self.mean)
+            pending = aligned(self._pending, self.mean)
+            # A graph may hold the tangents without it, if an activation has read them.
+            self._tangent = (
+                self._tangent + pending if torch.is_grad_enabled() else self._tangent.add_(pending)
+            )
             self._pending = None
         return self._tangent
 
     def parts(self) -> tuple[Tensor, Tensor | None]:
         """The tangents without the pending bias tangent, and that bias tangent."""
         return self._tangent, self._pending
+
+    def detached(self) -> "Dual":
+        """The same value and tangents, through which no gradient passes."""
+        return Dual(self.mean.detach(), self.tangent.detach())
 
     def samples(self, first: int, count: int) -> "Dual":
         return Dual(self.mean, self.tangent[first : first + count])

@@ -5,6 +5,8 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from uqkernels._core.precision import product_dtype
 from uqkernels.engines.tangents.chains import Chained
@@ -16,10 +18,14 @@ from uqkernels.tracing.rules.composites import refuse_dropout
 from uqkernels.tracing.rules.tables import ACTIVATIONS, by_spelling
 from uqkernels.tracing.trace import has_tensor, mean_of
 
+_LEAST_THRESHOLD = 15
+
 
 def _activation(op: Callable) -> Callable:
-    def rule(input: Dual, inplace: bool = False, **options: Any) -> Dual:
-        if has_tensor(options):
+    def rule(input: Dual, *settings: Any, inplace: bool = False, **options: Any) -> Dual:
+        options |= zip(("beta", "threshold"), settings, strict=False)  # Only softplus gets them by position.
+        # Under a low threshold torch's softplus jumps, which the kernel's does not.
+        if has_tensor(options) or options.get("threshold", _LEAST_THRESHOLD) < _LEAST_THRESHOLD:
             return NotImplemented
         if isinstance(input, Chained) and input.takes_slope:
             mean, slopes = op(input.mean, torch.ones_like(input.mean)[None], **options)
@@ -62,6 +68,32 @@ def rms_norm(
     return Dual(*out)
 
 
+def group_norm(
+    input: Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> Tensor:
+    """`F.group_norm`, rewritten on the rule of `layer_norm`."""
+    groups = input.unflatten(1, (num_groups, -1)).flatten(2)
+    out = normalized = F.layer_norm(groups, groups.shape[-1:], eps=eps).reshape(input.shape)
+    channels = -1, *[1] * (input.dim() - 2)
+    out = out if weight is None else out * weight.view(channels)
+    return (out if bias is None else out + bias.view(channels)).to(normalized.dtype)
+
+
+def instance_norm(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Any = None,
+    bias: Any = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    if use_input_stats:
+        return group_norm(input, input.shape[1], weight, bias, eps)
+    return F.batch_norm(input, running_mean, running_var, weight, bias, eps=eps)
+
+
 def softmax(input: Dual, dim: int | None = None, dtype: Any = None, _stacklevel: int = 3) -> Dual:
     if dim is None:
         return NotImplemented
@@ -102,3 +134,4 @@ RULES = by_spelling(
         "scaled_dot_product_attention": scaled_dot_product_attention,
     }
 )
+NORMS: dict[Callable, Callable] = {F.group_norm: group_norm, F.instance_norm: instance_norm}

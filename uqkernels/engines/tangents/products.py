@@ -13,6 +13,7 @@ from uqkernels._core.sizes import numel
 from uqkernels.engines.tangents import chains, deferred
 from uqkernels.engines.tangents.dual import Dual, aligned, broadcast, count_of, tangent_of
 from uqkernels.engines.tangents.signed import Signed
+from uqkernels.ops.fused import needs_grad
 from uqkernels.ops.product import Weight
 from uqkernels.ops.rounded import Rounding
 from uqkernels.ops.tangents.signs import RANK, LowRank
@@ -27,13 +28,25 @@ def linear(rounding: Rounding | None, input: Any, weight: Any, bias: Any = None)
     mean = F.linear(mean_of(input), mean_of(weight), mean_of(bias))
     if not isinstance(input, Dual) and not isinstance(weight, Dual):
         return Dual(mean, bias.tangent)
-    if (chained := chains.linear(mean, input, weight, bias)) is not None:
+    if (
+        not _tangents_need_grad(input, weight, bias)
+        and (chained := chains.linear(mean, input, weight, bias)) is not None
+    ):
         return chained
 
     def rule(x: Any, w: Any, b: Any) -> Dual:
         return Dual(mean, times_matrix(mean, x, w, rounding, transposed=False), tangent_of(b))
 
     return deferred.product(mean, mean_of(input).shape[-1], rule, input, weight, bias)
+
+
+def _tangents_need_grad(*operands: Any) -> bool:
+    """A chain has no backward pass, so its own tangents never do."""
+    if not torch.is_grad_enabled():
+        return False
+    return needs_grad(
+        [x.tangent for x in operands if isinstance(x, Dual) and not isinstance(x, chains.Chained)]
+    )
 
 
 def matmul(rounding: Rounding | None, input: Any, other: Any) -> Dual:

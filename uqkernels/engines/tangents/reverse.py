@@ -42,6 +42,7 @@ def by_double_backward(bound: Bound, tangents: Sequence[Tensor]) -> list[Tensor]
             cotangents,
             [direction[n] for n in used],
             retain_graph=True,
+            create_graph=bound.has_graph,
             materialize_grads=True,
         )
         for direction in zip(*tangents, strict=True)

@@ -20,7 +20,7 @@ from uqkernels.backends.selection import requested
 from uqkernels.ops.fused import define, needs_grad
 from uqkernels.ops.moments.attention import check_attention
 from uqkernels.ops.tangents.attention_jvp import ATTENTION_JVP, mapped_first
-from uqkernels.ops.tangents.forward_mode_internals import in_forward_mode
+from uqkernels.ops.tangents.autograd_internals import in_forward_mode
 
 
 def scaled_dot_product_attention(

@@ -16,7 +16,7 @@ from uqkernels.backends.interface.tangents import ActivationJvp, JvpGrads, NormJ
 from uqkernels.backends.interface.types import Wanted
 from uqkernels.backends.reference import jvp as reference
 from uqkernels.ops.fused import FusedOp, Outputs, fused_op
-from uqkernels.ops.moments.activations import checked_slope, gelu_form
+from uqkernels.ops.moments.activations import checked_slope, gelu_form, kernel_of
 
 A = TypeVar("A", ActivationJvp, NormJvp, SoftmaxJvp)
 Pair = tuple[Tensor, Tensor]
@@ -52,6 +52,20 @@ def sigmoid_jvp(x: Tensor, x_dot: Tensor, *, bias_dot: Tensor | None = None) -> 
 def silu_jvp(x: Tensor, x_dot: Tensor, *, bias_dot: Tensor | None = None) -> Pair:
     """`F.silu`. `bias_dot`, [S, x.shape[-1]], is added to the tangents first."""
     return _activation("silu", x, x_dot, bias_dot)
+
+
+def softplus_jvp(
+    x: Tensor, x_dot: Tensor, beta: float = 1.0, threshold: float = 20.0, *, bias_dot: Tensor | None = None
+) -> Pair:
+    """`F.softplus`. `bias_dot`, [S, x.shape[-1]], is added to the tangents first."""
+    name, parameter = kernel_of("softplus", beta=beta, threshold=threshold)
+    return _activation(name, x, x_dot, bias_dot, parameter)
+
+
+def elu_jvp(x: Tensor, x_dot: Tensor, alpha: float = 1.0, *, bias_dot: Tensor | None = None) -> Pair:
+    """`F.elu`. `bias_dot`, [S, x.shape[-1]], is added to the tangents first."""
+    name, parameter = kernel_of("elu", alpha=alpha)
+    return _activation(name, x, x_dot, bias_dot, parameter)
 
 
 def layer_norm_jvp(

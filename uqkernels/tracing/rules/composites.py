@@ -123,9 +123,12 @@ def multi_head_attention(
     static_v: Tensor | None,
     average_attn_weights: bool,
     is_causal: bool,
+    may_drop: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """The whole of `nn.MultiheadAttention`, which arrives as one call on [T, E] or [T, N, E] tensors."""
-    refuse_dropout(dropout_p if training else 0)
+    dropout_p = dropout_p if training else 0.0
+    if not may_drop:
+        refuse_dropout(dropout_p)
     if static_k is not None or static_v is not None:
         raise Refusal("there is no rule for static_k or static_v.")
     if is_causal and attn_mask is None:
@@ -159,6 +162,10 @@ def multi_head_attention(
         mask = F.pad(mask, (0, len(extra)))
 
     weights: Tensor | None = None
+    if need_weights and dropout_p > 0:  # The layer returns the weights that dropout has left.
+        weights = F.dropout(_attention_weights(q, k, mask, False), dropout_p)
+        out = F.linear((weights @ v).movedim(-2, 0).flatten(-2), out_proj_weight, out_proj_bias)
+        return out, weights.mean(-3) if average_attn_weights else weights
     if need_weights and any(isinstance(x, Traced) for x in (q, k, mask)):
         # The layer returns its attention weights by default. They are large and rarely read, so they wait.
         shape = *q.shape[: -3 if average_attn_weights else -2], q.shape[-2], k.shape[-2]
@@ -166,7 +173,7 @@ def multi_head_attention(
         weights = deferred(like, _attention_weights, q, k, mask, average_attn_weights)
     elif need_weights:
         weights = _attention_weights(q, k, mask, average_attn_weights)
-    heads = F.scaled_dot_product_attention(q, k, v, mask)
+    heads = F.scaled_dot_product_attention(q, k, v, mask, dropout_p)
     return F.linear(heads.movedim(-2, 0).flatten(-2), out_proj_weight, out_proj_bias), weights
 
 

@@ -41,12 +41,22 @@ def _one_step(
     return state[0] if isinstance(hx, Tensor) else state
 
 
-def _layers(cell: Cell, input: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    """A whole `torch.lstm`, `torch.gru` or `torch.rnn_*`."""
+def _is_packed(args: tuple) -> bool:
     # For a packed sequence, `args` begin with its batch sizes. For a padded one, they end with `batch_first`.
-    is_packed = not isinstance(args[2], bool)
-    hx, weights, has_biases, layers, dropout, training, is_bidirectional = args[is_packed:][:7]
-    if training and dropout > 0 and layers > 1:
+    return not isinstance(args[2], bool)
+
+
+def has_dropout(*args: Any) -> bool:
+    """Whether a whole recurrent layer drops units, given its arguments after the input."""
+    layers, dropout, training = args[_is_packed(args) :][3:6]
+    return training and dropout > 0 and layers > 1
+
+
+def _layers(cell: Cell, input: Tensor, *args: Any, may_drop: bool = False) -> tuple[Tensor, ...]:
+    """A whole `torch.lstm`, `torch.gru` or `torch.rnn_*`."""
+    is_packed, drops = _is_packed(args), has_dropout(*args)
+    hx, weights, has_biases, layers, dropout, _, is_bidirectional = args[is_packed:][:7]
+    if drops and not may_drop:
         raise Refusal("dropout is active, so the result would be one random draw. Call model.eval() first.")
     time = int(not is_packed and args[7])  # The dimension of the sequence.
     present = None
@@ -59,6 +69,7 @@ def _layers(cell: Cell, input: Tensor, *args: Any) -> tuple[Tensor, ...]:
     directions = 2 if is_bidirectional else 1
     ends = []
     for layer in range(layers):
+        input = F.dropout(input, dropout) if drops and layer > 0 else input
         outputs = []
         for n in range(layer * directions, (layer + 1) * directions):
             w_ih, w_hh, *rest = weights[n * each : (n + 1) * each]

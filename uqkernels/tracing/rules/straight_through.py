@@ -71,7 +71,7 @@ def recognise(dependence: Dependence, func: Callable, args: tuple, kwargs: dict[
 
 def _detach(func: Callable, x: Traced) -> Tensor:
     if isinstance(note := x.note, Residual):
-        return note.held
+        return note.held.detach() if torch.is_grad_enabled() else note.held
     out = x.owner.dispatch(func, (x,), {})
     out.note = Detached(x)
     return out
