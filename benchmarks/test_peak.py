@@ -52,7 +52,11 @@ def kernels():
         "Gram": (weighted_gram, (grads[0], rand(3072)), 8 * 128 * 129 // 2 * 3072),
         "attention moments": (uq.attention_moments, moments, 7 * SCORES),
         "attention JVP": (uq.attention_jvp, primals_and_tangents, (2 + 4 * DRAWS) * SCORES),
-        "MLP JVP": (uq.batched_jvp, (mlp, tangents, randn(1024, 8)), 1024 * (33 * 800 + 65 * 10_100)),
+        "MLP JVP": (
+            uq.batched_jvp,
+            (mlp.requires_grad_(False), tangents, randn(1024, 8)),
+            1024 * (33 * 800 + 65 * 10_100),
+        ),
     }
 
 

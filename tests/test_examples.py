@@ -95,3 +95,8 @@ def test_serve(run, tmp_path, capsys):
     assert answers["abstain"].tolist() == expected.abstain(0.2).tolist()
     assert answers["prediction_set"].tolist() == expected.prediction_set(0.8).tolist()
     assert "ms for the plain model" in capsys.readouterr().out
+
+
+def test_meanflow(run):
+    scores = run("meanflow", 150)
+    assert scores["after training"] < scores["before training"] / 4

@@ -15,7 +15,7 @@ from tests.engines.zoo import EVERY_CASE, Case, Net, build, on
 EITHER = pytest.mark.parametrize("product", ["jvp", "vjp"])
 
 
-def assert_trains(case, product, tolerance=1e-5, step=1e-6):
+def assert_trains(case, product, tolerance=1e-5, step=1e-6, chunk_size=None):
     """The gradient in the weights, the inputs and the directions at once, against a central difference."""
     torch.manual_seed(0)
     kwargs = {
@@ -24,7 +24,10 @@ def assert_trains(case, product, tolerance=1e-5, step=1e-6):
     }
     inputs = {k: x for k, x in kwargs.items() if torch.is_tensor(x) and x.requires_grad}
     model = copy.deepcopy(case.model)
-    weights, options = dict(model.named_parameters()), {"kwargs": kwargs, "output": case.output}
+    weights, options = (
+        dict(model.named_parameters()),
+        {"kwargs": kwargs, "output": case.output, "chunk_size": chunk_size},
+    )
     likes = weights | inputs if product == "jvp" else {"output": Case(model, kwargs, case.output)(weights)}
     directions = {k: torch.randn(2, *x.shape, dtype=x.dtype, requires_grad=True) for k, x in likes.items()}
 
@@ -202,7 +205,7 @@ NOISY = {
         lambda m, x: F.scaled_dot_product_attention(x, m.layer(x), x, None, 0.3, True), layer=nn.Linear(4, 4)
     ),
     "attention": attends,
-    "encoder": lambda: nn.TransformerEncoderLayer(4, 2, 8, 0.3, "gelu", batch_first=True),
+    "encoder": lambda: nn.Sequential(nn.TransformerEncoderLayer(4, 2, 8, 0.3, "gelu", batch_first=True)),
     "recurrent": lambda: Net(lambda m, x: m.layer(x)[0], layer=nn.GRU(4, 4, 2, dropout=0.3)),
     "stochastic depth": lambda: Net(stochastic_depth, layer=nn.Linear(4, 4)),
 }
@@ -227,6 +230,14 @@ def test_all_derivatives_have_the_noise_that_the_model_would_draw(name):
     assert_close((same_y, same_state), (y, state))
     assert_close((y_dot * u).flatten(1).sum(1), sum((expected[key] * v[key]).flatten(1).sum(1) for key in v))
     assert not torch.equal(uq.batched_jvp(model, v, x)[0], y)
+
+
+@pytest.mark.parametrize("name", ["alpha", "encoder", "stochastic depth", "checkpoint", "no rules"])
+def test_a_backward_pass_redoes_each_chunk_as_it_was(name):
+    models = NOISY | {"checkpoint": lambda: Net(STEPS["checkpoint"], layer=nn.Linear(4, 4), w=(4,))}
+    assert_trains(
+        on(models[name]().double(), 3, 5, 4) if name in models else build(name), "jvp", chunk_size=1
+    )
 
 
 @EITHER

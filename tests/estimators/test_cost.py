@@ -87,11 +87,15 @@ def test_chunks_bound_the_memory_of_batched_jvp(monkeypatch):
     monkeypatch.setattr("uqkernels.engines.tangents.chains._WIDEST", 0)  # A chain would hold no tangents.
     model, x = stack(32, 2), torch.randn(1024, 32)
     tangents = {name: torch.randn(32, *x.shape) for name, x in model.named_parameters()}
-    whole, chunked = (
-        peak_bytes(lambda n=n: batched_jvp(model, tangents, x, chunk_size=n)) for n in (None, 4)
-    )
+
+    def peak(chunk_size):
+        return peak_bytes(lambda: batched_jvp(model, tangents, x, chunk_size=chunk_size))
+
+    with torch.no_grad():
+        whole, chunked = peak(None), peak(4)
     assert whole < 2.5 * 32 * x.nbytes
     assert chunked < whole / 4
+    assert peak(4) < whole / 4  # With a graph.
 
 
 def flops(work):

@@ -2,15 +2,16 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 from uqkernels._core import checks
 from uqkernels._core.checks import check_count
-from uqkernels._core.trees import replace
 from uqkernels.engines.adjoint.engine import pull_back
 from uqkernels.engines.linearization import ordinary
 from uqkernels.engines.tangents.dual import Dual
@@ -69,16 +70,26 @@ def batched_jvp(
             f"tangents and input_tangents must hold one positive number of directions, got {counts}"
         )
     call, step = _certain_call(model, list(positional.values()), keywords, output), chunk_size or counts[0]
-    chunks = []
-    for first in range(0, counts[0], step):
+    repeats, has_graph = step < counts[0], torch.is_grad_enabled()
+
+    def chunk(first: int) -> tuple[Tensor, Tensor]:
         duals = [{id(x): Dual(x, t[first : first + step]) for x, t in pairs} for pairs in (weights, inputs)]
         count = min(step, counts[0] - first)
-        result = push_forward(
-            call, duals[0], duals[1], count, repeats=step < counts[0], has_graph=torch.is_grad_enabled()
-        )
-        chunks.append(result.tangent)
+        result = push_forward(call, duals[0], duals[1], count, repeats=repeats, has_graph=has_graph)
+        return result.mean, result.tangent
+
+    # The graphs of all chunks would take the memory that chunks are to save, so a backward pass redoes each.
+    run = (
+        partial(checkpoint, chunk, use_reentrant=False, preserve_rng_state=False)
+        if repeats and has_graph
+        else chunk
+    )
+    chunks = []
+    for first in range(0, counts[0], step):
+        mean, tangent = run(first)
+        chunks.append(tangent)
     # Also for a single chunk, which may be expanded, or be a view of the caller's tangents.
-    return result.mean.clone(), torch.cat(chunks)
+    return mean.clone(), torch.cat(chunks)
 
 
 def batched_vjp(
@@ -98,7 +109,8 @@ def batched_vjp(
     Args:
         cotangents: [S, *output.shape]. Gradient s is that of `(cotangents[s] * output).sum()`.
         names: the parameters to differentiate. The default is all that are floating-point and not quantized.
-        args, kwargs, output, chunk_size: as for `batched_jvp`.
+        chunk_size: the number of cotangents per sweep. It bounds the memory only without gradients.
+        args, kwargs, output: as for `batched_jvp`.
     """
     call = _certain_call(model, args, kwargs, output)
     check_count("chunk_size", chunk_size)
@@ -119,12 +131,17 @@ def batched_vjp(
 
 def _certain_call(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None, output: Output) -> Call:
     check_model(model, output)
-    if torch.is_grad_enabled():
-        args, kwargs = replace(Tensor, lambda x: x.clone() if x.is_inference() else x, (args, kwargs))
+    if torch.is_grad_enabled():  # A graph cannot hold a tensor that was made in inference mode.
+        args = [_for_graph(x) for x in ([args] if isinstance(args, Tensor) else args)]
+        kwargs = {key: _for_graph(x) for key, x in (kwargs or {}).items()}
     call = TrainingCall(model, args, kwargs, output)
     if call.inputs:
         raise TypeError("a Jacobian is taken at one point: args and kwargs cannot hold Moments")
     return call
+
+
+def _for_graph(x: Any) -> Any:
+    return x.clone() if isinstance(x, Tensor) and x.is_inference() else x
 
 
 def _by_argument(given: Any) -> dict[Any, Tensor]:

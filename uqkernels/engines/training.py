@@ -21,10 +21,11 @@ from uqkernels.tracing.call import Call, Output
 from uqkernels.tracing.rules.composites import RANDOM, multi_head_attention
 from uqkernels.tracing.rules.randomness import DRAWS
 from uqkernels.tracing.rules.recurrent import RECURRENT, has_dropout
-from uqkernels.tracing.rules.tables import spellings
+from uqkernels.tracing.rules.tables import getters, spellings
 from uqkernels.tracing.traced import Traced
 from uqkernels.tracing.tree import ModelTree
 
+(_REQUIRES_GRAD,) = getters("requires_grad")
 _ALPHA_DROPOUTS = frozenset(spellings("alpha_dropout feature_alpha_dropout"))
 _FACTORIES = frozenset(spellings("rand randn randint randperm"))
 _LIKES = frozenset(spellings("rand_like randn_like randint_like"))
@@ -59,6 +60,9 @@ class _Graph(TorchFunctionMode):
         self._hooks = saved_tensor_hooks()
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == _REQUIRES_GRAD and type(args[0]) is Traced:
+            # Code that is told otherwise goes on to hook the gradient, which a stand-in cannot offer.
+            return func(*args) and args[0].is_leaf
         is_hidden = in_function_forward() and not torch_internals.sets_grad_mode(func)
         if not is_hidden and saved_tensor_hooks() == self._hooks:
             return func(*args, **kwargs or {})
@@ -114,8 +118,11 @@ class _Noise(TorchFunctionMode):
             return input.mul_(mask) if inplace else input * mask
 
         def affine() -> tuple[Tensor, Tensor]:
-            shift, pull = torch.func.vjp(lambda x: func(x, p, True), torch.zeros_like(ones))[:2]
-            return pull(ones)[0], shift
+            with torch.random.fork_rng(
+                [] if ones.is_cpu else [ones.device]
+            ):  # Both calls drop the same units.
+                shift = func(torch.zeros_like(ones), p, True)
+            return func(ones, p, True) - shift, shift
 
         mask, shift = self._draw(affine)
         return input.mul_(mask).add_(shift) if inplace else input * mask + shift
