@@ -81,7 +81,7 @@ KERNELS = {
     "norms": ["norm_forward", "norm_backward"],
     "noise": ["noise_forward", "reparam_forward", "reparam_backward"],
     "jvp": [f"{x}_jvp{way}" for x in ("activation", "norm", "softmax") for way in ("", "_backward")],
-    "fused_jvp": ["skinny_product", "attention_jvp", "attention_jvp_backward"],
+    "fused_jvp": ["skinny_jvp", "attention_jvp", "attention_jvp_backward"],
     "chains": ["dense_jvp"],
     "attention": ["attention_forward"],
     "adjoint": ["covariance_forward", "squares_forward", "gram_forward"],

@@ -11,6 +11,15 @@ struct DualArrays {
   UQ_FIELDS(value, tangents)
 };
 
+// The matrix is [depth, width], or [width, depth] if it `is_transposed`, and its rows are `stride` apart.
+// Its tangents are right^T left, from [samples, rank, depth] and [samples, rank, width]. The rank may be 0.
+struct SkinnyWeight {
+  Array matrix, left, right;
+  int64_t depth, width, stride, rank;
+  bool is_transposed;
+  UQ_FIELDS(matrix, left, right, depth, width, stride, rank, is_transposed)
+};
+
 struct DualNormParameters {
   DualArrays weight, bias;
   float eps;
@@ -63,10 +72,10 @@ void attention_jvp(AttentionInputs primals, AttentionInputs tangents, Heads bias
 // values. A worker needs kWidestPanel (4 keys + 6 features + 2 width + 3 kWidestPanel) floats.
 void attention_jvp_backward(AttentionGradients a, AttentionSettings settings, int64_t samples, int64_t splits,
                             Scratch scratch, int threads);
-// All float32, and no size is zero. The matrix is [depth, width], or if it `is_transposed`, [width, depth].
-// Its rows are `stride` apart.
-void skinny_product(Array x, Array matrix, Array out, int64_t rows, int64_t depth, int64_t width,
-                    int64_t stride, bool is_transposed, int threads);
+// All float32, and no size is zero. The scratch holds (samples + 1) tokens depth + samples tokens rank
+// floats.
+void skinny_jvp(DualArrays input, DualArrays output, SkinnyWeight weight, int64_t samples, int64_t tokens,
+                Array scratch, int threads);
 
 }  // namespace signatures
 }  // namespace uq
@@ -79,7 +88,7 @@ void skinny_product(Array x, Array matrix, Array out, int64_t rows, int64_t dept
   X(activation_jvp_backward) \
   X(norm_jvp_backward) \
   X(softmax_jvp_backward) \
-  X(skinny_product) \
+  X(skinny_jvp) \
   X(attention_jvp) \
   X(attention_jvp_backward)
 #define UQ_TANGENTS_SIZES(X)

@@ -14,7 +14,7 @@ from uqkernels.backends.interface.tangents import (
     AttentionJvp,
     JvpGrads,
     NormJvp,
-    SkinnyProduct,
+    SkinnyJvp,
     SoftmaxJvp,
 )
 from uqkernels.backends.interface.types import Wanted
@@ -27,7 +27,7 @@ __all__ = [
     "attention_jvp_backward",
     "norm_jvp",
     "norm_jvp_backward",
-    "skinny_product",
+    "skinny_jvp",
     "softmax_jvp",
     "softmax_jvp_backward",
 ]
@@ -179,11 +179,14 @@ def _scratch(floats: Tensor) -> tuple:
     return *native.arrays(floats), floats.shape[1]
 
 
-def skinny_product(a: SkinnyProduct, out: Tensor) -> None:
-    x, (depth, width) = dense(a.x), a.matrix.shape
+def skinny_jvp(a: SkinnyJvp, y: Tensor, y_dot: Tensor) -> None:
+    x, x_dot, left, right = (None if x is None else dense(x) for x in (a.x, a.x_dot, a.left, a.right))
+    depth, width = a.matrix.shape
+    samples, tokens = a.x_dot.shape[0], a.x.numel() // depth
+    rank = 0 if left is None else left.shape[1]
     is_transposed = a.matrix.stride(1) != 1
     stride = a.matrix.stride(1 if is_transposed else 0)
-    sizes = x.numel() // depth, depth, width, stride
-    native.kernels.skinny_product(
-        *native.arrays(x, a.matrix, out), *sizes, is_transposed, torch.get_num_threads()
-    )
+    weight = *native.arrays(a.matrix, left, right), depth, width, stride, rank, is_transposed
+    scratch = y.new_empty(tokens * ((samples + 1) * depth + samples * rank))
+    operands = native.struct(x, x_dot), native.struct(y, y_dot), weight
+    native.kernels.skinny_jvp(*operands, samples, tokens, *native.arrays(scratch), torch.get_num_threads())

@@ -53,9 +53,12 @@ class JvpGrads(NamedTuple):
     x_dot: Tensor | None
 
 
-class SkinnyProduct(NamedTuple):
+class SkinnyJvp(NamedTuple):
     x: Tensor  # [..., in]
+    x_dot: Tensor
     matrix: Tensor  # [in, out]
+    left: Tensor | None  # The matrix's tangents are rightᵀ·left, from [S, rank, in] and [S, rank, out].
+    right: Tensor | None
 
 
 class TangentKernels(Protocol):
@@ -74,4 +77,4 @@ class TangentKernels(Protocol):
     ) -> None: ...
     # It takes float32 that is not empty, and a matrix with a stride of 1.
     @only_on("cpu")
-    def skinny_product(self, a: SkinnyProduct, out: Tensor) -> None: ...
+    def skinny_jvp(self, a: SkinnyJvp, y: Tensor, y_dot: Tensor) -> None: ...

@@ -8,13 +8,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from uqkernels._core.precision import product_dtype
 from uqkernels.engines.tangents import products
 from uqkernels.engines.tangents.dual import Dual, tangent_of
+from uqkernels.engines.tangents.signed import Signed
 from uqkernels.ops.rounded import Rounding
-from uqkernels.ops.tangents.skinny import skinny_product
+from uqkernels.ops.tangents.signs import LowRank, SignNoise
+from uqkernels.ops.tangents.skinny import skinny_jvp
 from uqkernels.tracing.rules.tables import by_spelling
 from uqkernels.tracing.trace import mean_of
 
@@ -45,8 +45,11 @@ def _is_skinny(input: Any, weight: Any) -> bool:
 def _joined(rounding: Rounding | None, input: Dual, weight: Any, *, transposed: bool) -> Dual:
     """input @ W.T. `weight` is W, or W.T if `transposed`."""
     matrix = mean_of(weight) if transposed else mean_of(weight).T
-    both = skinny_product(torch.cat([input.mean[None], input.tangent]), matrix)
-    mean, tangent = both[0], both[1:]
+    noise: SignNoise | None = weight.noise() if isinstance(weight, Signed) else None
+    if isinstance(noise, LowRank):
+        noise = noise.transpose() if transposed else noise
+        return Dual(*skinny_jvp(input.mean, input.tangent, matrix, noise.left, noise.right))
+    mean, tangent = skinny_jvp(input.mean, input.tangent, matrix)
     if isinstance(weight, Dual):
         tangent += products.times_matrix(mean, input.mean, weight, rounding, transposed=transposed)
     return Dual(mean, tangent)

@@ -3,7 +3,7 @@
 from uqkernels.ops.selftest.compare import ROWS, WIDTH, Draw, self_test, with_gradients
 from uqkernels.ops.tangents import jvp
 from uqkernels.ops.tangents.attention_jvp import attention_jvp
-from uqkernels.ops.tangents.skinny import skinny_product
+from uqkernels.ops.tangents.skinny import skinny_jvp
 
 
 @self_test()
@@ -21,5 +21,6 @@ def _jvp(draw: Draw) -> object:
 @self_test()
 def _fused_jvp(draw: Draw) -> object:
     operands = [draw(2, ROWS, 64) for _ in range(3)] + [draw(2, 2, ROWS, 64) for _ in range(3)]
-    x, matrix = draw(17, ROWS), draw(ROWS, ROWS)
-    return with_gradients(attention_jvp, *operands), skinny_product(x, matrix), skinny_product(x, matrix.T)
+    x, x_dot, matrix, factor = draw(1, ROWS), draw(16, 1, ROWS), draw(ROWS, ROWS), draw(16, 8, ROWS)
+    skinny = skinny_jvp(x, x_dot, matrix), skinny_jvp(x, x_dot, matrix.T, factor, factor)
+    return with_gradients(attention_jvp, *operands), skinny
