@@ -86,7 +86,10 @@ KERNELS = {
     "attention": ["attention_forward"],
     "adjoint": ["covariance_forward", "squares_forward", "gram_forward"],
     "pooled": ["square_sums", "pooled_activation", "pooled_norm"],
-    "softmax": ["softmax_sums"],
+    "softmax": ["softmax_sums", "softmax_statistics", "sigmoid_statistics"],
+    "margin": ["margin_directions", "margin_covariance"],
+    "linear": ["linear_forward", "linear_backward"],
+    "factors": ["factors_forward", "factors_backward"],
     "rounded": ["product", "covariance"] * bool(int8.kernels()),
 }
 

@@ -144,7 +144,7 @@ class FusedOp:
             routes["FuncTorchBatched"] = lambda requested, *arguments: reference(*arguments)
         self.library_op = define(name, fields, outputs, routes, self._fake)
         if mapped is not None:
-            torch.library.register_vmap(self.library_op, mapped, lib=_LIBRARY)
+            torch.library.register_vmap(f"uqkernels::{name}", mapped, lib=_LIBRARY)
 
     def __call__(self, *arguments: Any) -> Outputs:
         return self.run(selection.requested(), arguments)
@@ -262,9 +262,8 @@ def has_cpu_kernel(*tensors: Tensor | None) -> bool:
     """Whether a kernel that only the CPU has, and that has no derivative, could take these."""
     if needs_grad(tensors) or torch_internals.transform_active():
         return False
-    return all(
-        selection.active_backend(x) == "cpu" for x in tensors if x is not None and x.is_floating_point()
-    )
+    requested = selection.requested()
+    return all(_backend(requested, x) == "cpu" for x in tensors if x is not None and x.is_floating_point())
 
 
 def runs_natively(family: str, first: Tensor, *others: Tensor | None) -> bool:

@@ -181,7 +181,7 @@ def mapped_first(a: AttentionJvp, dims: Sequence[int | None], size: int) -> Atte
     """The operands under `vmap`, with the mapped dimensions `dims` as the first of their batch."""
     rank = max(x.dim() - (dim is not None) for x, dim in zip(a[:3], dims, strict=False))
 
-    def moved(x: Tensor | None, dim: int | None, place: int) -> Tensor | None:
+    def moved(x: Any, dim: int | None, place: int) -> Tensor | None:
         if x is None:
             return None
         x = x.unsqueeze(place) if dim is None else x.movedim(dim, place)

@@ -5,6 +5,7 @@ the innermost out. `vmap` adds a leading dimension. The level that has tangents 
 If none has any, the call ends in torch's own attention.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -58,8 +59,12 @@ def scaled_dot_product_attention(
 
 
 def _by_torch(backend: str, *arguments: Any) -> list[Tensor]:
+    return _by(_TORCH_ATTENTION, arguments)
+
+
+def _by(attention: Callable[..., Tensor], arguments: tuple) -> list[Tensor]:
     *tensors, is_causal, scale, enable_gqa = arguments
-    return [_TORCH_ATTENTION(*tensors, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa)]
+    return [attention(*tensors, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa)]
 
 
 def _at_autograd(backend: str, *arguments: Any) -> list[Tensor]:
@@ -76,13 +81,13 @@ def _at_autograd(backend: str, *arguments: Any) -> list[Tensor]:
         return _by_torch(backend, *arguments)
     if mask_dot is not None or needs_grad(tensors):
         # With a gradient inside a JVP, as for a Hessian, the backward pass needs a forward mode too.
-        return [written_out_attention(*tensors, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa)]
+        return _by(written_out_attention, arguments)
     with torch_internals.below_autograd():
         return list(_OP(backend, *arguments))
 
 
 def _mapped(info: Any, dims: tuple, backend: str, *arguments: Any) -> tuple[Any, list[int]]:
-    a = AttentionJvp(*arguments[:3], None, None, None, *arguments[3:])
+    a = AttentionJvp._make((*arguments[:3], None, None, None, *arguments[3:]))
     a = mapped_first(a, (*dims[1:4], None, None, None, dims[4]), info.batch_size)
     return _OP(backend, *a[:3], *a[6:]), [0]
 
@@ -100,4 +105,4 @@ _FIELDS = (
 )
 _ROUTES = {"CompositeExplicitAutograd": _by_torch, "Autograd": _at_autograd}
 _OP = define("scaled_dot_product_attention", _FIELDS, ["Tensor"], _ROUTES, _by_torch)
-torch.library.register_vmap(_OP, _mapped)
+torch.library.register_vmap("uqkernels::scaled_dot_product_attention", _mapped)
