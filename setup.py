@@ -28,7 +28,12 @@ INSTRUCTION_SETS = {
 }
 # And csrc/cpu/int8 once for each sum of products of bytes: the instruction set that it extends, and how.
 DOT_INSTRUCTIONS = {
-    "x86_64": {"avx2": ("avx2", ""), "avx512": ("avx512", ""), "vnni": ("avx512", "-mavx512vnni -DUQ_VNNI")},
+    "x86_64": {
+        "avx2": ("avx2", ""),
+        "avx_vnni": ("avx2", "-DUQ_VNNI"),
+        "avx512": ("avx512", ""),
+        "vnni": ("avx512", "-mavx512vnni -DUQ_VNNI"),
+    },
     "aarch64": {"sdot": ("neon", "-march=armv8.2-a+dotprod")},
 }
 FLAGS = "-std=c++17 -O3 -fPIC -fvisibility=hidden -ffp-contract=fast -fno-math-errno -Wall -Wextra"
@@ -53,6 +58,13 @@ def compile_command(compiler: str, flags: str) -> str:
     return f"{compiler} {FLAGS} {flags} {os.environ.get('CXXFLAGS', '')}"
 
 
+def assembles_avx_vnni(compiler: str) -> bool:
+    """Binutils before 2.36 and Clang before 12 do not."""
+    source = b'__asm__("{vex} vpdpbusd %ymm0, %ymm0, %ymm0");'
+    command = f"{compiler} -x c++ -c - -o {os.devnull}"
+    return subprocess.run(command, shell=True, input=source, capture_output=True, check=False).returncode == 0
+
+
 def cpu_recipe(compiler: str, machine: str) -> Recipe:
     families = [path for path in sorted(CSRC.glob("cpu/*/*.cpp")) if path.parent.name != "int8"]
     units = {
@@ -66,7 +78,11 @@ def cpu_recipe(compiler: str, machine: str) -> Recipe:
     for name, (base, flags) in DOT_INSTRUCTIONS.get(machine, {}).items():
         flags = f"-DUQ_ISA=int8_{name} -DUQ_ISA_{base} {INSTRUCTION_SETS[machine][base]} {flags}"
         units[f"int8_{name}"] = CSRC / "cpu/int8/kernels.cpp", compile_command(compiler, flags)
-    units["bindings"] = CSRC / "bindings.cpp", compile_command(compiler, PYTHON_INCLUDES)
+    has_avx_vnni = machine == "x86_64" and assembles_avx_vnni(compiler)
+    if not has_avx_vnni:
+        units.pop("int8_avx_vnni", None)
+    flags = PYTHON_INCLUDES + (" -DUQ_AVX_VNNI" if has_avx_vnni else "")
+    units["bindings"] = CSRC / "bindings.cpp", compile_command(compiler, flags)
     units["threads"] = CSRC / "cpu/threads.cpp", compile_command(compiler, "")
     libraries = "-undefined dynamic_lookup" if sysconfig.get_platform().startswith("macosx") else "-ldl"
     return Recipe(units, f"{compiler} -shared $in {libraries} {os.environ.get('LDFLAGS', '')}")

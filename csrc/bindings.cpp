@@ -4,7 +4,9 @@
 
 #include <utility>
 
-#if defined(__aarch64__) && defined(__linux__)
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
 
@@ -32,6 +34,9 @@ namespace int8_vnni {
 extern const Int8Kernels kernels;
 }
 namespace int8_avx512 {
+extern const Int8Kernels kernels;
+}
+namespace int8_avx_vnni {
 extern const Int8Kernels kernels;
 }
 namespace int8_avx2 {
@@ -77,6 +82,14 @@ py::dict int8_kernels([[maybe_unused]] const py::dict& sets) {
   if (sets.contains("avx512") && __builtin_cpu_supports("avx512vnni")) {
     found["avx512 without vnni"] = py::cast(uq::int8_avx512::kernels, py::return_value_policy::reference);
   }
+#if defined(UQ_AVX_VNNI)
+  unsigned features = 0, others[3];
+  const bool has_leaf = __get_cpuid_count(7, 1, &features, others, others + 1, others + 2);
+  if (sets.contains("avx2") && has_leaf && (features >> 4 & 1)) {
+    add("avx2", uq::int8_avx_vnni::kernels);
+    found["avx2 without vnni"] = py::cast(uq::int8_avx2::kernels, py::return_value_policy::reference);
+  }
+#endif
 #elif defined(__aarch64__) && defined(__linux__)
   if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) add("neon", uq::int8_sdot::kernels);
 #endif
@@ -107,14 +120,17 @@ PYBIND11_MODULE(_C, module) {
   py::class_<uq::Int8Kernels> int8(module, "Int8Kernels");
   int8.def_readonly("sum_bits", &uq::Int8Kernels::sum_bits);
   bind(int8, "packed_bytes", &uq::Int8Kernels::packed_bytes);
-  bind(int8, "absolute_sums", &uq::Int8Kernels::absolute_sums);
   bind(int8, "square_sums", &uq::Int8Kernels::square_sums);
-  bind(int8, "pack", &uq::Int8Kernels::pack);
+  bind(int8, "pack_weight", &uq::Int8Kernels::pack_weight);
+  bind(int8, "multiply_exactly", &uq::Int8Kernels::multiply_exactly);
+  bind(int8, "pack_variances", &uq::Int8Kernels::pack_variances);
+  bind(int8, "sum_pieces", &uq::Int8Kernels::sum_pieces);
   bind(int8, "multiply", &uq::Int8Kernels::multiply);
   bind(int8, "covariance", &uq::Int8Kernels::covariance);
   module.attr("INT8") = int8_kernels(instruction_sets());
   module.attr("INT8_STRIP") = uq::kStrip;
   module.attr("INT8_PIECE") = uq::kInt8Piece;
+  module.attr("INT8_PIECE_CHECKS") = uq::kPieceChecks;
   module.attr("INT8_OUTPUTS") = uq::kInt8Outputs;
 
 #define UQ_NAME(name, Activation) name,

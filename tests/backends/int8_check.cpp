@@ -20,24 +20,25 @@ int main() {
   for (auto* x : {&a, &b}) {
     for (float& each : *x) each = std::normal_distribution<float>()(generator);
   }
-  std::vector<char> left_bytes(kernels.packed_bytes(true, kDepth, kRows));
-  std::vector<char> right_bytes(kernels.packed_bytes(false, kDepth, kColumns));
-  const uq::PackedMatrices left = {address(left_bytes), true, 1, kDepth, kRows};
-  const uq::PackedMatrices right = {address(right_bytes), false, 1, kDepth, kColumns};
-  kernels.pack({array(a), 1, kDepth, kRows, 0, 1, kDepth}, {array(ones), 1, 0}, left, 1);
-  kernels.pack({array(b), 1, kDepth, kColumns, 0, kColumns, 1}, {array(ones), 1, 0}, right, 1);
+  const uq::Matrices left = {array(a), 1, kDepth, kRows, 0, 1, kDepth};
+  const uq::Matrices right = {array(b), 1, kDepth, kColumns, 0, kColumns, 1};
+  std::vector<char> bytes(kernels.packed_bytes(false, kDepth, kColumns)), is_coarse(kRows);
+  std::vector<float> sizes(kDepth), exact(out), piece(1 + uq::kPieceChecks);
+  const uq::PackedWeight weight = {address(bytes), false, kDepth, kColumns, array(sizes)};
+  kernels.pack_weight(right, weight, 1);
 
-  std::vector<char> votes(kColumns * kRows * 2 * sizeof(int32_t)), is_coarse(kRows);
-  const uq::RowCheck check = {false, true, address(votes), address(is_coarse)};
+  const uq::RowCheck check = {false, true, address(is_coarse)};
   // No row of a product of Gaussian matrices is too coarse.
-  if (kernels.multiply(left, right, {{}, {}, {}, {}, 1}, check, array(out), 1)) return 1;
-  std::vector<float> noise(2);
-  kernels.covariance(left, right, array(ones), 0, {array(sums), array(noise)}, 1);
+  if (kernels.multiply(left, weight, {}, {{}, {}, {}, {}, 1}, check, array(out), 1)) return 1;
+  kernels.multiply_exactly(left, right, 0, 1, array(exact), 1);
+  const uq::Variances variances = {{array(ones), 1, kRows, kColumns, 0, kColumns, 1}, 0};
+  kernels.covariance(left, right, variances, 0, {}, {array(piece), 1, 1, 1}, array(sums), 1);
   double errors = 0, squares = 0;
   for (int64_t n = 0; n < kRows * kColumns; ++n) {
     double truth = 0;
     for (int64_t k = 0; k < kDepth; ++k)
       truth += a[n / kColumns * kDepth + k] * b[k * kColumns + n % kColumns];
+    if (std::abs(exact[n] - truth) > 1e-3) return 1;
     errors += (out[n] - truth) * (out[n] - truth), squares += truth * truth;
   }
   std::printf("%g %g\n", std::sqrt(errors / squares), std::abs(sums[0] / squares - 1));

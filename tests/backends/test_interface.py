@@ -23,9 +23,17 @@ def test_every_kernel_has_the_declared_signature(kernel):
         assert inspect.signature(getattr(module, name)) == declared, name
 
 
-@pytest.mark.parametrize(
-    ("module", "lacks"), [("int8", set()), ("bfloat16", {"mix_channels", "covariance", "square_sums"})]
-)
+ONLY_IN_BYTES = {
+    "backward_product",
+    "streamed_product",
+    "mix_channels",
+    "packed_variances",
+    "covariance",
+    "square_sums",
+}
+
+
+@pytest.mark.parametrize(("module", "lacks"), [("int8", set()), ("bfloat16", ONLY_IN_BYTES)])
 def test_the_rounded_products_take_the_declared_arguments(module, lacks):
     module = selection.kernels(module)
     declared = {

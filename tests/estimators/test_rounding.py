@@ -67,9 +67,9 @@ def shortcuts(layout=torch.contiguous_format):
 def rounded(monkeypatch):
     """The kernels that were called."""
     calls = set()
-    for name in "product", "covariance", "mix_channels":
-        kernel = getattr(int8, name)
-        monkeypatch.setattr(int8, name, lambda *a, f=kernel, n=name, **k: calls.add(n) or f(*a, **k))
+    for name in "product", "backward_product", "covariance", "mix_channels":
+        kernel, kind = getattr(int8, name), name.removeprefix("backward_")
+        monkeypatch.setattr(int8, name, lambda *a, f=kernel, n=kind, **k: calls.add(n) or f(*a, **k))
     return calls
 
 
@@ -206,7 +206,7 @@ def test_a_token_that_holds_most_of_the_gradient_is_not_rounded(rounded):
 
 def test_pointwise_gradients_reach_the_kernel_without_a_transpose(monkeypatch):
     strides, kernel = [], int8.covariance
-    monkeypatch.setattr(int8, "covariance", lambda a: strides.append(a.grads.stride(2)) or kernel(a))
+    monkeypatch.setattr(int8, "covariance", lambda a, *b: strides.append(a.grads.stride(2)) or kernel(a, *b))
     model, x = shortcuts()
     uq.Predictor(model, uq.DiagonalPosterior.relative(model, 0.05), **CLASSES)(x)
     assert strides[-2:] == [1, 1]  # Along the pixels, for both wide layers.
@@ -237,7 +237,7 @@ def test_a_packed_weight_takes_about_a_byte_and_is_packed_once(monkeypatch):
     (model, x), sizes, packed = encoder(), [], int8.packed
 
     def counted(matrix, *options):
-        sizes.append((weight := packed(matrix, *options)).bytes.data.nbytes / matrix.numel())
+        sizes.append((weight := packed(matrix, *options)).bytes.nbytes / matrix.numel())
         return weight
 
     monkeypatch.setattr(int8, "packed", counted)

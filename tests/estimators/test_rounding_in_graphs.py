@@ -87,8 +87,11 @@ def test_a_frozen_predictor_skips_dead_rows_and_packs_once_without_a_checksum(mo
         model, uq.DiagonalPosterior.relative(model, 0.05), "adjoint", precision="fast"
     ).freeze()
     frozen(x)
-    product = int8.product
-    monkeypatch.setattr(int8, "product", lambda x, *a, **k: calls.append(x.shape[1]) or product(x, *a, **k))
+    product = int8.backward_product
+    monkeypatch.setattr(
+        int8, "backward_product", lambda a, w: calls.append(int(a.is_live.sum())) or product(a, w)
+    )
+    monkeypatch.setattr(int8, "packed_variances", None)
     monkeypatch.setattr(int8, "packed", None)
     monkeypatch.setattr(cpu, "checksum", None)
     frozen(x)

@@ -7,8 +7,10 @@ from torch.testing import assert_close
 from uqkernels.backends import int8
 from uqkernels.backends.cpu import native
 from uqkernels.backends.int8 import INSTRUCTION_SETS
-from uqkernels.backends.interface.adjoint import Epilogue, GradientCovariance
+from uqkernels.backends.interface.adjoint import BackwardProduct, Epilogue, GradientCovariance
 from uqkernels.ops import backward, rounded
+from uqkernels.ops.cache import weight_cache
+from uqkernels.ops.covariance import checked_covariance, outer_covariance
 from uqkernels.ops.product import Weight
 
 
@@ -40,9 +42,9 @@ def rounding(request, monkeypatch):
 @pytest.fixture
 def no_fallback(monkeypatch):
     """So that a broken kernel cannot hide behind its fallback."""
-    multiply, coarse_pieces = int8._multiply, int8._coarse_pieces
+    multiply = int8._multiply
     monkeypatch.setattr(int8, "_multiply", lambda *a: [multiply(*a), None][1])
-    monkeypatch.setattr(int8, "_coarse_pieces", lambda *a: coarse_pieces(*a) & False)
+    monkeypatch.setattr(int8, "_redo_pieces", lambda *a: False)
 
 
 def error(got, truth):
@@ -156,6 +158,57 @@ def test_a_row_depends_on_neither_the_others_nor_the_threads(rounding):
     assert torch.equal(whole[97:], times(x[97:], matrix))
 
 
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1, 70), (2, 21, 203, 45), (1, 3, 40, 1100)], ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_streamed_product_is_exact(rounding, shape, dtype):
+    grads, matrix = torch.randn(shape[:3]), torch.randn(shape[2:]).to(dtype)
+    is_live = torch.arange(shape[1]) % 3 != 1
+    truth = grads.double() @ matrix.double()
+    for layout in LAYOUTS.values():
+        assert error(int8.streamed_product(layout(grads), layout(matrix), None), truth) < 1e-6
+    got = int8.streamed_product(grads.where(is_live[:, None], torch.nan).to(dtype), matrix, is_live)
+    assert got.dtype == dtype
+    assert error(got, truth * is_live[:, None]) < 4 * torch.finfo(dtype).eps
+    matrix[0, 2] = torch.inf
+    assert torch.equal(
+        int8.streamed_product(grads, matrix, None).isfinite(), (grads @ matrix.float()).isfinite()
+    )
+    assert int8.streamed_product(grads[:, :0], matrix, None).shape == (shape[0], 0, shape[3])
+
+
+@pytest.mark.parametrize("examples", [3, 40], ids=["streamed", "by torch"])
+@pytest.mark.parametrize("block", [1, 8], ids=["tokens first", "examples first"])
+def test_a_backward_product_skips_dead_rows_and_redoes_heavy_ones(rounding, examples, block):
+    grads, matrix = torch.randn(2, 8 * examples, 150), torch.randn(150, 70)
+    token = torch.arange(8 * examples) // examples if block == 1 else torch.arange(8 * examples) % 8
+    is_live, is_heavy = token != 2, token == 5
+    grads[1, is_heavy] *= 5
+    a = BackwardProduct(
+        grads.where(is_live[:, None], torch.nan), matrix, is_live, examples, block, True, False
+    )
+    got, truth = int8.backward_product(a, int8.packed(matrix, False)), grads.double() @ matrix.double()
+    assert not got[:, ~is_live].any()
+    assert error(got[1, is_heavy], truth[1, is_heavy]) < 1e-6
+    assert rounding / 4 < error(got[0, is_heavy], truth[0, is_heavy]) < 1.2 * rounding
+    assert error(got[:, is_live], truth[:, is_live]) < 1.1 * rounding
+
+
+@pytest.mark.parametrize("rows", [5, 64])
+def test_a_weight_of_another_dtype_is_not_converted(rows, monkeypatch):
+    if not int8.kernels():
+        pytest.skip("this CPU has no fast products of bytes")
+    grads, matrix = torch.randn(1, rows, 512).bfloat16(), torch.randn(512, 512)
+    arguments = grads, matrix, None, (1, rows), rounded.Rounding([matrix])
+    backward.backward_product(*arguments)
+    monkeypatch.setattr(int8, "packed", None)
+    got, is_rounded = backward.backward_product(*arguments)
+    assert (got.dtype, is_rounded) == (torch.bfloat16, rows == 64)
+    assert error(got, grads.double() @ matrix.double()) < (0.02 if is_rounded else 0.002)
+
+
 def true_covariance(grads, inputs, var):
     each = grads.double().mT @ inputs.double()
     return torch.einsum("kboi,lboi,oi->bkl", each, each, var.double())
@@ -169,6 +222,48 @@ def test_the_covariance(rounding, no_fallback, shape, layout):
     var, sizes = torch.rand(rows, columns), 10 ** (8 * torch.rand(batch, tokens, 1) - 4)
     got = covariance(LAYOUTS[layout](grads * sizes), LAYOUTS[layout](inputs / sizes), var, None)
     assert error(got, true_covariance(grads, inputs, var)) < rounding / 3
+
+
+@pytest.mark.parametrize("tokens", [1, 3])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_packed_variances_give_the_same_sums(rounding, no_fallback, tokens, layout):
+    grads, inputs, var = torch.randn(2, 3, tokens, 300), torch.randn(3, tokens, 530), heavy(300, 530)
+    a = GradientCovariance(LAYOUTS[layout](grads), LAYOUTS[layout](inputs), LAYOUTS[layout](var), None)
+    got = int8.covariance(a, int8.packed_variances(a.weight_var))
+    assert torch.equal(got, int8.covariance(a))
+    assert error(got, true_covariance(grads, inputs, var)) < (2**-8 if tokens == 1 else rounding)
+
+
+@pytest.mark.parametrize("size", [1e-36, 1.00390625, torch.finfo(torch.float32).max])
+def test_a_variance_keeps_its_range_and_two_digits(rounding, size):
+    var = torch.zeros(40, 50).index_put_((torch.tensor(33), torch.tensor(17)), torch.tensor(size))
+    got = covariance(torch.ones(1, 1, 1, 40), torch.ones(1, 1, 50), var, None)
+    assert float(got) / size == pytest.approx(1, abs=2**-8)
+
+
+def test_constant_variances_are_packed_once_and_stay_as_they_were(rounding, monkeypatch):
+    grads, inputs, var = torch.randn(1, 1, 4, 512), torch.randn(1, 4, 512), torch.rand(512, 512)
+    before = var.clone()
+    weight_cache.declare_constant([var])
+    first = outer_covariance(grads, inputs, None, var, True)
+    with monkeypatch.context() as patch:
+        patch.setattr(int8, "packed_variances", None)
+        assert torch.equal(outer_covariance(grads, inputs, None, var, True), first)
+    assert torch.equal(var, before)
+    assert_close(outer_covariance(grads, inputs, None, var.mul_(4), True), 4 * first)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("layout", ["rows", "columns"])
+@pytest.mark.parametrize("tokens", [1, 150])
+def test_the_gross_variance_comes_with_the_covariance(rounding, dtype, layout, tokens):
+    grads, inputs = torch.randn(2, 3, tokens, 70).to(dtype), torch.randn(3, tokens, 45).to(dtype)
+    var = torch.outer(torch.rand(70), torch.rand(45))
+    cov, gross = checked_covariance(LAYOUTS[layout](grads), LAYOUTS[layout](inputs), None, var, True)
+    truth = torch.einsum("kbto,bti,oi->kbo", grads.double().square(), inputs.double().square(), var.double())
+    assert error(gross, truth) < 1e-5
+    assert error(cov, true_covariance(grads, inputs, var)) < rounding / 2
+    assert not checked_covariance(grads, inputs, None, var, torch.tensor(False))[1].any()
 
 
 def test_the_covariance_reads_only_the_spans(rounding, no_fallback):

@@ -1,10 +1,8 @@
 """The CPU's products in 8 bits. Each estimates its own rounding noise, and redoes in floating point the rows
 or the examples where that is too large. docs/precision.md states the errors.
 
-A term aₖ·bₖ is the same with aₖ/c and c·bₖ, but its rounding is not: a factor that is small beside its
-neighbours would be lost, however large its partner. So both products first choose such a c for each k.
-
-A tuple among a kernel's arguments is a struct of csrc/cpu/int8/kernels.h.
+Operands are read, and results written, in their own dtypes. A tuple among a kernel's arguments is a struct of
+csrc/cpu/int8/kernels.h.
 """
 
 import importlib
@@ -18,36 +16,28 @@ from uqkernels._core.precision import without_autocast
 from uqkernels.backends import cpu
 from uqkernels.backends.buffers import all_dense, arrays, ceil_div, dense
 from uqkernels.backends.cpu import native
-from uqkernels.backends.interface.adjoint import Epilogue, GradientCovariance
+from uqkernels.backends.cpu.native import address
+from uqkernels.backends.interface.adjoint import BackwardProduct, Epilogue, GradientCovariance
 
 _C = importlib.import_module("uqkernels._C")
 
 INSTRUCTION_SETS = _C.INT8
-_TINY = 2.0**-100
 # Images are packed about so many elements at a time.
 _LARGEST_COPY = 1 << 22
-# The shares of Σ S·G² that the rounding noise may have. The sum of the noise adds half its share to an sd.
-# The noise in one element moves an sd by the root of its share, at worst, if that element is the whole sum.
-_SHARE_OF_NOISE, _SHARE_OF_ONE_ELEMENT = 0.01, 0.0075**2
+# Up to so many rows, an exact product is bound by reading the matrix, which ours does faster than torch's.
+MOST_STREAMED_ROWS = 32
 
-
-class Bytes(NamedTuple):
-    """Matrices of the `shape` [batch, depth, width], packed for one side of a product."""
-
-    data: Tensor
-    is_left: bool
-    shape: torch.Size
-
-    def operand(self) -> tuple:
-        """As `PackedMatrices`."""
-        return self.data.data_ptr(), self.is_left, *self.shape
+_NO_TOKENS = 0, 0, 0, 0
+_NO_EPILOGUE = *arrays(None, None, None, None), 1
 
 
 class Packed(NamedTuple):
-    """A weight, [depth, width], and the `sizes` that its rows were divided by."""
+    """A weight in bytes, and the `sizes` that its rows were divided by. `operand` is its `PackedWeight`."""
 
-    bytes: Bytes
+    bytes: Tensor
     sizes: Tensor
+    operand: tuple
+    width: int
     is_variance: bool
 
 
@@ -62,9 +52,21 @@ def format_name() -> str:
 
 def packed(matrix: Tensor, is_variance: bool, is_left: bool = False) -> Packed:
     """Each row is divided by its size, and `product` multiplies the other operand by that size."""
-    matrices = _lined_up(matrix[None])
-    sizes = _sizes(matrices)
-    return Packed(_to_bytes(is_left, matrices, sizes.clamp_min(_TINY).reciprocal_()), sizes, is_variance)
+    matrix, (depth, width) = _lined_up(matrix), matrix.shape
+    data = matrix.new_empty(kernels().packed_bytes(is_left, depth, width), dtype=torch.uint8)
+    sizes = matrix.new_empty(depth, dtype=torch.float32)
+    operand = address(data), is_left, depth, width, *arrays(sizes)
+    kernels().pack_weight(_matrices(matrix), operand, torch.get_num_threads())
+    return Packed(data, sizes, operand, width, is_variance)
+
+
+def packed_variances(var: Tensor) -> Tensor:
+    """A matrix of variances in bfloat16, in the order in which `covariance` reads them."""
+    var = _lined_up(var)
+    padded = [ceil_div(size, _C.INT8_STRIP) * _C.INT8_STRIP for size in var.shape]
+    tiles = var.new_empty(padded, dtype=torch.bfloat16)
+    kernels().pack_variances(_matrices(var), address(tiles), torch.get_num_threads())
+    return tiles
 
 
 def product(
@@ -76,18 +78,52 @@ def product(
         unrounded: gives the matrix that was packed. It is called only if a row must be redone.
         compares_rows: whether the noise must also be small beside the differences of neighbouring rows.
     """
-    rows = x.reshape(-1, x.shape[-1])
+    rows = _lined_up(x.reshape(-1, x.shape[-1]))
     like = x if epilogue.addend is None else epilogue.addend
-    out = like.new_empty(len(rows), weight.bytes.shape[2])
-    left = _to_bytes(True, _lined_up(rows.T[None]), weight.sizes)
+    out = like.new_empty(len(rows), weight.width)
     run = x.shape[-2] if x.dim() > 1 else 1
-    coarse = _multiply(left, weight.bytes, out, epilogue, run, weight.is_variance, compares_rows)
+    addend = None if epilogue.addend is None else dense(epilogue.addend)
+    noise = [None if x is None else dense(x.float()) for x in epilogue[1:]]
+    steps = *arrays(addend, *noise), run
+    coarse = _multiply(_columns(rows), weight, out, _NO_TOKENS, steps, compares_rows)
     if coarse is not None:
         index = coarse.nonzero()[:, 0]
         with without_autocast(x.device):
             exact = rows[index] @ unrounded().to(x.dtype)
             out[index] = _finished(exact, index, run, epilogue).to(out.dtype)
     return out.view(*x.shape[:-1], -1)
+
+
+def backward_product(a: BackwardProduct, weight: Packed) -> Tensor:
+    """Rows that are not live are skipped. A token that holds most of its example's gradient is redone."""
+    grads, is_live = dense(a.grads), None if a.is_live is None else dense(a.is_live)
+    count, rows, _ = grads.shape
+    out = grads.new_empty((count, rows, weight.width))
+    tokens = address(is_live), rows, a.examples, a.block
+    coarse = _multiply(_columns(grads), weight, out, tokens)
+    if coarse is None:
+        return out
+    if int(coarse.count_nonzero()) <= MOST_STREAMED_ROWS:
+        _multiply_exactly(grads, a.matrix, coarse, out)
+    else:
+        index = coarse.nonzero()[:, 0]
+        with without_autocast(out.device):
+            out.flatten(0, 1)[index] = grads.flatten(0, 1)[index] @ a.matrix.to(grads.dtype)
+    return out
+
+
+def streamed_product(grads: Tensor, matrix: Tensor, is_live: Tensor | None) -> Tensor:
+    """`backward_product` of a few rows, with nothing rounded. It reads the matrix itself, and only once."""
+    allocate = grads.new_empty if is_live is None else grads.new_zeros
+    out = allocate((*grads.shape[:2], matrix.shape[1]))
+    _multiply_exactly(dense(grads), matrix, None if is_live is None else dense(is_live), out)
+    return out
+
+
+def _multiply_exactly(rows: Tensor, matrix: Tensor, is_chosen: Tensor | None, out: Tensor) -> None:
+    matrix, period = _lined_up(matrix), 1 if is_chosen is None else is_chosen.numel()
+    operands = _columns(rows), _matrices(matrix), address(is_chosen), period
+    kernels().multiply_exactly(*operands, *arrays(out), torch.get_num_threads())
 
 
 def _finished(products: Tensor, index: Tensor, run: int, epilogue: Epilogue) -> Tensor:
@@ -104,54 +140,62 @@ def _finished(products: Tensor, index: Tensor, run: int, epilogue: Epilogue) -> 
     return products if addend is None else products + addend.flatten(0, -2)[index]
 
 
-def mix_channels(images: Tensor, matrix: Tensor, out: Tensor) -> None:
-    """matrixᵀ·image for each of the `images`, seen as [B, depth, pixels], into the dense `out`."""
-    weight = packed(matrix, False, is_left=True)
-    count = max(_LARGEST_COPY // images[0].numel(), 1)
-    for some, results in zip(images.split(count), out.split(count), strict=True):
-        patches = _lined_up(some.reshape(len(some), len(matrix), -1))
-        coarse = _multiply(weight.bytes, _to_bytes(False, patches, weight.sizes), results, Epilogue())
+def mix_channels(images: Tensor, weight: Packed, unrounded: Callable[[], Tensor], out: Tensor) -> None:
+    """weightᵀ·image for each of the `images`, seen as [B, depth, pixels], into the dense `out`.
+
+    The weight was packed for the left side.
+    """
+    count = max(_LARGEST_COPY * len(images) // images.numel(), 1)
+    runs = (
+        [(images, out)] if count >= len(images) else zip(images.split(count), out.split(count), strict=True)
+    )
+    for some, results in runs:
+        patches = _lined_up(some.reshape(len(some), len(weight.sizes), -1))
+        coarse = _multiply(_matrices(patches), weight, results)
         if coarse is None:
             continue
+        matrix = unrounded()
         for image, channels in enumerate(coarse.view(len(some), -1)):
             with without_autocast(out.device):
                 results[image, channels] = matrix.T[channels].to(out.dtype) @ patches[image]
 
 
-def covariance(a: GradientCovariance) -> Tensor | None:
-    """As `gradient_covariance`. Each token's gradient and input are brought to one size."""
-    count, batch, tokens, rows = a.grads.shape
-    columns = a.inputs.shape[2]
+def covariance(
+    a: GradientCovariance, tiles: Tensor | None = None, gross: tuple[Tensor, Tensor, Tensor] | None = None
+) -> Tensor | None:
+    """As `gradient_covariance`, with the variances rounded to bfloat16.
+
+    Args:
+        tiles: `packed_variances`. Without them, each example rounds the variances as it reads them.
+        gross: the dense, float32 tensors of `GrossSums`, the last of which is filled.
+    """
+    count, batch, _, rows = a.grads.shape
     if count > _C.INT8_OUTPUTS:
         return None
-    grads, inputs, weight_var = _lined_up(a.grads.flatten(0, 1)), _lined_up(a.inputs), dense(a.weight_var)
-    spans = None if a.spans is None else dense(a.spans)
-    g = _sizes(grads).view(count, batch, tokens).amax(0).sqrt_()
-    x = _sizes(inputs).sqrt_()
-    left = _to_bytes(True, grads, x / g.clamp_min(_TINY**0.5), spans)
-    right = _to_bytes(False, inputs, g / x.clamp_min(_TINY**0.5), spans)
-
-    pieces = ceil_div(rows, _C.INT8_PIECE) * ceil_div(columns, _C.INT8_PIECE)
-    sums, noise = g.new_empty((batch, pieces, count, count)), g.new_empty((batch, pieces, count, 2))
-    operands = left.operand(), right.operand(), *arrays(weight_var), _address(spans)
-    kernels().covariance(*operands, tuple(arrays(sums, noise)), torch.get_num_threads())
-
+    grads, inputs = _lined_up(a.grads if count == 1 else a.grads.flatten(0, 1)), _lined_up(a.inputs)
+    var, spans = _lined_up(a.weight_var), None if a.spans is None else dense(a.spans)
+    pieces = ceil_div(rows, _C.INT8_PIECE) * ceil_div(inputs.shape[2], _C.INT8_PIECE)
+    values = grads.new_empty((batch, pieces, count, count + _C.INT8_PIECE_CHECKS), dtype=torch.float32)
+    cov = values.new_empty((batch, count, count))
+    operands = _matrices(grads), _matrices(inputs), (_matrices(var), address(tiles)), address(spans)
+    results = (*arrays(values), batch, pieces, count), *arrays(cov)
+    gross_sums = tuple(arrays(*gross or (None, None, None)))
+    marked = kernels().covariance(*operands, gross_sums, *results, torch.get_num_threads())
     # A piece that is all noise inflates the total, and can hide others until it is redone.
-    while (coarse := _coarse_pieces(sums, noise)).any():
-        for piece in coarse.any(0).nonzero()[:, 0].tolist():
-            examples = coarse[:, piece].nonzero()[:, 0]
-            sums[examples, piece] = _unrounded_piece(a, piece, examples)
-        noise[coarse] = -torch.inf
-    return sums.sum(1)
+    while marked and _redo_pieces(a, values):
+        marked = kernels().sum_pieces(*results)
+    return cov
 
 
-def _coarse_pieces(sums: Tensor, noise: Tensor) -> Tensor:
-    """Whether each example's piece of the weight has too much noise, [B, pieces]."""
-    variances = sums.diagonal(dim1=2, dim2=3)
-    total = variances.sum(1, keepdim=True)
-    in_all, in_one_element = noise.unbind(3)
-    is_coarse = in_all > _SHARE_OF_NOISE / 2 * (variances + total / sums.shape[1])
-    return (is_coarse | (in_one_element > _SHARE_OF_ONE_ELEMENT * total)).any(2)
+def _redo_pieces(a: GradientCovariance, values: Tensor) -> bool:
+    """Replaces those among the `values` of `Pieces` that are marked. Returns whether there were any."""
+    count, is_coarse = len(a.grads), values[..., -1].any(2)
+    pieces = is_coarse.any(0).nonzero()[:, 0].tolist()
+    for piece in pieces:
+        examples = is_coarse[:, piece].nonzero()[:, 0]
+        values[examples, piece, :, :count] = _unrounded_piece(a, piece, examples)
+    values[..., count:][is_coarse] = -torch.inf
+    return bool(pieces)
 
 
 def _unrounded_piece(a: GradientCovariance, piece: int, examples: Tensor) -> Tensor:
@@ -178,51 +222,37 @@ def square_sums(x: Tensor, weights: Tensor) -> Tensor:
 
 
 def _multiply(
-    left: Bytes,
-    right: Bytes,
+    source: tuple,
+    weight: Packed,
     out: Tensor,
-    epilogue: Epilogue,
-    run: int = 1,
-    is_variance: bool = False,
+    tokens: tuple = _NO_TOKENS,
+    epilogue: tuple = _NO_EPILOGUE,
     compares_rows: bool = True,
 ) -> Tensor | None:
     """Fills `out`. Returns a boolean for each of its rows that says whether it is too coarse, if any is."""
-    rows = out.shape[:-1].numel()
-    votes = out.new_empty((ceil_div(out.shape[-1], _C.INT8_STRIP), rows, 2), dtype=torch.int32)
-    is_coarse = out.new_empty(rows, dtype=torch.bool)
-    check = is_variance, compares_rows, votes.data_ptr(), is_coarse.data_ptr()
-    addend = None if epilogue.addend is None else dense(epilogue.addend)
-    noise = [None if x is None else dense(x.float()) for x in epilogue[1:]]
-    operands = left.operand(), right.operand(), (*arrays(addend, *noise), run), check
-    coarse_rows = kernels().multiply(*operands, *arrays(out), torch.get_num_threads())
-    return is_coarse if coarse_rows else None
-
-
-def _address(x: Tensor | None) -> int:
-    return 0 if x is None else x.data_ptr()
+    is_coarse = out.new_empty(out.shape[:-1].numel(), dtype=torch.bool)
+    check = weight.is_variance, compares_rows, address(is_coarse)
+    operands = source, weight.operand, tokens, epilogue, check
+    return is_coarse if kernels().multiply(*operands, *arrays(out), torch.get_num_threads()) else None
 
 
 def _lined_up(x: Tensor) -> Tensor:
-    """x, with a stride of 1 along its depth or its width."""
-    if 1 not in x.stride()[1:]:
-        x = x.clone(memory_format=torch.contiguous_format)
-    return x.resolve_neg()
+    """x, with a stride of 1 along one of its last two dimensions. A single row gets one along its length."""
+    above, beside = x.stride()[-2:]
+    if beside != 1 and (above != 1 or x.shape[-2] == 1):
+        return x.clone(memory_format=torch.contiguous_format)
+    return x.resolve_neg() if x.is_neg() else x
 
 
 def _matrices(x: Tensor) -> tuple:
-    return *arrays(x), *x.shape, *x.stride()
+    """A matrix, or a batch of them. Any dimension before the batch has the size 1."""
+    if x.dim() == 2:
+        return *arrays(x), 1, *x.shape, 0, *x.stride()
+    return *arrays(x), *x.shape[-3:], *x.stride()[-3:]
 
 
-def _sizes(x: Tensor) -> Tensor:
-    """Each row's absolute sum. With its maximum, one outlier would shrink the rest of the row to zeros."""
-    sizes = x.new_empty(x.shape[:2], dtype=torch.float32)
-    kernels().absolute_sums(_matrices(x), *arrays(sizes), torch.get_num_threads())
-    return sizes
-
-
-def _to_bytes(is_left: bool, x: Tensor, factors: Tensor, spans: Tensor | None = None) -> Bytes:
-    data = x.new_empty(len(x) * kernels().packed_bytes(is_left, *x.shape[1:]), dtype=torch.uint8)
-    result = Bytes(data, is_left, x.shape)
-    balance = *arrays(factors), len(factors), _address(spans)
-    kernels().pack(_matrices(x), balance, result.operand(), torch.get_num_threads())
-    return result
+def _columns(x: Tensor) -> tuple:
+    """One matrix, whose columns are the rows of x. That is a matrix too, or else dense."""
+    if x.dim() == 2:
+        return *arrays(x), 1, x.shape[1], x.shape[0], 0, x.stride(1), x.stride(0)
+    return *arrays(x), 1, x.shape[-1], x.shape[:-1].numel(), 0, 1, x.shape[-1]

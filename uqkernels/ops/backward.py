@@ -15,16 +15,15 @@ from uqkernels._core.sizes import numel, surely
 from uqkernels.backends.interface.adjoint import BackwardConvolution, BackwardProduct
 from uqkernels.ops import rounded
 from uqkernels.ops.adaptive import AdaptiveOp
+from uqkernels.ops.cache import weight_cache
 from uqkernels.ops.fused import Outputs
-from uqkernels.ops.rounded import Rounding
+from uqkernels.ops.rounded import DerivedMatrix, Rounding
 
 Flag = bool | Tensor
 
-# Rounding errors average out over an example's tokens, unless one holds most of its gradient, as the last one
-# does in a language model. So a token with this share of the squared gradient is not rounded.
-_HEAVY_SHARE = 1 / 2
-# Redoing such a token reads the whole weight, which takes as long as the exact product of so many rows.
-_FEWEST_ROWS_IF_HEAVY = 32
+# With fewer rows, a product is bound by the weight's bytes. A packed weight's checksum reads those too,
+# and so does redoing a heavy token. So a CPU reads only them, and rounds nothing.
+_FEWEST_ROUNDED_ROWS = 32
 # Torch reorders a convolution's operands too, so a pointwise one pays with fewer rows and less reuse.
 _FEWEST_PIXELS, _LEAST_REUSE_OF_PIXELS = 128, 48
 # With a window, the patches must be copied out, which only so many output channels repay.
@@ -43,15 +42,26 @@ def backward_product(
     Args:
         owners: the number of examples, and how many rows in a run belong to one.
     """
-    matrix = matrix.to(grads.dtype)
-    if rounding is not None and rounded.may_round(grads, matrix):
+    matrix = rounded.as_operand(matrix, grads)
+    if rounding is not None and _may_take_kernels(grads, matrix):
         out, flag = _PRODUCT(
             BackwardProduct(grads, matrix, is_live, *owners, True, rounding.is_parameter(matrix))
         )
-        return out, _read(flag)
+        return out, False if surely(numel(grads.shape[:2]) < _FEWEST_ROUNDED_ROWS) else _read(flag)
+    matrix = matrix.to(grads.dtype)
     if is_live is None:
         return grads @ matrix, False
     return _PRODUCT(BackwardProduct(grads, matrix, is_live, *owners, False, False))[0], False
+
+
+def _may_take_kernels(grads: Tensor, matrix: Tensor) -> bool:
+    return rounded.may_round(grads, matrix) or (
+        grads.is_cpu and _is_worth_streaming(matrix) and rounded.has_kernels(grads, matrix)
+    )
+
+
+def _is_worth_streaming(matrix: Tensor) -> bool:
+    return rounded.may_pay(_FEWEST_ROUNDED_ROWS, matrix.shape, 0)
 
 
 def backward_convolution(
@@ -76,29 +86,28 @@ def _flag(like: Tensor, value: bool) -> Tensor:
 
 
 def _product(a: BackwardProduct) -> Outputs:
+    int8 = rounded.int8_for(a.grads, a.matrix) if a.may_round else None
+    if int8 is None:
+        return _of_live_rows(a, a.may_round), _flag(a.grads, False)
+    count, tokens, _ = a.grads.shape
+    rows = count * (tokens if a.is_live is None else int(a.is_live.count_nonzero()))
+    if rows >= _FEWEST_ROUNDED_ROWS:
+        matrix = DerivedMatrix("weight", [a.matrix], lambda: a.matrix)
+        if weight := matrix.packed_for(int8, rows, a.matrix.shape, a.is_parameter):
+            return int8.backward_product(a, weight), _flag(a.grads, True)
+    elif _is_worth_streaming(a.matrix):
+        return int8.streamed_product(a.grads, a.matrix, a.is_live), _flag(a.grads, False)
+    return _of_live_rows(a, may_round=False), _flag(a.grads, False)
+
+
+def _of_live_rows(a: BackwardProduct, may_round: bool) -> Tensor:
+    """By torch's product, or by a GPU's rounded one. That keeps 16 bits, and so needs no check."""
     live = None if a.is_live is None or a.is_live.all() else a.is_live.nonzero()[:, 0]
     grads = a.grads if live is None else a.grads.index_select(1, live)
-    out = heavy = None
-    if a.may_round and rounded.may_round(grads, a.matrix):
-        # Only 8 bits are too few for a heavy token. A GPU's operands keep 16.
-        heavy = _heavy_tokens(a) if rounded.int8_for(grads) else None
-        if heavy is None or numel(grads.shape[:2]) >= _FEWEST_ROWS_IF_HEAVY or not heavy.any():
-            out = rounded.try_product(grads, a.matrix, a.is_parameter)
-    is_in_bytes = out is not None and heavy is not None
+    out = rounded.try_product(grads, a.matrix, a.is_parameter) if may_round else None
     if out is None:
-        out = grads @ a.matrix
-    if live is not None:
-        out = out.new_zeros(*a.grads.shape[:2], out.shape[2]).index_copy_(1, live, out)
-    if is_in_bytes and heavy is not None and heavy.any():
-        out[heavy] = a.grads[heavy] @ a.matrix
-    return out, _flag(out, is_in_bytes)
-
-
-def _heavy_tokens(a: BackwardProduct) -> Tensor:
-    """A boolean for each row, [K, rows]."""
-    sizes = torch.linalg.vector_norm(a.grads, dim=2).view(len(a.grads), -1, a.examples, a.block)
-    least = _HEAVY_SHARE**0.5 * torch.linalg.vector_norm(sizes, dim=(1, 3), keepdim=True)
-    return (sizes > least).flatten(1)
+        out = grads @ a.matrix.to(grads.dtype)
+    return out if live is None else out.new_zeros(*a.grads.shape[:2], out.shape[2]).index_copy_(1, live, out)
 
 
 def _blank_product(a: BackwardProduct) -> Outputs:
@@ -142,16 +151,22 @@ def _in_bytes(a: BackwardConvolution) -> Tensor | None:
     int8 = rounded.int8_for(a.grads, a.weight)
     if int8 is None:
         return None
-    kernel = a.weight.transpose(0, 1)
-    if numel(kernel.shape[2:]) > 1:
-        patches, kernel = _patches(a), kernel.flip(list(range(2, kernel.dim())))
-    elif a.grads.stride(1) != 1:
-        patches = a.grads
-    else:
-        rows = rounded.try_product(a.grads.movedim(1, -1), kernel.flatten(1).T, a.is_parameter)
+    has_window = numel(a.weight.shape[2:]) > 1
+
+    def matrix() -> Tensor:
+        kernel = a.weight.transpose(0, 1)
+        return (kernel.flip(list(range(2, kernel.dim()))) if has_window else kernel).flatten(1).T
+
+    def pack() -> object:
+        return int8.packed(matrix(), False, is_left=True)
+
+    if not has_window and a.grads.stride(1) == 1:
+        rows = rounded.try_product(a.grads.movedim(1, -1), matrix(), a.is_parameter)
         return None if rows is None else rows.movedim(-1, 1)
-    out = a.grads.new_empty(len(a.grads), len(kernel), *_pixels(a))
-    int8.mix_channels(patches, kernel.flatten(1).T, out.flatten(2))
+    name = "convolution", int8.format_name()
+    weight = weight_cache.of_weights([a.weight], name, pack) if a.is_parameter else pack()
+    out = a.grads.new_empty(len(a.grads), a.weight.shape[1], *_pixels(a))
+    int8.mix_channels(_patches(a) if has_window else a.grads, weight, matrix, out.flatten(2))
     return out
 
 

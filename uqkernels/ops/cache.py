@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from uqkernels._core import torch_internals
+from uqkernels._core.listening_internals import is_only_listened_to
 from uqkernels.backends.selection import kernels, obstacle
 from uqkernels.ops.fused import is_observed, needs_grad
 
@@ -28,6 +28,15 @@ class _Entry(NamedTuple):
     size: int = 0
 
 
+class _Source:
+    """What the cache knows of a storage, a tensor or a form."""
+
+    def __init__(self, reference: weakref.ref) -> None:
+        self.reference = reference
+        self.is_constant = False
+        self.entries: dict[Hashable, _Entry] = {}
+
+
 class WeightCache:
     """An entry lives as long as its source, and is never stale.
 
@@ -36,9 +45,8 @@ class WeightCache:
     """
 
     def __init__(self) -> None:
-        # The keys are objects and not addresses, so new memory at an old address starts with no entries.
-        self._entries = WeakIdKeyDictionary()
-        self._constants = WeakIdKeyDictionary()
+        # By id. A record leaves as its source dies, so a new object at an old address starts with no entries.
+        self._sources: dict[int, _Source] = {}
 
     def of_weights(self, weights: Sequence[Tensor], name: Hashable, derive: Callable[[], T]) -> T:
         """`derive()`, which reads only the `weights`, and gives no view of them.
@@ -46,10 +54,22 @@ class WeightCache:
         Torch counts no write through `.data` or NumPy, so each lookup takes a checksum of every weight that
         was not declared constant. A GPU's host would wait for that checksum, so there only constants count.
         """
-        if not self.may_hold(weights):
-            return derive()
+        if self.may_hold(weights):
+            return self.held(weights, name, derive)
+        if (
+            not torch.compiler.is_compiling()
+            and is_only_listened_to()
+            and all(map(self.is_constant, weights))
+        ):
+            with torch_internals.without_modes():
+                if self.may_hold(weights):
+                    return self.held(weights, name, derive)
+        return derive()
+
+    def held(self, weights: Sequence[Tensor], name: Hashable, derive: Callable[[], T]) -> T:
+        """`of_weights`, for a caller who knows that the cache `may_hold` them."""
         stamp = [self._stamp(x) for x in weights]
-        return self._lookup(weights[0].untyped_storage(), (name, _place(weights[0])), stamp, derive)
+        return self._lookup(weights[0].untyped_storage(), (name, stamp[0][0]), stamp, derive)
 
     def of_posterior(
         self, source: Any, name: Hashable, derive: Callable[[], T], *, seed: int = 0, size: int = 0
@@ -62,9 +82,15 @@ class WeightCache:
             seed: another seed replaces the entry.
             size: the value's elements. Past the source's budget, a value is derived anew in each call.
         """
-        if torch.compiler.is_compiling() or torch_internals.dispatch_mode_active():
+        if torch.compiler.is_compiling():
             return derive()
-        return self._lookup(source, name, seed, derive, size)
+        if not torch_internals.dispatch_mode_active():
+            return self._lookup(source, name, seed, derive, size)
+        if not is_only_listened_to():
+            return derive()
+        # A recording holds the value, and not the steps that made it.
+        with torch_internals.without_modes():
+            return self._lookup(source, name, seed, derive, size)
 
     def may_hold(self, weights: Sequence[Tensor]) -> bool:
         """Whether `of_weights` would cache. Its values lie outside every graph, autograd's among them."""
@@ -72,7 +98,7 @@ class WeightCache:
             return False
         if is_observed(weights) or needs_grad(weights) or torch_internals.transform_active():
             return False
-        if all(x.untyped_storage() in self._constants for x in weights):
+        if all(map(self.is_constant, weights)):
             # What a CUDA graph allocates while it is captured has no values yet.
             return not (weights[0].is_cuda and torch.cuda.is_current_stream_capturing())
         return weights[0].is_cpu and obstacle("cpu", "cpu") is None
@@ -80,17 +106,29 @@ class WeightCache:
     def declare_constant(self, tensors: Iterable[Tensor]) -> None:
         """The caller owns these tensors and never writes to them, so they need no checksum."""
         for x in tensors:
-            self._constants[x.untyped_storage()] = True
+            self._record(x.untyped_storage()).is_constant = True
+
+    def is_constant(self, x: Tensor) -> bool:
+        """Whether its storage was declared constant."""
+        record = self._sources.get(id(x.untyped_storage()))
+        return record is not None and record.is_constant
 
     def forget(self, sources: Iterable[Any]) -> None:
         """Frees what was derived from these tensors or forms."""
         for source in sources:
-            self._entries.pop(source, None)
-            if type(source) in (Tensor, torch.nn.Parameter) and source.layout is torch.strided:
-                self._entries.pop(source.untyped_storage(), None)
+            is_dense = type(source) in (Tensor, torch.nn.Parameter) and source.layout is torch.strided
+            for key in (source, source.untyped_storage()) if is_dense else (source,):
+                if record := self._sources.get(id(key)):
+                    record.entries = {}
+
+    def _record(self, source: Any) -> _Source:
+        key, sources = id(source), self._sources
+        if record := sources.get(key):
+            return record
+        return sources.setdefault(key, _Source(weakref.ref(source, lambda _: sources.pop(key, None))))
 
     def _lookup(self, source: Any, name: Hashable, stamp: Any, derive: Callable[[], T], size: int = 0) -> T:
-        entries: dict[Hashable, _Entry] = self._entries.setdefault(source, {})
+        entries = self._record(source).entries
         entry = entries.get(name)
         if entry is not None and entry.stamp == stamp:
             return entry.value
@@ -105,14 +143,15 @@ class WeightCache:
         return value
 
     def _stamp(self, weight: Tensor) -> tuple:
-        """Differs whenever the weight's values do."""
-        storage = weight.untyped_storage()
-        if storage in self._constants:
+        """Its place, and what differs whenever its values do."""
+        if self.is_constant(weight):
             writes = 0 if weight.is_inference() else torch_internals.writes_to(weight)
-            return weakref.ref(storage), _place(weight), writes
-        in_memory_order = weight.detach().permute(
-            sorted(range(weight.dim()), key=weight.stride, reverse=True)
-        )
+            return _place(weight), weakref.ref(weight.untyped_storage()), writes
+        in_memory_order = weight
+        if not weight.is_contiguous():
+            in_memory_order = weight.detach().permute(
+                sorted(range(weight.dim()), key=weight.stride, reverse=True)
+            )
         return _place(weight), kernels("cpu").checksum(in_memory_order)
 
 

@@ -10,7 +10,8 @@ from torch import Tensor
 from uqkernels._core.graphs import is_in_graph
 from uqkernels._core.memory import parts
 from uqkernels._core.precision import widened
-from uqkernels._core.sizes import surely
+from uqkernels._core.sizes import numel, surely
+from uqkernels.backends.buffers import dense
 from uqkernels.backends.interface.adjoint import GradientCovariance, GrossVariance, OuterCovariance
 from uqkernels.ops import rounded
 from uqkernels.ops.adaptive import AdaptiveOp
@@ -24,21 +25,41 @@ from uqkernels.ops.zero_rows import within_spans
 _OVERHANG = 16
 # The share of a variance that Gram matrices may lose to floating point.
 _LARGEST_ERROR = 1e-3
+# With few tokens, reading the variances takes longest, and the 8-bit kernel reads half their bytes. That pays
+# from so many variances on, and up to so many gradients of the weight, or so many examples of one token.
+_FEWEST_VARIANCES, _MOST_SHORT_GRADIENTS, _MOST_LONE_TOKENS = 1 << 18, 2, 16
 
 
 def outer_covariance(
     grads: Tensor, inputs: Tensor, spans: Tensor | None, var: Variance, may_round: bool
 ) -> Tensor:
     """[B, K, K], in the dtype of `var`, which is S as the matrix [O, I]."""
-    if surely(inputs.shape[1] == 1):
+    if surely(inputs.shape[1] == 1) and not (may_round and _may_be_bound_by_reading(grads, var)):
         return _of_one_token(grads, inputs, var)
     return _COVARIANCE(OuterCovariance(grads, inputs, spans, *as_tensors(var), may_round))[0]
+
+
+def checked_covariance(
+    grads: Tensor, inputs: Tensor, spans: Tensor | None, var: Variance, is_needed: bool | Tensor
+) -> Outputs:
+    """`outer_covariance` that may round, and `gross_variance`, from one pass over the operands."""
+    flag = is_needed if isinstance(is_needed, Tensor) else None
+    return _CHECKED(GrossVariance(grads, inputs, spans, *as_tensors(var), flag))
 
 
 def may_round_covariance(grads: Tensor, inputs: Tensor, var: Tensor) -> bool:
     """Only a CPU has the kernel. A GPU's own runs on the tensor cores."""
     has_tokens = not surely(inputs.shape[1] < rounded.FEWEST_TOKENS)
     return has_tokens and grads.is_cpu and rounded.may_round(grads, var, inputs)
+
+
+def _may_be_bound_by_reading(grads: Tensor, var: Variance) -> bool:
+    if isinstance(var, RankOne) or not grads.is_cpu or surely(numel(var.shape) < _FEWEST_VARIANCES):
+        return False
+    count, examples, tokens, _ = grads.shape
+    if surely(tokens == 1):
+        return not surely(examples > _MOST_LONE_TOKENS)
+    return not surely(count * examples > _MOST_SHORT_GRADIENTS)
 
 
 def gross_variance(
@@ -79,25 +100,56 @@ def _of_one_token(grads: Tensor, inputs: Tensor, var: Variance) -> Tensor:
 
 
 def _covariance(a: OuterCovariance) -> Outputs:
-    grads, inputs, spans = within_spans(a.grads, a.inputs, a.spans)
-    var = from_tensors(a.var, a.rows, a.columns)
-    if surely(inputs.shape[1] == 1):
-        return (_of_one_token(grads, inputs, var),)
+    operands = *within_spans(a.grads, a.inputs, a.spans), from_tensors(a.var, a.rows, a.columns)
+    return (_by_cheapest_route(*operands, a.may_round, False)[0],)
+
+
+def _checked(a: GrossVariance) -> Outputs:
+    operands = *within_spans(a.grads, a.inputs, a.spans), from_tensors(a.var, a.rows, a.columns)
+    cov, gross = _by_cheapest_route(*operands, True, a.is_needed is None or bool(a.is_needed))
+    return cov, _gross(a)[0] if gross is None else gross
+
+
+def _by_cheapest_route(
+    grads: Tensor, inputs: Tensor, spans: Tensor | None, var: Variance, may_round: bool, wants_gross: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The covariance, and the gross variance if it is wanted and the route gives it."""
+    has_one_token = surely(inputs.shape[1] == 1)
+    factors = var
     if isinstance(var, RankOne):
-        cov = _by_grams(grads, inputs, spans, var)
+        cov = _of_one_token(grads, inputs, var) if has_one_token else _by_grams(grads, inputs, spans, var)
         if cov is not None:
-            return (cov,)
+            return cov, None
         var = expanded(var)
+    if may_round and (_may_be_bound_by_reading(grads, var) or may_round_covariance(grads, inputs, var)):
+        found = _in_bytes(
+            GradientCovariance(grads, inputs, var, spans), marginals(factors) if wants_gross else None
+        )
+        if found is not None:
+            return found
+    if has_one_token:
+        return _of_one_token(grads, inputs, var), None
     if surely(grads.shape[0] == 1) and not var.is_contiguous():
         # G's transpose has the same sum, and its variances lie in rows as they are stored.
         grads, inputs, var = inputs[None], grads[0], var.T
-    cov = None
-    if a.may_round and may_round_covariance(grads, inputs, var):
-        int8 = rounded.int8_for(grads, inputs, var)
-        cov = int8 and int8.covariance(GradientCovariance(grads, inputs, var, spans))
-    if cov is None:
-        cov = gradient_covariance(grads, inputs, var, spans)
-    return (cov.to(var),)
+    return gradient_covariance(grads, inputs, var, spans).to(var), None
+
+
+def _in_bytes(a: GradientCovariance, rank_one: RankOne | None) -> tuple[Tensor, Tensor | None] | None:
+    var = a.weight_var
+    int8 = rounded.int8_for(a.grads, a.inputs, var)
+    if int8 is None or not a.grads.numel():
+        return None
+    tiles = gross = None
+    if weight_cache.is_constant(var):
+        tiles = weight_cache.held([var], ("tiles", int8.format_name()), lambda: int8.packed_variances(var))
+    elif len(a.inputs) > 1:
+        tiles = int8.packed_variances(var)
+    if rank_one is not None:
+        sums = a.grads.new_empty((*a.grads.shape[:2], var.shape[0]), dtype=torch.float32)
+        gross = dense(rank_one.rows.float()), dense(rank_one.columns.float()), sums
+    cov = int8.covariance(a, tiles, gross)
+    return None if cov is None else (cov.to(var.dtype), gross and gross[2])
 
 
 def _by_grams(grads: Tensor, inputs: Tensor, spans: Tensor | None, var: RankOne) -> Tensor | None:
@@ -144,7 +196,7 @@ def _of_grams(grads: Tensor, inputs: Tensor, spans: Tensor | None, var: RankOne)
     return None if (error > _LARGEST_ERROR * variances).any() else cov
 
 
-def _blank_covariance(a: OuterCovariance) -> Outputs:
+def _blank_covariance(a: OuterCovariance | GrossVariance) -> Outputs:
     count, examples = a.grads.shape[:2]
     like = a.rows if a.var is None else a.var
     assert like is not None
@@ -170,5 +222,10 @@ def _blank_gross(a: GrossVariance) -> Outputs:
     return (a.grads.new_empty((*a.grads.shape[:2], a.grads.shape[3]), dtype=torch.float32),)
 
 
+def _blank_checked(a: GrossVariance) -> Outputs:
+    return *_blank_covariance(a), *_blank_gross(a)
+
+
+_CHECKED = AdaptiveOp("checked_covariance", GrossVariance, 2, _checked, _blank_checked)
 _COVARIANCE = AdaptiveOp("outer_covariance", OuterCovariance, 1, _covariance, _blank_covariance)
 _GROSS = AdaptiveOp("gross_variance", GrossVariance, 1, _gross, _blank_gross)

@@ -54,7 +54,7 @@ class Weight(NamedTuple):
 
         Those are [S, rows, 8] and [S, 8, out], and x is then [S, rows, in].
         """
-        matrix = (self.mean if self.is_transposed else self.mean.T).to(x.dtype)
+        matrix = rounded.as_operand(self.mean if self.is_transposed else self.mean.T, x)
         shares, loadings = low_rank or (None, None)
         if self.rounding is None or not self.rounding.of_weights or not rounded.may_round(x, matrix):
             return _exact_product(x, matrix, shares, loadings)
@@ -143,7 +143,7 @@ def _sources(mean: Tensor | None, var: Variance | None) -> list[Tensor]:
 
 
 def _exact_product(x: Tensor, matrix: Tensor, shares: Tensor | None, loadings: Tensor | None) -> Tensor:
-    out = x @ matrix
+    out = x @ matrix.to(x.dtype)
     if shares is None or loadings is None:
         return out
     return out.baddbmm_(shares.to(out.dtype), loadings.to(out.dtype))

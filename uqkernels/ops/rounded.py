@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from uqkernels._core import torch_internals
@@ -69,6 +70,15 @@ class DerivedMatrix(NamedTuple):
         if not is_cached:
             return pack()
         return weight_cache.of_weights(self.sources, (self.name, backend.format_name()), pack)
+
+    def packed_for(
+        self, backend: RoundedProducts, rows: int, shape: Sequence[int], is_parameter: bool
+    ) -> Any:
+        """`packed`, or None unless that pays in a product with so many rows."""
+        is_cached = is_parameter and weight_cache.may_hold(self.sources)
+        if not may_pay(rows, shape, FEWEST_ROWS_IF_CACHED if is_cached else FEWEST_ROWS):
+            return None
+        return self.packed(backend, is_cached)
 
 
 def is_wide(shape: Sequence[int], reuse: int | None = None) -> bool:
@@ -134,10 +144,13 @@ def try_product(
         derived: stands in for `matrix`, whose shape it has.
     """
     derived = derived or DerivedMatrix("weight", [matrix], lambda: matrix)
-    is_cached = is_parameter and weight_cache.may_hold(derived.sources)
-    if not may_pay(numel(x.shape[:-1]), matrix.shape, FEWEST_ROWS_IF_CACHED if is_cached else FEWEST_ROWS):
-        return None
     backend = backend_for(x, *derived.sources)
-    if backend is None:
+    weight = backend and derived.packed_for(backend, numel(x.shape[:-1]), matrix.shape, is_parameter)
+    if weight is None:
         return None
-    return backend.product(x, derived.packed(backend, is_cached), derived.make, epilogue, compares_rows=True)
+    return backend.product(x, weight, derived.make, epilogue, compares_rows=True)
+
+
+def as_operand(matrix: Tensor, x: Tensor) -> Tensor:
+    """The matrix of x·matrix, for an op that may round. A CPU's kernels read it in its own dtype."""
+    return matrix if matrix.is_cpu and torch.float64 not in (x.dtype, matrix.dtype) else matrix.to(x.dtype)

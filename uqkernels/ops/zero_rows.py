@@ -36,7 +36,7 @@ def live_rows(grads: Tensor, least_skipped: float = _LEAST_SKIPPED) -> Tensor | 
         return None
     # These two are vectorized, where `any` on floats is not. A NaN counts as live.
     is_live = ((grads.amax(-1) != 0) | (grads.amin(-1) != 0)).flatten(0, -2).any(0)
-    return is_live if int(is_live.sum()) <= most else None
+    return is_live if is_live.sum() <= most else None
 
 
 def trimmed(grads: Tensor, inputs: Tensor, is_live: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -45,11 +45,12 @@ def trimmed(grads: Tensor, inputs: Tensor, is_live: Tensor) -> tuple[Tensor, Ten
     Outside a graph, where few tokens are live, the first two hold no others.
     """
     counts, tokens = is_live.sum(1), is_live.shape[1]
-    most = None if is_in_graph(is_live) else max(int(counts.max()), 1)
-    if most is None or 2 * most > tokens:
+    # A replay is guarded on each value that is read, so the count is read only where it is needed.
+    if is_in_graph(is_live) or 2 * counts.max().clamp_min(1) > tokens:
         before = is_live.byte().argmax(1)
         after = is_live.flip(1).byte().argmax(1)
         return grads, inputs, torch.stack([before, (tokens - after) * (counts > 0)], 1)
+    most = max(int(counts.max()), 1)
     examples = torch.arange(len(is_live), device=is_live.device)[:, None]
     live_first = is_live.argsort(dim=1, descending=True, stable=True)[:, :most]
     return grads[:, examples, live_first], inputs[examples, live_first], F.pad(counts[:, None], (1, 0))

@@ -4,6 +4,8 @@
 // ever summed as integers.
 #pragma once
 
+#include <type_traits>
+
 #include "../loops.h"
 #include "kernels.h"
 
@@ -14,7 +16,7 @@ constexpr int kAcross = kStrip / kNativeWidth;
 
 // A step takes kStep of the depth. A register holds that for kColumns columns of the right operand, which is
 // stored plus kOffset. kRows x kRegisters sums stay in registers.
-#if defined(UQ_VNNI)
+#if defined(UQ_VNNI) && defined(UQ_ISA_avx512)
 // vpdpbusd: a block's sum is at most 128 * 127 * 255, in 32 bits.
 constexpr int kBlock = 128, kStep = 4, kColumns = 16, kOffset = 128, kRows = 8, kRegisters = 2;
 constexpr float kLargestLeft = 127, kLargestRight = 127, kLargestNorm = 0;
@@ -28,6 +30,16 @@ UQ_INLINE Sums dot(Sums sums, int32_t left, Sums right) {
 #else
   return _mm512_dpbusd_epi32(sums, right, _mm512_set1_epi32(left));
 #endif
+}
+#elif defined(UQ_VNNI)
+// The same on 256 bits, as AVX-VNNI. Twelve sums hide its latency, and leave four registers for the operands.
+constexpr int kBlock = 128, kStep = 4, kColumns = 8, kOffset = 128, kRows = 6, kRegisters = 2;
+constexpr float kLargestLeft = 127, kLargestRight = 127, kLargestNorm = 0;
+using Sums = Ints;
+
+UQ_INLINE Sums dot(Sums sums, int32_t left, Sums right) {
+  __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(right), "x"(left + Ints{}));
+  return sums;
 }
 #elif defined(UQ_ISA_avx512) || defined(UQ_ISA_avx2)
 // vpmaddubsw and vpaddw, in 16 bits. A pair is at most 2 * 63 * 255, and so does not saturate. Rounding moves
@@ -75,7 +87,7 @@ UQ_INLINE Floats part_of(Sums sums, int part) {
   return __builtin_convertvector(wide, Floats);
 }
 
-// A strip begins with the step and the norm of each of its columns, as int8_noise.h defines them.
+// A strip begins with the step and the norm of each of its columns, as noise.h defines them.
 struct StripHead {
   float steps[kStrip], norms[kStrip];
 };
@@ -106,13 +118,13 @@ constexpr int64_t strip_bytes(int64_t depth) {
 
 constexpr int64_t kPrefetchBytes = strip_bytes<false>(128) - sizeof(StripHead);
 
-// tile[kRows, kStrip] (+)= one block's product, for the left's columns from `row` on.
-template <bool kIsFirst>
+// tile[kCount, kStrip] (+)= one block's product, for the left's columns from `row` on.
+template <bool kIsFirst, int kCount>
 UQ_INLINE void multiply_block(const Block<true>* left, const Block<false>* right, int64_t runs, int row,
                               float* tile) {
   for (int first = 0; first < kStrip / kColumns; first += kRegisters) {
-    Sums sums[kRows][kRegisters];
-    UQ_UNROLLED(int r = 0; r < kRows; ++r) {
+    Sums sums[kCount][kRegisters];
+    UQ_UNROLLED(int r = 0; r < kCount; ++r) {
       UQ_UNROLLED(int v = 0; v < kRegisters; ++v) sums[r][v] = Sums(left->starts[row + r] + Ints{});
     }
     const int32_t* a = reinterpret_cast<const int32_t*>(left + 1) + row;
@@ -120,17 +132,17 @@ UQ_INLINE void multiply_block(const Block<true>* left, const Block<false>* right
     // With a second loop for a remainder, GCC 12 copies the sums from register to register.
     _Pragma("GCC unroll 1") for (int64_t run = 0; run < runs; ++run) {
       // Every group of rows prefetches a share of the later blocks, which may not be in any cache.
-      __builtin_prefetch(b + kPrefetchBytes + row / kRows % 4 * right->kStepBytes);
+      __builtin_prefetch(b + kPrefetchBytes + row / kCount % 4 * right->kStepBytes);
       UQ_UNROLLED(int step = 0; step < kRun / kStep; ++step) {
         Sums columns[kRegisters];
         UQ_UNROLLED(int v = 0; v < kRegisters; ++v) columns[v] = read<Sums>(b, 0, first + v);
-        UQ_UNROLLED(int r = 0; r < kRows; ++r) {
+        UQ_UNROLLED(int r = 0; r < kCount; ++r) {
           UQ_UNROLLED(int v = 0; v < kRegisters; ++v) sums[r][v] = dot(sums[r][v], a[r], columns[v]);
         }
         a += kStrip, b += right->kStepBytes;
       }
     }
-    UQ_UNROLLED(int r = 0; r < kRows; ++r) {
+    UQ_UNROLLED(int r = 0; r < kCount; ++r) {
       UQ_UNROLLED(int v = 0; v < kRegisters * kParts; ++v) {
         const int at = first * kParts + v;
         // One scale at a time, as their product could underflow.
@@ -142,16 +154,37 @@ UQ_INLINE void multiply_block(const Block<true>* left, const Block<false>* right
   }
 }
 
+// Memory that the caller needs next: `bytes` for each row of a tile, `stride` apart.
+struct Ahead {
+  const void* data;
+  int64_t stride, bytes;
+};
+
 // tile[height, kStrip] = left^T right, for one strip of each. `depth` is at least 1.
 __attribute__((noinline)) inline void multiply_strips(const char* left, const char* right, int64_t depth,
-                                                      int64_t height, float* tile) {
+                                                      int64_t height, float* tile, Ahead ahead) {
+  // If groups of kRows do not fill a strip, its last eight rows go in two groups of four.
+  constexpr int kEdge = kStrip % kRows ? kStrip - 8 : kStrip;
+  static_assert(kEdge % kRows == 0);
   for (int64_t k = 0; k < depth; k += kBlock) {
     const auto* a = reinterpret_cast<const Block<true>*>(left + strip_bytes<true>(k));
     const auto* b = reinterpret_cast<const Block<false>*>(right + strip_bytes<false>(k));
-    const int64_t runs = ceil_div(smaller(kBlock, depth - k), kRun);
-    for (int row = 0; row < height; row += kRows) {
-      k ? multiply_block<false>(a, b, runs, row, tile + row * kStrip)
-        : multiply_block<true>(a, b, runs, row, tile + row * kStrip);
+    const int64_t runs = ceil_div(smaller(kBlock, depth - k), kRun), line = k / kBlock * 64;
+    int row = 0;
+    const auto group = [&](auto rows) UQ_BODY {
+      constexpr int kCount = decltype(rows)::value;
+      // A few lines at a time, as the multiplications would wait behind a burst of them.
+      if (line < ahead.bytes) {
+        const char* first = static_cast<const char*>(ahead.data) + row * ahead.stride + line;
+        UQ_UNROLLED(int r = 0; r < kCount; ++r) __builtin_prefetch(first + r * ahead.stride, 0, 2);
+      }
+      k ? multiply_block<false, kCount>(a, b, runs, row, tile + row * kStrip)
+        : multiply_block<true, kCount>(a, b, runs, row, tile + row * kStrip);
+      row += kCount;
+    };
+    while (row < smaller(height, kEdge)) group(std::integral_constant<int, kRows>{});
+    if constexpr (kEdge < kStrip) {
+      while (row < height) group(std::integral_constant<int, 4>{});
     }
   }
 }

@@ -1,7 +1,7 @@
 // The rounding noise of a product, from the scales of its operands, and the test of a row against it.
 //
 // In a sum of terms a_k b_k, rounding moves each a_k by a share of its block's step, and each b_k likewise.
-// After the rotation of int8_rotation.h, the errors add up as noise, of a size in proportion to
+// After the rotation of rotation.h, the errors add up as noise, of a size in proportion to
 //
 //     spread = step(a) norm(b) + norm(a) step(b).
 //
@@ -19,6 +19,15 @@ constexpr float kWithinRow = 2.5f, kBetweenRows = 1.0f;
 
 // A row of variances passes if the noise in each has a standard deviation of at most this share of it.
 constexpr float kNoiseOfVariances = 0.04f;
+
+// Rounding errors average out over an example's tokens, unless one holds most of its gradient, as the last
+// one does in a language model. So a token with this share of the squared gradient fails.
+constexpr double kHeavyShare = 0.5;
+
+// The shares of a variance sum S G^2 that the rounding noise may have. The sum of the noise adds half its
+// share to an sd. The noise in one element moves an sd by the root of its share, at worst, if it is the whole
+// sum.
+constexpr float kShareOfNoise = 0.01f, kShareOfOneElement = 0.0075f * 0.0075f;
 
 // The variance of the noise over the sum of the squares of the spread's two terms.
 constexpr float kNoiseVariance = 1.0f / 12;
@@ -141,25 +150,20 @@ UQ_INLINE void test_variances(const float* tile, int64_t height, const char* lef
   }
 }
 
-// The verdicts, from the votes [parts, rows, 2] of all parts of each row. Returns the number of coarse rows.
-inline int64_t find_coarse_rows(RowCheck check, int64_t parts, int64_t rows) {
-  const auto* votes = reinterpret_cast<const int32_t*>(check.votes);
-  auto* is_coarse = reinterpret_cast<bool*>(check.is_coarse);
-  __builtin_memset(is_coarse, 0, rows);
+// Calls mark(row) for each coarse row, given the votes [parts, rows, 2] of all parts of each row.
+template <class Mark>
+void find_coarse_rows(const int32_t* votes, int64_t parts, int64_t rows, bool compares_rows, Mark mark) {
   for (int64_t row = 0; row < rows; ++row) {
     int64_t within = 0, between = 0;
     for (int64_t part = 0; part < parts; ++part) {
       within += votes[(part * rows + row) * 2];
       between += votes[(part * rows + row) * 2 + 1];
     }
-    is_coarse[row] |= within > 0;
-    if (!check.compares_rows || between <= 0) continue;
+    if (within > 0) mark(row);
+    if (!compares_rows || between <= 0) continue;
     // This row is too like the one above. Rows were not compared across strips, so their neighbours fail too.
-    for (int64_t near = row < 2 ? 0 : row - 2; near < smaller(row + 2, rows); ++near) is_coarse[near] = true;
+    for (int64_t near = row < 2 ? 0 : row - 2; near < smaller(row + 2, rows); ++near) mark(near);
   }
-  int64_t count = 0;
-  for (int64_t row = 0; row < rows; ++row) count += is_coarse[row];
-  return count;
 }
 
 // The covariance's noise. For each row of a strip, this sums S times the squares of the inputs' norms

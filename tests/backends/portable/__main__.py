@@ -15,7 +15,7 @@ TESTS = " or ".join(["contract", *(f"test_{name}.py" for name in FILES)])
 def recipe():
     own, units = setup.cpu_recipe(setup.CXX, "x86_64"), {}
     for name, (source, command) in own.units.items():
-        if "avx512" in name or "vnni" in name:
+        if "avx512" in name or name == "int8_vnni":
             include = shlex.quote(f"-I{Path(__file__).parent}")
             units[name] = (
                 source,
@@ -23,7 +23,7 @@ def recipe():
             )
     # Every instruction set is claimed, and those that are not built stand for these.
     names = "-Dbaseline=avx512 -Davx2=avx512 -Dint8_avx2=int8_avx512 '-D__builtin_cpu_supports(x)=1'"
-    units["bindings"] = own.units["bindings"][0], f"{own.units['bindings'][1]} -O0 {names}"
+    units["bindings"] = own.units["bindings"][0], f"{own.units['bindings'][1]} -O0 {names} -UUQ_AVX_VNNI"
     units["threads"] = own.units["threads"]
     return setup.Recipe(units, own.link)
 

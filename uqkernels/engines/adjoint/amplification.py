@@ -10,16 +10,19 @@ A rounded product leaves each gradient with an independent error, of a few perce
 
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from uqkernels._core.precision import widened
-from uqkernels._core.sizes import numel
+from uqkernels._core.sizes import numel, surely
 from uqkernels.engines.adjoint.gradients import (
     Gradient,
     Lookup,
+    Outer,
     Patches,
     PerExampleGrad,
     Stacked,
@@ -27,12 +30,22 @@ from uqkernels.engines.adjoint.gradients import (
     stacked,
 )
 from uqkernels.ops.backward import Flag
-from uqkernels.ops.covariance import gross_variance, marginals
+from uqkernels.ops.covariance import checked_covariance, gross_variance, marginals, may_round_covariance
 from uqkernels.ops.rounded import Rounding
 from uqkernels.ops.variances import RankOne, Variance, as_matrix, expanded, rows_of
 
 # With errors of 3% in the gradients, each limit lets an sd move by about 0.7%.
 _LARGEST_GROSS_RATIO, _FEWEST_CHANNELS = 16, 16
+
+
+class _Term(NamedTuple):
+    """One tensor's sums, each [K, B]. They are only kept here, and all are combined at the end."""
+
+    gross: Tensor
+    norm: (
+        Tensor  # The Euclidean norm of the channels' gross variances, in float64, as it takes their squares.
+    )
+    variance: Tensor  # Of the gradients that have errors.
 
 
 class RoundedSweep:
@@ -45,10 +58,9 @@ class RoundedSweep:
     def __init__(self, rounding: Rounding, cotangents: Tensor) -> None:
         self.rounding = rounding
         self.is_rounded: Flag = False
-        self._cotangents = cotangents
+        self._examples = cotangents.shape[1]
         self._rounded_before = WeakIdKeyDictionary()
-        # Both are [K, B]. The second is the Euclidean norm of the channels' shares of the variance.
-        self._sums: tuple[Tensor, Tensor] | None = None
+        self._terms: list[_Term] = []
 
     def passed(self, is_rounded: Flag, own: Sequence[Gradient | None] = ()) -> None:
         """The sweep has passed a product. The gradients of that layer's `own` parameters lie before it.
@@ -59,35 +71,65 @@ class RoundedSweep:
             self._rounded_before.update((x, self.is_rounded) for x in own if x is not None)
             self.is_rounded = _either(self.is_rounded, is_rounded)
 
+    def covariance(self, gradients: Sequence[Gradient], var: Variance, examples: slice) -> Tensor | None:
+        """Gives and counts a weight's share of the covariance, if one kernel can do both. Else None."""
+        is_rounded, inexact = self._with_errors(gradients)
+        outer = _as_outer(gradients, var) if len(inexact) == len(gradients) else None
+        if outer is None:
+            return None
+        matrix = as_matrix(var, transposed=outer.transposed)
+        cov, channels = checked_covariance(outer.grads, outer.inputs, outer.spans, matrix, is_rounded)
+        self._count(channels, cov, examples)
+        return cov
+
     def add(self, gradients: Sequence[Gradient], var: Variance, cov: Tensor, examples: slice) -> None:
         """Counts one tensor, whose share of the covariance is `cov`."""
-        if self.is_rounded is False:
-            return
-        flags = [self._rounded_before.get(x, self.is_rounded) for x in gradients]
-        inexact = [x for x, flag in zip(gradients, flags, strict=True) if flag is not False]
-        is_rounded: Flag = functools.reduce(_either, flags)
+        is_rounded, inexact = self._with_errors(gradients)
         channels = _gross_by_channel(inexact, var, is_rounded) if inexact else None
         if channels is None:
             return
         if isinstance(is_rounded, Tensor):
             channels = channels * is_rounded
-        if self._sums is None:
-            zeros = widened(self._cotangents.new_zeros(self._cotangents.shape[:2]))
-            self._sums = zeros, zeros.clone()
-        all_gross, concentrated = self._sums
-        gross = channels.sum(2)
-        variance = cov.diagonal(dim1=1, dim2=2).T if len(inexact) == len(gradients) else gross
-        shares = torch.linalg.vector_norm(channels / gross[..., None], dim=2).nan_to_num_(0)
-        all_gross[:, examples].add_(gross)
-        concentrated[:, examples].hypot_(shares * variance)
+        self._count(channels, cov if len(inexact) == len(gradients) else None, examples)
 
     def must_be_redone(self, cov: Tensor) -> Tensor | None:
         """A boolean, given the whole covariance [B, K, K]. It is None if no gradient has any error."""
-        if self._sums is None:
+        if not self._terms:
             return None
-        gross, concentrated = self._sums
-        least = torch.maximum(gross / _LARGEST_GROSS_RATIO, concentrated * _FEWEST_CHANNELS**0.5)
-        return (least > cov.diagonal(dim1=1, dim2=2).T).any()
+        gross, norms, variances = map(torch.stack, zip(*self._terms, strict=True))
+        concentrated = torch.linalg.vector_norm((norms / gross).nan_to_num(0) * variances, dim=0)
+        least = torch.maximum(gross.sum(0) / _LARGEST_GROSS_RATIO, concentrated * _FEWEST_CHANNELS**0.5)
+        return (least > _variances(cov)).any()
+
+    def _with_errors(self, gradients: Sequence[Gradient]) -> tuple[Flag, list[Gradient]]:
+        """Whether any of the gradients has passed a rounded product, and those that may have."""
+        if self.is_rounded is False:
+            return False, []
+        flags = [self._rounded_before.get(x, self.is_rounded) for x in gradients]
+        inexact = [x for x, flag in zip(gradients, flags, strict=True) if flag is not False]
+        return functools.reduce(_either, flags, False), inexact
+
+    def _count(self, channels: Tensor, cov: Tensor | None, examples: slice) -> None:
+        gross, norm = channels.sum(2), torch.linalg.vector_norm(channels, dim=2, dtype=torch.float64)
+        term = _Term(gross, norm, gross if cov is None else _variances(cov))
+        if not surely(gross.shape[1] == self._examples):
+            term = _Term(*(F.pad(x, (examples.start, self._examples - examples.stop)) for x in term))
+        self._terms.append(term)
+
+
+def _variances(cov: Tensor) -> Tensor:
+    return cov.diagonal(dim1=1, dim2=2).T
+
+
+def _as_outer(gradients: Sequence[Gradient], var: Variance) -> Outer | None:
+    """The gradients of a linear layer, or of a pointwise convolution that is large enough to be rounded."""
+    match gradients:
+        case [Outer() as x]:
+            return x
+        case [Patches(is_pointwise=True) as x] if isinstance(var, Tensor):
+            pixels = x.by_pixel()
+            return pixels if may_round_covariance(pixels.grads, pixels.inputs, var.flatten(1)) else None
+    return None
 
 
 def _either(a: Flag, b: Flag) -> Flag:
