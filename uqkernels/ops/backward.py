@@ -68,10 +68,10 @@ def backward_convolution(
     grads: Tensor, weight: Tensor, padding: Sequence[int], dilation: Sequence[int], rounding: Rounding
 ) -> tuple[Tensor, Flag] | None:
     """The gradients of the images of a convolution without strides or groups. None if it is never rounded."""
-    a = BackwardConvolution(grads, weight, list(padding), list(dilation), False)
+    a = BackwardConvolution(grads, weight, list(padding), list(dilation), rounding.is_parameter(weight))
     if not grads.is_cpu or not _may_pay(a) or not rounded.has_kernels(grads, weight):
         return None
-    out, flag = _CONVOLUTION(a._replace(is_parameter=rounding.is_parameter(weight)))
+    out, flag = _CONVOLUTION(a)
     return out, _read(flag)
 
 
@@ -133,9 +133,13 @@ def _may_pay(a: BackwardConvolution) -> bool:
     if min(_margins(a)) < 0 or surely(pixels < rounded.FEWEST_TOKENS):
         return False
     rows, shape = a.grads.shape[0] * pixels, (outputs * numel(window), inputs)
-    if numel(window) == 1:
-        return rounded.may_pay(rows, shape, _FEWEST_PIXELS, _LEAST_REUSE_OF_PIXELS)
-    return inputs >= _FEWEST_CHANNELS and rounded.may_pay(rows, shape, rounded.FEWEST_ROWS)
+    has_window = numel(window) > 1
+    if has_window and inputs < _FEWEST_CHANNELS:
+        return False
+    fewest_rows = rounded.FEWEST_ROWS if has_window else _FEWEST_PIXELS
+    if a.is_parameter:  # It stays packed.
+        fewest_rows = _FEWEST_ROUNDED_ROWS
+    return rounded.may_pay(rows, shape, fewest_rows, None if has_window else _LEAST_REUSE_OF_PIXELS)
 
 
 def _convolution(a: BackwardConvolution) -> Outputs:

@@ -18,6 +18,8 @@ T = TypeVar("T")
 _SMALLEST_WEIGHT = 1 << 15
 # The entries of one posterior that state a size may have this many elements in all.
 _BUDGET = 1 << 26
+# Other tensors may have no storage.
+_PLAIN = Tensor, torch.nn.Parameter
 
 
 class _Entry(NamedTuple):
@@ -110,13 +112,19 @@ class WeightCache:
 
     def is_constant(self, x: Tensor) -> bool:
         """Whether its storage was declared constant."""
+        if (
+            torch.compiler.is_dynamo_compiling()
+            or type(x) not in _PLAIN
+            or torch_internals.transform_active()
+        ):
+            return False
         record = self._sources.get(id(x.untyped_storage()))
         return record is not None and record.is_constant
 
     def forget(self, sources: Iterable[Any]) -> None:
         """Frees what was derived from these tensors or forms."""
         for source in sources:
-            is_dense = type(source) in (Tensor, torch.nn.Parameter) and source.layout is torch.strided
+            is_dense = type(source) in _PLAIN and source.layout is torch.strided
             for key in (source, source.untyped_storage()) if is_dense else (source,):
                 if record := self._sources.get(id(key)):
                     record.entries = {}

@@ -19,7 +19,7 @@ from uqkernels.ops.fused import Outputs
 _LEAST_SKIPPED = 1 / 8
 
 
-def live_rows(grads: Tensor, least_skipped: float = _LEAST_SKIPPED) -> Tensor | None:
+def live_rows(grads: Tensor) -> Tensor | None:
     """Which rows of [..., rows, n] are not all zero, or None if too few could be skipped.
 
     In a graph it is a tensor in either case, and where too few could be skipped, all rows count as live.
@@ -30,7 +30,7 @@ def live_rows(grads: Tensor, least_skipped: float = _LEAST_SKIPPED) -> Tensor | 
         return None if active_backend(grads) == "reference" else _LIVE_ROWS(LiveRows(grads))[0]
     if grads.numel() == 0:
         return None
-    most = (1 - least_skipped) * grads.shape[-2]
+    most = (1 - _LEAST_SKIPPED) * grads.shape[-2]
     # One element of each row shows at little cost that most gradients are dense.
     if grads[(0,) * (grads.dim() - 2)][:, 0].count_nonzero() > most:
         return None

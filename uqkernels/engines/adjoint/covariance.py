@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from uqkernels._core.graphs import is_in_graph
@@ -25,7 +26,9 @@ from uqkernels.engines.adjoint.gradients import (
     stacked,
 )
 from uqkernels.engines.adjoint.transposing import transposed
+from uqkernels.ops.cache import weight_cache
 from uqkernels.ops.covariance import may_round_covariance, outer_covariance, weighted_products
+from uqkernels.ops.fused import is_observed
 from uqkernels.ops.variances import RankOne, Variance, as_matrix, expanded, rows_of
 
 
@@ -51,10 +54,12 @@ def _sweep(
 ) -> Tensor:
     sums = CovarianceSum(cotangents, variances)
     for name, gradients, first, examples in jacobian.gradients(cotangents, rounded, sums):
-        cov = covariance(gradients, variances[name], examples, may_round=rounded is not None)
         own = slice(first, first + examples)
-        if rounded is not None:
-            rounded.add(gradients, variances[name], cov, own)
+        cov = None if rounded is None else rounded.covariance(gradients, variances[name], own)
+        if cov is None:
+            cov = covariance(gradients, variances[name], examples, may_round=rounded is not None)
+            if rounded is not None:
+                rounded.add(gradients, variances[name], cov, own)
         sums.add(cov, own)
     return sums.total()
 
@@ -89,9 +94,18 @@ def covariance(
 
 def _channels_last(var: Variance) -> Variance:
     """A convolution's variances, [O, C, *window], as the matrix [O, window·C]."""
-    if isinstance(var, Tensor):
+    if isinstance(var, RankOne):
+        return as_matrix(replace(var, columns=var.columns.reshape(var.shape[1], -1).T.flatten()))
+    if not weight_cache.is_constant(var) or 1 in var.flatten(2).shape[1:]:
         return transposed(var.flatten(2)).flatten(1)
-    return as_matrix(replace(var, columns=var.columns.reshape(var.shape[1], -1).T.flatten()))
+
+    def kept() -> Tensor:
+        matrix = var.flatten(2).mT.clone(memory_format=torch.contiguous_format).flatten(1)
+        if not is_observed([matrix]):
+            weight_cache.declare_constant([matrix])  # So that it is packed once, too.
+        return matrix
+
+    return weight_cache.of_weights([var], "channels last", kept)
 
 
 def _of_outer(outer: Outer, var: Variance, may_round: bool) -> Tensor:
