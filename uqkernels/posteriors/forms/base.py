@@ -12,7 +12,7 @@ from uqkernels._core.precision import has_float64
 from uqkernels._core.trees import find, replace
 from uqkernels.engines.jacobians.jacobian import Head, Jacobian
 from uqkernels.engines.jacobians.subspace import Subspace
-from uqkernels.ops.variances import RankOne, Variance
+from uqkernels.ops.variances import RankOne, Variance, expanded
 from uqkernels.prediction.covariances import Covariance, Factors, Independent
 
 
@@ -93,6 +93,18 @@ class Form(ABC):
     def covariance(self, jacobian: Jacobian, cotangents: Tensor) -> Tensor:
         """[B, K, K]: the covariance of the products of each example's output with K cotangents."""
 
+    def times(self, vectors: Tensor) -> Tensor:
+        """The covariance times each vector, [S, P]. This default serves independent blocks."""
+        blocks = self.independent_blocks()
+        if blocks is None:
+            raise TypeError(f"a {self.name} form cannot multiply vectors by its covariance")
+        out = torch.empty_like(vectors)
+        given, results = self.subspace.split(vectors), self.subspace.split(out)
+        for name, block in blocks.items():
+            var = expanded(block.var).reshape(given[name].shape[1:])
+            results[name].copy_(block.from_bases(rotated(given[name].to(var), block.left, block.right) * var))
+        return out
+
     def closed_form(self, jacobian: Jacobian) -> ClosedForm | None:
         if self.closed_form_type is None or not isinstance(jacobian, Head):
             return None
@@ -157,6 +169,11 @@ class Form(ABC):
 
 def in_basis(rows: Tensor, basis: Tensor | None) -> Tensor:
     return rows if basis is None else rows @ basis
+
+
+def rotated(x: Tensor, left: Tensor | None, right: Tensor | None) -> Tensor:
+    """UᵀXV."""
+    return in_basis(in_basis(x, right).mT, left).mT
 
 
 def under_prior(var: Tensor, precision: Any, other: float) -> Tensor:

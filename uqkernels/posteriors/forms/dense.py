@@ -110,6 +110,14 @@ class Dense(Form):
         inside = (draws.view(count, -1, self.span.shape[1]) @ self.span.T).flatten(1)
         return inside + rest * self.prior_var**0.5
 
+    def times(self, vectors: Tensor) -> Tensor:
+        inside, rest = self.split(vectors.to(self.root))
+        products = inside @ self.root @ self.root.T
+        if self.span is not None:
+            products = (products.unflatten(1, (-1, self.span.shape[1])) @ self.span.T).flatten(1)
+            products += rest * self.prior_var
+        return products.to(vectors)
+
     def covariance(self, jacobian: Jacobian, cotangents: Tensor) -> Tensor:
         return self.covariances(jacobian, cotangents, None)[0]
 

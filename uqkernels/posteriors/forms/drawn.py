@@ -22,6 +22,9 @@ class Drawn(Form):
             raise ValueError(f"num_samples is too large: the posterior stores {len(self.draws)} draws")
         return self.draws[first : first + count]
 
+    def times(self, vectors: Tensor) -> Tensor:
+        return (vectors.to(self.draws) @ self.draws.T @ self.draws / len(self.draws)).to(vectors)
+
     def covariance(self, jacobian: Jacobian, cotangents: Tensor) -> Tensor:
         raise TypeError("draws give a covariance only as tangents")
 

@@ -49,6 +49,12 @@ class Kernel(Form):
         weights = torch.linalg.solve_triangular(self.lower.T, self._whitened(residuals.T), upper=True)
         return terms.pull(self._tiles, self.subspace, -weights.T, prior).div_(self.precision**0.5)
 
+    def times(self, vectors: Tensor) -> Tensor:
+        given = vectors.to(self.lower.device, copy=True)
+        pushed = terms.push(self._tiles, len(self.lower), self.subspace, given)
+        weights = torch.cholesky_solve(pushed.T, self.lower)
+        return terms.pull(self._tiles, self.subspace, -weights.T, given).div_(self.precision).to(vectors)
+
     def covariance(self, jacobian: Jacobian, cotangents: Tensor) -> Tensor:
         results = []
         for prior, cross in self._kernels(jacobian, cotangents):

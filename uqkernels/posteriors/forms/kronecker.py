@@ -11,7 +11,7 @@ from uqkernels.engines.adjoint.covariance import covariance
 from uqkernels.engines.adjoint.gradients import Gradient, Lookup, Outer, Stacked, factored, outers, whole
 from uqkernels.engines.jacobians.jacobian import Jacobian
 from uqkernels.ops.noise import normals
-from uqkernels.posteriors.forms.base import Block, ClosedForm, Form, in_basis, under_prior
+from uqkernels.posteriors.forms.base import Block, ClosedForm, Form, in_basis, rotated, under_prior
 from uqkernels.prediction.covariances import Blocks, Covariance, Independent
 
 
@@ -94,14 +94,6 @@ class Kronecker(Form):
     def independent_blocks(self) -> Mapping[str, Block]:
         return {name: Block(var, left, right) for name, (left, right, var) in self.blocks.items()}
 
-    def times(self, vectors: Tensor) -> Tensor:
-        """The covariance times each vector."""
-        out = torch.empty_like(vectors)
-        given, results = self.subspace.split(vectors), self.subspace.split(out)
-        for name, (left, right, var) in self.blocks.items():
-            results[name].copy_(Block(var, left, right).from_bases(rotated(given[name], left, right) * var))
-        return out
-
     def covariance(self, jacobian: Jacobian, cotangents: Tensor) -> Tensor:
         count, size = cotangents.shape[:2]
         cov = next(iter(self.blocks.values()))[2].new_zeros(size, count, count)
@@ -120,11 +112,6 @@ class Kronecker(Form):
             for name, (u, v, var) in self.blocks.items()
         }
         return replace(self, blocks=blocks, precision=precision)
-
-
-def rotated(x: Tensor, left: Tensor | None, right: Tensor | None) -> Tensor:
-    """UᵀXV."""
-    return in_basis(in_basis(x, right).mT, left).mT
 
 
 def _in_bases(
