@@ -126,32 +126,36 @@ struct RowMeans {
 };
 
 UQ_INLINE void sweep(RowNoise noise, const ByClass& qs, int64_t r, RowMeans& means) {
-  Lanes d[kFewClasses], ups[kFewClasses], downs[kFewClasses], changes[kFewClasses], squares[kFewClasses];
-  Lanes divergences = 0.0f;
-  for (int64_t c = 0; c < noise.classes; ++c) changes[c] = squares[c] = 0.0f;
+  // As four arrays, these would lie 4096 bytes apart, where a load waits for a store to another.
+  struct {
+    Lanes up, down;  // q (e^d - 1), for d and for -d
+    Lanes changes, squares;
+  } of[kFewClasses];
+  Lanes d[kFewClasses], divergences = 0.0f;
+  for (int64_t c = 0; c < noise.classes; ++c) of[c].changes = of[c].squares = 0.0f;
   for (int64_t first = 0; first < noise.draws / 2; first += kWidth) {
     noise.draw(first, d);
     Lanes a_up = 0.0f, a_down = 0.0f, b_up = 0.0f, b_down = 0.0f;
     for (int64_t c = 0; c < noise.classes; ++c) {
       const Remainders u(d[c]);
       const Lanes q = qs[c][r], first_order = q * d[c];
-      ups[c] = q * u.up + first_order, downs[c] = q * u.down - first_order;
+      of[c].up = q * u.up + first_order, of[c].down = q * u.down - first_order;
       a_up = a_up + q * u.up, a_down = a_down + q * u.down;
-      b_up = b_up + ups[c] * d[c], b_down = b_down - downs[c] * d[c];
+      b_up = b_up + of[c].up * d[c], b_down = b_down - of[c].down * d[c];
     }
     const Lanes inverse_up = rcp(1.0f + a_up), inverse_down = rcp(1.0f + a_down);
     divergences = divergences + (b_up * inverse_up - log_one_plus(a_up)) +
                   (b_down * inverse_down - log_one_plus(a_down));
     for (int64_t c = 0; c < noise.classes; ++c) {
       const Lanes q = qs[c][r];
-      const Lanes up = (ups[c] - q * a_up) * inverse_up, down = (downs[c] - q * a_down) * inverse_down;
-      changes[c] = changes[c] + (up + down);
-      squares[c] = squares[c] + up * up + down * down;
+      const Lanes up = (of[c].up - q * a_up) * inverse_up, down = (of[c].down - q * a_down) * inverse_down;
+      of[c].changes = of[c].changes + (up + down);
+      of[c].squares = of[c].squares + up * up + down * down;
     }
   }
   const float weight = 1.0f / noise.draws;
   for (int64_t c = 0; c < noise.classes; ++c) {
-    means.changes[c][r] = sum(changes[c]) * weight, means.squares[c][r] = sum(squares[c]) * weight;
+    means.changes[c][r] = sum(of[c].changes) * weight, means.squares[c][r] = sum(of[c].squares) * weight;
   }
   means.divergences[r] = sum(divergences) * weight;
 }
