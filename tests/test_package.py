@@ -30,7 +30,7 @@ LAYERS = [
     {"posteriors", "prediction"},
     {"estimators"},
     {"predictor", "estimators.pipeline", "calibration", "serving"},
-    {"baselines", "hf.generation"},
+    {"acquisition", "baselines", "hf.generation"},
     {"audit", "metrics", "plots"},
     {"__init__", "__main__"},
 ]

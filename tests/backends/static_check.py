@@ -95,6 +95,8 @@ def faults(kernel, architecture):
     for kind in ("loaded", "stored") if kernel.wide else ():
         if (kernel.name, kind) == ("softmax_normalizers_kernel", "stored"):  # One number for a whole row.
             continue
+        if kernel.name == "sigmoid_statistics_kernel":  # It is bound by 64 nodes for each number it loads.
+            continue
         moved = getattr(kernel.code, kind)
         if 2 * moved[16] < max(moved.total(), 1):  # Scalars and a row's sums are rightly narrow.
             yield f"has {moved[16]} of {moved.total()} bytes {kind} 128 bits at a time"

@@ -29,7 +29,9 @@ _OFFLOADED = (
 )
 
 
-def replicate(model: nn.Module, *, may_draw: bool = False, is_sampled: bool = False) -> nn.Module:
+def replicate(
+    model: nn.Module, *, may_draw: bool = False, is_sampled: bool = False, shares_buffers: bool = False
+) -> nn.Module:
     """`copy_tree`, after checking that the model can run.
 
     A trace cannot see a branch on `self.training`, so the replica's modules are put in evaluation mode. They
@@ -38,23 +40,29 @@ def replicate(model: nn.Module, *, may_draw: bool = False, is_sampled: bool = Fa
     Args:
         may_draw: whether the pass may draw noise, as dropout does.
         is_sampled: whether the pass runs on sampled parameters.
+        shares_buffers: whether the pass may write to the model's own buffers, as a training step does.
     """
     modules = torch_internals.modules_of(model)
     # A model that is in training mode as a whole was more likely left so than meant to add noise to a sample.
     is_left_training = is_sampled and model.training
     for module in modules:
-        if reason := _why_it_cannot_run(module, may_draw, is_left_training):
+        if reason := _why_it_cannot_run(module, may_draw, is_left_training, shares_buffers):
             raise _refusal(model, module, reason)
-    return copy_tree(modules, lambda x: x, evaluates=is_left_training or not may_draw)
+    evaluates = is_left_training or not may_draw
+    return copy_tree(modules, lambda x: x, evaluates=evaluates, shares_buffers=shares_buffers)
 
 
 def copy_tree(
-    modules: list[nn.Module], lift: Callable[[Tensor], Any], *, evaluates: bool = False
+    modules: list[nn.Module],
+    lift: Callable[[Tensor], Any],
+    *,
+    evaluates: bool = False,
+    shares_buffers: bool = False,
 ) -> nn.Module:
     """A tree of new modules with the attributes of a model's `modules`, and `lift` applied to parameters.
 
     Whatever a forward pass sets on its modules, hooks included, stays with the replica. Tensors are shared,
-    except for the buffers that a pass may write to.
+    except for the buffers that a pass may write to, unless it `shares_buffers`.
     The replica runs eagerly and on this process alone, however the model was compiled or distributed.
     """
     replicas = {id(module): object.__new__(type(module)) for module in modules}
@@ -72,7 +80,7 @@ def copy_tree(
         children = torch_internals.own_children(replica)
         for name, child in children.items():
             children[name] = replicas.get(id(child))
-        if writes_buffers(module):
+        if not shares_buffers and writes_buffers(module):
             aliases = aliases or Aliases(torch_internals.parameters_of(modules[0]))
             for name, buffer in module.named_buffers(recurse=False):
                 # A buffer that is a view of a parameter must stay one.
@@ -172,7 +180,9 @@ def _uncompiled(func: Any) -> Any:
     return _uncompiled(func.__wrapped__) if is_compiled else func
 
 
-def _why_it_cannot_run(module: nn.Module, may_draw: bool, is_left_training: bool) -> str | None:
+def _why_it_cannot_run(
+    module: nn.Module, may_draw: bool, is_left_training: bool, shares_buffers: bool
+) -> str | None:
     if isinstance(module, torch.jit.ScriptModule):
         return "is TorchScript, whose calls cannot be seen. Pass the Python module."
     if isinstance(module, nn.DataParallel):
@@ -181,7 +191,7 @@ def _why_it_cannot_run(module: nn.Module, may_draw: bool, is_left_training: bool
         return _OFFLOADED
     if not module.training or is_wrapper(module):
         return None
-    if getattr(module, "track_running_stats", False):
+    if not shares_buffers and getattr(module, "track_running_stats", False):
         return "is in training mode, and would update its running statistics. Call model.eval() first."
     if not may_draw and _has_own_dropout(module):
         return "has active dropout, so the result would be one random draw. Call model.eval() first."

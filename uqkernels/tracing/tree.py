@@ -29,14 +29,16 @@ class ModelTree:
 
     Args:
         keeps_modes: whether replicas stay in training mode where the model is, as for a training step.
+        shares_buffers: whether a pass may write to the model's own buffers, such as its running statistics.
 
     Attributes:
         modules, parameters, buffers: those of `model`, in its order.
     """
 
-    def __init__(self, model: nn.Module, *, keeps_modes: bool = False) -> None:
+    def __init__(self, model: nn.Module, *, keeps_modes: bool = False, shares_buffers: bool = False) -> None:
         self.model = model
         self._keeps_modes = keeps_modes
+        self._shares_buffers = shares_buffers
         self.modules = torch_internals.modules_of(model)
         self._snapshot = _Snapshot(self.modules)
         self.parameters = torch_internals.parameters_of(model)
@@ -89,7 +91,7 @@ class ModelTree:
         try:
             replica = idle.pop()
         except IndexError:
-            replica = _Replica(self.model, *kind)
+            replica = _Replica(self.model, *kind, self._shares_buffers)
         replica.substitute(substitutes)
         writes = self._count_writes()
         yield replica.modules[0]
@@ -122,12 +124,15 @@ def tree_of(model: nn.Module | ModelTree) -> ModelTree:
 class _Replica:
     """A replica, with the places where its modules hold each parameter."""
 
-    def __init__(self, model: nn.Module, may_draw: bool, has_substitutes: bool) -> None:
-        replica = replicate(model, may_draw=may_draw, is_sampled=may_draw and has_substitutes)
+    def __init__(self, model: nn.Module, may_draw: bool, has_substitutes: bool, shares_buffers: bool) -> None:
+        is_sampled = may_draw and has_substitutes
+        replica = replicate(model, may_draw=may_draw, is_sampled=is_sampled, shares_buffers=shares_buffers)
         self.modules = torch_internals.modules_of(replica)
         self._snapshot = _Snapshot(self.modules)
         # Each pass needs fresh copies of the buffers that it may write to.
-        self._owns_buffers = any(map(writes_buffers, torch_internals.modules_of(model)))
+        self._owns_buffers = not shares_buffers and any(
+            map(writes_buffers, torch_internals.modules_of(model))
+        )
         self._places: dict[int, list[tuple[dict, str, Tensor]]] = {}
         for table in map(torch_internals.own_parameters, self.modules):
             for name, x in table.items():

@@ -44,7 +44,7 @@ def _layout(x: Any, tensors: list[Tensor], places: dict[int, int | None]) -> Lay
     places[id(x)] = None
     if kind is list or (isinstance(x, tuple) and hasattr(x, "_make")):
         return kind, None, *[_layout(part, tensors, places) for part in x]
-    if kind is dict or dataclasses.is_dataclass(kind):
+    if kind is dict or (dataclasses.is_dataclass(kind) and not hasattr(x, "__slots__")):
         fields = x if kind is dict else vars(x)
         return kind, tuple(fields), *[_layout(part, tensors, places) for part in fields.values()]
     raise NotReplayable(f"a {kind.__name__} cannot be made again from its tensors")

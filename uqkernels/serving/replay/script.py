@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from uqkernels._core import trees
+from uqkernels.ops.cache import weight_cache
 from uqkernels.serving.replay.recorder import Geometry, MemoryBlock, OpCall, Operand, Record
 
 # Each shape of the arguments has its own script, so a script keeps only constants of up to so many bytes.
@@ -59,7 +60,7 @@ def _varying(calls: list[OpCall], record: Record) -> set[MemoryBlock]:
     for call in calls:
         varying.update(x for x in call.changed() if x.size > _LARGEST_CONSTANT)
         blocks = (x.block for x in call.operands)
-        varying.update(x for x in blocks if x.held is not None)
+        varying.update(x for x in blocks if x.held is not None and not weight_cache.is_constant(x.held))
     while True:
         count = len(varying)
         in_use: set[MemoryBlock] = set()
