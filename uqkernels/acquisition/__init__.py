@@ -1,0 +1,1 @@
+"""Choosing which inputs to label."""
