@@ -1,6 +1,7 @@
 """Fused kernels that make uncertainty in neural networks cheap."""
 
 from uqkernels import baselines, metrics, nn, plots, reference
+from uqkernels.acquisition.greedy import acquire
 from uqkernels.audit import Agreement, Audit, audit
 from uqkernels.backends.selection import active_backend, use_backend
 from uqkernels.calibration.result import Calibration
@@ -65,6 +66,7 @@ __all__ = [
     "RiskCurve",
     "Rule",
     "UnsupportedOpError",
+    "acquire",
     "active_backend",
     "attention_jvp",
     "attention_moments",
