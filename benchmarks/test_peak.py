@@ -38,7 +38,7 @@ def kernels():
     """Each kernel, its arguments, and its multiply-adds."""
     x, grads, matrix = randn(8, 128, 768), randn(1, 8, 128, 3072), randn(768, 3072)
     var = rand(3072, 768)
-    weight_cache.declare_constant([matrix])
+    weight_cache.declare_constant([matrix, var])
     mlp = nn.Sequential(nn.Linear(8, 100), nn.Tanh(), nn.Linear(100, 100), nn.Tanh(), nn.Linear(100, 1))
     tangents = {name: randn(32, *w.shape) for name, w in mlp.named_parameters()}
     moments = [uq.Moments(randn(*HEADS), rand(*HEADS)) for _ in range(3)]

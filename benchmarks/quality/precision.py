@@ -10,7 +10,7 @@ from benchmarks.quality import fidelity, report
 from uqkernels.backends import int8
 from uqkernels.backends.cpu import native
 
-METHODS = {"margin": {}, "adjoint": {"top_k": 1}, "moments": {}, "tangents": {"num_samples": 8}}
+METHODS = {"margin": {}, "adjoint": {"top_k": 1}, "moments": {}, "tangents": {}}
 
 
 def distilbert(data):

@@ -12,6 +12,7 @@ from uqkernels.backends import bfloat16, int8
 from uqkernels.backends.cpu import native
 from uqkernels.backends.interface.adjoint import Epilogue
 from uqkernels.engines.adjoint.amplification import RoundedSweep
+from uqkernels.estimators import tangents
 
 pytestmark = pytest.mark.skipif(not int8.kernels(), reason="This CPU has no fast products of bytes.")
 CLASSES = {"likelihood": "classification"}
@@ -164,12 +165,25 @@ def test_the_bound_on_hard_inputs(rounded, kind, compress, monkeypatch):
     posterior = uq.DiagonalPosterior(variances)
     posterior = posterior.compress() if compress else posterior
     options = {"precision": "fast", "num_samples": 8 if method == "tangents" else None}
+    monkeypatch.setattr(tangents, "FEWEST_ROUNDED_DRAWS", 8)  # Fewer draws are harder, and quicker.
     truth = uq.Predictor(copy.deepcopy(model).double(), posterior, method, **options)(x.double()).var
     for name in int8.INSTRUCTION_SETS:
         monkeypatch.setattr(native, "instruction_set", name)
         ratios = (uq.Predictor(model, posterior, method, **options)(x).var / truth).sqrt()
         assert (ratios - 1).abs().max() < (0.03 if method == "adjoint" else 0.1), name
     assert rounded or compress
+
+
+@pytest.mark.parametrize(("draws", "bound"), [(2, 1e-2), (31, 1e-3), (None, 0.1)])
+@torch.no_grad()
+def test_tangents_are_rounded_only_with_enough_draws(rounded, draws, bound):
+    """With two draws, some of so many outputs have an sd near zero, which any noise would swamp."""
+    model, x = mlp(300), torch.randn(16, 256)
+    predictor = uq.Predictor(model, uq.DiagonalPosterior.relative(model, 0.05), "tangents", num_samples=draws)
+    var = predictor(x).var
+    assert bool(rounded) == (draws is None)
+    with uq.use_backend("reference"):
+        assert ((var / predictor(x).var).sqrt() - 1).abs().max() < bound
 
 
 def test_gram_matrices_give_way_where_their_terms_cancel():
@@ -263,6 +277,7 @@ def test_a_gpu_s_bfloat16_operands(method, compress, monkeypatch):
     with uq.use_backend("reference"):
         truth = uq.Predictor(model, posterior, method, **options, **CLASSES)(x[:1])
     monkeypatch.setattr(bfloat16, "serves", lambda x: True)
+    monkeypatch.setattr(tangents, "FEWEST_ROUNDED_DRAWS", 0)  # As on a GPU.
     monkeypatch.setattr(
         bfloat16, "_multiply", lambda a, b: calls.append((a.dtype, b.dtype)) or a.float() @ b.float()
     )

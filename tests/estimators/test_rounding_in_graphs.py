@@ -12,6 +12,7 @@ from torch.testing import assert_close
 import uqkernels as uq
 from tests.estimators.test_rounding import HARD, Step, pytestmark, readings, rounded  # noqa: F401
 from uqkernels.backends import cpu, int8
+from uqkernels.estimators import tangents
 
 # ruff: noqa: F811
 
@@ -53,7 +54,8 @@ def served(predictor, how, x):
         *((method, "frozen") for method in ("moments", "tangents")),
     ],
 )
-def test_a_graph_rounds_where_an_eager_call_does(rounded, method, how):
+def test_a_graph_rounds_where_an_eager_call_does(rounded, method, how, monkeypatch):
+    monkeypatch.setattr(tangents, "FEWEST_ROUNDED_DRAWS", 2)
     model, options = wide_enough(), {"num_samples": 2} if method == "tangents" else {}
     predictor = uq.Predictor(
         model, uq.DiagonalPosterior.relative(model, 0.05), method, precision="fast", **options

@@ -14,6 +14,10 @@ from uqkernels.ops.rounded import Rounding
 from uqkernels.posteriors.forms.base import Form
 from uqkernels.prediction.estimate import Estimate
 
+# From few draws, an output's sd can be far below its expectation, and rounding noise then moves it by a large
+# share. So a CPU takes its 8-bit products only from so many draws on. A GPU's operands keep 16 bits.
+FEWEST_ROUNDED_DRAWS = 32
+
 
 class Tangents(Estimator):
     name = "tangents"
@@ -21,6 +25,12 @@ class Tangents(Estimator):
 
     def for_generation(self, form: Form) -> Estimator:
         return _OfTokens(**asdict(self))
+
+    def rounding(self, request: Request) -> Rounding | None:
+        rounding = super().rounding(request)
+        if rounding and self.count < FEWEST_ROUNDED_DRAWS and any(x.is_cpu for x in rounding.parameters):
+            return None
+        return rounding
 
     @differentiating()
     def estimate(self, request: Request) -> Estimate:
@@ -46,5 +56,5 @@ class _OfTokens(Tangents):
     """
 
     def rounding(self, request: Request) -> Rounding | None:
-        rounding = super().rounding(request)
+        rounding = Estimator.rounding(self, request)  # With any number of draws.
         return rounding and replace(rounding, of_weights=False)

@@ -78,15 +78,23 @@ UQ_INLINE void load_patch(const Window& from, int64_t k, int v, Floats (&y)[kPat
   const int column = v * kNativeWidth;
   if (k + kPatch <= from.depth && column + kNativeWidth <= from.width) {
     with_dtype(from.values, [&](Array a) UQ_BODY {
-      const auto line = [&](int64_t index) UQ_BODY {
-        __builtin_prefetch(static_cast<char*>(a.data) + (index + from.ahead) * element_size(a), 0, 2);
-        return load_up_to(a, index, kNativeWidth);
+      const int64_t size = element_size(a), ahead = from.ahead * size;
+      const auto line = [&](char* at) UQ_BODY {
+        __builtin_prefetch(at + ahead, 0, 2);
+        return load_up_to({at, a.type}, 0, kNativeWidth);
       };
       if (from.is_by_rows) {
-        UQ_UNROLLED(int i = 0; i < kPatch; ++i) y[i] = line((k + i) * from.depth_stride + column);
+        const int64_t stride = from.depth_stride * size;
+        char* at = static_cast<char*>(a.data) + k * stride + column * size;
+        UQ_UNROLLED(int i = 0; i < kPatch; ++i, at += stride) {
+          __asm__("" : "+r"(at));  // Or GCC 12 keeps a table of offsets on the stack, and multiplies each.
+          y[i] = line(at);
+        }
       } else {
+        char* const top = static_cast<char*>(a.data) + k * size;
         UQ_UNROLLED(int i = 0; i < kPatch; ++i) {
-          y[i] = line(from.starts[column + i % kNativeWidth] + k + i / kNativeWidth * kNativeWidth);
+          y[i] =
+              line(top + (from.starts[column + i % kNativeWidth] + i / kNativeWidth * kNativeWidth) * size);
         }
       }
     });
