@@ -47,7 +47,7 @@ def test_names_and_signatures_are_as_pinned():
 
 
 def test_the_api_reference_names_everything():
-    words = set(re.findall(r"\w+", (ROOT / "docs/api.md").read_text("utf-8")))
+    words = set(re.findall(r"\w+", (ROOT / "docs/reference/api/index.md").read_text("utf-8")))
     assert {name for space in SPACES.values() for name in space.__all__} - words == set()
 
 

@@ -142,7 +142,7 @@ def examples(path):
 @pytest.mark.parametrize(
     "page",
     [p for p in sorted(ROOT.glob("docs/**/*.md")) if examples(p)],
-    ids=lambda p: p.name,
+    ids=lambda p: f"{p.parent.name}/{p.name}",
 )
 def test_the_examples_in_the_docs_run(page):
     scope = {}

@@ -1,5 +1,5 @@
 """The CPU's products in 8 bits. Each estimates its own rounding noise, and redoes in floating point the rows
-or the examples where that is too large. docs/precision.md states the errors.
+or the examples where that is too large. docs/reference/precision.md states the errors.
 
 Operands are read, and results written, in their own dtypes. A tuple among a kernel's arguments is a struct of
 csrc/cpu/int8/kernels.h.

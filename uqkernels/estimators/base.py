@@ -133,7 +133,7 @@ class Estimator(ABC):
 
     @property
     def is_fast(self) -> bool:
-        """Whether it may take the shortcuts of docs/precision.md."""
+        """Whether it may take the shortcuts of docs/reference/precision.md."""
         return self.name in _FAST_BY_DEFAULT if self.precision is None else self.precision == "fast"
 
     @property

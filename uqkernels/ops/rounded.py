@@ -1,7 +1,7 @@
 """When a product takes rounded operands: bytes on a CPU, and bfloat16 on a GPU's tensor cores.
 
 A product is rounded if its engine was given a `Rounding`, and if that is faster than torch's own product. It
-keeps the error that docs/precision.md states, whatever its operands are.
+keeps the error that docs/reference/precision.md states, whatever its operands are.
 """
 
 from collections.abc import Callable, Hashable, Sequence

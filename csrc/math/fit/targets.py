@@ -1,7 +1,7 @@
 """What each fitted polynomial stands for, and how exact it must be.
 
 Every surface is the remainder of one expression in csrc/math, and is fitted to the accuracy contract
-of the quantity that the expression returns. docs/math.md gives the expressions.
+of the quantity that the expression returns. docs/reference/math.md gives the expressions.
 """
 
 import numpy as np

@@ -1,4 +1,4 @@
-"""Layers in one product, for variances of rank one. docs/precision.md has the formula and its bound.
+"""Layers in one product, for variances of rank one. docs/reference/precision.md has the formula.
 
 The sums of W² are taken afresh in each call. That is one pass over W, as a check of kept sums would be.
 """
