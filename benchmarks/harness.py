@@ -64,6 +64,13 @@ def step(function, arguments):
     return lambda: torch.autograd.grad(function(*arguments), wanted, grads)
 
 
+def settled(call):
+    """`call`, after the first repeats, in which a Predictor records what it will replay."""
+    for _ in range(5):
+        call()
+    return call
+
+
 def copy_of(elements):
     """Moves this many float32 values in all, half read and half written."""
     source = randn(elements // 2)

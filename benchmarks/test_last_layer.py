@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import uqkernels as uq
-from benchmarks.harness import DEVICE, cases, randn, slow
+from benchmarks.harness import DEVICE, cases, randn, settled, slow
 from benchmarks.quality.linearized.models import batches, train
 
 fit = functools.partial(uq.LinearizedPosterior.fit, likelihood="classification")
@@ -32,9 +32,9 @@ def classifier():
 @cases(batch=[1, 1024])
 def test_call(compare, batch):
     (model, default, exact), x = classifier(), clusters(batch)[0]
-    others = {"exact": lambda: exact(x).mutual_information(), "one pass": lambda: model(x)}
+    others = {"exact": settled(lambda: exact(x).mutual_information()), "one pass": lambda: model(x)}
     case = f"MLP 16-128-128-10, batch {batch:,}"
-    compare("last_layer", case, lambda: default(x).mutual_information(), others)
+    compare("last_layer", case, settled(lambda: default(x).mutual_information()), others)
 
 
 @cases(classes=[300, 3000, slow(30_000)])

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 import uqkernels as uq
-from benchmarks.harness import DEVICE, cases, randn
+from benchmarks.harness import DEVICE, cases, randn, settled
 from benchmarks.quality.linearized.models import lenet
 
 laplace = pytest.importorskip("laplace")
@@ -55,4 +55,4 @@ def test_lenet(compare, subset, work):
     sampled = uq.Predictor(model, posterior, "mc", num_samples=64)
     others["64 Monte Carlo passes"] = lambda: sampled(x).probs()
     others["one pass"] = torch.no_grad()(lambda: model(x))
-    compare("peers", f"{subset}, probabilities of 32 images", lambda: predictor(x).probs(), others)
+    compare("peers", f"{subset}, probabilities of 32 images", settled(lambda: predictor(x).probs()), others)
