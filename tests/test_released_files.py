@@ -125,3 +125,16 @@ def test_a_state_dict_of_format_3():
 
 def test_an_exported_program_of_format_3():
     assert_as_in_format_3("regression", torch.export.load(STORED / "v3_exported.pt2").module()(X))
+
+
+@pytest.mark.parametrize("name", ["v1_calibrated_Predictor", "v2_span", "v3_last_layer"])
+def test_an_older_posterior_takes_an_update(name):
+    model, y = fixed_model(), torch.arange(len(X)) % 3
+    posterior = uq.Predictor.load(STORED / f"{name}.safetensors", model).posterior
+    updated = posterior.update(model, [(X[:1], y[:1])])
+    before, after = (uq.Predictor(model, each)(X[:1]) for each in (posterior, updated))
+    # An observation adds its Fisher matrix to the precision of its own logits.
+    p = before.mean[0].softmax(0)
+    assert_close(
+        after.cov[0], (before.cov[0].inverse() + p.diag() - p.outer(p)).inverse(), rtol=1e-3, atol=1e-5
+    )

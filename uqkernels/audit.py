@@ -148,7 +148,7 @@ def audit(
         if not found:
             predictor(*args, **kwargs)  # Choices and caches of the first call are no part of the cost.
             first, _ = predictor.pipeline.for_call(predictor.pipeline.request(model, args, kwargs))
-            exact = _exact_pipelines(predictor.pipeline, first.estimator.is_fast, uncompressed)
+            exact = _exact_pipelines(predictor.pipeline, first.estimator.takes_shortcuts(form), uncompressed)
         own, seconds = _timed(functools.partial(predictor, *args, **kwargs))
         spent += seconds
         # Two independent halves, whose disagreement measures Monte Carlo's noise.

@@ -284,7 +284,7 @@ class Predictor(nn.Module):
         if (estimator := self._requested.restored(method)) is None:
             raise ValueError(f'the state was calibrated for method="{method}", not "{self.method}"')
         flat = migrations.calibration(flat) if flat else None
-        if flat and bool(flat["is_fast"]) != estimator.is_fast:
+        if flat and bool(flat["is_fast"]) != estimator.takes_shortcuts(self.pipeline.posterior.form):
             precision = "fast" if flat["is_fast"] else "full"
             if estimator.precision is not None:
                 raise ValueError(
@@ -303,7 +303,7 @@ class Predictor(nn.Module):
 def _calibration_state(predictor: Predictor) -> dict[str, Tensor]:
     if (pipeline := predictor.pipeline).calibration is None:
         return {}
-    is_fast = torch.tensor(pipeline.estimator.is_fast, device="cpu")
+    is_fast = torch.tensor(pipeline.estimator.takes_shortcuts(pipeline.posterior.form), device="cpu")
     return as_tensors(pipeline.calibration) | pipeline.readout.state() | {"is_fast": is_fast}
 
 

@@ -29,7 +29,7 @@ def posterior(state: State) -> State:
     """What `posteriors.base.packed` gave. Where `holds_examples` is None, ask `may_hold_examples`."""
     # A fit of format 1 took any output for logits with the classes last.
     readout = {"had_output": state.get("had_output"), "is_literal": state["likelihood"] is not None}
-    contents = {"prior_precision": None} | state["contents"]
+    contents = {"prior_precision": None, "scales": None} | state["contents"]
     if contents.get("form") not in (None, "draws"):
         # In format 1, only a kernel's form held the prior precision.
         contents["state"] = {"precision": contents["prior_precision"]} | contents["state"]

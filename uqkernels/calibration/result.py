@@ -28,7 +28,8 @@ class Calibration:
         noise_var: for "regression", the observation noise of each output along `class_dim`.
         risks: the held-out losses at each threshold of confidence, which `Prediction.abstain` reads.
         nll: that of the calibrated predictor.
-        prior_precision: replaces the posterior's, or is None where that stays.
+        prior_precision: replaces the posterior's, or is None where that stays. If the posterior has one for
+            each layer, it is a factor on all of them.
         quantiles: the held-out scores, which `Prediction.interval` and `prediction_set` read.
         plain_nll: that of the model alone. For "regression" it has the best constant noise.
         temperature_nll: for classes and labels, that of the model with the best temperature.

@@ -29,11 +29,14 @@ _TANGENTS = 128
 class Adjoint(ReverseMode):
     name = "adjoint"
 
+    def takes_shortcuts(self, form: Form) -> bool:
+        """If "auto" chose it, it takes the form's approximation by default, and no other shortcut."""
+        return self.is_fast or (self.precision is None and self.is_chosen and form.has_approximation)
+
     def from_jacobian(self, request: Request, jacobian: Jacobian) -> Estimate:
         mean = jacobian.mean
-        may_approximate = self.is_chosen if self.precision is None else self.precision == "fast"
-        if may_approximate and (form := request.form.approximation()) is not request.form:
-            request = replace(request, form=form)
+        if request.form.has_approximation and self.takes_shortcuts(request.form):
+            request = replace(request, form=request.form.approximation())
         with without_autocast(mean.device):
             if self.top_k is not None:
                 return _largest(request.form, jacobian, request.applied, self.top_k)

@@ -136,6 +136,10 @@ class Estimator(ABC):
         """Whether it may take the shortcuts of docs/reference/precision.md."""
         return self.name in _FAST_BY_DEFAULT if self.precision is None else self.precision == "fast"
 
+    def takes_shortcuts(self, form: Form) -> bool:
+        """Whether its results with this form may differ from those of precision="full"."""
+        return self.is_fast
+
     @property
     def count(self) -> int:
         return self.num_samples or self.default_samples

@@ -1,5 +1,6 @@
 """What all posteriors share."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -7,9 +8,12 @@ from torch import Tensor, nn
 
 from uqkernels._core import migrations, storage
 from uqkernels.posteriors.curvature.fit import Fit
-from uqkernels.posteriors.fingerprint import weights_fingerprint
+from uqkernels.posteriors.curvature.options import Earlier, Options
+from uqkernels.posteriors.fingerprint import check_fitted_weights, weights_fingerprint
 from uqkernels.posteriors.forms.base import Form
+from uqkernels.posteriors.forms.rescaled import in_prior_units
 from uqkernels.structure.readout import Facts
+from uqkernels.tracing.call import check_model
 
 _P = TypeVar("_P", bound="Posterior")
 
@@ -82,6 +86,28 @@ def record_fit(posterior: Posterior, fit: Fit, model: nn.Module, likelihood: str
     posterior.noise_var = fit.noise_var
     posterior.is_overfitted = fit.is_overfitted
     posterior.record = FitRecord(fit.facts, samples, weights_fingerprint(model), fit.holds_examples)
+
+
+def update_options(posterior: Any, model: nn.Module, check_weights: bool, **options: Any) -> Options:
+    """Those of a fit that adds to a fitted posterior, under its prior and its noise."""
+    check_model(model, options["output"])
+    check_fitted_weights(posterior.record.weights if check_weights else {}, model)
+    prior = posterior.prior_precision
+    scales = {name: x**-0.5 for name, x in prior.items()} if isinstance(prior, Mapping) else None
+    earlier = Earlier(in_prior_units(posterior.form, scales), posterior.record.readout)
+    noise = posterior.noise_var
+    return Options(posterior.likelihood, prior_precision=prior, noise_var=noise, earlier=earlier, **options)
+
+
+def record_update(posterior: Posterior, fit: Fit, model: nn.Module, earlier: Posterior) -> None:
+    """`record_fit`, with what the earlier fit has found of the model and of its own data."""
+    posterior.likelihood, posterior.noise_var = earlier.likelihood, earlier.noise_var
+    posterior.is_overfitted = earlier.is_overfitted
+    posterior.record = replace(
+        earlier.record,
+        weights=weights_fingerprint(model),
+        holds_examples=earlier.record.holds_examples or fit.holds_examples,
+    )
 
 
 def packed(posterior: Posterior, include_data: bool) -> dict[str, Any]:

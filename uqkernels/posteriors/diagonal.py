@@ -11,9 +11,9 @@ from uqkernels._core.data import Distributed
 from uqkernels._core.precision import variance_dtype
 from uqkernels.engines.jacobians.subsets import Subset
 from uqkernels.ops.variances import RankOne, Variance, expanded
-from uqkernels.posteriors.base import FitRecord, Posterior, record_fit
+from uqkernels.posteriors.base import FitRecord, Posterior, record_fit, record_update, update_options
 from uqkernels.posteriors.curvature.fit import fit_diagonal
-from uqkernels.posteriors.curvature.options import Options
+from uqkernels.posteriors.curvature.options import Options, Prior
 from uqkernels.posteriors.fingerprint import weights_fingerprint
 from uqkernels.posteriors.forms.diagonal import Diagonal
 from uqkernels.posteriors.sources.bayes import bayes_variances
@@ -31,11 +31,11 @@ class DiagonalPosterior(Posterior):
             Parameters that are not named are certain. The tensors are copied, in float32 or wider.
 
     Attributes:
-        prior_precision: that of `fit_laplace`, or None.
+        prior_precision: that of `fit_laplace`, or None. With one for each layer, it is a dict by parameter.
     """
 
     form: Diagonal
-    prior_precision: float | None = None
+    prior_precision: Prior = None
 
     def __init__(self, variances: Mapping[str, Tensor]) -> None:
         if not isinstance(variances, Mapping):
@@ -60,7 +60,7 @@ class DiagonalPosterior(Posterior):
         *,
         likelihood: str,
         output: Output = None,
-        prior_precision: float | None = None,
+        prior_precision: Prior = None,
         noise_var: float | Tensor | None = None,
         subset: Subset = "trainable",
         num_samples: int = 16,
@@ -75,7 +75,8 @@ class DiagonalPosterior(Posterior):
             likelihood: "classification", "multilabel", "regression" or "heteroscedastic".
             output, class_dim: as for `Predictor`.
             prior_precision: of a Gaussian prior about zero. None maximizes the marginal likelihood, as far
-                as that does not spoil the predictions.
+                as that does not spoil the predictions. A dict gives one for each module or parameter by name.
+                The most specific name counts, and "" is the whole model.
             noise_var: for "regression", a variance, or one for each output. With None, each is chosen.
             subset: "trainable", "all", or names of parameters and modules. The others are certain.
             num_samples: the most backward passes that an example gets. The exact curvature takes one per
@@ -98,10 +99,42 @@ class DiagonalPosterior(Posterior):
         fit = fit_diagonal(model, loader, options)
         posterior = cls({})
         posterior.form = cast(Diagonal, fit.solution.form)
-        posterior.prior_precision = fit.solution.hyperparameters.precision
+        posterior.prior_precision = fit.prior_precision
         record_fit(posterior, fit, model, likelihood)
         if posterior.noise_var is not None:
             posterior.noise_var = posterior.noise_var.to(posterior.form.tensors()[0])
+        return posterior
+
+    def update(
+        self,
+        model: nn.Module,
+        loader: Iterable[Any],
+        *,
+        output: Output = None,
+        num_samples: int = 16,
+        seed: int = 0,
+        distributed: Distributed = True,
+        check_weights: bool = True,
+    ) -> "DiagonalPosterior":
+        """A new posterior that has also seen these data. It keeps the prior and the noise of `fit_laplace`.
+
+        At the same weights, the result is that of one fit on all the data under that prior and that noise.
+        Give it to a new Predictor, and calibrate that.
+
+        Args:
+            loader: the new data alone.
+            output, num_samples, seed, distributed: as for `fit_laplace`. `output` must be that fit's.
+            check_weights: with False, the model may have trained on. The old curvature is kept as it is.
+        """
+        if self.prior_precision is None:
+            raise ValueError("update needs a posterior from fit_laplace, which knows its prior and its noise")
+        if any(isinstance(x, RankOne) for x in self.form.variances.values()):
+            raise ValueError("a compressed posterior has lost its curvature: update first, and then compress")
+        settings = {"output": output, "num_samples": num_samples, "seed": seed, "distributed": distributed}
+        fit = fit_diagonal(model, loader, update_options(self, model, check_weights, **settings))
+        posterior = copy.copy(self)
+        posterior.form = cast(Diagonal, fit.solution.form)
+        record_update(posterior, fit, model, self)
         return posterior
 
     @classmethod

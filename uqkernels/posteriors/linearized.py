@@ -1,7 +1,7 @@
 """The Gaussian posterior of a model that is taken as linear in some of its parameters."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,15 +13,16 @@ from uqkernels._core.precision import without_autocast
 from uqkernels.engines.jacobians.subsets import Subset
 from uqkernels.engines.jacobians.subspace import Subspace
 from uqkernels.engines.linearization import differentiating
-from uqkernels.posteriors.base import FitRecord, Posterior, record_fit
+from uqkernels.posteriors.base import FitRecord, Posterior, record_fit, record_update, update_options
 from uqkernels.posteriors.curvature.fit import fit_linearized, least_free_energy
 from uqkernels.posteriors.curvature.free_energy import Comparison, FreeEnergy
-from uqkernels.posteriors.curvature.options import Options
+from uqkernels.posteriors.curvature.options import Options, Prior
 from uqkernels.posteriors.forms.base import Form
 from uqkernels.posteriors.forms.dense import Dense
 from uqkernels.posteriors.forms.drawn import Drawn
 from uqkernels.posteriors.forms.kernel import Kernel
 from uqkernels.posteriors.forms.kronecker import Kronecker
+from uqkernels.posteriors.forms.rescaled import Rescaled, rescaled
 from uqkernels.prediction.likelihoods import Classification, likelihood_named
 from uqkernels.tracing.call import Output
 
@@ -33,7 +34,7 @@ class LinearizedPosterior(Posterior):
     """N(θ, (JᵀΛJ + λI)⁻¹), where J is the Jacobian on the training data. Make one with `fit` or `load`.
 
     Attributes:
-        prior_precision: λ.
+        prior_precision: λ. With one for each layer, it is a dict by parameter.
         free_energy: the negative log marginal likelihood and its error, or None if it was not estimated.
         solver: the solver that ran.
         residual: for "direct", the relative residual of a solve. For the iterative solvers, what `tolerance`
@@ -43,7 +44,7 @@ class LinearizedPosterior(Posterior):
     """
 
     form: dataclasses.InitVar[Form]
-    prior_precision: float
+    prior_precision: float | Mapping[str, float]
     free_energy: FreeEnergy | None
     solver: str
     residual: float | None
@@ -63,7 +64,7 @@ class LinearizedPosterior(Posterior):
         output: Output = None,
         subset: Subset = "last_layer",
         num_samples: int = 32,
-        prior_precision: float | None = None,
+        prior_precision: Prior = None,
         noise_var: float | Tensor | None = None,
         solver: str = "auto",
         last_layer: str | None = None,
@@ -85,6 +86,9 @@ class LinearizedPosterior(Posterior):
             subset: "last_layer", "all", "trainable", or a list of names of parameters and modules.
             num_samples: the draws that an iterative solver stores. The others store the covariance.
             prior_precision: λ. None takes that of the least free energy, raised if it spoils predictions.
+                A dict gives one for each module or parameter by name, as `{"encoder": 10.0, "head": 1.0}`.
+                The most specific name counts, and "" is the whole model. `calibrate` then fits one factor
+                on all of them.
             noise_var: for regression, a number or one for each output. With None, each output's is chosen.
                 If the model overfits, what rests on a chosen noise raises until `calibrate`.
             solver: one of these, or "auto" to choose by the fit's size and the memory. "auto" may also take
@@ -133,9 +137,54 @@ class LinearizedPosterior(Posterior):
         fit = fit_linearized(model, loader, options)
         chosen, form, residual, iterations = fit.solution
         posterior = cls(
-            form, chosen.precision, chosen.energy, fit.solver, residual, iterations, options.num_samples
+            form, fit.prior_precision, chosen.energy, fit.solver, residual, iterations, options.num_samples
         )
         record_fit(posterior, fit, model, likelihood, options.num_samples)
+        return posterior
+
+    def update(
+        self,
+        model: nn.Module,
+        loader: Iterable[Any],
+        *,
+        output: Output = None,
+        memory_limit: float | None = None,
+        seed: int = 0,
+        distributed: Distributed = True,
+        check_weights: bool = True,
+    ) -> "LinearizedPosterior":
+        """A new posterior that has also seen these data, after a "direct" or a "kronecker" fit.
+
+        It keeps the prior and the noise, so at the same weights a "direct" result is that of one fit on all
+        the data under them. It has no `free_energy`, which would take the old data. Give it to a new
+        Predictor, and calibrate that. Whoever has the files from before and after can compute the new data's
+        curvature, which gives back a few examples' features.
+
+        Args:
+            loader: the new data alone.
+            output, memory_limit, seed, distributed: as for `fit`. `output` must be that fit's.
+            check_weights: with False, the model may have trained on. The old curvature is kept as it is.
+        """
+        if not self.form.has_covariance:
+            raise ValueError(
+                f'solver="{self.solver}" stores only draws, to which no data can be added. Fit again on all '
+                'the data, or with solver="direct" or "kronecker".'
+            )
+        options = update_options(
+            self,
+            model,
+            check_weights,
+            subset="last_layer" if self.form.subspace.is_head else self.names,
+            solver=self.solver,
+            output=output,
+            memory_limit=memory_limit,
+            seed=seed,
+            distributed=distributed,
+        )
+        fit = fit_linearized(model, loader, options)
+        _, form, residual, _ = fit.solution
+        posterior = type(self)(form, self.prior_precision, None, fit.solver, residual, 0, self.num_samples)
+        record_update(posterior, fit, model, self)
         return posterior
 
     @staticmethod
@@ -162,7 +211,8 @@ class LinearizedPosterior(Posterior):
 
     @property
     def holds_examples(self) -> bool:
-        if isinstance(self.form, Dense) and self.form.span is not None:
+        form = self.form.inner if isinstance(self.form, Rescaled) else self.form
+        if isinstance(form, Dense) and form.span is not None:
             # Each pair of outputs has its own Σ w φφᵀ. With so few examples, two such sums determine their
             # features φ. A softmax over two classes has only one.
             ((outputs, _),) = self.form.subspace.blocks.values()
@@ -187,7 +237,11 @@ class LinearizedPosterior(Posterior):
         names = self.names
         where = ", ".join(names) if len(names) <= 2 else f"{len(names)} parameters"
         facts = [f"{self.form.subspace.size:,} weights in {where}", f'solver="{self.solver}"']
-        facts.append(f"prior_precision={self.prior_precision:.3g}")
+        if isinstance(self.prior_precision, Mapping):
+            priors = self.prior_precision.values()
+            facts.append(f"prior_precision={min(priors):.3g} to {max(priors):.3g}")
+        else:
+            facts.append(f"prior_precision={self.prior_precision:.3g}")
         if self.residual is not None:
             facts.append(f"residual={self.residual:.2g}")
         if self.free_energy is not None:
@@ -195,10 +249,14 @@ class LinearizedPosterior(Posterior):
         return f"LinearizedPosterior({', '.join(facts)})"
 
     def _pack(self) -> dict[str, Any]:
+        form, scales = self.form, None
+        if isinstance(form, Rescaled):
+            form, scales = form.inner, form.scales
         return {
             "scope": dataclasses.asdict(self.form.subspace),
-            "form": self.form.name,
-            "state": self.form.state(),
+            "form": form.name,
+            "state": form.state(),
+            "scales": scales,
             "prior_precision": self.prior_precision,
             "free_energy": self.free_energy,
             "solver": self.solver,
@@ -213,7 +271,7 @@ class LinearizedPosterior(Posterior):
             "shapes": {name: tuple(x) for name, x in contents["scope"]["shapes"].items()}
         }
         posterior = cls(
-            _FORMS[contents["form"]](Subspace(**scope), **contents["state"]),
+            rescaled(_FORMS[contents["form"]](Subspace(**scope), **contents["state"]), contents["scales"]),
             contents["prior_precision"],
             contents["free_energy"] and FreeEnergy(*contents["free_energy"]),
             *(contents[name] for name in ("solver", "residual", "iterations", "num_samples")),

@@ -127,3 +127,36 @@ def test_it_survives_a_file_and_is_a_portable_graph_with_a_gradient(tmp_path):
     (gradient,) = torch.autograd.grad(predictor(x.requires_grad_()).var.sum(), x)
     above, below = (predictor(x.detach() + side * step).var.sum() for side in (1e-2, -1e-2))
     assert float((gradient * step).sum()) == pytest.approx(float(above - below) / 2e-2, rel=1e-2)
+
+
+@pytest.mark.parametrize("is_truncated", [True, False])
+def test_a_state_dict_says_whether_it_was_calibrated_with_the_truncation(is_truncated):
+    source, x = calibrated(None if is_truncated else "full"), clusters(7, 2)[0]
+    for method in "auto", "adjoint":
+        (predictor := uq.Predictor(*fitted(), method)).load_state_dict(source.state_dict())
+        assert_close(predictor(x).cov, source(x).cov)
+    with pytest.raises(ValueError, match="calibrated with precision"):
+        uq.Predictor(*fitted(), precision="full" if is_truncated else "fast").load_state_dict(
+            source.state_dict()
+        )
+
+
+@pytest.mark.parametrize("size", [1, 10, 200])
+def test_an_update_stays_truncated_and_near_the_exact_posterior(size, tmp_path):
+    (model, posterior), new, x = fitted(), clusters(size, 4), clusters(300, 2)[0]
+    posterior.save(tmp_path / "saved")
+    updated = uq.LinearizedPosterior.load(tmp_path / "saved").update(model, [new])
+    options = {"likelihood": "classification", "prior_precision": posterior.prior_precision}
+    exact = uq.Predictor(model, fit(model, [clusters(600, 0), new], solver="direct", **options))(x)
+    assert_near(uq.Predictor(model, updated, "adjoint")(x).cov, exact.cov, 1e-4)
+    assert posterior.form.width <= updated.form.width
+    assert spearman(uq.Predictor(model, updated)(x).mutual_information(), exact.mutual_information()) > 0.98
+
+
+def test_an_update_widens_the_truncation_for_data_that_it_misses():
+    (model, posterior), (x, y) = fitted(), clusters(10, 4)
+    x = 10 * torch.randn(x.shape, generator=torch.Generator().manual_seed(3))
+    updated = posterior.update(model, [(x, y)])
+    fast, exact = (uq.Predictor(model, updated, name)(x).mutual_information() for name in ("auto", "adjoint"))
+    assert updated.form.width != posterior.form.width
+    assert fast.sum() == pytest.approx(exact.sum(), rel=0.25)

@@ -1,6 +1,7 @@
 """The model's Jacobian in a subspace of its parameters, on one batch."""
 
 import copy
+import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from types import MappingProxyType
@@ -17,7 +18,16 @@ from uqkernels._core.torch_internals import is_fake
 from uqkernels.engines.adjoint.amplification import RoundedSweep
 from uqkernels.engines.adjoint.chains.sums import CovarianceSum
 from uqkernels.engines.adjoint.engine import Recording
-from uqkernels.engines.adjoint.gradients import Gradient, Outer, Stacked, total, whole
+from uqkernels.engines.adjoint.gradients import (
+    Gradient,
+    Lookup,
+    OnDemand,
+    Outer,
+    Patches,
+    Stacked,
+    total,
+    whole,
+)
 from uqkernels.engines.jacobians.subsets import chosen_parameters
 from uqkernels.engines.jacobians.subspace import Subspace
 from uqkernels.engines.tangents.dual import Dual, LazyDual
@@ -76,6 +86,10 @@ class Jacobian(ABC):
         """How an output of one row per example follows from the product that all parameters pass through."""
         return LastSteps()
 
+    def scaled(self, scales: Mapping[str, float]) -> "Jacobian":
+        """This Jacobian times each parameter's scale, in `push`, `pull` and `gradients`."""
+        raise NotImplementedError
+
     @abstractmethod
     def tangents(
         self, parameters: Mapping[str, LazyDual], inputs: Mapping[int, LazyDual], count: int, *, repeats: bool
@@ -103,12 +117,13 @@ class Jacobian(ABC):
 class Head(Jacobian):
     """A last layer whose product is the output: `features`, [B, T, D], times its weight and bias.
 
-    None of its methods runs the model again.
+    None of its methods runs the model again. `own_features` are those that the model gave, before `scaled`.
     """
 
     def __init__(self, subspace: Subspace, mean: Tensor, features: Tensor) -> None:
         self.mean = mean
-        self.features = features
+        self.features = self.own_features = features
+        self._names = list(subspace.shapes)
         self._is_transposed = subspace.is_transposed
         ((self.name, self.shape),) = subspace.blocks.items()
 
@@ -131,6 +146,12 @@ class Head(Jacobian):
 
     def by_decision(self) -> "Head":
         return self._with(self.mean.reshape(-1, self.shape[0]), self.features.flatten(0, 1)[:, None])
+
+    def scaled(self, scales: Mapping[str, float]) -> "Head":
+        of_weight, *of_bias = (scales[name] for name in self._names)
+        if not of_bias:
+            return self._with(self.mean, self.features * of_weight)
+        return self._with(self.mean, F.pad(self.features[..., :-1] * of_weight, (0, 1), value=of_bias[0]))
 
     def on_host(self) -> "Head":
         return self._with(self.mean.cpu(), self.features.cpu())
@@ -168,6 +189,7 @@ class Network(Jacobian):
         self._given = recording
         self._has_graph = has_graph
         self._releases = False
+        self._scales: Mapping[str, float] = {}
 
     @cached_property
     def _recording(self) -> Recording:
@@ -175,8 +197,13 @@ class Network(Jacobian):
 
     def releasing(self, releases: bool = True) -> "Network":
         network = Network(self._subspace, self._call, self._recording)
-        network._releases = releases
+        network._releases, network._scales = releases, self._scales
         network.rounding = self.rounding
+        return network
+
+    def scaled(self, scales: Mapping[str, float]) -> "Network":
+        network = self.releasing(self._releases)
+        network._scales, network._has_graph = scales, self._has_graph
         return network
 
     def last_steps(self) -> LastSteps:
@@ -198,6 +225,7 @@ class Network(Jacobian):
 
     def push(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
         by_name = self._subspace.by_parameter(vectors)
+        by_name |= {name: by_name[name] * scale for name, scale in self._scales.items()}
         duals = {name: LazyDual.of(x, by_name[name]) for name, x in self._call.parameters.items()}
         output = self.tangents(duals, {}, len(vectors), repeats=True)
         return output.mean.detach(), widened(output.tangent)
@@ -224,7 +252,26 @@ class Network(Jacobian):
         yield block, [Stacked(joined.view(count, size, *shape))], 0, size
 
     def _sweep(self, cotangents: Tensor, **options: Any) -> Iterator[Piece]:
-        return self._recording.gradients(cotangents.to(self.mean.dtype), release=self._releases, **options)
+        pieces = self._recording.gradients(cotangents.to(self.mean.dtype), release=self._releases, **options)
+        if not self._scales:
+            return pieces
+        return (
+            (name, [_times(x, self._scales[name]) for x in gradients], first, examples)
+            for name, gradients, first, examples in pieces
+        )
+
+
+def _times(gradient: Any, factor: float) -> Gradient:
+    """In float32 or wider, as a half type may not hold the product. Factors stay factors."""
+    if isinstance(gradient, Stacked):
+        return Stacked(widened(gradient.grad) * factor)
+    if not isinstance(gradient, (Outer, Lookup, Patches)):
+        return OnDemand(lambda some: widened(gradient.dense(some)) * factor)
+    floats = {
+        name: x for name, x in vars(gradient).items() if isinstance(x, Tensor) and x.is_floating_point()
+    }
+    wide: dict[str, Any] = {name: widened(x) for name, x in floats.items()}
+    return dataclasses.replace(gradient, **wide | {"grads": wide["grads"] * factor})
 
 
 def full_rows(subspace: Subspace, jacobian: Jacobian, cotangents: Tensor, dtype: torch.dtype) -> Tensor:

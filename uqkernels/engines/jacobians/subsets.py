@@ -1,6 +1,6 @@
 """Which of a model's parameters a posterior covers."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 
 from torch import Tensor, nn
 
@@ -47,6 +47,26 @@ def chosen_parameters(model: nn.Module, subset: Subset) -> dict[str, Tensor]:
     if not chosen:
         raise ValueError("subset holds no floating-point parameter")
     return chosen
+
+
+def by_parameter(model: nn.Module, values: Mapping[str, float], names: Iterable[str]) -> dict[str, float]:
+    """For each named parameter, the prior precision of the smallest part in `values` that has it."""
+    parts = {}
+    for part in values:
+        try:
+            parts[part] = set(map(id, chosen_parameters(model, [part]).values()))
+        except ValueError:
+            raise ValueError(
+                f"prior_precision names {part!r}, which is no parameter of the model, nor a module with any"
+            ) from None
+    found = {}
+    for name, x in named_parameters(model, names, "the posterior").items():
+        holders = [part for part in parts if id(x) in parts[part]]
+        if not holders:
+            raise ValueError(f'prior_precision has no value for {name!r}. The name "" stands for all others.')
+        # A module may have just the parameters of its child, whose name is then the longer.
+        found[name] = values[min(holders, key=lambda part: (len(parts[part]), -len(part)))]
+    return found
 
 
 def within(chosen: Iterable[str], known: Container[str], source: str) -> list[str]:

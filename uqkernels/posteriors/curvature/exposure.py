@@ -60,13 +60,13 @@ class Exposure:
         head = batch.jacobian if isinstance(batch.jacobian, Head) else None
         if head and len(self._matrices) == 1:
             # A linear model: its features are its inputs, however they were prepared.
-            self._add_rows(0, head.features.flatten(0, 1))
+            self._add_rows(0, head.own_features.flatten(0, 1))
             return
         inputs = [x for x in tensors_of((batch.source.args, batch.source.kwargs)) if x.dim() and x.numel()]
         for place, x in enumerate(inputs):
             if head is None:
                 self._add_input(place, x)
-            elif _is_among(x, head.features):
+            elif _is_among(x, head.own_features):
                 self._add_rows(place, x)
 
     def _add_input(self, place: int, x: Tensor) -> None:

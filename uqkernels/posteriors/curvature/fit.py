@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
@@ -33,6 +33,7 @@ from uqkernels.posteriors.curvature.solvers.diagonal import DiagonalSolver
 from uqkernels.posteriors.curvature.solvers.kronecker import ExactKroneckerSolver, KroneckerSolver
 from uqkernels.posteriors.curvature.solvers.truncation import may_truncate, with_truncation
 from uqkernels.posteriors.curvature.training_set import TrainingSet
+from uqkernels.posteriors.forms.rescaled import rescaled
 from uqkernels.prediction.likelihoods import likelihood_named
 from uqkernels.structure.readout import Facts, Readout
 from uqkernels.tracing.call import check_model
@@ -48,6 +49,7 @@ class Fit(NamedTuple):
 
     solution: Solution
     solver: str
+    prior_precision: float | Mapping[str, float]
     facts: Facts
     noise_var: Tensor | None
     is_overfitted: bool
@@ -59,10 +61,10 @@ def fit_diagonal(model: nn.Module, loader: Iterable[Any], options: Options) -> F
     if data.ranks > 1 and options.fits_noise:  # The ranks take an extra pass to agree on the noise.
         data = Data(loader, model, repeats=True, distributed=options.distributed)
     with _training_set(model, data, options) as training:
-        training.model.vary(Subspace.of(chosen_parameters(model, options.subset)))
-        operator = GaussNewton(training)
-        solver = DiagonalSolver(operator, Settings(_COLUMNS_PER_SWEEP, options.num_samples, options.seed))
-        return _solve(solver, _evidence(operator, options), options)
+        training.model.vary(_named_subspace(model, options), options.layer_priors)
+        operator, earlier = GaussNewton(training), options.earlier and options.earlier.form
+        settings = Settings(_COLUMNS_PER_SWEEP, options.num_samples, options.seed, earlier=earlier)
+        return _solve(DiagonalSolver(operator, settings), _evidence(operator, options), options)
 
 
 def fit_linearized(model: nn.Module, loader: Iterable[Any], options: Options) -> Fit:
@@ -101,11 +103,12 @@ def _solve(solver: Solver, evidence: Evidence, options: Options) -> Fit:
     operator, training = solver.operator, solver.operator.training
     guards_prior = options.prior_precision is None
     # A noise that the user gave stands. One that is fitted here, or that the model predicts, is checked.
-    checks_noise = not operator.likelihood.has_logits and options.noise_var is None
+    checks_noise = not operator.likelihood.has_logits and options.noise_var is None and not options.earlier
     exposure = Exposure(training.model, training.data)
     training.observers.append(exposure.add)
     sample = TrainingSample(training.model, training.data, options.seed)
-    truncates = options.solver == "auto" and may_truncate(solver)
+    was_truncated = options.earlier is not None and options.earlier.form.has_approximation
+    truncates = (options.solver == "auto" or was_truncated) and may_truncate(solver)
     if guards_prior or checks_noise or truncates:
         training.observers.append(sample.add)
 
@@ -127,8 +130,9 @@ def _solve(solver: Solver, evidence: Evidence, options: Options) -> Fit:
         ratios = training.errors.ratios(operator.gathered)
         noise_var = noise_variances(chosen.scale, training.model.noise_ratios, ratios)
     return Fit(
-        solution,
+        solution._replace(form=rescaled(solution.form, training.model.scales)),
         solver.name,
+        training.model.priors or chosen.precision,
         training.model.readout.agreed(operator.gathered).facts(),
         noise_var,
         is_overfitted=checks_noise and is_overfitted(optimism(), leverage, evidence.fits_noise),
@@ -162,7 +166,8 @@ def _training_set(model: nn.Module, data: Data, options: Options) -> Iterator[Tr
     refuse_offloaded(model)
     with differentiating():
         likelihood = likelihood_named(options.likelihood)
-        readout = Readout(options.output, likelihood.name, options.class_dim)
+        facts = options.earlier.facts if options.earlier else None
+        readout = Readout(options.output, likelihood.name, options.class_dim, facts)
         linear = LinearModel(model, readout, likelihood, options.noise_var, data.device)
         with without_autocast(linear.device):
             yield TrainingSet(linear, data, SquaredErrors() if options.fits_noise else None)
@@ -200,18 +205,24 @@ def _measure(training: TrainingSet, loader: Any, options: Options, is_stream: bo
         extent = Extent.from_reading(data, first, rest)
 
     subspace = call = head = None
-    if not options.is_last_layer:
-        subspace = Subspace.of(chosen_parameters(model.module, options.subset))
+    if options.earlier or not options.is_last_layer:
+        subspace = _named_subspace(model.module, options)
     elif first is not None:
         call = model.call(first)
         subspace, head = find_last_layer(call, options.last_layer)
-    model.vary(_from_any_rank(data, subspace))
+    model.vary(_from_any_rank(data, subspace), options.layer_priors)
 
     measured = None
     if first is not None:
         training.first_batch = batch = model.linearize(first, data.rank, call, head)
         measured = Sizes.of(model, batch, extent or Extent()), bool(batch.targets.isnan().any())
     return _from_any_rank(data, measured)
+
+
+def _named_subspace(model: nn.Module, options: Options) -> Subspace:
+    if options.earlier:
+        return options.earlier.form.subspace
+    return Subspace.of(chosen_parameters(model, options.subset))
 
 
 def _from_any_rank(data: Data, own: _T | None) -> _T:
@@ -223,4 +234,4 @@ def _from_any_rank(data: Data, own: _T | None) -> _T:
 
 
 def _evidence(operator: GaussNewton, options: Options) -> Evidence:
-    return Evidence(operator, options.prior_precision, options.fits_noise, options.free_energy == "exact")
+    return Evidence(operator, options.precision, options.fits_noise, options.free_energy == "exact")

@@ -22,6 +22,7 @@ class GaussNewton:
         self.training, self.batches = training, training.batches
         self.likelihood = model.likelihood
         self.subspace, self.parameters = model.subspace, model.parameters
+        self._scales = model.scales
         self.device, self.dtype = model.device, model.dtype
         self.rank, self.ranks = data.rank, data.ranks
         self.total, self.gathered = data.total, data.gathered
@@ -32,8 +33,11 @@ class GaussNewton:
     @cached_property
     def squared_norm(self) -> float:
         """‖θ‖²."""
-        chunks = (chunk for x in self.parameters.values() for chunk in x.flatten().split(1 << 20))
-        return sum(float(in_float64(chunk).square().sum()) for chunk in chunks)
+        total = 0.0
+        for name, x in self.parameters.items():
+            squares = sum(float(in_float64(chunk).square().sum()) for chunk in x.flatten().split(1 << 20))
+            total += squares / self._scales.get(name, 1) ** 2
+        return total
 
     @property
     def real_outputs(self) -> int:
@@ -57,7 +61,7 @@ class GaussNewton:
         """z = Λ^½(y − f + Jθ), [1, *output.shape]: the targets of a regression that is linear in θ itself."""
         weights = self.zeros(1)
         for name, x in self.subspace.by_parameter(weights).items():
-            x.copy_(self.parameters[name])
+            x.copy_(self.parameters[name]).div_(self._scales.get(name, 1))
         _, fitted = batch.jacobian.push(weights)
         return batch.root.transpose(batch.errors().to(fitted) + fitted)
 

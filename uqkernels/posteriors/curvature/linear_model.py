@@ -11,6 +11,7 @@ from uqkernels._core.data import Batch
 from uqkernels._core.precision import float64_device
 from uqkernels.engines.jacobians.hosted import with_float64
 from uqkernels.engines.jacobians.jacobian import Head, jacobian_at
+from uqkernels.engines.jacobians.subsets import by_parameter
 from uqkernels.engines.jacobians.subspace import Subspace
 from uqkernels.posteriors.curvature.batches import HeadBatch, LinearBatch
 from uqkernels.prediction.likelihoods import Likelihood
@@ -37,6 +38,7 @@ class LinearModel:
 
     The algebra runs on `device`: the model's own if that has float64, and otherwise the host.
     `noise_ratios` are set by a fit that chooses a noise for each of several outputs.
+    With a prior for each layer, it is linear in each parameter over its entry in `scales`.
     """
 
     def __init__(
@@ -50,8 +52,11 @@ class LinearModel:
         kind = self._own_device.type
         self._autocast = torch.autocast(kind, enabled=torch.is_autocast_enabled(kind))
 
-    def vary(self, subspace: Subspace) -> None:
+    def vary(self, subspace: Subspace, priors: Mapping[str, float] | None = None) -> None:
+        """`priors` are precisions, by the names of modules and parameters."""
         self.subspace = subspace
+        self.priors = priors and by_parameter(self.module, priors, subspace.shapes)
+        self.scales = {name: x**-0.5 for name, x in (self.priors or {}).items()}
         self.parameters = subspace.parameters(self.module)
         dtypes = (x.dtype for x in self.parameters.values())
         self.dtype = functools.reduce(torch.promote_types, dtypes, torch.float32)
@@ -66,7 +71,8 @@ class LinearModel:
         """`head` is the batch's Jacobian, if it is known from a pass of `call`."""
         call = call or self.call(batch)
         call.parameters = self.parameters
-        jacobian = with_float64(head or jacobian_at(self.subspace, call))
+        jacobian = head or jacobian_at(self.subspace, call)
+        jacobian = with_float64(jacobian.scaled(self.scales) if self.scales else jacobian)
         if jacobian.mean.dim() == 0:
             raise ValueError(
                 "the output needs a first dimension for the examples. Does the model squeeze it?"

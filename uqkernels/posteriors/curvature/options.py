@@ -1,14 +1,17 @@
 """The settings of a fit, checked."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from uqkernels._core import checks
 from uqkernels._core.data import Distributed
 from uqkernels.engines.jacobians.subsets import Subset
+from uqkernels.posteriors.forms.base import Form
 from uqkernels.prediction.likelihoods import likelihood_named
+from uqkernels.structure.readout import Facts
 from uqkernels.tracing.call import Output
 
 ITERATIVE = ("cg", "sgd", "noise_free")
@@ -19,6 +22,17 @@ class ConvergenceWarning(UserWarning):
     """An iterative solver stopped at `max_iterations`, short of its tolerance."""
 
 
+# One precision, or one for each of some modules and parameters.
+Prior = float | Mapping[str, float] | None
+
+
+class Earlier(NamedTuple):
+    """The fit to which `update` adds: its form in units of the prior, and how it read the output."""
+
+    form: Form
+    facts: Facts
+
+
 @dataclass
 class Options:
     """The keyword arguments of `LinearizedPosterior.fit`, of which the diagonal fit has some."""
@@ -27,7 +41,7 @@ class Options:
     output: Output = None
     subset: Subset = "last_layer"
     num_samples: int = 32
-    prior_precision: float | None = None
+    prior_precision: Any = None
     noise_var: Any = None
     solver: str = "auto"
     last_layer: str | None = None
@@ -41,6 +55,7 @@ class Options:
     class_dim: int | None = None
     is_comparison: bool = False  # For `compare`. Kronecker factors would overstate a network's free energy.
     has_missing_targets: bool = False  # Then a regression's outputs do not share one curvature.
+    earlier: Earlier | None = None
 
     def __post_init__(self) -> None:
         for name, allowed in ("solver", ("auto", *SOLVERS)), ("free_energy", ("laplace", "exact")):
@@ -54,8 +69,9 @@ class Options:
             setattr(self, name, value)
         if self.probes == 1:
             raise ValueError("probes must be 0, or at least 2 to show their error")
-        for name in "prior_precision", "tolerance", "memory_limit":
+        for name in "tolerance", "memory_limit":
             setattr(self, name, checks.positive(name, getattr(self, name)))
+        self._check_prior()
         self._check_subset()
         self._check_regression()
 
@@ -66,6 +82,26 @@ class Options:
     @property
     def fits_noise(self) -> bool:
         return likelihood_named(self.likelihood).has_noise and self.noise_var is None
+
+    @property
+    def layer_priors(self) -> Mapping[str, float] | None:
+        return self.prior_precision if isinstance(self.prior_precision, Mapping) else None
+
+    @property
+    def precision(self) -> float | None:
+        """The λ that a solver sees. With a prior for each layer, the weights are in units of theirs."""
+        return 1.0 if self.layer_priors else self.prior_precision
+
+    def _check_prior(self) -> None:
+        priors = self.layer_priors
+        if priors is None:
+            self.prior_precision = checks.positive("prior_precision", self.prior_precision)
+            return
+        if not priors or not all(isinstance(name, str) and x is not None for name, x in priors.items()):
+            raise ValueError(f"prior_precision must map names to numbers, got {dict(priors)!r}")
+        self.prior_precision = {
+            name: checks.positive(f"prior_precision[{name!r}]", x) for name, x in priors.items()
+        }
 
     def _check_subset(self) -> None:
         if isinstance(self.subset, str) and self.subset not in ("last_layer", "all", "trainable"):

@@ -20,6 +20,9 @@ from uqkernels.posteriors.curvature.solvers.kronecker import (
     enough_columns,
 )
 from uqkernels.posteriors.curvature.solvers.sgd import SGD, NoiseFree
+from uqkernels.posteriors.forms.dense import Dense
+from uqkernels.posteriors.forms.kernel import Kernel
+from uqkernels.posteriors.forms.kronecker import Kronecker
 
 # The largest matrix that "auto" factorizes. It is less for the last layer, whose Kronecker factors are cheap.
 _DIRECT_ORDER = 8192
@@ -43,6 +46,7 @@ def choose_solver(operator: GaussNewton, evidence: Evidence, sizes: Sizes, optio
         tolerance=options.tolerance,
         rows=sizes.rows,
         columns=enough_columns(sizes) if options.solver == "auto" and not options.is_last_layer else None,
+        earlier=options.earlier and options.earlier.form,
     )
     direct, order = _direct_solver(operator, sizes, options)
     classes = direct, ConjugateGradients, SGD, KroneckerSolver, NoiseFree
@@ -58,8 +62,9 @@ def choose_solver(operator: GaussNewton, evidence: Evidence, sizes: Sizes, optio
             return solvers[name]
 
     name = min(wanted, key=needs.__getitem__)
-    remedies = _remedies(solvers[name], needs, limit, sizes, evidence)
-    if remedies:
+    if options.earlier:
+        advice = f"Pass memory_limit={math.ceil(needs[name]):_}, or fit again with another solver."
+    elif remedies := _remedies(solvers[name], needs, limit, sizes, evidence):
         advice = f"It fits with {', or with '.join(remedies)}."
     else:
         subset = "" if options.is_last_layer else 'subset="last_layer", '
@@ -73,6 +78,8 @@ def choose_solver(operator: GaussNewton, evidence: Evidence, sizes: Sizes, optio
 def _direct_solver(operator: GaussNewton, sizes: Sizes, options: Options) -> tuple[type[Solver], float]:
     """The direct solver with the smallest matrix, and the order of that matrix."""
     subspace, noise = sizes.subspace, options.noise_var
+    if options.earlier:
+        return _direct_solver_after(options.earlier.form, sizes, options), subspace.size
     if not subspace.is_head:
         return (InDataSpace, sizes.rows) if sizes.rows < subspace.size else (InParameterSpace, subspace.size)
     if operator.likelihood.has_noise and (noise is None or noise.dim() <= 1):
@@ -82,6 +89,22 @@ def _direct_solver(operator: GaussNewton, sizes: Sizes, options: Options) -> tup
     if sizes.all_outputs < subspace.size:
         return InSpan, sizes.all_outputs
     return InParameterSpace, subspace.size
+
+
+def _direct_solver_after(earlier: object, sizes: Sizes, options: Options) -> type[Solver]:
+    """An update keeps the kind of the earlier form, while that is exact and smaller than H."""
+    size = sizes.subspace.size
+    if isinstance(earlier, Kronecker) and sizes.subspace.is_head and not options.has_missing_targets:
+        return ExactKroneckerSolver
+    if isinstance(earlier, Kernel) and not sizes.subspace.is_head and len(earlier.lower) + sizes.rows < size:
+        return InDataSpace
+    if (
+        isinstance(earlier, Dense)
+        and earlier.span is not None
+        and len(earlier.root) + sizes.all_outputs < size
+    ):
+        return InSpan
+    return InParameterSpace
 
 
 def _preferences(sizes: Sizes, order: float, options: Options) -> list[str]:

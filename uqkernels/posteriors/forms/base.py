@@ -110,6 +110,11 @@ class Form(ABC):
             return None
         return self.closed_form_type(self, jacobian)
 
+    @property
+    def has_approximation(self) -> bool:
+        """Whether `approximation` is another form, under this prior or under one that `with_prior` takes."""
+        return False
+
     def approximation(self) -> "Form":
         """A cheaper form that its fit has found to predict nearly the same, or else this one."""
         return self

@@ -142,6 +142,10 @@ class Dense(Form):
         leading = LeadingFeatures(curvature, *self.subspace.blocks.values())
         return replace(changed, truncation=leading.truncation(changed.width, precision, root))
 
+    @property
+    def has_approximation(self) -> bool:
+        return bool(self.widths)
+
     def approximation(self) -> Form:
         if self.truncation is None:
             return self

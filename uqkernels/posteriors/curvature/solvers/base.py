@@ -24,6 +24,7 @@ class Settings(NamedTuple):
     tolerance: float | None = None
     rows: float = math.inf  # Of G.
     columns: int | None = None  # The random columns that may stand for all of Λ^½ in Kronecker factors.
+    earlier: Any = None  # The form of an earlier fit, whose curvature is added.
 
 
 class Solution(NamedTuple):

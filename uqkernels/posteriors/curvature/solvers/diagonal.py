@@ -26,9 +26,11 @@ class DiagonalSolver(Solver):
 
     def solve(self, evidence: Evidence) -> Solution:
         chosen = self.choose(evidence)
-        variances = {
-            k: (x / chosen.scale).add_(chosen.precision).reciprocal_() for k, x in self._diagonal.items()
-        }
+        variances, earlier = {}, self.settings.earlier
+        for name, x in self._diagonal.items():
+            # In an update, the earlier posterior is the prior.
+            prior = chosen.precision if earlier is None else 1 / earlier.variances[name].to(x)
+            variances[name] = (x / chosen.scale).add_(prior).reciprocal_()
         return Solution(chosen, Diagonal.of(dict(variances)))
 
     @cached_property

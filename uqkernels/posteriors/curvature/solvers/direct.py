@@ -14,6 +14,7 @@ from uqkernels.posteriors.curvature.evidence import Evidence, Hyperparameters, R
 from uqkernels.posteriors.curvature.gauss_newton import finite
 from uqkernels.posteriors.curvature.sizes import Sizes
 from uqkernels.posteriors.curvature.solvers.base import Solution, Solver
+from uqkernels.posteriors.curvature.solvers.earlier import earlier_matrix, earlier_rows
 from uqkernels.posteriors.forms.base import Form
 from uqkernels.posteriors.forms.dense import Dense
 from uqkernels.posteriors.forms.kernel import Kernel
@@ -103,6 +104,8 @@ class InParameterSpace(Direct):
         for some in rows:
             some.add_to(lower)
         lower = self.operator.total(lower).tril_()
+        if self.settings.earlier is not None:
+            lower += earlier_matrix(self.settings.earlier, self._span, lower.device).tril_()
         return lower.add_(lower.tril(-1).T)
 
     def _regression(self, eigenvalues: Tensor, basis: Tensor) -> RidgeRegression:
@@ -125,13 +128,16 @@ class InSpan(InParameterSpace):
 
     def memory(self, sizes: Sizes, evidence: Evidence) -> float:
         features = 32 * sizes.elements * sizes.extent.targets
-        return matrix_bytes(sizes.all_outputs) + sizes.pass_bytes() + features
+        earlier = 0 if self.settings.earlier is None else len(self.settings.earlier.root)
+        return matrix_bytes(sizes.all_outputs + earlier) + sizes.pass_bytes() + features
 
     def _build_matrix(self, is_exact: bool) -> Tensor:
         operator = self.operator
         ((classes, width),) = operator.subspace.blocks.values()
         held = list(self._rows())
         everyone = operator.gathered([rows.vectors.reshape(-1, width).cpu() for rows in held])
+        if self.settings.earlier is not None:
+            everyone.append([self.settings.earlier.span.T.cpu()])
         features = finite(torch.cat([x for of_rank in everyone for x in of_rank]).double())
         span = torch.linalg.svd(features, full_matrices=False).Vh.T
         # All take the first rank's basis, as an SVD is free to choose its signs.
@@ -168,7 +174,8 @@ class InDataSpace(Direct):
 
     def memory(self, sizes: Sizes, evidence: Evidence) -> float:
         factors = sizes.elements * sizes.extent.inputs * sizes.rank
-        return matrix_bytes(sizes.rows) + sizes.pass_bytes() + 2 * sizes.itemsize * factors
+        earlier = 0 if self.settings.earlier is None else len(self.settings.earlier.lower)
+        return matrix_bytes(sizes.rows + earlier) + sizes.pass_bytes() + 2 * sizes.itemsize * factors
 
     def _build_matrix(self, is_exact: bool) -> Tensor:
         operator, per_sweep = self.operator, self.settings.per_sweep
@@ -176,12 +183,14 @@ class InDataSpace(Direct):
         for batch in operator.batches("fit"):
             z = _by_sweep(operator.whitened_targets(batch), per_sweep) if is_exact else None
             for n, columns in enumerate(batch.columns(per_sweep)):
-                rows = terms.rows_of(batch.jacobian, columns)
+                swept = terms.rows_of(batch.jacobian, columns)
                 targets = None if z is None else z[n].flatten()
-                own.append(_SweptRows(batch.number, rows, columns.shape[:2].numel(), targets))
+                own.append(_SweptRows(batch.number, swept, columns.shape[:2].numel(), targets))
         sweeps = [sweep for of_rank in operator.gathered(own) for sweep in of_rank]
         sweeps.sort(key=lambda sweep: sweep.batch_number)
-        self._rows, size = terms.joined(((sweep.rows, sweep.size) for sweep in sweeps), operator.device)
+        earlier = self.settings.earlier
+        rows = [] if earlier is None else [earlier_rows(earlier, operator.device)]
+        self._rows, size = terms.joined([*rows, *((x.rows, x.size) for x in sweeps)], operator.device)
         self._targets = [
             x.targets.to(operator.device, torch.float64) for x in sweeps if x.targets is not None
         ]

@@ -26,6 +26,7 @@ from uqkernels.posteriors.curvature.gauss_newton import finite
 from uqkernels.posteriors.curvature.sizes import Sizes
 from uqkernels.posteriors.curvature.solvers.base import Solution, Solver
 from uqkernels.posteriors.curvature.solvers.direct import matrix_bytes
+from uqkernels.posteriors.curvature.solvers.earlier import add_earlier_factors
 from uqkernels.posteriors.curvature.solvers.factors import Factor
 from uqkernels.posteriors.forms.kronecker import Kronecker, rotated
 
@@ -96,6 +97,8 @@ class KroneckerSolver(Solver):
                 left, right = factors.pop(name)
                 for factor in left, right:
                     factor.sum.copy_(finite(operator.total(factor.sum)))
+                if self.settings.earlier is not None:
+                    add_earlier_factors(self.settings.earlier, name, left, right)
                 left_values, left_basis = left.eigen(operator.dtype)
                 right_values, right_basis = right.eigen(operator.dtype)
                 trace = left_values.sum().clamp_min(1e-300)

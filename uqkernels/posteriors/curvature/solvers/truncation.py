@@ -30,7 +30,7 @@ _FEW_WEIGHTS = 256
 _RANK_CORRELATION = 0.99
 _LOG_RATIO = 0.25
 _DIVERGENCE = 1e-3
-# A smaller sample cannot show those.
+# A smaller sample cannot show those. It may still confirm an earlier fit's widths, by the last two.
 _FEWEST_ROWS = 64
 # The pairs of opposite draws of each row's logits.
 _DRAWS = 16
@@ -57,7 +57,7 @@ class _Statistics(NamedTuple):
     def agree_with(self, exact: "_Statistics") -> bool:
         ranks = torch.stack([self.information, exact.information]).argsort(stable=True).argsort()
         return bool(
-            ranks.double().corrcoef()[0, 1] >= _RANK_CORRELATION
+            (ranks.shape[1] < _FEWEST_ROWS or ranks.double().corrcoef()[0, 1] >= _RANK_CORRELATION)
             and (self.information - exact.information).square().mean() <= _LOG_RATIO**2
             and (exact.probs.exp() * (exact.probs - self.probs)).sum(1).mean() <= _DIVERGENCE
         )
@@ -73,17 +73,23 @@ def may_truncate(solver: Solver) -> bool:
 
 
 def with_truncation(form: Dense, solver: Direct, evidence: Evidence, sample: TrainingSample) -> Dense:
-    """The solver's `form`, with the `widths` that pass under its prior and under some others."""
-    rows = sample.head_rows()
-    if form.precision is None or sum(len(head.mean) for head in rows) < _FEWEST_ROWS:
+    """The solver's `form`, with the `widths` that pass under its prior and under some others.
+
+    An update's sample has only the new data. So it keeps at least the widths that passed on the old data.
+    """
+    rows, earlier = sample.head_rows(), solver.settings.earlier
+    fewest_rows = _FEWEST_ROWS if earlier is None else 1
+    if form.precision is None or sum(len(head.mean) for head in rows) < fewest_rows:
         return form
+    factors = _PRIOR_FACTORS if evidence.precision is None else [1]
+    least_widths = [(form.precision * x, 0) for x in factors] if earlier is None else earlier.widths
     leading = LeadingFeatures(solver.curvature(evidence), rows[0].shape)
     untried = [x for x in _WIDTHS if x <= _MOST_SHARE * rows[0].shape[1]]
     widths = []
-    for factor in _PRIOR_FACTORS if evidence.precision is None else [1]:
-        prior = form.precision * factor
+    for prior, least_width in least_widths:
+        untried = [x for x in untried if x >= least_width]
         try:
-            exact = form if factor == 1 else solver.solve(evidence._replace(precision=prior)).form
+            exact = form if prior == form.precision else solver.solve(evidence._replace(precision=prior)).form
         except ValueError:  # So low a precision is lost in the curvature's rounding.
             break
         expected = _Statistics.of(exact, rows)
