@@ -71,6 +71,23 @@ def settled(call):
     return call
 
 
+def baselines(function, arguments):
+    """A `step` of code that a user would write, eager and compiled."""
+    return {"eager": step(function, arguments), "compiled": step(compiled(function), arguments)}
+
+
+def training_step(model, loss, *arguments):
+    """`loss(*arguments)`, its backward pass, and a step of Adam that leaves `model` much as it was."""
+    optimizer = torch.optim.Adam(model.parameters(), 1e-6, fused=True)
+
+    def run():
+        optimizer.zero_grad()
+        loss(*arguments).backward()
+        optimizer.step()
+
+    return run
+
+
 def copy_of(elements):
     """Moves this many float32 values in all, half read and half written."""
     source = randn(elements // 2)

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import math
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +10,20 @@ from torch import nn
 
 import uqkernels as uq
 from benchmarks.formula import compiled_formula
-from benchmarks.harness import DEVICE, SIZES, cases, copy_of, rand, randn, references, step
+from benchmarks.harness import (
+    DEVICE,
+    SIZES,
+    baselines,
+    cases,
+    compiled,
+    copy_of,
+    eager,
+    rand,
+    randn,
+    references,
+    step,
+    training_step,
+)
 from uqkernels.backends.reference.moments.activations import WITHOUT_PARAMETER
 
 ACTIVATIONS = {
@@ -20,6 +34,8 @@ ACTIVATIONS = {
     "tanh": (uq.tanh_moments, torch.tanh),
     "silu": (uq.silu_moments, F.silu),
     "leaky_relu": (uq.leaky_relu_moments, F.leaky_relu),
+    "softplus": (uq.softplus_moments, F.softplus),
+    "elu": (uq.elu_moments, F.elu),
 }
 NORMS = {
     "layer_norm": lambda mean, var, weight, bias: uq.layer_norm_moments(
@@ -116,3 +132,79 @@ def test_product(compare, size, passes, name):
         "torch's own": step(lambda *means: (ordinary(*means),), arguments[::2]),
     }
     compare("products", f"{name} {passes} {size}", step(op, arguments), others)
+
+
+# Rows, inputs and outputs.
+LAYERS = {"small": (4, 16, 32), "512 x 768 x 3072": (512, 768, 3072)}
+
+
+def plain_linear(mean, var, weight, weight_var):
+    """As a user would write it. The variances keep their dtype."""
+    squared, second = mean.to(var.dtype).square(), weight.to(var.dtype).square() + weight_var
+    return F.linear(mean, weight), F.linear(var, second) + F.linear(squared, weight_var)
+
+
+def layer_operands(size, passes, dtype):
+    rows, inputs, outputs = LAYERS[size]
+    means = randn(rows, inputs).to(dtype), (randn(outputs, inputs) / inputs**0.5).to(dtype)
+    operands = means[0], rand(rows, inputs), means[1], rand(outputs, inputs) / (100 * inputs)
+    return [x.requires_grad_(passes == "both") for x in operands]
+
+
+@cases(size=LAYERS, passes=PASSES)
+def test_linear_with_gelu(compare, size, passes):
+    def ours(mean, var, weight, weight_var):
+        return uq.linear_moments(mean, var, weight, weight_var=weight_var, activation="gelu")
+
+    def unfused(*operands):
+        return uq.gelu_moments(*plain_linear(*operands))
+
+    arguments = layer_operands(size, passes, torch.float32)
+    others = baselines(eager(unfused), arguments) | {"eager, our GELU": step(unfused, arguments)}
+    compare("training moments", f"linear and GELU {passes} {size}", step(ours, arguments), others)
+
+
+@cases(size=LAYERS, passes=PASSES)
+def test_linear_beside_bfloat16(compare, size, passes):
+    arguments = layer_operands(size, passes, torch.bfloat16)
+    others = baselines(plain_linear, arguments)
+    others["torch's own"] = step(lambda *means: (F.linear(*means),), arguments[::2])
+    compare("training moments", f"linear, bfloat16 mean, {passes} {size}", step(_linear, arguments), others)
+
+
+def plain_relu(mean, var):
+    sigma = var.sqrt()
+    t = mean / sigma
+    above, density = torch.special.ndtr(t), sigma * (-0.5 * t * t).exp() / math.sqrt(2 * math.pi)
+    out = mean * above + density
+    return out, ((mean * mean + var) * above + mean * density - out * out).clamp_min(0)
+
+
+@cases(width=[64, 400])
+def test_moment_network_step(compare, width):
+    """A whole step of a ReLU MLP with three hidden layers, on 256 rows, beside its forward pass by hand."""
+    hidden = (x for _ in range(2) for x in (nn.Linear(width, width), nn.ReLU()))
+    model = nn.Sequential(nn.Linear(16, width), nn.ReLU(), *hidden, nn.Linear(width, 1)).to(DEVICE)
+    network, x, y = uq.nn.MomentNetwork(model), uq.Moments(randn(256, 16), rand(256, 16)), randn(256, 1)
+
+    def by_hand(x):
+        mean, var = x
+        for layer in model:
+            if isinstance(layer, nn.Linear):
+                mean, var = layer(mean), F.linear(var, layer.weight.square())
+            else:
+                mean, var = plain_relu(mean, var)
+        return mean, var
+
+    def loss_of(forward):
+        def loss(x):
+            mean, var = forward(x)
+            return ((y - mean).square() / (var + 0.1) + (var + 0.1).log()).mean()
+
+        return loss
+
+    torch.testing.assert_close(tuple(network(x)), by_hand(x), rtol=1e-3, atol=1e-5)
+    losses = {"eager": loss_of(by_hand), "compiled": compiled(loss_of(by_hand))}
+    others = {name: training_step(model, loss, x) for name, loss in losses.items()}
+    ours = training_step(model, loss_of(network), x)
+    compare("training moments", f"a step, MomentNetwork of width {width}", ours, others)

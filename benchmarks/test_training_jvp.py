@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import uqkernels as uq
-from benchmarks.harness import DEVICE, cases, compiled, randn, slow, step
+from benchmarks.harness import DEVICE, baselines, cases, compiled, randn, slow, step, training_step
 from tests.estimators.test_cost import peak_bytes
 
 
@@ -20,10 +20,6 @@ def written_out_norm(x, weight, bias):
     """Torch's gradient through the JVP of its own `layer_norm` is wrong, so a user has to write this."""
     centred = x - x.mean(-1, keepdim=True)
     return centred * (centred.square().mean(-1, keepdim=True) + 1e-5).rsqrt() * weight + bias
-
-
-def baselines(function, arguments):
-    return {"eager": step(function, arguments), "compiled": step(compiled(function), arguments)}
 
 
 def written_out_attention(q, k, v):
@@ -127,10 +123,9 @@ def test_whole_step(compare, name):
     make, width, shape = STEPS[name]
     x, x_dot = randn(*shape[1:]), randn(*shape)
 
-    def training_step(for_torch_func, wrap=lambda loss: loss):
+    def contender(for_torch_func, wrap=lambda loss: loss):
         torch.manual_seed(0)
         model = make(width, for_torch_func).to(DEVICE)
-        optimizer = torch.optim.Adam(model.parameters(), 1e-6, fused=True)
 
         @wrap
         def loss(x, x_dot):
@@ -140,12 +135,7 @@ def test_whole_step(compare, name):
                 y, y_dot = uq.batched_jvp(model, {}, x, input_tangents=x_dot)
             return y.square().mean() + y_dot.square().mean()
 
-        def run():
-            optimizer.zero_grad()
-            loss(x, x_dot).backward()
-            optimizer.step()
+        return training_step(model, loss, x, x_dot)
 
-        return run
-
-    others = {"eager": training_step(True), "compiled": training_step(True, compiled)}
-    compare("training through JVPs", f"a step, {name}", training_step(False), others)
+    others = {"eager": contender(True), "compiled": contender(True, compiled)}
+    compare("training through JVPs", f"a step, {name}", contender(False), others)

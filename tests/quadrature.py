@@ -17,6 +17,10 @@ FUNCTIONS = {
     "silu": F.silu,
     "leaky_relu": F.leaky_relu,
     "steep_leaky_relu": functools.partial(F.leaky_relu, negative_slope=-1.5),
+    "softplus": functools.partial(F.softplus, threshold=40),
+    "sharp_softplus": functools.partial(F.softplus, beta=2, threshold=40),
+    "elu": F.elu,
+    "kinked_elu": functools.partial(F.elu, alpha=1.67),
 }
 
 

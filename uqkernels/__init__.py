@@ -12,11 +12,13 @@ from uqkernels.hf.generation.score import score
 from uqkernels.moments import Moments
 from uqkernels.ops import selftest as _selftest  # noqa: F401 (it registers the kernels' self-tests)
 from uqkernels.ops.moments.activations import (
+    elu_moments,
     gelu_moments,
     leaky_relu_moments,
     relu_moments,
     sigmoid_moments,
     silu_moments,
+    softplus_moments,
     tanh_moments,
 )
 from uqkernels.ops.moments.attention import attention_moments
@@ -27,6 +29,7 @@ from uqkernels.ops.reparam import Activity, Diagnostics, reparam_kl
 from uqkernels.ops.tangents.attention_jvp import attention_jvp
 from uqkernels.ops.tangents.drop_in import scaled_dot_product_attention
 from uqkernels.ops.tangents.jvp import (
+    elu_jvp,
     gelu_jvp,
     layer_norm_jvp,
     leaky_relu_jvp,
@@ -35,6 +38,7 @@ from uqkernels.ops.tangents.jvp import (
     sigmoid_jvp,
     silu_jvp,
     softmax_jvp,
+    softplus_jvp,
     tanh_jvp,
 )
 from uqkernels.posteriors.curvature.free_energy import Comparison, FreeEnergy
@@ -75,6 +79,8 @@ __all__ = [
     "batched_jvp",
     "batched_vjp",
     "conv2d_moments",
+    "elu_jvp",
+    "elu_moments",
     "gelu_jvp",
     "gelu_moments",
     "generate",
@@ -100,6 +106,8 @@ __all__ = [
     "silu_jvp",
     "silu_moments",
     "softmax_jvp",
+    "softplus_jvp",
+    "softplus_moments",
     "tanh_jvp",
     "tanh_moments",
     "use_backend",

@@ -10,7 +10,7 @@ struct Reparam {
   int64_t mean_stride, log_var_stride;
   const uint64_t* seed;
   int64_t samples;
-  Prior prior;
+  Prior<> prior;
   int64_t rows, width;
   unsigned spans;
 };
@@ -119,7 +119,7 @@ __global__ void __launch_bounds__(kSpan / A::kWidth) reparam_bwd_kernel(const Re
 }
 
 static Reparam describe(Array mean, Array log_var, int64_t mean_stride, int64_t log_var_stride,
-                        uintptr_t seed, int64_t samples, Prior prior, int64_t rows, int64_t width) {
+                        uintptr_t seed, int64_t samples, Prior<> prior, int64_t rows, int64_t width) {
   const auto* key = reinterpret_cast<const uint64_t*>(seed);
   const unsigned spans = ceil_div(width, kSpan);
   return {mean, log_var, mean_stride, log_var_stride, key, samples, prior, rows, width, spans};
@@ -136,7 +136,7 @@ void reparam_forward(Queue queue, Array mean, Array log_var, Array z, Array row_
                      int64_t mean_stride, int64_t log_var_stride, uintptr_t seed, int64_t samples,
                      float prior_mean, float prior_log_var, float prior_precision, float low, float high,
                      float band_low, float band_high, int64_t rows, int64_t width, int64_t parts) {
-  const Prior prior{prior_mean, prior_log_var, prior_precision, low, high};
+  const Prior<> prior{prior_mean, prior_log_var, prior_precision, low, high};
   const Reparam r = describe(mean, log_var, mean_stride, log_var_stride, seed, samples, prior, rows, width);
   with_access({mean, log_var, z}, {width, mean_stride, log_var_stride}, [&](auto access) {
     using A = decltype(access);
@@ -150,7 +150,7 @@ void reparam_backward(Queue queue, Array mean, Array log_var, Array grad_z, Arra
                       Array grad_log_var, int64_t mean_stride, int64_t log_var_stride, uintptr_t seed,
                       int64_t samples, float prior_mean, float prior_log_var, float prior_precision,
                       float low, float high, int64_t rows, int64_t width) {
-  const Prior prior{prior_mean, prior_log_var, prior_precision, low, high};
+  const Prior<> prior{prior_mean, prior_log_var, prior_precision, low, high};
   const Reparam r = describe(mean, log_var, mean_stride, log_var_stride, seed, samples, prior, rows, width);
   const auto run = [&](auto access) {
     using A = decltype(access);

@@ -5,20 +5,24 @@
 
 #include <type_traits>
 
+#include "elu.h"
 #include "gelu.h"
 #include "leaky_relu.h"
 #include "relu.h"
 #include "sigmoid.h"
 #include "silu.h"
+#include "softplus.h"
 
-#define UQ_ACTIVATIONS(ROW)  \
-  ROW("relu", Relu)          \
-  ROW("gelu", Gelu)          \
-  ROW("gelu_tanh", GeluTanh) \
-  ROW("sigmoid", Sigmoid)    \
-  ROW("tanh", Tanh)          \
-  ROW("silu", Silu)          \
-  ROW("leaky_relu", LeakyRelu)
+#define UQ_ACTIVATIONS(ROW)    \
+  ROW("relu", Relu)            \
+  ROW("gelu", Gelu)            \
+  ROW("gelu_tanh", GeluTanh)   \
+  ROW("sigmoid", Sigmoid)      \
+  ROW("tanh", Tanh)            \
+  ROW("silu", Silu)            \
+  ROW("leaky_relu", LeakyRelu) \
+  ROW("softplus", Softplus)    \
+  ROW("elu", Elu)
 
 namespace uq {
 

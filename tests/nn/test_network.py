@@ -1,4 +1,6 @@
-"""MomentNetwork against the same network written by hand with the reference ops."""
+"""MomentNetwork against the reference ops by hand, the plain model, and Monte Carlo."""
+
+import copy
 
 import pytest
 import torch
@@ -52,3 +54,57 @@ def test_dropout_masks_a_mean_and_its_variance_alike():
     assert_close(out.var, out.mean.square())
     assert out.mean.unique().tolist() == [0, 2]
     assert_close(network.eval()(x), x)
+
+
+def ordinary():
+    features = nn.Conv2d(2, 3, 2), nn.BatchNorm2d(3, momentum=None), nn.PReLU(3), nn.Flatten()
+    head = nn.Linear(12, 6), nn.BatchNorm1d(6), nn.ELU(), nn.Linear(6, 4), nn.Softplus(2), nn.LogSoftmax(1)
+    return nn.Sequential(*features, *head)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_without_variance_it_trains_as_the_plain_model_does(layout):
+    plain = ordinary()
+    network = uq.nn.MomentNetwork(copy.deepcopy(plain))
+    for is_training in True, True, False:
+        x, labels = torch.randn(8, 2, 3, 3).contiguous(memory_format=layout), torch.randint(4, (8,))
+        got, want = network.train(is_training)(uq.Moments(x, 0.0)), plain.train(is_training)(x)
+        assert_close(got, (want, torch.zeros(8, 4)))
+        grads = (
+            torch.autograd.grad(nn.functional.nll_loss(y, labels), list(model.parameters()))
+            for y, model in ((got.mean, network), (want, plain))
+        )
+        assert_close(*grads)
+        assert_close(network.model.state_dict(), plain.state_dict())
+    assert_close(copy.deepcopy(network)(uq.Moments(x, 0.0)), got)
+
+
+def test_batch_norm_against_monte_carlo():
+    layer, x = nn.BatchNorm1d(2, momentum=1.0), uq.Moments(torch.randn(50, 2, 4) + 3, torch.rand(50, 2, 4))
+    nn.init.constant_(layer.weight, -2)
+    got = uq.nn.MomentNetwork(layer)(x)
+    draws = x.mean + x.var.sqrt() * torch.randn(4000, 50, 2, 4)
+    spread, center = torch.var_mean(draws, (1, 3), correction=0, keepdim=True)
+    var, mean = torch.var_mean(-2 * (draws - center) / spread.sqrt(), 0)
+    assert_close(got.mean, mean, rtol=0.01, atol=0.1)
+    assert_close(got.var, var, rtol=0.1, atol=0.05)
+    statistics = draws.mean((0, 1, 3)), draws.var((1, 3)).mean(0)
+    assert_close((layer.running_mean, layer.running_var), statistics, rtol=5e-3, atol=0)
+
+
+def test_gradients_through_the_variance():
+    network, mean, var = uq.nn.MomentNetwork(ordinary().double()), *torch.rand(2, 3, 2, 3, 3).double()
+    inputs = mean.requires_grad_(), var.requires_grad_()
+    assert torch.autograd.gradcheck(lambda *x: tuple(network(uq.Moments(*x))), inputs, fast_mode=True)
+
+
+def test_errors_name_remedies_that_train():
+    x = uq.Moments(torch.randn(5, 2, 4), 0.1)
+    with pytest.raises(uq.UnsupportedOpError, match=r"Mish.*register_rule, or use the plain model on inputs"):
+        uq.nn.MomentNetwork(nn.Mish())(x)
+    layer = nn.TransformerEncoderLayer(4, 2, 8)
+    with pytest.raises(uq.UnsupportedOpError, match=r"self_attn.*\.eval\(\) on that layer alone"):
+        uq.nn.MomentNetwork(layer)(x)
+    layer.self_attn.eval()
+    uq.nn.MomentNetwork(layer)(x).var.sum().backward()
+    assert layer.self_attn.in_proj_weight.grad.any()

@@ -38,6 +38,8 @@ ROW_BY_ROW = {
     "tanh": uq.tanh_moments,
     "silu": uq.silu_moments,
     "leaky_relu": functools.partial(uq.leaky_relu_moments, negative_slope=0.2),
+    "softplus": functools.partial(uq.softplus_moments, beta=-1.5),
+    "elu": functools.partial(uq.elu_moments, alpha=0.7),
     "layer_norm": layer_norm,
     "rms_norm": rms_norm,
 }

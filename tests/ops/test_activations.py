@@ -19,6 +19,10 @@ OPS = {
     "silu": uq.silu_moments,
     "leaky_relu": uq.leaky_relu_moments,
     "steep_leaky_relu": functools.partial(uq.leaky_relu_moments, negative_slope=-1.5),
+    "softplus": uq.softplus_moments,
+    "sharp_softplus": functools.partial(uq.softplus_moments, beta=2),
+    "elu": uq.elu_moments,
+    "kinked_elu": functools.partial(uq.elu_moments, alpha=1.67),
 }
 every_activation = pytest.mark.parametrize("name", OPS)
 GRADIENTS = ("mean_by_mean", "mean_by_var", "var_by_mean", "var_by_var")
@@ -168,6 +172,8 @@ def test_infinite_means(target, name):
         "tanh": ([-1, 1], [0, 0]),
         "leaky_relu": ([-math.inf, math.inf], [1e-4, 1]),
         "steep_leaky_relu": ([math.inf, math.inf], [2.25, 1]),
+        "elu": ([-1, math.inf], [0, 1]),
+        "kinked_elu": ([-1.67, math.inf], [0, 1]),
     }.get(name, ([0, math.inf], [0, 1]))
     assert out.mean.tolist() == pytest.approx(mean, abs=1e-6)
     assert out.var.tolist() == pytest.approx(var, abs=1e-6)

@@ -12,7 +12,7 @@ from tests.conftest import GPU
 from tests.quadrature import FUNCTIONS, contract_points
 from uqkernels.backends.reference.moments.activations import ACTIVATIONS
 
-PARAMETERS = {"leaky_relu": (0.01,)}
+PARAMETERS = {"leaky_relu": (0.01,), "elu": (1.0,), "softplus": (1.0,)}
 DRIVER = """
 #include "cpu/lanes.h"
 #include "math/activations.h"

@@ -20,6 +20,8 @@ ACTIVATIONS = {
     "tanh": uq.tanh_jvp,
     "silu": uq.silu_jvp,
     "steep_leaky_relu": functools.partial(uq.leaky_relu_jvp, negative_slope=-1.5),
+    "sharp_softplus": functools.partial(uq.softplus_jvp, beta=2),
+    "kinked_elu": functools.partial(uq.elu_jvp, alpha=1.67),
 }
 SHAPES = [(5,), (300, 7), (2, 3, 768), (2, 17_001)]
 

@@ -161,6 +161,89 @@ def test_tensor_priors(target):
     assert_close(torch.autograd.grad(kl.sum(), ours), torch.autograd.grad(kls.sum(), exact), **same)
 
 
+@pytest.mark.parametrize(
+    ("shape", "prior_shape"),
+    [((3, 4, 64), (3, 4, 64)), ((300, 5), (300, 5)), ((30, 5), (5,)), ((2, 1030), ()), ((0, 3), (3,))],
+    ids=str,
+)
+def test_a_learned_prior(target, shape, prior_shape):
+    exact = [torch.randn(size).double().requires_grad_() for size in (shape, shape, prior_shape, prior_shape)]
+    ours = [x.detach().float().to(target.device).requires_grad_() for x in exact]
+    z, kl = seeded(*ours[:2], prior_mean=ours[2], prior_log_var=ours[3])
+    true_z = exact[0] + (exact[1] / 2).exp() * standard_noise(shape, target.device)
+    true = true_z, true_kl(*exact[:3], exact[3].exp()).sum(-1)
+    same = {"check_device": False, "check_dtype": False, "rtol": 2e-5, "atol": 2e-5}
+    assert_close((z, kl), true, **same)
+    grads = torch.randn(z.shape), torch.rand(kl.shape)
+    got = torch.autograd.grad((z, kl), ours, [g.to(target.device) for g in grads])
+    assert_close(got, torch.autograd.grad(true, exact, [g.double() for g in grads]), **same)
+
+
+def test_a_learned_prior_in_any_form(target):
+    mean, log_var, center, spread = torch.randn(6, 4 * 37, device=target.device).bfloat16().chunk(4, -1)
+    for given in (center, spread), (center.float(), 0.3), (0.5, spread.T.contiguous().T), (0.5, -2):
+        kl = uq.reparam_kl(mean, log_var, prior_mean=given[0], prior_log_var=given[1])[1]
+        true = true_kl(mean, log_var, given[0], torch.as_tensor(given[1]).double().exp()).sum(-1)
+        assert_close(kl.double(), true, rtol=1e-5, atol=0)
+    spread[2, 5] = math.nan
+    assert uq.reparam_kl(mean, log_var, prior_log_var=spread)[1].isnan().nonzero().tolist() == [[2]]
+
+
+@pytest.mark.parametrize("dim", [(1, 2, 3), 1, -1, (3, 0)], ids=str)
+@pytest.mark.parametrize("num_samples", [None, 2])
+def test_dim_log_prob_and_memory_format(kernel, dim, num_samples):
+    projection, center = torch.randn(2, 6, 4, 5).to(kernel.device), torch.randn(3, 1, 1).to(kernel.device)
+    options = {"dim": dim, "num_samples": num_samples, "log_var_bounds": (-1, 1), "prior_mean": center}
+    dims, draws = [d % 4 - 4 for d in torch.tensor(dim).view(-1).tolist()], []
+    for layout in torch.contiguous_format, torch.channels_last:
+        both = projection.clone(memory_format=layout).requires_grad_()
+        z, kl, log_prob, diagnostics = seeded(*both.chunk(2, 1), **options, log_prob=True, diagnostics=True)
+        assert (z if num_samples is None else z[1]).is_contiguous(memory_format=layout)
+        mean, log_var = both.double().chunk(2, 1)
+        kls = true_kl(mean, log_var.clamp(-1, 1), center)
+        true = Normal(mean, (log_var.clamp(-1, 1) / 2).exp()).log_prob(z.double()).sum(dims)
+        same = {"check_dtype": False, "rtol": 1e-5, "atol": 2e-5}
+        assert_close((kl, log_prob), (kls.sum(dims), true), **same)
+        assert_close(diagnostics.per_unit.kl, kls.mean([d for d in range(-4, 0) if d not in dims]), **same)
+        assert_close(
+            *(torch.autograd.grad(x.sum(), both, retain_graph=True) for x in (log_prob, true)), **same
+        )
+        draws.append(z)
+    assert torch.equal(*draws)
+
+
+def test_log_prob_keeps_its_digits_where_sigma_is_tiny():
+    mean, log_var = torch.full((50, 4), 100.0), torch.full((50, 4), -40.0)
+    expected = Normal(0, 1).log_prob(standard_noise((50, 4))).sum(-1) + 4 * 20
+    assert_close(seeded(mean, log_var, log_prob=True)[2], expected)
+
+
+def test_the_options_compile_as_one_graph(fixed_noise):
+    def call(mean, log_var):
+        return uq.reparam_kl(mean, log_var, dim=(1, 3), prior_log_var=log_var.flip(0), log_prob=True)
+
+    x = torch.randn(2, 3, 4, 5).contiguous(memory_format=torch.channels_last).requires_grad_()
+    compiled = torch.compile(call, fullgraph=True, dynamic=True, backend="aot_eager")
+    results = [f(x, x / 2) for f in (call, compiled)]
+    assert_close(*results, check_stride=True)
+    assert_close(*(torch.autograd.grad(sum(y.sum() for y in out), x) for out in results))
+
+
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [
+        *(({"dim": dim}, ValueError) for dim in (2, -3, (), (1, -1))),
+        ({"dim": None}, TypeError),
+        ({"prior_log_var": torch.ones(4)}, ValueError),
+        ({"prior_log_var": 0.0, "prior_var": 2.0}, ValueError),
+    ],
+    ids=str,
+)
+def test_a_bad_dim_or_prior_is_named(options, error):
+    with pytest.raises(error, match=f"^{next(iter(options))} "):
+        uq.reparam_kl(torch.ones(2, 3), torch.ones(2, 3), **options)
+
+
 def test_no_samples_draw_nothing(target):
     mean = torch.randn(3, 5, device=target.device, requires_grad=True)
     state = torch.get_rng_state()

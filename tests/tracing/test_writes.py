@@ -96,6 +96,13 @@ def test_functions_in_place_equal_their_plain_forms():
     assert_close((got.mean, got.var), (expected.mean, expected.var))
 
 
+@pytest.mark.parametrize("func", [F.leaky_relu_, F.elu_, lambda x, beta: F.softplus(x, beta, 1)])
+def test_tangents_read_options_given_by_position(func):
+    model, (x, x_dot) = Net(lambda _, x: func(1 * x, 2.0)), torch.randn(2, 3, 4)
+    y, y_dot = batched_jvp(model, {}, x, input_tangents=x_dot[None])
+    assert_close((y, y_dot[0]), torch.func.jvp(model, (x,), (x_dot,)))
+
+
 def test_a_write_to_a_slice_of_the_data_spares_the_rest():
     data = torch.zeros(1000, 4)
     model = Net(lambda _, x: torch.cat([data[:2].add_(x), data[1:3]]))

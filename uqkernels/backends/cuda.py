@@ -9,7 +9,15 @@ from torch import Tensor
 
 from uqkernels.backends import selection
 from uqkernels.backends.buffers import ReparamSums, add_up, arrays, ceil_div, partial_sums, rows_and_width
-from uqkernels.backends.interface.moments import Activation, Diagnosed, Grads, Norm, Reparam, ReparamGrads
+from uqkernels.backends.interface.moments import (
+    Activation,
+    Diagnosed,
+    Grads,
+    Norm,
+    Pair,
+    Reparam,
+    ReparamGrads,
+)
 from uqkernels.backends.interface.types import Wanted
 
 _native = importlib.import_module("uqkernels._CUDA")
@@ -78,10 +86,13 @@ def norm_backward(a: Norm, grads: Grads, others: Wanted) -> None:
 
 
 def _reparam_arguments(a: Reparam) -> tuple[float, ...]:
-    return *a.strides(), 0 if a.seed is None else a.seed.data_ptr(), a.samples, *a.prior(), a.low, a.high
+    seed = 0 if a.seed is None else a.seed.data_ptr()
+    return a.mean.stride(0), a.log_var.stride(0), seed, a.samples, *a.prior(), a.low, a.high
 
 
-def reparam_forward(a: Reparam, z: Tensor, kl: Tensor, sums: Diagnosed) -> None:
+def reparam_forward(a: Reparam, learned: Pair, z: Tensor, kl: Tensor, sums: Diagnosed) -> None:
+    if learned[0] is not None:
+        return __getattr__("reparam_forward")(a, learned, z, kl, sums)
     rows, width = rows_and_width(a.mean)
     parts = _parts(rows, width, z.device) if sums else rows
     partial = ReparamSums(kl, sums, ceil_div(a.mean.shape[1], _native.SPAN), parts)
@@ -90,6 +101,8 @@ def reparam_forward(a: Reparam, z: Tensor, kl: Tensor, sums: Diagnosed) -> None:
     partial.add_up()
 
 
-def reparam_backward(a: Reparam, grads: ReparamGrads) -> None:
-    arguments = *arrays(a.mean, a.log_var, *grads), *_reparam_arguments(a), *rows_and_width(a.mean)
+def reparam_backward(a: Reparam, learned: Pair, grads: ReparamGrads) -> None:
+    if learned[0] is not None:
+        return __getattr__("reparam_backward")(a, learned, grads)
+    arguments = *arrays(a.mean, a.log_var, *grads[:4]), *_reparam_arguments(a), *rows_and_width(a.mean)
     _launch(_native.reparam_backward, a.mean.device, *arguments)

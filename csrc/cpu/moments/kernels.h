@@ -42,11 +42,19 @@ struct NormSums {
   UQ_FIELDS(weight, bias, weight_var, bias_var, var_scale)
 };
 
-// A Gaussian posterior for each element of [rows, width]. Both arrays have a stride between rows.
+// Dense rows, with any stride between them.
+struct LatentRows {
+  Array values;
+  int64_t stride;
+  UQ_FIELDS(values, stride)
+};
+
+// A Gaussian posterior for each element of [rows, width]. A learned prior, if present, replaces the
+// settings'.
 struct Latents {
-  Array mean, log_var;
-  int64_t mean_stride, log_var_stride, rows, width;
-  UQ_FIELDS(mean, log_var, mean_stride, log_var_stride, rows, width)
+  LatentRows mean, log_var, prior_mean, prior_log_var;
+  int64_t rows, width;
+  UQ_FIELDS(mean, log_var, prior_mean, prior_log_var, rows, width)
 };
 
 struct ReparamSettings {
@@ -66,10 +74,10 @@ struct KlSums {
   UQ_FIELDS(row_sums, column_sums, rows_per_group, band_low, band_high)
 };
 
-// The first two are given, and the others are written.
+// The first two are given, and the others are written. The prior's may be absent.
 struct ReparamGrads {
-  Array z, kl, mean, log_var;
-  UQ_FIELDS(z, kl, mean, log_var)
+  Array z, kl, mean, log_var, prior_mean, prior_log_var;
+  UQ_FIELDS(z, kl, mean, log_var, prior_mean, prior_log_var)
 };
 
 // The variance is `var`, if present, plus [sums, 1] gains. All but the mean are float32.

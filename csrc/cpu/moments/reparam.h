@@ -9,8 +9,24 @@ namespace uq::UQ_ISA {
 
 // Short rows would be mostly partial vectors. Where they lie end to end, a chunk is worked as one long row.
 UQ_INLINE bool are_merged(Latents in) {
-  return in.width < 4 * kWidth && in.width % kWidth && in.mean_stride == in.width &&
-         in.log_var_stride == in.width;
+  const auto is_dense = [&](LatentRows x) UQ_BODY { return !x.values.data || x.stride == in.width; };
+  return in.width < 4 * kWidth && in.width % kWidth && is_dense(in.mean) && is_dense(in.log_var) &&
+         is_dense(in.prior_mean) && is_dense(in.prior_log_var);
+}
+
+UQ_INLINE bool is_plain(Latents in) {
+  return all_float32(in.mean.values, in.log_var.values, in.prior_mean.values, in.prior_log_var.values);
+}
+
+UQ_INLINE Array row_of(LatentRows x, int64_t row, int64_t column) {
+  return offset(x.values, row * x.stride + column);
+}
+
+// The prior of one vector, whose rows are absent if it is fixed.
+template <class At>
+UQ_INLINE Prior<Lanes> prior_at(At at, Array mean, Array log_var, ReparamSettings s) {
+  if (mean.data) return learned_prior(at.load(mean), at.load(log_var), s.low, s.high);
+  return {s.prior_mean, s.prior_log_var, s.prior_precision, s.low, s.high};
 }
 
 UQ_INLINE Chunk as_one_row(Chunk chunk) {
@@ -20,9 +36,7 @@ UQ_INLINE Chunk as_one_row(Chunk chunk) {
 }
 
 void reparam_forward(Latents in, ReparamSettings settings, Array z, KlSums out, int threads) {
-  const bool plain = all_float32(in.mean, in.log_var);
-  const Prior prior{settings.prior_mean, settings.prior_log_var, settings.prior_precision, settings.low,
-                    settings.high};
+  const bool plain = is_plain(in);
   const int64_t spans = ceil_div(in.width, kSpan), kinds = out.column_sums.data ? 4 : 1;
   for_each_chunk(in.rows, in.width, out.rows_per_group, threads, [=](int64_t group, Chunk chunk) UQ_BODY {
     alignas(64) float mus[kChunk + kWidth], sigmas[kChunk + kWidth], kls[kChunk + kWidth];
@@ -30,14 +44,17 @@ void reparam_forward(Latents in, ReparamSettings settings, Array z, KlSums out, 
     if (merged) chunk = as_one_row(chunk);
     for (int64_t r = 0; r < chunk.rows; ++r) {
       const int64_t row = chunk.row + r;
-      const Array mu_row = offset(in.mean, row * in.mean_stride + chunk.column);
-      const Array log_var_row = offset(in.log_var, row * in.log_var_stride + chunk.column);
+      const Array mu_row = row_of(in.mean, row, chunk.column);
+      const Array log_var_row = row_of(in.log_var, row, chunk.column);
+      const Array prior_mean = row_of(in.prior_mean, row, chunk.column);
+      const Array prior_log_var = row_of(in.prior_log_var, row, chunk.column);
       Lanes sums[4] = {0.0f, 0.0f, 0.0f, 0.0f};
       const auto pass = [&](auto diagnose) UQ_BODY {
         for_each_vector(plain, 0, chunk.columns, [&](auto at) UQ_BODY {
           prefetch(mu_row, kChunk + at.index), prefetch(log_var_row, kChunk + at.index);
           if (settings.samples) prefetch(z, chunk.start + r * chunk.columns + at.index);
           const Lanes mu = at.load(mu_row);
+          const Prior<Lanes> prior = prior_at(at, prior_mean, prior_log_var, settings);
           const Local<Lanes> q = local_posterior(mu, at.load(log_var_row), prior);
           store(mus + r * chunk.columns + at.index, mu);
           store(sigmas + r * chunk.columns + at.index, q.sigma);
@@ -82,9 +99,7 @@ void reparam_forward(Latents in, ReparamSettings settings, Array z, KlSums out, 
 }
 
 void reparam_backward(Latents in, ReparamSettings settings, ReparamGrads grads, int threads) {
-  const bool plain = all_float32(in.mean, in.log_var);
-  const Prior prior{settings.prior_mean, settings.prior_log_var, settings.prior_precision, settings.low,
-                    settings.high};
+  const bool plain = is_plain(in);
   for_each_chunk(
       in.rows, in.width, ceil_div(kTaskSize, in.width), threads, [=](int64_t, Chunk chunk) UQ_BODY {
         // Over the samples after the first: the sum of z's gradient, and of its product with the noise.
@@ -114,8 +129,10 @@ void reparam_backward(Latents in, ReparamSettings settings, ReparamGrads grads, 
         if (is_merged) chunk = as_one_row(chunk);
         for (int64_t r = 0; r < chunk.rows; ++r) {
           const int64_t row = chunk.row + r, first = r * chunk.columns;
-          const Array mu_row = offset(in.mean, row * in.mean_stride + chunk.column);
-          const Array log_var_row = offset(in.log_var, row * in.log_var_stride + chunk.column);
+          const Array mu_row = row_of(in.mean, row, chunk.column);
+          const Array log_var_row = row_of(in.log_var, row, chunk.column);
+          const Array prior_mean = row_of(in.prior_mean, row, chunk.column);
+          const Array prior_log_var = row_of(in.prior_log_var, row, chunk.column);
           const Array d_mu = offset(grads.mean, chunk.start + first),
                       d_log_var = offset(grads.log_var, chunk.start + first);
           const float own_g_kl = as_floats(grads.kl)[row];
@@ -124,6 +141,7 @@ void reparam_backward(Latents in, ReparamSettings settings, ReparamGrads grads, 
             prefetch(d_mu, kChunk + at.index), prefetch(d_log_var, kChunk + at.index);
             if (settings.samples) prefetch(grads.z, chunk.start + first + kChunk + at.index);
             const Lanes l = at.load(log_var_row);
+            const Prior<Lanes> prior = prior_at(at, prior_mean, prior_log_var, settings);
             const Local<Lanes> q = local_posterior(at.load(mu_row), l, prior);
             Lanes g = 0.0f, g_noise = 0.0f;
             if (settings.samples) {
@@ -138,6 +156,11 @@ void reparam_backward(Latents in, ReparamSettings settings, ReparamGrads grads, 
             const Lanes by_log_var = 0.5f * q.sigma * g_noise + g_kl * q.kl_by_log_var;
             at.store(d_mu, g + g_kl * q.kl_by_mean);
             at.store(d_log_var, select(l < settings.low, 0.0f, select(l > settings.high, 0.0f, by_log_var)));
+            if (grads.prior_mean.data)
+              at.store(offset(grads.prior_mean, chunk.start + first), -g_kl * q.kl_by_mean);
+            if (grads.prior_log_var.data) {
+              at.store(offset(grads.prior_log_var, chunk.start + first), g_kl * q.kl_by_prior_log_var);
+            }
           });
         }
       });

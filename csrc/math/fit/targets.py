@@ -4,6 +4,8 @@ Every surface is the remainder of one expression in csrc/math, and is fitted to 
 of the quantity that the expression returns. docs/reference/math.md gives the expressions.
 """
 
+import functools
+
 import numpy as np
 from minimax import Curve, Surface, fit_curve, fit_surface
 from scipy.special import erfcx, expit, ndtr
@@ -107,6 +109,7 @@ def gelu() -> dict[str, Surface]:
     }
 
 
+@functools.cache
 def sigmoid() -> dict[str, Surface]:
     """tanh(x) = 2·sigmoid(2x) − 1 shares these fits, and mostly sets their tolerance."""
     g = Grid(k=3, width=26, reach=17)
@@ -162,7 +165,26 @@ def silu() -> dict[str, Surface]:
     return {f"silu_{name}": fit for name, fit in fits.items()} | gradients
 
 
-SURFACES = (gelu, sigmoid, silu)
+def softplus() -> dict[str, Surface]:
+    """Its slope is sigmoid, whose fits give the derivatives of the mean."""
+    g = Grid(k=3, width=26, reach=17)
+    t, b, rho, v = g.t, g.b, g.rho, g.v
+    exact = integrate(lambda x: np.logaddexp(0, x), g.mu, v)
+    shared = {name.removeprefix("sigmoid_"): rho * fit.values for name, fit in sigmoid().items()}
+    z = t * (1 + shared["logit"])
+    lower = expit(-z)
+    q, odd = lower * (1 - lower), -g.sign * (1 - 2 * lower)
+    entropy = z * lower - np.log1p(-lower)
+    even = exact.mean - np.maximum(g.mu, 0) + np.abs(g.mu) * lower
+    mean, _ = _correction(g, entropy / b, 1, even, _mean_tolerance(exact.mean, g.mu, v))
+    slope = (1 - odd) / 2
+    var = fit_surface(g.y, b, v * rho * q, exact.var - v * slope**2, _var_tolerance(exact.var, v), GOAL)
+    curvature, third = q * b * (1 + shared["slope"]), q * b * b * odd * (1 + shared["curvature"])
+    gradients = _var_gradients("softplus", g, exact, rho * q, slope, curvature, v * third)
+    return {"softplus_mean": mean, "softplus_var": var} | gradients
+
+
+SURFACES = (gelu, sigmoid, silu, softplus)
 
 # For the reference: (terms, growth of the weight with x²).
 MIXTURES = {"SIGMOID": (7, 0.0), "TANH": (9, 0.0), "SILU": (9, 1.0), "FLOAT64": (13, 1.0)}

@@ -8,6 +8,8 @@ from uqkernels.ops.noise import gaussian_noise
 def typical():
     backward(uq.reparam_kl(*tensors(2, 32, 768)))
     backward(uq.reparam_kl(*tensors(2, 32, 768), num_samples=2, diagnostics=True))
+    mean, log_var, center, spread = tensors(4, 32, 768)
+    backward(uq.reparam_kl(mean, log_var, prior_mean=center, prior_log_var=spread))
     gaussian_noise(torch.zeros(32, 768), 1, 2, 0, 2)
 
 

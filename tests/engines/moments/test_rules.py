@@ -49,6 +49,11 @@ EXACT = {
     "flipped": lambda x, y: x + x.flip(0),
     "activations": lambda x, y: F.gelu(x) + F.silu(y),
     "leaky": lambda x, y: F.leaky_relu(x, 0.3) + F.leaky_relu(1 * y, inplace=True),
+    "softplus": lambda x, y: F.softplus(x, -2, 30) + F.softplus(y, beta=0.5),
+    "elu": lambda x, y: F.elu(x, 1.7) + F.elu(1 * y, inplace=True),
+    "options in place": lambda x, y: F.elu_(1 * x, 3.0) + F.leaky_relu_(1 * y, 0.5),
+    "prelu": lambda x, y: F.prelu(x, CONSTANT - 1.5) + y.prelu(CONSTANT[:1] / 4),
+    "uncertain prelu": lambda x, y: F.prelu(x, y[0]) + F.prelu(torch.zeros_like(x) - 2, y[1, :1]),
     "more activations": lambda x, y: torch.tanh(x) + y.relu(),
     "sum": lambda x, y: x.sum(0) + y.T.sum(),
     "mean": lambda x, y: torch.cat([x, y]).mean(dim=(0,), keepdim=True),
@@ -70,6 +75,7 @@ def test_exact_rules(func):
 FIRST_ORDER = {
     "softmax": lambda x, y: x.softmax(-1),
     "softmax of columns": lambda x, y: F.softmax(x, dim=0),
+    "log_softmax": lambda x, y: x.log_softmax(-1) + F.log_softmax(y, dim=0),
     "softmax times offset values": lambda x, y: x.softmax(-1) @ (y + 10),
 }
 
@@ -93,6 +99,7 @@ DEPENDENT = {
     "through a norm": lambda x, y: x + F.layer_norm(x, (4,)),
     "through an embedding": lambda x, y: F.embedding(torch.tensor([1]), x) + x[1],
     "in place": lambda x, y: x.clone().add_(x),
+    "its own slope": lambda x, y: F.prelu(x, x[0]),
     "diagonal": lambda x, y: x + x.T,
     "broadcast row": lambda x, y: x - x[0],
     "gram": lambda x, y: x @ x.T,

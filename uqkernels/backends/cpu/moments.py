@@ -24,6 +24,7 @@ from uqkernels.backends.interface.moments import (
     Grads,
     Noise,
     Norm,
+    Pair,
     PooledActivation,
     PooledNorm,
     PooledSums,
@@ -175,13 +176,14 @@ def attention_forward(a: Attention, mean: Tensor, var: Tensor) -> None:
     native.kernels.attention_forward(*operands, settings, (*native.arrays(scratch), room), threads)
 
 
-def _latents_and_settings(a: Reparam) -> tuple[tuple, tuple]:
-    latents = *native.arrays(a.mean, a.log_var), *a.strides(), *rows_and_width(a.mean)
+def _latents_and_settings(a: Reparam, learned: Pair) -> tuple[tuple, tuple]:
+    matrices = zip(native.arrays(a.mean, a.log_var, *learned), a.strides(learned), strict=True)
+    latents = *matrices, *rows_and_width(a.mean)
     seed = 0 if a.seed is None else a.seed.item()
     return latents, (seed, a.samples, *a.prior(), a.low, a.high)
 
 
-def reparam_forward(a: Reparam, z: Tensor, kl: Tensor, sums: Diagnosed) -> None:
+def reparam_forward(a: Reparam, learned: Pair, z: Tensor, kl: Tensor, sums: Diagnosed) -> None:
     rows, width = rows_and_width(a.mean)
     threads = torch.get_num_threads()
     groups = (
@@ -192,12 +194,14 @@ def reparam_forward(a: Reparam, z: Tensor, kl: Tensor, sums: Diagnosed) -> None:
     partial = ReparamSums(kl, sums, ceil_div(a.mean.shape[1], native.EXTENSION.SPAN), groups)
     rows_per_group = ceil_div(rows, groups) if rows else 1
     kl_sums = *native.arrays(partial.along, partial.down), rows_per_group, a.band_low, a.band_high
-    native.kernels.reparam_forward(*_latents_and_settings(a), *native.arrays(z), kl_sums, threads)
+    native.kernels.reparam_forward(*_latents_and_settings(a, learned), *native.arrays(z), kl_sums, threads)
     partial.add_up()
 
 
-def reparam_backward(a: Reparam, grads: ReparamGrads) -> None:
-    native.kernels.reparam_backward(*_latents_and_settings(a), native.struct(*grads), torch.get_num_threads())
+def reparam_backward(a: Reparam, learned: Pair, grads: ReparamGrads) -> None:
+    native.kernels.reparam_backward(
+        *_latents_and_settings(a, learned), native.struct(*grads), torch.get_num_threads()
+    )
 
 
 def noise_forward(a: Noise, out: Tensor) -> None:

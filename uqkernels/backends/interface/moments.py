@@ -56,11 +56,31 @@ class Reparam(NamedTuple):
     band_high: float
     diagnose: bool
 
-    def strides(self) -> tuple[int, int]:
-        return self.mean.stride(0), self.log_var.stride(0)
+    def strides(self, learned: Pair) -> tuple[int, ...]:
+        """Between the rows of the posterior's two matrices, and of the learned prior's."""
+        return tuple([0 if x is None else x.stride(0) for x in (self.mean, self.log_var, *learned)])
 
     def prior(self) -> tuple[float, ...]:
         return self.prior_mean, math.log(self.prior_var), 1 / self.prior_var
+
+
+class LearnedReparam(NamedTuple):
+    mean: Tensor  # The first four have one shape.
+    log_var: Tensor
+    prior_mean: Tensor
+    prior_log_var: Tensor
+    seed: Tensor | None
+    samples: Size
+    low: float
+    high: float
+    band_low: float
+    band_high: float
+    diagnose: bool
+
+    def split(self) -> tuple[Reparam, Pair]:
+        """As the kernels take them. A learned prior replaces the fixed one."""
+        fixed = Reparam(self.mean, self.log_var, self.seed, self.samples, 0.0, 1.0, *self[6:])
+        return fixed, (self.prior_mean, self.prior_log_var)
 
 
 class ReparamGrads(NamedTuple):
@@ -68,6 +88,8 @@ class ReparamGrads(NamedTuple):
     kl: Tensor
     mean: Tensor
     log_var: Tensor
+    prior_mean: Tensor | None
+    prior_log_var: Tensor | None
 
 
 class Noise(NamedTuple):
@@ -153,8 +175,8 @@ class MomentKernels(Protocol):
     def activation_backward(self, a: Activation, grads: Grads, grad_scale: Tensor | None) -> None: ...
     def norm_forward(self, a: Norm, out_mean: Tensor, out_var: Tensor) -> None: ...
     def norm_backward(self, a: Norm, grads: Grads, others: Wanted) -> None: ...
-    def reparam_forward(self, a: Reparam, z: Tensor, kl: Tensor, sums: Diagnosed) -> None: ...
-    def reparam_backward(self, a: Reparam, grads: ReparamGrads) -> None: ...
+    def reparam_forward(self, a: Reparam, learned: Pair, z: Tensor, kl: Tensor, sums: Diagnosed) -> None: ...
+    def reparam_backward(self, a: Reparam, learned: Pair, grads: ReparamGrads) -> None: ...
     def noise_forward(self, a: Noise, out: Tensor) -> None: ...
     def attention_forward(self, a: Attention, mean: Tensor, var: Tensor) -> None: ...
     def attention_backward(

@@ -12,6 +12,7 @@ FLT_MIN = tl.constexpr(1.1754944e-38)
 FLT_MAX = tl.constexpr(3.4028234663852886e38)
 LINEAR = tl.constexpr(1.59576912)
 CUBIC = tl.constexpr(0.0713548163)
+NARROW = tl.constexpr(0.16)
 
 
 @triton.jit
@@ -320,6 +321,109 @@ def silu_curvature(x: tl.tensor) -> tl.tensor:
     return q * (2.0 - t * tau)
 
 
+@triton.jit
+def surprise(x: tl.tensor) -> tl.tensor:
+    return tl.where(x < 0.03, x * (1.0 + x * (1.0 / 2 + x * (1.0 / 3 + x * (1.0 / 4)))), -tl.log(1.0 - x))
+
+
+@triton.jit
+def softplus_moments(mu: tl.tensor, v: tl.tensor, beta: tl.tensor) -> Values:
+    x, u = beta * mu, beta * beta * v
+    b, rho, y, z, lower, q, _tau = sigmoid_terms(x, u)
+    t, gain = standardize(x, u, 3.0, 26.0)[3], 1.0 + rho * fits.softplus_mean(y, rho)
+    slope = tl.where(x > 0.0, 1.0 - lower, lower)
+    rest = (surprise(lower) * gain + lower * (z * gain - t)) / b
+    return tl.where(x > 0.0, mu, 0.0) + rest / beta, v * (slope * slope + rho * q * fits.softplus_var(y, b))
+
+
+@triton.jit
+def softplus_gradients(mu: tl.tensor, v: tl.tensor, beta: tl.tensor) -> Values:
+    x, u = beta * mu, beta * beta * v
+    b, rho, y, _z, lower, q, _tau = sigmoid_terms(x, u)
+    of_slope = sigmoid_gradients(x, u)
+    t = standardize(x, u, 3.0, 26.0)[3]
+    odd, slope = rho * q * tl.where(x > 0.0, t, -t), tl.where(x > 0.0, 1.0 - lower, lower)
+    by_mean, by_var = odd * b * fits.softplus_var_by_mean(y, b), rho * q * fits.softplus_var_by_var(y, b)
+    d = rectifier_gradients(u, slope, of_slope[0], u * (2.0 * of_slope[1]), by_mean, by_var)
+    return d[0], d[1] * beta, d[2] / beta, d[3]
+
+
+@triton.jit
+def softplus_point(x: tl.tensor, beta: tl.tensor) -> Values:
+    lower, _q, _tau = logistic_tail(tl.abs(beta * x))
+    is_linear = beta * x > 0.0
+    return tl.where(is_linear, x, 0.0) + surprise(lower) / beta, tl.where(is_linear, 1.0 - lower, lower)
+
+
+@triton.jit
+def softplus_curvature(x: tl.tensor, beta: tl.tensor) -> tl.tensor:
+    return beta * logistic_tail(tl.abs(beta * x))[1]
+
+
+@triton.jit
+def exp_minus_one(x: tl.tensor) -> tl.tensor:
+    series = 1.0 / 2 + x * (1.0 / 6 + x * (1.0 / 24 + x * (1.0 / 120 + x * (1.0 / 720))))
+    return tl.where(x < -0.25, tl.exp2(x * LOG2E) - 1.0, x + x * x * series)
+
+
+@triton.jit
+def tilted(k: tl.constexpr, mu: tl.tensor, v: tl.tensor, inverse_sigma: tl.tensor, p: tl.tensor) -> tl.tensor:
+    shifted = mu + k * v
+    w = tl.minimum(tl.abs(shifted) * inverse_sigma, 1e30)
+    near, far = 1.0 / (1.0 + 0.25 * w), 1.0 / tl.maximum(w, 12.0)
+    asymptote = far * (1.0 + far * far * (3.0 * far * far - 1.0))
+    tail = p * tl.where(w < 12.0, near * fits.mills_ratio(near), asymptote)
+    return tl.where(shifted > 0.0, tail, tl.exp2(tl.minimum(mu + 0.5 * k * v, 0.0) * (k * LOG2E)) - tail)
+
+
+@triton.jit
+def elu_terms(mu: tl.tensor, v: tl.tensor) -> Values:
+    inverse_sigma, p, Q, g, _h = relu_terms(mu, v)
+    below, above = tl.where(mu > 0.0, Q, 1.0 - Q), tl.where(mu > 0.0, 1.0 - Q, Q)
+    first, second = tilted(1.0, mu, v, inverse_sigma, p), tilted(2.0, mu, v, inverse_sigma, p)
+
+    u, center = tl.minimum(v, NARROW), tl.maximum(tl.minimum(mu, 100.0), -100.0)
+    before, term = Q, tl.where(mu > 0.0, -g, g) * (u * inverse_sigma)
+    far_1, far_2 = term, tl.zeros_like(term)
+    for k in tl.static_range(2, 11):
+        before, term = term, (u * before + center * term) * (1.0 / k)
+        far_1, far_2 = far_1 + term, far_2 + ((1 << k) - 2.0) * term
+    exponent = tl.minimum(mu, 0.0) + 0.5 * u
+    whole, whole_var = exp_minus_one(exponent), tl.exp2(exponent * (2.0 * LOG2E)) * exp_minus_one(u)
+    narrow_n = tl.where(mu > 0.0, far_1, whole - far_1)
+    narrow_var = tl.where(mu > 0.0, far_2 - far_1 * far_1, whole_var - far_2 + far_1 * (2.0 * whole - far_1))
+    wide_var = second - first * first + above * (below - 2.0 * first)
+    n, n_var = tl.where(v < NARROW, narrow_n, first - below), tl.where(v < NARROW, narrow_var, wide_var)
+    return below, above, p * inverse_sigma, first, second, n, n_var
+
+
+@triton.jit
+def elu_moments(mu: tl.tensor, v: tl.tensor, alpha: tl.tensor) -> Values:
+    _below, _above, _density, _first, _second, n, n_var = elu_terms(mu, v)
+    r, r_var = relu_moments(mu, v)
+    return r + alpha * n, r_var + alpha * (alpha * n_var - 2.0 * (tl.minimum(r, FLT_MAX) * n))
+
+
+@triton.jit
+def elu_gradients(mu: tl.tensor, v: tl.tensor, alpha: tl.tensor) -> Values:
+    below, above, density, first, second, n, n_var = elu_terms(mu, v)
+    r, jump = tl.minimum(relu_moments(mu, v)[0], FLT_MAX), 1.0 - alpha
+    with_slope = jump * (r * below - alpha * n * above) + alpha * (alpha * n_var - r * n)
+    with_curvature = alpha * (alpha * (n_var + n * above) - r * first) - jump * density * (r + alpha * n)
+    var_by_var = above + alpha * alpha * second + with_curvature
+    return above + alpha * first, 0.5 * (alpha * first + jump * density), 2.0 * with_slope, var_by_var
+
+
+@triton.jit
+def elu_curvature(x: tl.tensor, alpha: tl.tensor) -> tl.tensor:
+    return tl.where(x > 0.0, 0.0, alpha * tl.exp2(x * LOG2E))
+
+
+@triton.jit
+def elu_point(x: tl.tensor, alpha: tl.tensor) -> Values:
+    return tl.where(x > 0.0, x, alpha * exp_minus_one(x)), tl.where(x > 0.0, 1.0, elu_curvature(x, alpha))
+
+
 ACTIVATIONS = {
     "relu": (relu_moments, relu_gradients, relu_point, relu_curvature),
     "gelu": (gelu_moments, gelu_gradients, gelu_point, gelu_curvature),
@@ -328,6 +432,8 @@ ACTIVATIONS = {
     "tanh": (tanh_moments, tanh_gradients, tanh_point, tanh_curvature),
     "silu": (silu_moments, silu_gradients, silu_point, silu_curvature),
     "leaky_relu": (leaky_relu_moments, leaky_relu_gradients, leaky_relu_point, leaky_relu_curvature),
+    "softplus": (softplus_moments, softplus_gradients, softplus_point, softplus_curvature),
+    "elu": (elu_moments, elu_gradients, elu_point, elu_curvature),
 }
 
 

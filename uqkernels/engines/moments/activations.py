@@ -1,23 +1,27 @@
 """Rules for activations and norms: the fused ops, under the signatures of torch's functions."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from uqkernels.engines.moments import arithmetic, piecewise
+from uqkernels.backends.selection import use_backend
+from uqkernels.engines.moments import arithmetic, piecewise, products
 from uqkernels.engines.moments.factored import Factored, waiting
 from uqkernels.engines.moments.gaussian import Gaussian, Operand, lineage_of, var_of
 from uqkernels.engines.moments.scales import Scale
 from uqkernels.moments import Moments
 from uqkernels.ops.moments import activations
+from uqkernels.ops.moments.activations import LEAST_THRESHOLD
 from uqkernels.ops.moments.norms import layer_norm_moments, norm_options, rms_norm_moments
 from uqkernels.ops.moments.pooled import pooled_activation, pooled_norm
 from uqkernels.ops.tangents import jvp
-from uqkernels.tracing.rules.tables import ACTIVATIONS, by_spelling
+from uqkernels.tracing.errors import Refusal
+from uqkernels.tracing.rules.tables import ACTIVATIONS, activation_options, by_spelling
 from uqkernels.tracing.trace import has_tensor, mean_of
 from uqkernels.tracing.traced import Value
 
@@ -44,9 +48,14 @@ class Rules:
     def table(self) -> dict[Callable, Callable]:
         return {func: partial(rule, self) for func, rule in _RULES.items()}
 
-    def activation(self, input: Gaussian, inplace: bool = False, *, name: str, **options: Any) -> Value:
+    def activation(
+        self, input: Gaussian, *settings: Any, name: str, inplace: bool = False, **options: Any
+    ) -> Value:
+        options = activation_options(name, settings, options)
         if has_tensor(options):
             return NotImplemented
+        if options.get("threshold", LEAST_THRESHOLD) < LEAST_THRESHOLD:
+            raise Refusal(f"it jumps at a threshold below {LEAST_THRESHOLD}. Keep the default, 20.")
         scale = self.next_scale()
         if self.variant.exact_activations:
             if isinstance(input, Factored):
@@ -58,6 +67,22 @@ class Rules:
         y, slope = getattr(jvp, f"{name}_jvp")(input.mean, ones.to(input.mean.dtype), **options)
         var = input.var * slope[0].to(input.var.dtype).square()
         return Gaussian(y, var if scale is None else var * scale, input.lineage)
+
+    def prelu(self, input: Operand, weight: Operand) -> Gaussian:
+        """PReLU is max(x, 0) − a·max(−x, 0). The product of those two parts is zero."""
+        products.check_independent(input, weight)
+        x = input if isinstance(input, Gaussian) else Gaussian(input, input.new_zeros(()))
+        scale = self.next_scale() if isinstance(input, Gaussian) else None
+        rectify = replace(self, next_scale=lambda: scale).activation
+        right, left = (rectify(Gaussian(mean, x.var), name="relu") for mean in (x.mean, -x.mean))
+        assert isinstance(right, Gaussian)
+        assert isinstance(left, Gaussian)
+        channels = (-1,) + (1,) * (x.mean.dim() - 2) if x.mean.dim() else ()
+        slope = _reshaped(weight, lambda a: a.view(channels))
+        scaled = arithmetic.mul(left, slope)
+        covariance = right.mean.to(x.var.dtype) * scaled.mean
+        var = torch.add(right.var + scaled.var, covariance, alpha=2).clamp_min(0)
+        return Gaussian((right.mean - scaled.mean).to(x.mean.dtype), var, x.lineage)
 
     def hard_activation(
         self, input: Gaussian, *args: Any, name: str, inplace: bool = False, **options: Any
@@ -143,6 +168,44 @@ class Rules:
         return _affine(Gaussian(mean, var, lineage), **parameters)
 
 
+def batch_norm(
+    input: Operand,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Value:
+    """BatchNorm in a training step, which is a LayerNorm over each channel's values in the batch.
+
+    The running statistics move towards the expected mean and variance of the batch.
+    """
+    if not training or not isinstance(input, Gaussian):
+        return NotImplemented
+    shape = input.mean.transpose(0, 1).shape
+    mean, var = (x.transpose(0, 1).flatten(1) for x in (input.mean, input.var))
+    if mean.shape[1] < 2:
+        raise ValueError(
+            f"batch statistics need two values per channel, got input of {tuple(input.mean.shape)}"
+        )
+    if running_mean is not None and running_var is not None:
+        with torch.no_grad():
+            spread, center = torch.var_mean(mean.to(var.dtype), 1)
+            running_mean.lerp_(center.to(running_mean.dtype), momentum)
+            running_var.lerp_((spread + var.mean(1)).to(running_var.dtype), momentum)
+    # A GPU's kernel is compiled for one width, and this width changes with the batch.
+    with nullcontext() if mean.is_cpu else use_backend("reference"):
+        normalized = layer_norm_moments(mean, var, mean.shape[1], eps=eps)
+    # A model may go on to `view` the result.
+    layout = torch.channels_last if len(shape) == 4 and input.mean.stride(1) == 1 else torch.contiguous_format
+    mean, var = (x.reshape(shape).transpose(0, 1).contiguous(memory_format=layout) for x in normalized)
+    channels = (-1,) + (1,) * (len(shape) - 2)
+    parameters = (_reshaped(x, lambda x: x.view(channels)) for x in (weight, bias))
+    return _affine(Gaussian(mean, var, input.lineage), *parameters)
+
+
 def _affine(x: Gaussian, weight: Operand | None = None, bias: Operand | None = None) -> Gaussian:
     out = x if weight is None else arithmetic.mul(x, weight)
     out = out if bias is None else arithmetic.add(out, bias)
@@ -158,5 +221,6 @@ def _reshaped(x: Any, func: Callable[[Tensor], Tensor]) -> Any:
 _RULES = by_spelling(
     {name: partial(Rules.activation, name=name) for name in ACTIVATIONS}
     | {name: partial(Rules.hard_activation, name=name) for name in piecewise.PIECES}
+    | {"prelu": Rules.prelu}
     | {"layer_norm": Rules.layer_norm, "rms_norm": Rules.rms_norm, "group_norm": Rules.group_norm}
 )

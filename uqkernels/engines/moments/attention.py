@@ -38,24 +38,36 @@ class Softmax(Gaussian):
 
 
 def softmax(input: Gaussian, dim: int | None = None, dtype: Any = None, _stacklevel: int = 3) -> Gaussian:
-    """varᵢ = Aᵢ²·((1 − Aᵢ)²sᵢ + Σⱼ≠ᵢ Aⱼ²sⱼ)"""
     if dim is None:
         raise Refusal("dim must be given.")
     mean = input.mean.softmax(dim, dtype=dtype)
     weights = mean.to(input.var.dtype)
-    squares = weights.square()
+    var = weights.square() * _log_softmax_variance(weights, input.var, dim)
+    if dim in (-1, mean.dim() - 1):
+        return Softmax(mean, var, input.lineage, input.var)
+    return Gaussian(mean, var, input.lineage)
+
+
+def log_softmax(input: Gaussian, dim: int | None = None, dtype: Any = None, _stacklevel: int = 3) -> Gaussian:
+    if dim is None:
+        raise Refusal("dim must be given.")
+    var = _log_softmax_variance(input.mean.softmax(dim, dtype=input.var.dtype), input.var, dim)
+    return Gaussian(input.mean.log_softmax(dim, dtype=dtype), var, input.lineage)
+
+
+def _log_softmax_variance(weights: Tensor, score_var: Tensor, dim: int) -> Tensor:
+    """varᵢ = (1 − Aᵢ)²sᵢ + Σⱼ≠ᵢ Aⱼ²sⱼ"""
     # For the largest weight, both differences would cancel: sum the others instead.
-    is_top = torch.zeros_like(mean, dtype=torch.bool).scatter_(dim, weights.argmax(dim, keepdim=True), True)
+    is_top = torch.zeros_like(weights, dtype=torch.bool).scatter_(
+        dim, weights.argmax(dim, keepdim=True), True
+    )
 
     def sum_of_others(x: Tensor) -> Tensor:
         without_top = x.masked_fill(is_top, 0).sum(dim, keepdim=True)
         return torch.where(is_top, without_top, x.sum(dim, keepdim=True) - x)
 
-    from_others = sum_of_others(squares * input.var)
-    var = squares * torch.addcmul(from_others, sum_of_others(weights).square(), input.var)
-    if dim in (-1, mean.dim() - 1):
-        return Softmax(mean, var, input.lineage, input.var)
-    return Gaussian(mean, var, input.lineage)
+    from_others = sum_of_others(weights.square() * score_var)
+    return torch.addcmul(from_others, sum_of_others(weights).square(), score_var)
 
 
 def attend(weights: Softmax, value: Operand) -> Gaussian:
@@ -107,4 +119,10 @@ def _with_uncertain_bias(
     return Gaussian(mean.masked_fill(blind, 0).to(product_dtype(like)), var.masked_fill(blind, 0))
 
 
-RULES = by_spelling({"softmax": softmax, "scaled_dot_product_attention": scaled_dot_product_attention})
+RULES = by_spelling(
+    {
+        "softmax": softmax,
+        "log_softmax": log_softmax,
+        "scaled_dot_product_attention": scaled_dot_product_attention,
+    }
+)

@@ -12,20 +12,21 @@ from uqkernels._core.precision import product_dtype
 from uqkernels.engines.tangents.chains import Chained
 from uqkernels.engines.tangents.dual import Dual, aligned, count_of, tangent_of, tangent_or_zeros
 from uqkernels.engines.tangents.lookups import Gathered
+from uqkernels.ops.moments.activations import LEAST_THRESHOLD
 from uqkernels.ops.tangents import jvp
 from uqkernels.ops.tangents.attention_jvp import MaskTangents, attend, queries_of
 from uqkernels.tracing.rules.composites import refuse_dropout
-from uqkernels.tracing.rules.tables import ACTIVATIONS, by_spelling
+from uqkernels.tracing.rules.tables import ACTIVATIONS, activation_options, by_spelling
 from uqkernels.tracing.trace import has_tensor, mean_of
 
-_LEAST_THRESHOLD = 15
 
+def _activation(name: str) -> Callable:
+    op = getattr(jvp, f"{name}_jvp")
 
-def _activation(op: Callable) -> Callable:
     def rule(input: Dual, *settings: Any, inplace: bool = False, **options: Any) -> Dual:
-        options |= zip(("beta", "threshold"), settings, strict=False)  # Only softplus gets them by position.
+        options = activation_options(name, settings, options)
         # Under a low threshold torch's softplus jumps, which the kernel's does not.
-        if has_tensor(options) or options.get("threshold", _LEAST_THRESHOLD) < _LEAST_THRESHOLD:
+        if has_tensor(options) or options.get("threshold", LEAST_THRESHOLD) < LEAST_THRESHOLD:
             return NotImplemented
         if isinstance(input, Chained) and input.takes_slope:
             mean, slopes = op(input.mean, torch.ones_like(input.mean)[None], **options)
@@ -126,7 +127,7 @@ def _mask_tangents(mask: Dual) -> MaskTangents:
 
 
 RULES = by_spelling(
-    {name: _activation(getattr(jvp, f"{name}_jvp")) for name in ACTIVATIONS}
+    {name: _activation(name) for name in ACTIVATIONS}
     | {
         "layer_norm": layer_norm,
         "rms_norm": rms_norm,

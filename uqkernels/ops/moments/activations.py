@@ -19,6 +19,8 @@ from uqkernels.moments import Moments
 from uqkernels.ops.fused import Outputs, fused_op
 
 _GELU_FORMS = {"none": "gelu", "tanh": "gelu_tanh"}
+# Torch's softplus jumps by exp(−threshold) where it turns linear. From here on that is float32's rounding.
+LEAST_THRESHOLD = 15
 
 
 def relu_moments(mean: Tensor, var: Var, *, var_scale: Scale = None) -> Moments:
@@ -53,6 +55,22 @@ def silu_moments(mean: Tensor, var: Var, *, var_scale: Scale = None) -> Moments:
     return moments_by_name("silu", mean, var, var_scale)
 
 
+def softplus_moments(
+    mean: Tensor, var: Var, beta: float = 1.0, threshold: float = 20.0, *, var_scale: Scale = None
+) -> Moments:
+    """The moments of `F.softplus` of a Gaussian: log(1 + exp(`beta`·x)) / `beta`.
+
+    `threshold` must be at least 15. There it changes no digit of float32, so the kernel does not read it.
+    """
+    name, parameter = kernel_of("softplus", beta=beta, threshold=threshold)
+    return moments_by_name(name, mean, var, var_scale, parameter)
+
+
+def elu_moments(mean: Tensor, var: Var, alpha: float = 1.0, *, var_scale: Scale = None) -> Moments:
+    """The moments of `F.elu` of a Gaussian: x above zero, and `alpha`·(exp(x) − 1) below."""
+    return moments_by_name("elu", mean, var, var_scale, _number("alpha", alpha))
+
+
 def gelu_form(approximate: str) -> str:
     if not isinstance(approximate, str) or approximate not in _GELU_FORMS:
         raise ValueError(f'approximate must be "none" or "tanh", not {approximate!r}')
@@ -60,14 +78,35 @@ def gelu_form(approximate: str) -> str:
 
 
 def checked_slope(negative_slope: float) -> float:
-    if not isinstance(negative_slope, numbers.Real):
-        raise TypeError(f"negative_slope must be a number, not {type(negative_slope).__name__}")
-    return float(negative_slope)
+    return _number("negative_slope", negative_slope)
 
 
-def kernel_of(name: str, approximate: str = "none", negative_slope: float = 0.01) -> tuple[str, float]:
+def _number(name: str, x: float) -> float:
+    if not isinstance(x, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {type(x).__name__}")
+    return float(x)
+
+
+def kernel_of(
+    name: str,
+    approximate: str = "none",
+    negative_slope: float = 0.01,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    threshold: float = 20.0,
+) -> tuple[str, float]:
     """The kernel's name and its parameter, for the torch function with this name and these options."""
-    return gelu_form(approximate) if name == "gelu" else name, checked_slope(negative_slope)
+    if name == "elu":
+        return name, _number("alpha", alpha)
+    if name != "softplus":
+        return gelu_form(approximate) if name == "gelu" else name, checked_slope(negative_slope)
+    if _number("beta", beta) == 0:
+        raise ValueError("beta must not be zero")
+    if not _number("threshold", threshold) >= LEAST_THRESHOLD:
+        raise ValueError(
+            f"threshold must be at least {LEAST_THRESHOLD}, or softplus jumps there: {threshold}"
+        )
+    return name, float(beta)
 
 
 def moments_by_name(activation: str, mean: Tensor, var: Var, var_scale: Scale, *parameter: float) -> Moments:

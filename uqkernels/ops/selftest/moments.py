@@ -33,8 +33,13 @@ def _noise(draw: Draw) -> object:
     def op(mean: Tensor, log_var: Tensor) -> Sequence[Tensor]:
         return reparam_kl(mean, log_var, generator=torch.Generator().manual_seed(0))
 
+    def learned(mean: Tensor, log_var: Tensor, center: Tensor, spread: Tensor) -> Sequence[Tensor]:
+        generator = torch.Generator().manual_seed(0)
+        return reparam_kl(mean, log_var, generator=generator, prior_mean=center, prior_log_var=spread)
+
     drawn = noise.gaussian_noise(draw(ROWS, WIDTH).square(), 1, 2, 3, 2)
-    return drawn, with_gradients(op, draw(ROWS, WIDTH), draw(ROWS, WIDTH))
+    fixed = with_gradients(op, draw(ROWS, WIDTH), draw(ROWS, WIDTH))
+    return drawn, fixed, with_gradients(learned, *(draw(ROWS, 8) / 4 for _ in range(4)))
 
 
 @self_test()

@@ -1,6 +1,7 @@
 """What every engine knows about torch functions, whatever it carries through them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +11,12 @@ from uqkernels.backends.reference.moments import activations
 
 # Torch's names for the activations that have the ops `<name>_moments` and `<name>_jvp`.
 ACTIVATIONS = tuple(name for name in activations.ACTIVATIONS if hasattr(F, name))
+_SETTINGS = {"leaky_relu": ("negative_slope",), "elu": ("alpha",), "softplus": ("beta", "threshold")}
+
+
+def activation_options(name: str, settings: Sequence[Any], options: dict[str, Any]) -> dict[str, Any]:
+    """An activation's options by name. `F.softplus`, `F.elu_` and `F.leaky_relu_` get them by position."""
+    return dict(zip(_SETTINGS.get(name, ())[: len(settings)], settings, strict=True)) | options
 
 
 def spellings(names: str) -> list[Callable]:

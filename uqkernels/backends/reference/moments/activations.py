@@ -9,7 +9,7 @@ from torch import Tensor
 from uqkernels._core.precision import widened
 from uqkernels.backends.interface.moments import Activation
 from uqkernels.backends.interface.tangents import ActivationJvp
-from uqkernels.backends.reference.moments import logistic, points, rectifiers
+from uqkernels.backends.reference.moments import exponential, logistic, points, rectifiers
 from uqkernels.backends.reference.moments.common import variance
 
 
@@ -30,6 +30,10 @@ ACTIVATIONS = {
     "tanh": Formulas(logistic.tanh, points.tanh, points.tanh_curvature),
     "silu": Formulas(logistic.silu, points.silu, points.silu_curvature),
     "leaky_relu": Formulas(rectifiers.leaky_relu, points.leaky_relu, points.no_curvature, has_parameter=True),
+    "softplus": Formulas(
+        exponential.softplus, points.softplus, points.softplus_curvature, has_parameter=True
+    ),
+    "elu": Formulas(exponential.elu, points.elu, points.elu_curvature, has_parameter=True),
 }
 WITHOUT_PARAMETER = [name for name, row in ACTIVATIONS.items() if not row.has_parameter]
 

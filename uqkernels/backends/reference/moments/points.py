@@ -42,6 +42,14 @@ def gelu(x: Tensor) -> tuple[Tensor, Tensor]:
     return x * gate, gate + x * pdf(x)
 
 
+def softplus(x: Tensor, beta: float) -> tuple[Tensor, Tensor]:
+    return F.softplus(x, beta, 40), (beta * x).sigmoid()
+
+
+def elu(x: Tensor, alpha: float) -> tuple[Tensor, Tensor]:
+    return F.elu(x, alpha), torch.where(x > 0, 1.0, elu_curvature(x, alpha))
+
+
 def no_curvature(x: Tensor, *_: float) -> Tensor:
     return torch.zeros_like(x)
 
@@ -68,3 +76,11 @@ def gelu_tanh_curvature(x: Tensor) -> Tensor:
     t, linear = x.clamp(-20, 20), math.sqrt(8 / math.pi)
     z, z_by_t = linear * t * (1 + 0.044715 * t * t), linear * (1 + 3 * 0.044715 * t * t)
     return sigmoid(z)[1] * (2 * z_by_t + t * (6 * 0.044715 * linear * t - torch.tanh(0.5 * z) * z_by_t**2))
+
+
+def softplus_curvature(x: Tensor, beta: float) -> Tensor:
+    return beta * sigmoid(beta * x)[1]
+
+
+def elu_curvature(x: Tensor, alpha: float) -> Tensor:
+    return alpha * torch.where(x > 0, -math.inf, x).exp()

@@ -10,12 +10,12 @@ from torch import Tensor
 from uqkernels.backends.reference.moments.common import cdf, lower_half, pdf, reach
 
 
-def _gauss_legendre(n: int) -> tuple[tuple[float, float], ...]:
+def gauss_legendre(n: int) -> tuple[tuple[float, float], ...]:
     nodes, weights = np.polynomial.legendre.leggauss(n)
     return tuple(zip(((1 + nodes) / 2).tolist(), (weights / 2).tolist(), strict=True))
 
 
-_NODES = {torch.float32: _gauss_legendre(5), torch.float64: _gauss_legendre(7)}
+_NODES = {torch.float32: gauss_legendre(5), torch.float64: gauss_legendre(7)}
 
 
 def reflect(mu: Tensor, v: Tensor, mean: Tensor, var: Tensor, slope: Tensor) -> tuple[Tensor, Tensor]:

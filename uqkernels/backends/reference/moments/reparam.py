@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from uqkernels._core.precision import widened
-from uqkernels.backends.interface.moments import Reparam
+from uqkernels.backends.interface.moments import Pair, Reparam
 from uqkernels.backends.reference.moments.philox import normals
 
 
@@ -18,7 +18,7 @@ def excess(l: Tensor) -> Tensor:
     return torch.where(small, series, l.expm1() - l)
 
 
-def reparam_kl(a: Reparam) -> tuple[Tensor, ...]:
+def reparam_kl(a: Reparam, learned: Pair = (None, None)) -> tuple[Tensor, ...]:
     """z, the KL, and the diagnostics' sums over units, [4, ...], and over examples, [4, width]."""
     mu, l = widened(a.mean), widened(a.log_var)
     if a.low > -math.inf or a.high < math.inf:
@@ -28,7 +28,11 @@ def reparam_kl(a: Reparam) -> tuple[Tensor, ...]:
         z = mu.new_empty((0, *mu.shape))
     else:
         z = torch.addcmul(mu, sigma, normals(mu, a.seed, 0, 0, a.samples))
-    kl = 0.5 * ((mu - a.prior_mean).square() / a.prior_var + excess(l - math.log(a.prior_var)))
+    if learned[0] is None or learned[1] is None:
+        kl = 0.5 * ((mu - a.prior_mean).square() / a.prior_var + excess(l - math.log(a.prior_var)))
+    else:
+        prior_l = widened(learned[1])
+        kl = 0.5 * ((mu - learned[0]).square() * (-prior_l).exp() + excess(l - prior_l))
 
     by_example, by_unit = mu.new_empty(0), mu.new_empty(0)
     if a.diagnose:

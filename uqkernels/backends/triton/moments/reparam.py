@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from uqkernels.backends.buffers import ReparamSums, ceil_div, rows_and_width
-from uqkernels.backends.interface.moments import Diagnosed, Reparam, ReparamGrads
+from uqkernels.backends.interface.moments import Diagnosed, Pair, Reparam, ReparamGrads
 from uqkernels.backends.triton.formulas import LOG2E
 from uqkernels.backends.triton.launch import launch, resident_programs
 from uqkernels.backends.triton.moments.noise import normals
@@ -17,28 +17,48 @@ from uqkernels.backends.triton.tiles import TILE, Values, flush, load, locate, t
 SHAPE = TILE, 256  # the widest block, and elements per warp
 
 
-def reparam_forward(a: Reparam, z: Tensor, kl: Tensor, sums: Diagnosed) -> None:
+def reparam_forward(a: Reparam, learned: Pair, z: Tensor, kl: Tensor, sums: Diagnosed) -> None:
     rows, width = rows_and_width(a.mean)
     tile = tiling(width, *SHAPE)
     spans, groups = ceil_div(a.mean.shape[1], tile["BLOCK"]), ceil_div(rows, tile["ROWS"])
     if sums:
         groups = min(groups, ceil_div(resident_programs(z.device, tile["num_warps"]), max(spans, 1)))
     partial = ReparamSums(kl, sums, spans, groups)
-    arguments = a, z, partial.along, partial.down, a.strides(), a.prior(), rows
+    arguments = a, *learned, z, partial.along, partial.down, a.strides(learned), a.prior(), rows
     launch(reparam_fwd_kernel, groups * spans, z.device, *arguments, **tile)
     partial.add_up()
 
 
-def reparam_backward(a: Reparam, grads: ReparamGrads) -> None:
+def reparam_backward(a: Reparam, learned: Pair, grads: ReparamGrads) -> None:
     rows, width = rows_and_width(a.mean)
     tile = tiling(width, *SHAPE)
     programs = ceil_div(rows, tile["ROWS"]) * ceil_div(width, tile["BLOCK"])
-    launch(reparam_bwd_kernel, programs, a.mean.device, a, grads, a.strides(), a.prior(), rows, **tile)
+    arguments = a, *learned, grads, a.strides(learned), a.prior(), rows
+    launch(reparam_bwd_kernel, programs, a.mean.device, *arguments, **tile)
+
+
+@triton.jit
+def prior_at(
+    fixed: Values,
+    mean: tl.tensor,
+    log_var: tl.tensor,
+    strides: Values,
+    row: tl.tensor,
+    column: tl.tensor,
+    inside: tl.tensor,
+) -> Values:
+    """The prior's mean, log variance and precision: a tile of a learned one, or else the fixed one."""
+    if mean is None:
+        prior = fixed
+    else:
+        l = load(log_var + row * strides[3] + column, inside)
+        prior = load(mean + row * strides[2] + column, inside), l, tl.exp2(l * -LOG2E)
+    return prior
 
 
 @triton.jit
 def local_posterior(a: Reparam, prior: Values, mu: tl.tensor, log_var: tl.tensor) -> Values:
-    """σ, the KL, and its derivatives in μ and log_var."""
+    """σ, the KL, and its derivatives in μ, in log_var and in the prior's log variance."""
     prior_mean, prior_log_var, precision = prior
     log_var = tl.where(log_var < a.low, a.low, tl.where(log_var > a.high, a.high, log_var))
     sigma = tl.exp2(log_var * (0.5 * LOG2E))
@@ -46,8 +66,9 @@ def local_posterior(a: Reparam, prior: Values, mu: tl.tensor, log_var: tl.tensor
     series = l * l * (1 / 2 + l * (1 / 6 + l * (1 / 24 + l * (1 / 120 + l * (1 / 720 + l * (1 / 5040))))))
     expm1 = sigma * precision * sigma - 1.0
     small = tl.abs(l) < 0.5
-    kl = 0.5 * (d * precision * d + tl.where(small, series, expm1 - l))
-    return sigma, kl, d * precision, 0.5 * tl.where(small, series + l, expm1)
+    distance, by_log_var = d * precision * d, 0.5 * tl.where(small, series + l, expm1)
+    kl = 0.5 * (distance + tl.where(small, series, expm1 - l))
+    return sigma, kl, d * precision, by_log_var, -0.5 * distance - by_log_var
 
 
 @triton.jit
@@ -61,6 +82,8 @@ def diagnose(x: tl.tensor, inside: tl.tensor, row_sums: tl.tensor, wanted: tl.te
 @triton.jit(do_not_specialize=["rows"])
 def reparam_fwd_kernel(
     a: Reparam,
+    prior_mean: tl.tensor,
+    prior_log_var: tl.tensor,
     z: tl.tensor,
     row_sums: tl.tensor,
     column_sums: tl.tensor,
@@ -82,7 +105,8 @@ def reparam_fwd_kernel(
         column, _real, at, inside = locate(row, rows, span * BLOCK, WIDTH, BLOCK)
         mu = load(a.mean + row * strides[0] + column, inside)
         l = load(a.log_var + row * strides[1] + column, inside)
-        sigma, kl, _by_mean, _by_log_var = local_posterior(a, prior, mu, l)
+        own_prior = prior_at(prior, prior_mean, prior_log_var, strides, row, column, inside)
+        sigma, kl, _by_mean, _by_log_var, _by_prior = local_posterior(a, own_prior, mu, l)
         if a.seed is not None:
             for sample in range(a.samples):
                 noise = normals(tl.load(a.seed), 0, sample, row * WIDTH + span * BLOCK, WIDTH % 4 == 0, BLOCK)
@@ -105,6 +129,8 @@ def reparam_fwd_kernel(
 @triton.jit(do_not_specialize=["rows"])
 def reparam_bwd_kernel(
     a: Reparam,
+    prior_mean: tl.tensor,
+    prior_log_var: tl.tensor,
     grads: ReparamGrads,
     strides: Values,
     prior: Values,
@@ -127,7 +153,12 @@ def reparam_bwd_kernel(
             plain += g
             noisy += g * normals(tl.load(a.seed), 0, sample, row * WIDTH + begin, WIDTH % 4 == 0, BLOCK)
 
-    sigma, _kl, by_mean, by_log_var = local_posterior(a, prior, mu, l)
+    own_prior = prior_at(prior, prior_mean, prior_log_var, strides, row, column, inside)
+    sigma, _kl, by_mean, by_log_var, by_prior_log_var = local_posterior(a, own_prior, mu, l)
     tl.store(grads.mean + at, plain + g_kl * by_mean, mask=inside)
     grad_l = tl.where((l < a.low) | (l > a.high), 0.0, 0.5 * sigma * noisy + g_kl * by_log_var)
     tl.store(grads.log_var + at, grad_l, mask=inside)
+    if grads.prior_mean is not None:
+        tl.store(grads.prior_mean + at, -g_kl * by_mean, mask=inside)
+    if grads.prior_log_var is not None:
+        tl.store(grads.prior_log_var + at, g_kl * by_prior_log_var, mask=inside)
