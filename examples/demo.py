@@ -6,6 +6,7 @@ DINOv2 (Oquab et al., 2023) gets a linear head for the handwritten digits that c
 
 import shutil
 import timeit
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -15,11 +16,15 @@ import uqkernels as uq
 
 try:
     import transformers
+    from PIL import Image, ImageDraw
     from sklearn import datasets
 except ImportError as error:
     raise ImportError('the demo needs more packages: pip install ".[demo]"') from error
 
-RISK = 0.05
+RISK = FALSE_ALARM = 0.05
+PIXELS, MEAN, SD = 56, 0.45, 0.23
+# The picture has tiles of this size, and two rows of each kind of input.
+TILE, COLUMNS = 68, 14
 
 
 def chosen_device():
@@ -40,7 +45,7 @@ def chosen_device():
 
 def as_images(grey):
     """The model's input, from [N, height, width] between 0 and 1."""
-    return (F.interpolate(grey[:, None].float(), 56, mode="bilinear").expand(-1, 3, -1, -1) - 0.45) / 0.23
+    return (F.interpolate(grey[:, None].float(), PIXELS, mode="bilinear").expand(-1, 3, -1, -1) - MEAN) / SD
 
 
 def data(count):
@@ -71,11 +76,40 @@ def trained_model(x, y, device):
     return model
 
 
+def tiles(title, x, prediction):
+    """The first inputs, each framed and captioned with what was done with it."""
+    picture = Image.new("RGB", (COLUMNS * TILE + 8, 2 * (TILE + 20) + 32), "white")
+    draw = ImageDraw.Draw(picture)
+    draw.text((8, 6), title, "black", font_size=16)
+    greys = ((x[: 2 * COLUMNS, 0] * SD + MEAN) * 255).clamp(0, 255).byte().cpu().numpy()
+    answers, withheld = prediction.decision(), prediction.abstain(RISK)
+    flagged = prediction.unfamiliar(FALSE_ALARM)
+    for n, grey in enumerate(greys):
+        caption, colour = f"says {answers[n]}", "seagreen"
+        if flagged[n]:
+            caption, colour = "flagged", "crimson"
+        elif withheld[n]:
+            caption, colour = "withheld", "darkorange"
+        left, top = 10 + n % COLUMNS * TILE, 34 + n // COLUMNS * (TILE + 20)
+        draw.rectangle((left - 3, top - 3, left + PIXELS + 2, top + PIXELS + 2), colour)
+        picture.paste(Image.fromarray(grey), (left, top))
+        draw.text((left + PIXELS // 2, top + PIXELS + 4), caption, colour, anchor="ma", font_size=13)
+    return picture
+
+
+def save_picture(path, upper, lower):
+    picture = Image.new("RGB", (upper.width, upper.height + lower.height))
+    picture.paste(upper)
+    picture.paste(lower, (0, upper.height))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    picture.save(path)
+
+
 def seconds(call):
     return min(timeit.repeat(lambda: call().sum().item(), number=1, repeat=3))
 
 
-def main(count=None):
+def main(count=None, picture=Path("results/demo.png")):
     device = chosen_device()
     train, validation, (x, y), photos = data(count)
     print("Training a head on the pretrained model ...")
@@ -85,7 +119,7 @@ def main(count=None):
     print("Fitting and calibrating ...")
     posterior = uq.LinearizedPosterior.fit(model, train, likelihood="classification")
     predictor = uq.Predictor(model, posterior).calibrate(validation)
-    prediction = predictor(x)
+    prediction, of_photos = predictor(x), predictor(photos)
     answers, doubt, withheld = (
         prediction.decision(),
         prediction.mutual_information(),
@@ -96,19 +130,23 @@ def main(count=None):
     for n in [*range(4), *prediction.max_prob().argsort()[:3]]:
         note = "  withheld" if withheld[n] else ""
         print(f"{y[n]:5}{answers[n]:8}{prediction.max_prob()[n]:13.3f}{doubt[n]:13.3f}{note}")
-    strange = predictor(photos).mutual_information()
-    print(f"{'photo':>5}{'':21}{strange.max():13.3f}  flagged" * bool(strange.max() > doubt.quantile(0.95)))
     is_wrong = (answers != y).float()
     scores = {
         "error": is_wrong.mean(),
         "withheld": withheld.float().mean(),
         "risk": is_wrong[~withheld].mean(),
+        "flagged": of_photos.unfamiliar(FALSE_ALARM).float().mean(),
+        "false alarms": prediction.unfamiliar(FALSE_ALARM).float().mean(),
     }
-    scores["flagged"] = (strange > doubt.quantile(0.95)).float().mean()
     print(f"\nOf {len(y)} new digits, the model gets {scores['error']:.1%} wrong.")
     print(f"At a risk of {RISK:.0%} it withholds {scores['withheld']:.1%} of them.")
     print(f"Of those that it answers, it gets {scores['risk']:.1%} wrong.")
-    print(f"Of the photograph's pieces, {scores['flagged']:.0%} have more doubt than 95% of the digits.")
+    print(f"It flags {scores['flagged']:.0%} of the photograph's pieces as unfamiliar,", end=" ")
+    print(f"and {scores['false alarms']:.1%} of the digits.")
+    save_picture(
+        picture, tiles("New digits", x, prediction), tiles("Pieces of a photograph", photos, of_photos)
+    )
+    print(f"{picture} shows some of each.")
 
     with torch.no_grad():
         passes = seconds(lambda: predictor(x[:64]).mutual_information()) / seconds(

@@ -1,25 +1,25 @@
-"""Flagging inputs that have drifted away from the training data, by their epistemic variance."""
+"""Flagging inputs that have drifted away from the training data. A classifier takes the same calls."""
 
 import torch
 from toy import trained, wave
 
 import uqkernels as uq
 
+FALSE_ALARM = 0.02
+
 
 def main():
     torch.manual_seed(0)
     x, y = wave(200)
     model = trained(x, y, 1)
-    posterior = uq.LinearizedPosterior.fit(model, [(x, y)], likelihood="regression", subset="all")
-    predictor = uq.Predictor(model, posterior)
-
-    # The threshold raises a false alarm on 2% of held-out inputs. It needs no labels.
-    threshold = predictor(wave(1000)[0]).var.quantile(0.98)
+    posterior = uq.LinearizedPosterior.fit(model, [(x, y)], likelihood="regression")
+    # Held-out data set the threshold, so that 2% of inputs like them raise a false alarm.
+    predictor = uq.Predictor(model, posterior).calibrate([wave(1000)])
 
     flagged = {}
     for shift in (0, 1, 2, 5):
         traffic = wave(1000)[0] + shift
-        flagged[shift] = float((predictor(traffic).var > threshold).float().mean())
+        flagged[shift] = float(predictor(traffic).unfamiliar(FALSE_ALARM).float().mean())
         print(
             f"shift {shift}: {flagged[shift]:4.0%} flagged, {(traffic > 2).float().mean():4.0%} out of range"
         )

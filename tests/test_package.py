@@ -25,7 +25,7 @@ LAYERS = [
     {"hf.caches", "tracing", "structure", "prediction.likelihoods", "prediction.covariances"},
     {"engines", "nn"},
     {"engines.jacobians"},
-    {"posteriors.forms"},
+    {"posteriors.forms", "posteriors.columns", "posteriors.features"},
     {"posteriors.curvature"},
     {"posteriors", "prediction"},
     {"estimators"},

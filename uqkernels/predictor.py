@@ -11,6 +11,7 @@ from uqkernels._core import checks, migrations, storage
 from uqkernels._core.checks import check_count
 from uqkernels._core.data import Data, Distributed, arguments_of, inputs_of_pair
 from uqkernels.calibration.fit import calibrate
+from uqkernels.calibration.novelty import calibrate_novelty
 from uqkernels.calibration.result import Calibration, as_tensors, from_tensors
 from uqkernels.calibration.watch import model_fingerprint
 from uqkernels.estimators.auto import estimator_for
@@ -152,12 +153,17 @@ class Predictor(nn.Module):
             return self._eagerly(inputs, {})
 
     def calibrate(
-        self: _P, loader: Iterable[Any], *, max_steps: int = 20, distributed: Distributed = True
+        self: _P,
+        loader: Iterable[Any],
+        *,
+        max_steps: int = 20,
+        distributed: Distributed = True,
+        labelled: bool = True,
     ) -> _P:
         """Fits the prior precision, a scale, and a temperature or the noise to held-out data, by NLL.
 
-        It also measures what `abstain`, `interval` and `prediction_set` need for their guarantees.
-        The model is not changed. An earlier calibration is replaced, and only once the new one is whole.
+        It also measures what `abstain`, `interval`, `prediction_set` and `unfamiliar` need for their
+        guarantees. The model is not changed. An earlier calibration is replaced once the new one is whole.
 
         Args:
             loader: yields `(inputs, targets)` pairs, or mappings with a `labels` key.
@@ -165,11 +171,17 @@ class Predictor(nn.Module):
                 may take. With 0, and for other methods, the model runs once.
             distributed: under `torch.distributed`, every rank makes this call and takes a share of the
                 batches. Pass "sharded" if each rank's loader is its share already, or False to work alone.
+            labelled: with False, the loader needs no targets. Only the threshold of `unfamiliar` is then set,
+                and the rest of an earlier calibration stays. An `attention_mask` marks any padding.
         """
         if self.likelihood is None:
             raise ValueError("calibrate needs a likelihood: give the Predictor one, or a fitted posterior")
         if checks.count("max_steps", max_steps) < 0:
             raise ValueError(f"max_steps must not be negative, got {max_steps}")
+        if not labelled:
+            data = Data(loader, self.model, labelled=False, distributed=distributed)
+            self.pipeline = calibrate_novelty(self.pipeline, self.model, data)
+            return self
         pipeline = replace(self.pipeline, readout=self.pipeline.readout.afresh())
         if pipeline.estimator.is_chosen:  # An earlier calibration's choice does not bind this one.
             estimator = self._requested.for_model(self.model, pipeline.posterior.form)
@@ -183,6 +195,7 @@ class Predictor(nn.Module):
         self,
         risk: float | None = None,
         level: float | None = None,
+        false_alarm: float | None = None,
         *,
         tolerance: float | None = None,
         portable: bool = False,
@@ -196,12 +209,13 @@ class Predictor(nn.Module):
         Args:
             risk, tolerance: add `abstain`, as `Prediction.abstain` gives it.
             level: adds `prediction_set`, or for real targets the `low` and `high` ends of `interval`.
+            false_alarm: adds `novelty` and `unfamiliar`.
             portable: use only torch's own ops, so that it runs in ONNX Runtime, or as an AOTInductor
                 package, where uqkernels is not installed.
         """
         from uqkernels.serving.frozen import FrozenPredictor  # It loads the compiler.
 
-        return FrozenPredictor(self.model, self.pipeline, risk, level, tolerance, portable)
+        return FrozenPredictor(self.model, self.pipeline, risk, level, false_alarm, tolerance, portable)
 
     def save(self, path: storage.PathLike, *, include_data: bool = False) -> None:
         """Writes the posterior, the settings and the calibration, but not the model or `output`.

@@ -33,7 +33,7 @@ def posterior(state: State) -> State:
     if contents.get("form") not in (None, "draws"):
         # In format 1, only a kernel's form held the prior precision.
         contents["state"] = {"precision": contents["prior_precision"]} | contents["state"]
-    missing = {"readout": readout, "is_overfitted": False, "holds_examples": None}
+    missing = {"readout": readout, "is_overfitted": False, "holds_examples": None, "features": None}
     return missing | state | {"contents": contents, "weights": fingerprint(state.get("weights", {}))}
 
 

@@ -32,7 +32,8 @@ def bounds(
         noises: how many noise variances were fitted.
     """
     own = []
-    for predictive, (_, targets, is_seen) in batches:
+    for predictive, held in batches:
+        targets, is_seen = held.targets, held.is_seen
         counted = likelihood.counted(targets.values)
         columns = *predictive.scores(targets.values), targets.example, targets.number, is_seen
         own.append([x[counted].cpu() for x in columns])

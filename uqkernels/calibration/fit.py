@@ -13,6 +13,7 @@ from uqkernels.calibration.bounds import bounds
 from uqkernels.calibration.decisions import DecisionSample
 from uqkernels.calibration.held_out import HeldBatch, HeldOut
 from uqkernels.calibration.layers import fit_layers
+from uqkernels.calibration.novelty import HeldNovelties
 from uqkernels.calibration.result import Calibration
 from uqkernels.calibration.search import Search
 from uqkernels.calibration.watch import model_fingerprint
@@ -72,15 +73,17 @@ def calibrate(pipeline: Pipeline, model: nn.Module, data: Data, layer_steps: int
         plain_nll=plain_nll if likelihood.has_noise else plain_total / count,
         temperature_nll=temperature_nll,
         bulk=first.fitted_state(search.prior),
+        features=held_out.feature_sums and held_out.feature_sums.statistics(data),
     )
 
-    batches = _predictives(replace(pipeline, calibration=found), held_out, search.prior)
+    novelties = HeldNovelties()
+    batches = _predictives(replace(pipeline, calibration=found), held_out, search.prior, novelties)
     shown = tqdm(batches, "score", held_out.batches, leave=False, disable=True if data.rank else None)
     nll, risks, quantiles = bounds(shown, search.optimism(), likelihood, data, noises)
     fingerprint = model_fingerprint(model)
     pipeline.derived.watch.accept(model, fingerprint)
     found = replace(found, risks=risks, nll=nll, quantiles=quantiles, fingerprint=fingerprint)
-    return replace(pipeline, calibration=found)
+    return replace(pipeline, calibration=replace(found, **novelties.threshold(data)._asdict()))
 
 
 def _first_pass(pipeline: Pipeline, model: nn.Module, data: Data, scales: Scales | None) -> HeldOut:
@@ -100,10 +103,14 @@ def _first_pass(pipeline: Pipeline, model: nn.Module, data: Data, scales: Scales
     return held_out
 
 
-def _predictives(pipeline: Pipeline, held_out: HeldOut, prior: int) -> Iterator[tuple[Predictive, HeldBatch]]:
-    """What the calibrated `pipeline` predicts for each held-out batch."""
+def _predictives(
+    pipeline: Pipeline, held_out: HeldOut, prior: int, novelties: HeldNovelties
+) -> Iterator[tuple[Predictive, HeldBatch]]:
+    """What the calibrated `pipeline` predicts for each held-out batch. Each is added to `novelties` too."""
     assert pipeline.likelihood is not None
     assert pipeline.calibration is not None
     noise_var, seed = pipeline.calibration.noise_var, pipeline.estimator.seed
     for estimate, batch in held_out.estimates(pipeline, prior):
-        yield predictive(pipeline.likelihood, estimate, noise_var, seed, pipeline.temperature), batch
+        found = predictive(pipeline.likelihood, estimate, noise_var, seed, pipeline.temperature)
+        novelties.add(found, batch.targets.example, batch.has_novelty)
+        yield found, batch

@@ -21,8 +21,10 @@ from uqkernels.estimators.auto import for_input_noise, for_output, most_general
 from uqkernels.estimators.base import EstimatesByPrior, Request
 from uqkernels.estimators.monte_carlo import ordinary_pass
 from uqkernels.estimators.pipeline import Pipeline
+from uqkernels.posteriors.features import FeatureSums
 from uqkernels.prediction.estimate import Estimate
 from uqkernels.prediction.likelihoods import likelihood_named
+from uqkernels.structure.features import Features, FeatureTap
 
 # The most elements of estimates that are held. Beyond that a batch is run again, if its inputs are smaller.
 _MOST_HELD = 1 << 26
@@ -31,11 +33,18 @@ _LABEL_SEED = 0x5EED1ABE
 
 
 class HeldBatch(NamedTuple):
-    """A batch's estimates or its inputs, its targets, and which of those the layers' scales are fitted to."""
+    """A batch's estimates or its inputs, its targets, and which of those the layers' scales are fitted to.
+
+    Attributes:
+        has_novelty: the decisions that set the threshold of `unfamiliar`.
+        features: their distance, or until there are statistics to measure it from, the features themselves.
+    """
 
     source: EstimatesByPrior | Batch
     targets: Targets
     is_seen: Tensor
+    has_novelty: Tensor
+    features: Features | Tensor | None = None
 
 
 class HeldOut:
@@ -47,6 +56,7 @@ class HeldOut:
         priors: the prior precisions to choose from, if the form knows its own.
         sample, plain: the decisions with their noise, and those of the model alone.
         totals: the number of decisions, and the sum of the plain model's NLL.
+        feature_sums: over half of the examples, if the posterior has no statistics of its features.
     """
 
     def __init__(self, pipeline: Pipeline, model: nn.Module, data: Data) -> None:
@@ -59,6 +69,8 @@ class HeldOut:
         self.sample = DecisionSample(self._likelihood, data, len(self.priors))
         self.plain = DecisionSample(self._likelihood, data, 1)
         self.totals = torch.zeros(2, dtype=torch.float64, device="cpu")
+        lacks_features = pipeline.features is None and bool(pipeline.posterior.form.subspace.shapes)
+        self.feature_sums = FeatureSums(model) if lacks_features else None
         self._state_sums: list[Tensor] = []
         self._held: list[HeldBatch] = []
         self._size = self._examples = self._decisions = 0
@@ -71,8 +83,7 @@ class HeldOut:
 
     def choose_and_add(self, batch: Batch, scales: Scales | None) -> None:
         """Lets "auto" choose a method for the batch, and adds it unless the methods are mixed by then."""
-        request = self.pipeline.request(self._model, *batch.copied(None))
-        wanted, request = for_output(self._requested, request)
+        wanted, request = for_output(self._requested, self._request(batch))
         estimator = most_general([self.pipeline.estimator, wanted])
         self.is_mixed |= self.batches > 0 and estimator.name != self.pipeline.estimator.name
         self.pipeline = replace(self.pipeline, estimator=estimator)
@@ -81,8 +92,7 @@ class HeldOut:
 
     def add(self, batch: Batch, scales: Scales | None = None, *, with_plain: bool = True) -> HeldBatch:
         """With `Fitted` scales, the estimate that is returned is differentiable in them."""
-        request = self.pipeline.request(self._model, *batch.copied(None))
-        return self._add(batch, request, scales, with_plain)
+        return self._add(batch, self._request(batch), scales, with_plain)
 
     def fitted_state(self, prior: int) -> Tensor | None:
         """The method's own state under the prior with that index, if it has one. All ranks must call this."""
@@ -94,14 +104,23 @@ class HeldOut:
         while self._held:
             held = self._held.pop()
             if isinstance(held.source, Batch):
-                request = pipeline.request(self._model, *held.source)
+                request = pipeline.with_distance(pipeline.request(self._model, *held.source))
                 if request.sink:
                     request = replace(request, sink=partial(request.sink, has_probs_var=False))
                 used, request = pipeline.for_call(request)
                 yield used.estimate(request), held
             else:
                 request = pipeline.request(self._model, (), {})
-                yield pipeline.calibrated(held.source.estimate(prior, request)), held
+                estimate, distance = pipeline.calibrated(held.source.estimate(prior, request)), held.features
+                if isinstance(distance, Features):
+                    distance = pipeline.features and pipeline.features.distance(distance)
+                yield estimate._replace(distance=distance), held
+
+    def _request(self, batch: Batch) -> Request:
+        request = self.pipeline.with_distance(self.pipeline.request(self._model, *batch.copied(None)))
+        if self.feature_sums:
+            request.call.tap = FeatureTap(self.feature_sums.layer)
+        return request
 
     def _add(self, batch: Batch, request: Request, scales: Scales | None, with_plain: bool) -> HeldBatch:
         estimator = for_input_noise(self.pipeline.estimator, request)
@@ -128,8 +147,9 @@ class HeldOut:
                 "Calibrate a Predictor without top_k."
             )
 
+        is_counted = self._likelihood.counted(targets.values)
         with torch.no_grad():
-            self.totals[0] += int(self._likelihood.counted(targets.values).sum())
+            self.totals[0] += int(is_counted.sum())
             self.sample.add(selection, estimates)
             if with_plain and mean.numel():
                 plain = estimator.plain(request, mean)
@@ -137,15 +157,27 @@ class HeldOut:
                 self.plain.add(selection if plain is mean else self.plain.select(plain, targets), None)
 
         is_fitted = isinstance(scales, Fitted)
-        is_seen = self._half(batch, targets) if is_fitted else torch.zeros_like(targets.values).bool()
+        half = torch.zeros_like(is_counted)
+        if is_fitted or self.feature_sums:
+            half = self._half(batch, targets)
+        held = HeldBatch(estimates, targets, half & is_fitted, is_counted & ~half)
+
+        features, size = request.call.tap and request.call.tap.take(), estimates.size
+        if features and self.feature_sums:
+            self.feature_sums.add(features, is_counted & half, batch)
+            # The rows may be a view of far more.
+            held = held._replace(features=features._replace(rows=features.rows.clone()))
+            size += features.rows.numel()
+        elif features and self.pipeline.features:
+            held = held._replace(features=self.pipeline.features.distance(features))
+
         input_size = sum(x.numel() for x in tensors_of(batch[:2]))
-        is_too_large = self._size + estimates.size > _MOST_HELD and input_size < estimates.size
-        if is_summarized or is_too_large:
-            self._held.append(HeldBatch(batch, targets, is_seen))
+        if is_summarized or (self._size + size > _MOST_HELD and input_size < size):
+            self._held.append(held._replace(source=batch, features=None))
         else:
-            self._size += estimates.size
-            self._held.append(HeldBatch(_detached(estimates) if is_fitted else estimates, targets, is_seen))
-        return HeldBatch(estimates, targets, is_seen)
+            self._size += size
+            self._held.append(held._replace(source=_detached(estimates)) if is_fitted else held)
+        return held
 
     def _targets(self, batch: Batch, request: Request, mean: Tensor) -> Targets:
         """The batch's targets, numbered across all batches and ranks. A soft label gives one draw."""

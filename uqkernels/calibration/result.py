@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from uqkernels.posteriors.features import FeatureStatistics
 from uqkernels.prediction.conformal import Quantiles
 from uqkernels.prediction.risks import RiskCurve
 
-_NUMBERS = ("scale", "temperature", "nll", "prior_precision", "plain_nll", "temperature_nll")
+_NUMBERS = ("scale", "temperature", "nll", "prior_precision", "plain_nll", "temperature_nll", "usual_doubt")
 _TENSORS = ("noise_var", "bulk")
-_TABLES = {"risks": RiskCurve, "quantiles": Quantiles}
+_TABLES = {"risks": RiskCurve, "quantiles": Quantiles, "novelties": Quantiles, "features": FeatureStatistics}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,6 +37,9 @@ class Calibration:
         bulk: the method's own state. For "margin" it is a and b of two lines a + b·x, where x is the log of
             the variance along the margin. They give the log-variance off it, and of a shift of all logits.
         fingerprint: of the calibrated model, for which alone the guarantees hold. Its form is private.
+        usual_doubt: the doubt that a tenth of the held-out decisions exceed, for `Prediction.novelty`.
+        novelties: the held-out ones, which `Prediction.unfamiliar` reads.
+        features: statistics of the last layer's features, if the posterior has none. They are private.
     """
 
     scale: float = 1.0
@@ -51,6 +55,9 @@ class Calibration:
     temperature_nll: float = math.nan
     bulk: Tensor | None = None
     fingerprint: Mapping[str, Any] | None = None
+    usual_doubt: float | None = None
+    novelties: Quantiles | None = None
+    features: FeatureStatistics | None = None
 
     def __repr__(self) -> str:
         facts = [f"scale={self.scale:.3g}", f"temperature={self.temperature:.3g}"]
@@ -78,7 +85,7 @@ def as_tensors(calibration: Calibration) -> dict[str, Tensor]:
         flat["fingerprint"] = torch.frombuffer(text, dtype=torch.uint8).clone()
     for name in _TABLES:
         if (table := getattr(calibration, name)) is not None:
-            flat |= {f"{name}.{x.name}": getattr(table, x.name) for x in fields(table)}
+            flat |= {f"{name}.{x.name}": getattr(table, x.name) for x in fields(table) if x.init}
     return {
         key: x if isinstance(x, Tensor) else torch.tensor(x, dtype=torch.float64, device="cpu")
         for key, x in flat.items()

@@ -65,6 +65,9 @@ class MonteCarlo(Estimator):
         form = request.form
         if isinstance(form, Drawn) and self.num_samples is not None:
             form = form.unlimited()
+        if call.tap and call.tap.is_waiting and not form.subspace.is_head:
+            with ordinary_pass(request.call) as plain:  # The features are those of the model's own weights.
+                plain()
         half = _half_dtype(call)
         # A head that is tied to an embedding is uncertain as the head alone.
         run = _SampledPasses(call, F.linear if form.subspace.is_tied else None, half)

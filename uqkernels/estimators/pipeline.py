@@ -20,6 +20,7 @@ from uqkernels.estimators.margin.template import TemplateCovariance
 from uqkernels.ops.cache import weight_cache
 from uqkernels.ops.rounded import Rounding
 from uqkernels.posteriors.base import Posterior
+from uqkernels.posteriors.features import FeatureStatistics
 from uqkernels.posteriors.forms.base import Form
 from uqkernels.posteriors.sources.bayes import without_own_noise
 from uqkernels.prediction.estimate import Estimate
@@ -27,6 +28,7 @@ from uqkernels.prediction.likelihoods import LIKELIHOODS
 from uqkernels.prediction.prediction import FactoredPrediction, Prediction
 from uqkernels.prediction.summary import SoftmaxSummary
 from uqkernels.serving.replay.replayer import Replayer
+from uqkernels.structure.features import FeatureTap
 from uqkernels.structure.readout import Reading, Readout
 from uqkernels.tracing.call import Call
 from uqkernels.tracing.tree import ModelTree
@@ -71,6 +73,11 @@ class Pipeline:
     def likelihood(self) -> str | None:
         return self.readout.likelihood
 
+    @property
+    def features(self) -> FeatureStatistics | None:
+        """What `novelty` measures from: the calibration's statistics, or else the fit's."""
+        return (self.calibration and self.calibration.features) or self.posterior.record.features
+
     def tree_of(self, model: nn.Module | ModelTree) -> ModelTree:
         """The model's tree, which is built again only if the model has changed since the last call."""
         if isinstance(model, ModelTree):
@@ -92,7 +99,7 @@ class Pipeline:
 
     def answer(self, model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Answer:
         tree = self.tree_of(model)
-        pipeline, request = self.for_call(self.request(tree, args, kwargs))
+        pipeline, request = self.for_call(self.with_distance(self.request(tree, args, kwargs)))
         return Answer(pipeline.estimate(request), request.call.reading, pipeline.estimator.name, tree)
 
     def request(
@@ -121,6 +128,12 @@ class Pipeline:
             found.bulk,
         )
 
+    def with_distance(self, request: Request) -> Request:
+        """Prepares a request before any pass, so that its estimate has a `distance` from the `features`."""
+        if self.features and self.likelihood:
+            request.call.tap = FeatureTap(self.features.layer)
+        return request
+
     def placed_form(self, model: nn.Module) -> Form:
         """The posterior's form, with the calibration's prior and on the device of the model's parameters."""
         return self._placed_form(self.posterior.form.subspace.parameters(model))
@@ -138,7 +151,9 @@ class Pipeline:
     def estimate(self, request: Request) -> Estimate:
         estimate = self.calibrated(self.estimator.estimate(request))
         if (inputs := request.call.differentiated()) and not any(x.requires_grad for x in estimate[:2]):
-            return estimate.refusing_gradients(inputs, self.estimator.name)
+            estimate = estimate.refusing_gradients(inputs, self.estimator.name)
+        if self.features and request.call.tap and (features := request.call.tap.take()):
+            return estimate._replace(distance=self.features.distance(features))
         return estimate
 
     def calibrated(self, estimate: Estimate) -> Estimate:
@@ -174,7 +189,9 @@ class Pipeline:
             class_dim=class_dim,
             objection=reading.objection,
             is_stale=is_stale,
-            is_overfitted=self.posterior.is_overfitted and self.calibration is None,
+            is_overfitted=self.posterior.is_overfitted and found.risks is None,
+            usual_doubt=found.usual_doubt,
+            novelties=found.novelties,
         )
 
     def is_stale(self, model: nn.Module | ModelTree) -> bool | Tensor | None:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from uqkernels._core import migrations, storage
 from uqkernels.posteriors.curvature.fit import Fit
 from uqkernels.posteriors.curvature.options import Earlier, Options
+from uqkernels.posteriors.features import FeatureStatistics
 from uqkernels.posteriors.fingerprint import check_fitted_weights, weights_fingerprint
 from uqkernels.posteriors.forms.base import Form
 from uqkernels.posteriors.forms.rescaled import in_prior_units
@@ -27,12 +28,14 @@ class FitRecord:
         num_samples: the number of draws that a Predictor takes by default.
         weights: the fingerprint of the model's parameters at the time.
         holds_examples: whether its inputs were so sparse or so few that the curvature gives them back.
+        features: what `Prediction.novelty` measures from.
     """
 
     readout: Facts = field(default_factory=Facts)
     num_samples: int = 32
     weights: dict[str, Any] = field(default_factory=dict, repr=False)
     holds_examples: bool = False
+    features: FeatureStatistics | None = field(default=None, repr=False)
 
 
 class Posterior:
@@ -85,7 +88,9 @@ def record_fit(posterior: Posterior, fit: Fit, model: nn.Module, likelihood: str
     posterior.likelihood = likelihood
     posterior.noise_var = fit.noise_var
     posterior.is_overfitted = fit.is_overfitted
-    posterior.record = FitRecord(fit.facts, samples, weights_fingerprint(model), fit.holds_examples)
+    posterior.record = FitRecord(
+        fit.facts, samples, weights_fingerprint(model), fit.holds_examples, fit.features
+    )
 
 
 def update_options(posterior: Any, model: nn.Module, check_weights: bool, **options: Any) -> Options:
@@ -94,7 +99,9 @@ def update_options(posterior: Any, model: nn.Module, check_weights: bool, **opti
     check_fitted_weights(posterior.record.weights if check_weights else {}, model)
     prior = posterior.prior_precision
     scales = {name: x**-0.5 for name, x in prior.items()} if isinstance(prior, Mapping) else None
-    earlier = Earlier(in_prior_units(posterior.form, scales), posterior.record.readout)
+    earlier = Earlier(
+        in_prior_units(posterior.form, scales), posterior.record.readout, posterior.record.features
+    )
     noise = posterior.noise_var
     return Options(posterior.likelihood, prior_precision=prior, noise_var=noise, earlier=earlier, **options)
 
@@ -107,6 +114,7 @@ def record_update(posterior: Posterior, fit: Fit, model: nn.Module, earlier: Pos
         earlier.record,
         weights=weights_fingerprint(model),
         holds_examples=earlier.record.holds_examples or fit.holds_examples,
+        features=fit.features,
     )
 
 
@@ -131,6 +139,7 @@ def packed(posterior: Posterior, include_data: bool) -> dict[str, Any]:
         "holds_examples": posterior.record.holds_examples,
         "readout": posterior.record.readout._asdict(),
         "weights": posterior.record.weights,
+        "features": posterior.record.features and posterior.record.features.state(),
     }
 
 
@@ -149,6 +158,7 @@ def unpacked(state: dict[str, Any], cls: Any = None) -> Any:
         readout=Facts(**state["readout"]),
         weights=state["weights"],
         holds_examples=holds_examples,
+        features=state["features"] and FeatureStatistics(**state["features"]),
     )
     return posterior
 

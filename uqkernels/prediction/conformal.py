@@ -38,7 +38,7 @@ class Quantiles:
             return float(covering[0])
         warnings.warn(
             f"a level of {level:g} takes at least {math.ceil(level / (1 - level) - 1e-9):,} held-out "
-            "examples, which the calibration did not have. No target is ruled out.",
+            "examples, which the calibration did not have. No target is ruled out, and no input flagged.",
             stacklevel=4,
         )
         return math.inf

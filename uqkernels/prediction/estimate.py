@@ -23,6 +23,7 @@ class Estimate(NamedTuple):
     indices: Tensor | None = None
     samples: Tensor | None = None
     factors: Any = None
+    distance: Tensor | None = None
 
     def tensors(self) -> list[Tensor]:
         """The fields that are tensors, and the table of the `factors`."""
@@ -59,7 +60,7 @@ class Estimate(NamedTuple):
 
     def with_classes_at(self, dim: int | None, source: int = -1) -> "Estimate":
         """With dimension `source` moved to `dim`. The `factors` keep a row for each decision."""
-        mean, var, cov, indices, samples, factors = self
+        mean, var, cov, indices, samples, factors, distance = self
         if dim is None or dim % mean.dim() == source % mean.dim():
             return self
         dim, source = dim % mean.dim(), source % mean.dim()
@@ -70,7 +71,9 @@ class Estimate(NamedTuple):
             cov = cov[:, order][:, :, order]
         indices = None if indices is None else indices.movedim(source, dim)
         samples = None if samples is None else samples.movedim(source + 1, dim + 1)
-        return Estimate(mean.movedim(source, dim), var.movedim(source, dim), cov, indices, samples, factors)
+        distance = None if distance is None else distance.movedim(source, dim)
+        mean, var = mean.movedim(source, dim), var.movedim(source, dim)
+        return Estimate(mean, var, cov, indices, samples, factors, distance)
 
     def refusing_gradients(self, inputs: list[Tensor], method: str) -> "Estimate":
         """Linked to the `inputs`, so that a backward pass raises and does not take this for a constant."""

@@ -14,11 +14,18 @@ from uqkernels._core.sizes import surely
 from uqkernels.prediction.conformal import Quantiles
 from uqkernels.prediction.estimate import Estimate
 from uqkernels.prediction.likelihoods import Multilabel, as_tensor, likelihood_named, with_classes_last
-from uqkernels.prediction.predictives import Normal, Predictive, Swept, SweptLabels, predictive
+from uqkernels.prediction.predictives import Normal, Predictive, Swept, SweptLabels, novelty, predictive
 from uqkernels.prediction.risks import NEEDS_TOLERANCE, RiskCurve
 
 # With so few outputs, another sweep is cheaper than the sums that would show that nothing has changed.
 _FEW_OUTPUTS = 256
+# Another batch or device may round a novelty differently. This share keeps a tie at the threshold familiar.
+_ROUNDING = 1e-3
+NO_FEATURES = (
+    "{} needs statistics of the last layer's features, and there are none. A posterior from a file of format "
+    "1, 2 or 3 needs a new fit. One that was not fitted takes them from predictor.calibrate(loader), with "
+    "targets. It takes a posterior, more than a few examples, and an output from a linear or conv layer."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +60,9 @@ class Prediction:
         is_stale: whether the model had changed since `calibrate` when this was predicted. All that has a
             guarantee then raises. On a GPU or in a compiled graph it is a tensor.
         is_overfitted: whether the model overfits its real targets, so that its noise is unknown.
+        distance: the features' part in `novelty`, in a shape that expands to that of `mean`.
+        usual_doubt: what `novelty` compares the posterior's doubt with.
+        novelties: the held-out ones, which `unfamiliar` takes its threshold from.
     """
 
     # `_held` is for `_shared`. As a slot it is no field, and no part of a copy.
@@ -75,6 +85,9 @@ class Prediction:
     objection: str | None = None
     is_stale: bool | Tensor | None = None
     is_overfitted: bool | None = None
+    distance: Tensor | None = None
+    usual_doubt: float | None = None
+    novelties: Quantiles | None = None
 
     def probs(self) -> Tensor:
         """The expected softmax or sigmoid, in the output's shape."""
@@ -169,6 +182,44 @@ class Prediction:
             method = "_threshold_of_single_decisions"
         return ~(own >= look_up(risks, method, risk, confidence, tolerance))
 
+    def novelty(self) -> Tensor:
+        """How far each decision's input is from the training data. It has no gradient.
+
+        It is the squared Mahalanobis distance of the last layer's features, scaled to unit length, over their
+        number. On the training data that is at most 1 on average. After `calibrate` it is multiplied by
+        1 + doubt / usual doubt. The doubt is `epistemic`, for "regression" over the noise, and the usual one
+        is what a tenth of the held-out decisions exceed.
+
+        Both Laplace fits gather the features' statistics. Any other posterior, and one from a file of format
+        1 to 3, takes them from half of the data of `calibrate`. Where the model pools or stacks the last
+        layer's results, an example's decisions share the mean of its features, padding included. The steps
+        of `generate` have no novelty.
+        """
+        predictive = self._predictive("novelty")
+        if self.distance is None:
+            raise ValueError(NO_FEATURES.format("novelty"))
+        return self._laid_out(novelty(predictive.distance(), predictive.doubt(), self.usual_doubt))
+
+    def unfamiliar(self, false_alarm: float = 0.05) -> Tensor:
+        """True for the decisions whose `novelty` is above a conformal threshold from `calibrate`, or is NaN.
+
+        Args:
+            false_alarm: the most that are flagged of the decisions on data like the held-out data, as a share
+                and on average over the draw of those data. It takes 1 / false_alarm − 1 held-out examples,
+                or about twice as many if `calibrate` gathers the statistics or fits per-layer scales. With
+                fewer, it warns and flags none.
+        """
+        if not 0 < false_alarm < 1:
+            raise ValueError(f"false_alarm must lie between 0 and 1, as 0.05 does, got {false_alarm}")
+        if self.distance is None:
+            raise ValueError(NO_FEATURES.format("unfamiliar"))
+        if self.novelties is None:
+            raise ValueError(
+                "unfamiliar needs a threshold from held-out data: call predictor.calibrate(loader)"
+            )
+        self._require_same_model("unfamiliar")
+        return ~(self.novelty() <= look_up(self.novelties, "at", 1 - false_alarm) * (1 + _ROUNDING))
+
     def _require_same_model(self, method: str) -> None:
         message = (
             f"{method} has no guarantee, because the model's weights, buffers or layers are not those "
@@ -189,7 +240,9 @@ class Prediction:
                 '"classification", "multilabel", "regression" or "heteroscedastic"'
             )
         held_cov = vars(self)["cov"]  # A `FactoredPrediction` must not form its own.
-        output = Estimate(self.mean, self.var, held_cov, self.indices, self.samples, self.factors)
+        output = Estimate(
+            self.mean, self.var, held_cov, self.indices, self.samples, self.factors, self.distance
+        )
         output = output.with_classes_at(-1, self.class_dim) if self.class_dim else output
         temperature = self.temperature if is_tempered else None
         found = predictive(self.likelihood, output, self.noise_var, self.seed, temperature)

@@ -85,6 +85,15 @@ class Predictive(ABC):
     def confidence(self) -> Tensor:
         return self.statistic("max_prob")
 
+    def doubt(self) -> Tensor:
+        """The posterior's part in the novelty. It has no unit."""
+        return self.statistic("mutual_information")
+
+    def distance(self) -> Tensor:
+        """The features' part in the novelty, in a shape that expands to the decisions."""
+        assert self.output.distance is not None
+        return self.output.distance
+
     def scores(self, targets: Tensor) -> Scores:
         nll = -self.log_likelihood(targets)
         return Scores(self.confidence(), self.loss(targets), nll, self.nonconformity(targets))
@@ -132,6 +141,9 @@ class Categorical(DrawnPredictive):
 
     def statistic(self, name: str) -> Tensor:
         return self._each(name)
+
+    def distance(self) -> Tensor:
+        return super().distance().mean(-1)
 
     def mutual_information(self) -> Tensor:
         """S draws can show no more than log S, and within a nat of that they show too little."""
@@ -341,6 +353,9 @@ class Normal(Predictive):
         self._require_noise()
         return self.likelihood.split(self.output.mean, self.noise_var)[1]
 
+    def doubt(self) -> Tensor:
+        return self.epistemic() if self.noise_var is None else self.epistemic() / self.aleatoric()
+
     def confidence(self) -> Tensor:
         return -self._variance() if self._knows_noise() else -self.epistemic()
 
@@ -398,6 +413,9 @@ class HeteroscedasticNormal(Normal):
             return self.likelihood.split(self.samples)[1].mean(0)
         return self.likelihood.split(self.output.mean + self.output.var / 2)[1]
 
+    def distance(self) -> Tensor:
+        return super().distance().mean(-1, keepdim=True)
+
     def _gaussian_mixture(self) -> mixtures.Mixture:
         output = self.output
         mean, log_var = self.likelihood.halves(output.mean)
@@ -430,6 +448,12 @@ def predictive(
     return kind(output.tempered(temperature), noise_var, seed)
 
 
+def novelty(distance: Tensor, doubt: Tensor, usual_doubt: float | None) -> Tensor:
+    """The distance, raised where the doubt is unusual. Less doubt says little, as a softmax may saturate."""
+    factor = torch.ones_like(doubt) if usual_doubt is None else 1 + doubt / usual_doubt
+    return (distance * factor).detach()
+
+
 @constant_when_compiled
 def _least_probability(score: float) -> float:
     return math.exp(-score * (1 + _ROUNDING)) * (1 - _ROUNDING)
@@ -437,7 +461,7 @@ def _least_probability(score: float) -> float:
 
 def _sweep_for(kind: Callable[..., Predictive], output: Estimate) -> Callable[..., Predictive] | None:
     """The predictive that finds the statistics of this `kind` in one sweep, if any can."""
-    mean, var, cov, indices, samples, factors = output
+    mean, var, cov, indices, samples, factors, _ = output
     if kind not in (Categorical, Bernoulli) or isinstance(factors, Certain):
         return None
     tensors = mean, var, cov, samples, getattr(factors, "table", None)

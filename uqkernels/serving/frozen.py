@@ -27,6 +27,7 @@ class Answers(NamedTuple):
     risk: float | None
     tolerance: float | None
     level: float | None
+    false_alarm: float | None
 
     def names(self) -> tuple[str, ...]:
         names = ["decision", "probs", "entropy", "mutual_information"] if self.has_logits else ["mean", "var"]
@@ -34,6 +35,8 @@ class Answers(NamedTuple):
             names += ["abstain"]
         if self.level is not None:
             names += ["prediction_set"] if self.has_logits else ["low", "high"]
+        if self.false_alarm is not None:
+            names += ["novelty", "unfamiliar"]
         return tuple(names)
 
     def of(self, prediction: Prediction) -> list[Tensor]:
@@ -53,6 +56,8 @@ class Answers(NamedTuple):
             found.append(prediction.prediction_set(self.level))
         elif self.level is not None:
             found += prediction.interval(self.level)
+        if self.false_alarm is not None:
+            found += prediction.novelty(), prediction.unfamiliar(self.false_alarm)
         return found
 
 
@@ -71,12 +76,14 @@ class FrozenPredictor(nn.Module):
         pipeline: Pipeline,
         risk: float | None,
         level: float | None,
+        false_alarm: float | None,
         tolerance: float | None,
         portable: bool,
     ) -> None:
         super().__init__()
         likelihood = LIKELIHOODS.get(pipeline.likelihood or "")
-        self._answers = Answers(likelihood is not None and likelihood.has_logits, risk, tolerance, level)
+        has_logits = likelihood is not None and likelihood.has_logits
+        self._answers = Answers(has_logits, risk, tolerance, level, false_alarm)
         check_traceable(model, pipeline)
         _check_calibration(self._answers, pipeline, model)
         self.output_names = self._answers.names()
@@ -134,7 +141,14 @@ class FrozenPredictor(nn.Module):
             tensors: list[Tensor], args: tuple, kwargs: dict[str, Any], verdicts: list[Tensor] | None
         ) -> dict[str, Tensor]:
             used, estimate, reading = predict(
-                weights, pipeline, tensors, args, kwargs, verdicts, needs_joint=False
+                weights,
+                pipeline,
+                tensors,
+                args,
+                kwargs,
+                verdicts,
+                needs_joint=False,
+                needs_distance=answers.false_alarm is not None,
             )
             return dict(zip(answers.names(), answers.of(used.prediction(estimate, reading)), strict=True))
 
@@ -148,9 +162,10 @@ def _check_calibration(answers: Answers, pipeline: Pipeline, model: nn.Module) -
     """Asks a prediction of no examples, so that a missing or outdated calibration is refused at once."""
     if answers.tolerance is not None and answers.risk is None:
         raise ValueError("tolerance says which answers are wrong for a risk: give risk too")
-    if answers.risk is None and answers.level is None:
+    if answers.risk is None and answers.level is None and answers.false_alarm is None:
         return
     empty = torch.zeros(0, 2, device="cpu")
-    prediction = pipeline.prediction(Estimate(empty, empty), Reading(), pipeline.is_stale(model))
+    estimate = Estimate(empty, empty, distance=empty if pipeline.features else None)
+    prediction = pipeline.prediction(estimate, Reading(), pipeline.is_stale(model))
     noise = prediction.noise_var
     answers.of(replace(prediction, noise_var=None if noise is None else noise.mean().cpu()))

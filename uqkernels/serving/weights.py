@@ -82,6 +82,7 @@ def predict(
     kwargs: dict[str, Any],
     verdicts: list[Tensor] | None,
     needs_joint: bool = True,
+    needs_distance: bool = True,
 ) -> tuple[Pipeline, Estimate, Reading]:
     """One call with `tensors` for the weights: the pipeline with its method, the estimate, its reading.
 
@@ -90,14 +91,20 @@ def predict(
     with weights.replaced(tensors) as (model, form):
         # It keeps nothing for later calls.
         pipeline = replace(pipeline, derived=Derived((pipeline.place(model), form)))
+
+        def estimated(args: tuple, kwargs: dict[str, Any]) -> tuple[Pipeline, Estimate, Reading]:
+            request = pipeline.request(model, args, kwargs)
+            request = pipeline.with_distance(request) if needs_distance else request
+            return _estimate(pipeline, request, verdicts, needs_joint)
+
         try:
-            return _estimate(pipeline, pipeline.request(model, args, kwargs), verdicts, needs_joint)
+            return estimated(args, kwargs)
         except (TypeError, AttributeError) as error:
             # A pair is the model's own argument if the model can take it, and otherwise a batch.
             inputs = inputs_of_pair(model, args, kwargs)
             if isinstance(error, NoOutputError) or not inputs:
                 raise
-            return _estimate(pipeline, pipeline.request(model, inputs, {}), verdicts, needs_joint)
+            return estimated(inputs, {})
 
 
 def snapshot(model: nn.Module, pipeline: Pipeline) -> tuple[nn.Module, Pipeline]:

@@ -13,7 +13,7 @@ def feature_dims(last: Step) -> tuple[int, ...]:
     """The dimensions, counted from the end, that they may lie in. There are none if no layer says."""
     path = [last]
     while path[0].parents and path[0].func not in PRODUCTS:
-        path.insert(0, _main_parent(path[0]))
+        path.insert(0, main_parent(path[0]))
     dims = _of_layer(path[0])
     for before, step in itertools.pairwise(path):
         dims = _followed(dims, before, step) if dims else ()
@@ -27,7 +27,7 @@ def squeezes_channels(last: Step) -> bool:
     return bool(last.parents) and feature_dims(last.parents[0]) not in ((), (-1,))
 
 
-def _main_parent(step: Step) -> Step:
+def main_parent(step: Step) -> Step:
     """Where branches join, the largest gives the layout, and an input says nothing."""
     if step.func is overwritten:
         return step.parents[0]

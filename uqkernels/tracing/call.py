@@ -15,6 +15,7 @@ from uqkernels.hf.caches import Caches, GivenCaches, is_cache
 from uqkernels.moments import Moments
 from uqkernels.ops.moments.operands import check_moments
 from uqkernels.prediction.likelihoods import with_classes_last
+from uqkernels.structure.features import FeatureTap
 from uqkernels.structure.readout import Output, Reading, Readout, outline
 from uqkernels.tracing.names import find_parameters
 from uqkernels.tracing.quantized import may_vary, refuse_quantized
@@ -33,7 +34,10 @@ class Call:
         parameters: the uncertain parameters, by name.
         inputs: the uncertain inputs, by the id of the `Moments` that was passed.
         caches: gives each pass its key-value caches.
+        tap: takes the last layer's features from the first pass, if they are wanted.
     """
+
+    tap: FeatureTap | None = None
 
     def __init__(
         self,
@@ -130,9 +134,13 @@ class Call:
         elif given or not self._is_flat:
             # Containers are copied, as a model may store its activations in a dict or an object that it gets.
             args, kwargs = with_contents(self._arguments, given | {id(x): x for x in self._given_caches})
-        output, self._readings[0] = self.readout.read(
-            lambda: self.caches.run(replica, args, kwargs), (args, kwargs), self._key, self._targets
-        )
+
+        def read() -> tuple[Tensor, Reading]:
+            return self.readout.read(
+                lambda: self.caches.run(replica, args, kwargs), (args, kwargs), self._key, self._targets
+            )
+
+        output, self._readings[0] = self.tap.watch(read) if self.tap and self.tap.is_waiting else read()
         return output
 
     @property

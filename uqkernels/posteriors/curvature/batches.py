@@ -19,6 +19,7 @@ from uqkernels.engines.jacobians.terms import terms_of
 from uqkernels.ops.noise import normals
 from uqkernels.posteriors.curvature.solvers.factors import Factor, add_gradients, add_softmax
 from uqkernels.prediction.likelihoods import HessianRoot, Likelihood
+from uqkernels.structure.features import FeatureTap
 
 # The cotangents of one backward pass hold about this many elements of the Jacobian, or of its factors.
 SWEEP_ELEMENTS = 1 << 24
@@ -57,7 +58,10 @@ class FeatureRows(NamedTuple):
 
 @dataclass(eq=False)
 class LinearBatch:
-    """J and Λ^½ on the batch `source`. Its `number` counts the batches of all ranks."""
+    """J and Λ^½ on the batch `source`. Its `number` counts the batches of all ranks.
+
+    On the first pass, its `tap` has the last layer's features.
+    """
 
     jacobian: Jacobian
     targets: Tensor
@@ -65,6 +69,7 @@ class LinearBatch:
     noise: Tensor | None
     source: Batch
     number: int
+    tap: FeatureTap | None = None
 
     @cached_property
     def root(self) -> HessianRoot:

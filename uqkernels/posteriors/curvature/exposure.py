@@ -15,36 +15,9 @@ from uqkernels._core.data import Data
 from uqkernels._core.locks import cached_property
 from uqkernels._core.memory import parts
 from uqkernels.engines.jacobians.jacobian import Head
+from uqkernels.posteriors.columns import RARE, ColumnCounts, is_among
 from uqkernels.posteriors.curvature.batches import LinearBatch
 from uqkernels.posteriors.curvature.linear_model import LinearModel
-
-# A sum over at most this many examples can be taken apart.
-_RARE = 3
-
-
-class _ColumnCounts:
-    """For each column of some inputs, in how many rows it is not zero, and in how many it is at its least."""
-
-    def __init__(self, rows: Tensor) -> None:
-        self.rows = len(rows)
-        self.nonzero = rows.count_nonzero(0).cpu()
-        # Standardizing moves the zeros of a sparse column, but they remain its least value.
-        least = rows.amin(0)
-        self.least = least.cpu()
-        self.at_least = (rows == least).sum(0).cpu()
-
-    def merge(self, other: "_ColumnCounts") -> None:
-        least = torch.minimum(self.least, other.least)
-        self.at_least = self.at_least * (self.least == least) + other.at_least * (other.least == least)
-        self.least = least
-        self.rows += other.rows
-        self.nonzero = self.nonzero + other.nonzero
-
-    def expose_examples(self, is_diagonal: bool) -> bool:
-        counts = torch.minimum(self.nonzero, self.rows - self.at_least)
-        has_rare_column = self.rows <= _RARE or ((counts > 0) & (counts <= _RARE)).any()
-        # Σ w xxᵀ can determine the examples if it has as many numbers as they do.
-        return bool(has_rare_column or (not is_diagonal and counts.sum() <= counts.count_nonzero() ** 2))
 
 
 class Exposure:
@@ -53,7 +26,7 @@ class Exposure:
     def __init__(self, model: LinearModel, data: Data) -> None:
         self._model, self._data = model, data
         # By an input's place among the arguments, and then its width or one of its ids.
-        self._columns: dict[tuple[int, int], _ColumnCounts] = {}
+        self._columns: dict[tuple[int, int], ColumnCounts] = {}
         self._ids = Counter[tuple[int, int]]()
 
     def add(self, batch: LinearBatch) -> None:
@@ -66,7 +39,7 @@ class Exposure:
         for place, x in enumerate(inputs):
             if head is None:
                 self._add_input(place, x)
-            elif _is_among(x, head.own_features):
+            elif is_among(x, head.own_features):
                 self._add_rows(place, x)
 
     def _add_input(self, place: int, x: Tensor) -> None:
@@ -80,13 +53,13 @@ class Exposure:
 
     def holds_examples(self, is_diagonal: bool) -> bool:
         """All ranks must call this."""
-        columns: dict[tuple[int, int], _ColumnCounts] = {}
+        columns: dict[tuple[int, int], ColumnCounts] = {}
         ids = Counter[tuple[int, int]]()
         for own_columns, own_ids in self._data.gathered((self._columns, self._ids)):
             ids.update(own_ids)
             for key, x in own_columns.items():
                 _merge(columns, key, x)
-        has_rare_id = any(count <= _RARE for count in ids.values())
+        has_rare_id = any(count <= RARE for count in ids.values())
         return has_rare_id or any(counts.expose_examples(is_diagonal) for counts in columns.values())
 
     def _add_rows(self, place: int, rows: Tensor) -> None:
@@ -96,7 +69,7 @@ class Exposure:
             else:
                 places = torch.arange(len(rows), device=rows.device)[part]
                 some = rows.to_sparse_coo().index_select(0, places).to_dense().flatten(0, -2)
-            _merge(self._columns, (place, rows.shape[-1]), _ColumnCounts(some.detach().float()))
+            _merge(self._columns, (place, rows.shape[-1]), ColumnCounts(some.detach().float()))
 
     def _width_read(self, x: Tensor) -> int | None:
         """The width of the rows in which an uncertain linear layer reads this input, if one may."""
@@ -134,18 +107,7 @@ class Exposure:
         return any(parameter is x for x in self._model.parameters.values())
 
 
-def _is_among(x: Tensor, features: Tensor) -> bool:
-    """Whether a head's features, [B, 1, D], hold these inputs as they are, as in a wide and deep model."""
-    if x.layout != torch.strided or x.dim() != 2 or features.shape[:2] != (len(x), 1):
-        return False
-    features, x = features[:, 0], x.to(features)
-    # The column with the largest values shows the few offsets that are worth comparing.
-    column = int(x.abs().sum(0).argmax())
-    offsets = (features == x[:, column, None]).all(0).nonzero()[:, 0] - column
-    return any(features[:, n : n + x.shape[1]].equal(x) for n in offsets.tolist())
-
-
-def _merge(columns: dict[tuple[int, int], _ColumnCounts], key: tuple[int, int], new: _ColumnCounts) -> None:
+def _merge(columns: dict[tuple[int, int], ColumnCounts], key: tuple[int, int], new: ColumnCounts) -> None:
     if key in columns:
         columns[key].merge(new)
     else:

@@ -33,6 +33,7 @@ from uqkernels.posteriors.curvature.solvers.diagonal import DiagonalSolver
 from uqkernels.posteriors.curvature.solvers.kronecker import ExactKroneckerSolver, KroneckerSolver
 from uqkernels.posteriors.curvature.solvers.truncation import may_truncate, with_truncation
 from uqkernels.posteriors.curvature.training_set import TrainingSet
+from uqkernels.posteriors.features import FeatureStatistics, FeatureSums
 from uqkernels.posteriors.forms.rescaled import rescaled
 from uqkernels.prediction.likelihoods import likelihood_named
 from uqkernels.structure.readout import Facts, Readout
@@ -54,6 +55,7 @@ class Fit(NamedTuple):
     noise_var: Tensor | None
     is_overfitted: bool
     holds_examples: bool
+    features: FeatureStatistics | None
 
 
 def fit_diagonal(model: nn.Module, loader: Iterable[Any], options: Options) -> Fit:
@@ -137,6 +139,7 @@ def _solve(solver: Solver, evidence: Evidence, options: Options) -> Fit:
         noise_var,
         is_overfitted=checks_noise and is_overfitted(optimism(), leverage, evidence.fits_noise),
         holds_examples=exposure.holds_examples(is_diagonal=isinstance(solver, DiagonalSolver)),
+        features=training.features,
     )
 
 
@@ -169,6 +172,9 @@ def _training_set(model: nn.Module, data: Data, options: Options) -> Iterator[Tr
         facts = options.earlier.facts if options.earlier else None
         readout = Readout(options.output, likelihood.name, options.class_dim, facts)
         linear = LinearModel(model, readout, likelihood, options.noise_var, data.device)
+        # An update's data alone would be no picture of all the training data.
+        if not options.is_comparison and (not options.earlier or options.earlier.features):
+            linear.feature_sums = FeatureSums(model, options.earlier and options.earlier.features)
         with without_autocast(linear.device):
             yield TrainingSet(linear, data, SquaredErrors() if options.fits_noise else None)
 

@@ -14,7 +14,9 @@ from uqkernels.engines.jacobians.jacobian import Head, jacobian_at
 from uqkernels.engines.jacobians.subsets import by_parameter
 from uqkernels.engines.jacobians.subspace import Subspace
 from uqkernels.posteriors.curvature.batches import HeadBatch, LinearBatch
+from uqkernels.posteriors.features import FeatureSums
 from uqkernels.prediction.likelihoods import Likelihood
+from uqkernels.structure.features import FeatureTap
 from uqkernels.structure.readout import Readout
 from uqkernels.tracing.call import Call
 
@@ -39,6 +41,7 @@ class LinearModel:
     The algebra runs on `device`: the model's own if that has float64, and otherwise the host.
     `noise_ratios` are set by a fit that chooses a noise for each of several outputs.
     With a prior for each layer, it is linear in each parameter over its entry in `scales`.
+    While it has `feature_sums`, its calls take the last layer's features.
     """
 
     def __init__(
@@ -49,6 +52,7 @@ class LinearModel:
         self.device = float64_device(self._own_device)
         self._noise = self._given_noise = None if noise is None else noise.to(self.device)
         self.noise_ratios: Tensor | None = None
+        self.feature_sums: FeatureSums | None = None
         kind = self._own_device.type
         self._autocast = torch.autocast(kind, enabled=torch.is_autocast_enabled(kind))
 
@@ -63,7 +67,9 @@ class LinearModel:
 
     def call(self, batch: Batch) -> Call:
         batch = batch if self.device == self._own_device else batch.copied(self._own_device)
-        return _RepeatableCall(self.module, batch, self.readout, self._autocast)
+        call = _RepeatableCall(self.module, batch, self.readout, self._autocast)
+        call.tap = self.feature_sums and FeatureTap(self.feature_sums.layer)
+        return call
 
     def linearize(
         self, batch: Batch, number: int, call: Call | None = None, head: Head | None = None
@@ -80,7 +86,7 @@ class LinearModel:
         targets = self.likelihood.targets(jacobian.mean, call.targets(batch.targets).to(self.device))
         self._noise = call.reading.noise_with_classes_last(self._given_noise)
         kind = HeadBatch if isinstance(jacobian, Head) else LinearBatch
-        return kind(jacobian, targets, self.likelihood, self.noise(jacobian.mean), batch, number)
+        return kind(jacobian, targets, self.likelihood, self.noise(jacobian.mean), batch, number, call.tap)
 
     def noise(self, output: Tensor) -> Tensor | None:
         """The given noise, or else the `noise_ratios`. The noise variance is s times that."""

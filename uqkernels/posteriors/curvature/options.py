@@ -9,6 +9,7 @@ import torch
 from uqkernels._core import checks
 from uqkernels._core.data import Distributed
 from uqkernels.engines.jacobians.subsets import Subset
+from uqkernels.posteriors.features import FeatureStatistics
 from uqkernels.posteriors.forms.base import Form
 from uqkernels.prediction.likelihoods import likelihood_named
 from uqkernels.structure.readout import Facts
@@ -27,10 +28,11 @@ Prior = float | Mapping[str, float] | None
 
 
 class Earlier(NamedTuple):
-    """The fit to which `update` adds: its form in units of the prior, and how it read the output."""
+    """The fit to which `update` adds: its form in units of the prior, and parts of its record."""
 
     form: Form
     facts: Facts
+    features: FeatureStatistics | None
 
 
 @dataclass

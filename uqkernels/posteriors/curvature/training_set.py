@@ -18,6 +18,7 @@ from uqkernels.posteriors.curvature.batches import LinearBatch
 from uqkernels.posteriors.curvature.linear_model import LinearModel
 from uqkernels.posteriors.curvature.noise import SquaredErrors, without_zeros
 from uqkernels.posteriors.curvature.sample import as_rows
+from uqkernels.posteriors.features import FeatureStatistics
 
 # The outputs' weights in H are estimated from the first batches, until those hold this many elements.
 _LOOK_AHEAD = 1 << 24
@@ -49,6 +50,7 @@ class TrainingSet:
         observers: are called with each batch of the first pass.
         caches: whether the next pass is kept in memory, to serve all later ones.
         totals: those of the last pass.
+        features: the statistics of the last layer's features, from the first pass.
         first_batch: the batch on which the fit was planned, until a pass has used it.
         unfinished_pass: the batches after that one, if the next pass is to go on with them.
     """
@@ -58,6 +60,7 @@ class TrainingSet:
         self.observers: list[Callable[[LinearBatch], None]] = [errors.add] if errors else []
         self.caches = False
         self.totals = Totals()
+        self.features: FeatureStatistics | None = None
         self.first_batch: LinearBatch | None = None
         self.unfinished_pass: Iterator[Batch] | None = None
         self._cache: list[LinearBatch] | None = None
@@ -88,6 +91,7 @@ class TrainingSet:
                 losses += self._losses(batch).to(losses)
                 for observer in self.observers:
                     observer(batch)
+                self._add_features(batch)
             if self.caches:
                 cache.append(replace(batch, source=Batch((), {}, None)))
             yield batch
@@ -97,6 +101,8 @@ class TrainingSet:
         before, self.totals = self.totals, Totals(*sums)
         if is_first_pass:
             self._loss = TrainingLoss(nll, squares, int(self.totals.decisions))
+            feature_sums, self.model.feature_sums = self.model.feature_sums, None
+            self.features = feature_sums and feature_sums.statistics(self.data)
         elif not may_differ and not math.isclose(self.totals.checksum, before.checksum, rel_tol=1e-12):
             raise ValueError(
                 "this fit reads the loader more than once, and got other examples than before. It may "
@@ -156,6 +162,12 @@ class TrainingSet:
         while held:
             yield weighted(held.popleft())
         yield from map(weighted, batches)
+
+    def _add_features(self, batch: LinearBatch) -> None:
+        if batch.tap and self.model.feature_sums:
+            likelihood = self.model.likelihood
+            is_counted = likelihood.counted(likelihood.hard(batch.targets))
+            self.model.feature_sums.add(batch.tap.take(), is_counted, batch.source)
 
     def _counts(self, batch: LinearBatch) -> Tensor:
         """The batch's share of the `Totals`."""
