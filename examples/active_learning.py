@@ -1,9 +1,11 @@
-"""Active learning: ask for the labels that would say most about the weights (MacKay, 1992)."""
+"""Active learning: ask for the labels that together say most about the weights (MacKay, 1992)."""
 
 import torch
 from toy import trained, wave
 
 import uqkernels as uq
+
+BATCH = 5
 
 
 def crowded_pool():
@@ -13,30 +15,41 @@ def crowded_pool():
     return x[is_kept], y[is_kept]
 
 
-def learn(by_information, rounds=10):
-    """One label a round: the several most informative inputs are usually neighbours."""
-    (pool, answers), (test_x, test_y), chosen = crowded_pool(), wave(500), torch.arange(2)
+def at_random(predictor, pool):
+    return torch.randperm(len(pool))[:BATCH]
+
+
+def each_alone(predictor, pool):
+    """The inputs that are most informative by themselves are usually neighbours."""
+    return predictor(pool).mutual_information()[:, 0].topk(BATCH).indices
+
+
+def together(predictor, pool):
+    return uq.acquire(predictor, pool, BATCH)
+
+
+def learn(choose, rounds=2):
+    (pool, answers), (test_x, test_y) = crowded_pool(), wave(500)
+    is_labelled = torch.arange(len(pool)) < 2
     for _ in range(rounds):
-        scores = torch.rand(len(pool))
-        if by_information:
-            labelled = pool[chosen], answers[chosen]
-            model = trained(*labelled, 1, steps=60)
-            posterior = uq.LinearizedPosterior.fit(
-                model, [labelled], likelihood="regression", subset="all", noise_var=0.01
-            )
-            scores = uq.Predictor(model, posterior)(pool).mutual_information()[:, 0]
-        chosen = torch.cat([chosen, scores.index_fill(0, chosen, -1).argmax(0, keepdim=True)])
-    return uq.metrics.rmse(trained(pool[chosen], answers[chosen], 1)(test_x), test_y)
+        labelled = pool[is_labelled], answers[is_labelled]
+        model = trained(*labelled, 1, steps=60)
+        posterior = uq.LinearizedPosterior.fit(
+            model, [labelled], likelihood="regression", subset="all", noise_var=0.01
+        )
+        (rest,) = torch.where(~is_labelled)
+        is_labelled[rest[choose(uq.Predictor(model, posterior), pool[rest])]] = True
+    return uq.metrics.rmse(trained(pool[is_labelled], answers[is_labelled], 1)(test_x), test_y)
 
 
 def main():
-    errors = {"random": 0.0, "mutual information": 0.0}
-    for seed in range(3):
-        for name in errors:
+    errors = {}
+    for name, choose in {"random": at_random, "top five": each_alone, "acquire": together}.items():
+        errors[name] = 0.0
+        for seed in range(3):
             torch.manual_seed(seed)
-            errors[name] += learn(name != "random") / 3
-    for name, error in errors.items():
-        print(f"12 labels by {name}: RMSE {error:.2f} over the whole range, mean of 3 seeds")
+            errors[name] += learn(choose) / 3
+        print(f"12 labels by {name}: RMSE {errors[name]:.2f} over the whole range, mean of 3 seeds")
     return errors
 
 

@@ -7,8 +7,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import uqkernels as uq
+from uqkernels import acquire
 from uqkernels.acquisition import pool as pools
-from uqkernels.acquisition.greedy import acquire
 
 OUTPUTS = {"regression": 2, "classification": 3, "multilabel": 2, "heteroscedastic": 2}
 
@@ -163,6 +163,7 @@ def test_every_form_of_pool_gives_the_same_choice(subset):
         iter(pool.split(9)),
         [pool[:0], pool[:11], pool[:0], pool[11:]],
         pool.T.contiguous().T,
+        pool.to_sparse(),
     ):
         assert torch.equal(acquire(predictor, same, 4), expected)
     with torch.inference_mode():
@@ -220,6 +221,7 @@ def test_what_cannot_be_served_says_why():
         ((predictor, pool, -1), ValueError, "negative"),
         ((predictor, pool, 1.5), TypeError, "integer"),
         ((predictor, pool[:0], 1), ValueError, "no examples"),
+        ((predictor, list(pool), 1), ValueError, "single example"),
         ((predictor, dataset, 1), TypeError, "DataLoader"),
         ((predictor, DataLoader(dataset, 8, shuffle=True), 1), ValueError, "shuffle=False"),
         ((predictor, Augmented(), 2), ValueError, "other batches"),

@@ -67,7 +67,7 @@ def test_last_layer(run):
 
 def test_active_learning(run):
     errors = run("active_learning")
-    assert errors["mutual information"] < errors["random"] / 2
+    assert errors["acquire"] < min(errors["random"] / 2, errors["top five"])
 
 
 def test_flag_drift(run):

@@ -6,6 +6,7 @@ import torch
 from torch.testing import assert_close
 
 from benchmarks.quality import language, synthetic, uci
+from benchmarks.quality.acquire import __main__ as acquire
 from benchmarks.quality.regression import Data, score
 from uqkernels.nn import set_mode, to_eve
 
@@ -42,6 +43,16 @@ def test_runs_and_reports(experiment, options, tmp_path, monkeypatch):
     assert "| EVE" in text
     assert "nan" not in text
     assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_experiment_on_batches_of_labels(tmp_path, monkeypatch):
+    for name, value in {"FIRST": 5, "POOL": 20, "TESTED": 10, "ROUNDS": 1, "STEPS": 2, "WIDTH": 4}.items():
+        monkeypatch.setattr(acquire, name, value)
+    write_uci(tmp_path)
+    acquire.main(["--data", str(tmp_path), "--out", str(tmp_path), "--seeds", "1", "--tasks", "concrete"])
+    text = (tmp_path / "acquire.md").read_text(encoding="utf-8")
+    assert "| concrete, with copies |" in text
+    assert "nan" not in text
 
 
 def test_uci_scores_are_in_the_original_units():

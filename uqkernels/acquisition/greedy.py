@@ -30,11 +30,22 @@ def acquire(predictor: Predictor, pool: Tensor | Iterable[Any], count: int) -> T
     Each is chosen given those before it, so a near copy of an earlier choice is worth little. It uses the
     predictor's posterior, likelihood and calibration in the linearized model, whatever its method.
 
-    With a last-layer posterior the model runs once on the pool. With any other, each choice takes a pass.
+    A label's information is ½ log det(I + LᵀJΣJᵀL), for the input's Jacobian J, the posterior's covariance Σ
+    and the likelihood's Fisher matrix LLᵀ (MacKay, 1992). An example is labelled whole, but for the padding
+    that its `attention_mask` marks. L has R columns: the outputs, or the classes less one. Above 16 it is cut
+    to about its leading 16 directions, which can only understate the information. After an iterative
+    solver, Σ is the covariance of the stored draws, so keep those well above `count` times R.
+
+    It keeps R² numbers for each example, and forms no matrix of pool by pool. With a last-layer posterior the
+    model runs once on the pool, if its features fit a quarter of the available memory. Otherwise each choice
+    takes a pass, with R tangents.
 
     Args:
+        predictor: one with a posterior and a likelihood.
         pool: a tensor of unlabelled inputs, or a loader of them that does not shuffle. Targets are ignored.
-            In a process group, each rank chooses alone from the pool that it is given.
+            A large one should be a loader that can be read again, as an iterator's batches may have to be
+            kept. In a process group, each rank chooses alone from the pool that it is given.
+        count: how many to choose, at most the size of the pool.
 
     Returns:
         [count] distinct integers on the CPU, in the order of choice. They count examples, not batches.

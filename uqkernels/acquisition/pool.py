@@ -22,6 +22,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
+from uqkernels._core.arguments import tensors_of
 from uqkernels._core.data import Batch, Data
 from uqkernels._core.memory import available_bytes
 from uqkernels._core.precision import widened
@@ -148,6 +149,7 @@ class Pool:
             raise TypeError("pool must hold certain inputs, not Moments: no label reduces an input's noise")
         jacobian = jacobian_at(self._subspace, request.call)
         mean = widened(jacobian.mean)
+        _check_is_batch(tensors_of((args, kwargs)), mean)
         if request.call.reading.objection:
             raise ValueError(f"acquire needs the likelihood, but {request.call.reading.objection}")
         if not mean.numel():
@@ -165,6 +167,15 @@ class Pool:
         columns = _leading_columns(root, self.size, _is_labelled(mean, kwargs))
         scale = self._pipeline.calibration.scale if self._pipeline.calibration else 1.0
         return Measurements(jacobian, columns * (scale**0.5 / temperature))
+
+
+def _check_is_batch(inputs: list[Tensor], output: Tensor) -> None:
+    """A model also takes one example's vector, and its outputs would then be counted as examples."""
+    if len(inputs) == 1 and inputs[0].dim() == output.dim() == 1 and len(inputs[0]) != len(output):
+        raise ValueError(
+            f"pool must yield batches, but gave a single example of shape {list(inputs[0].shape)}. Stack the "
+            "examples, or give the DataLoader a batch_size."
+        )
 
 
 def _leading_columns(root: HessianRoot, size: int, mask: Tensor) -> Tensor:
@@ -193,7 +204,11 @@ def _is_labelled(output: Tensor, kwargs: Mapping[str, Any]) -> Tensor:
 def _in_order(pool: Any) -> Iterable[Any]:
     """`pool` as batches, if a position among them tells the caller which input is meant."""
     if isinstance(pool, Tensor):
-        return pool.split(_BATCH_SIZE)
+        if pool.layout == torch.strided:
+            return pool.split(_BATCH_SIZE)
+        sparse = pool.to_sparse_coo().coalesce()
+        batches = torch.arange(len(pool), device=pool.device).split(_BATCH_SIZE)
+        return [sparse.index_select(0, rows) for rows in batches]
     is_dataset = isinstance(pool, Dataset) and not isinstance(pool, IterableDataset)
     if is_dataset or isinstance(pool, (Mapping, np.ndarray)):
         raise TypeError(
