@@ -3,6 +3,7 @@
 Installing it changes torch for the whole process. Each op runs as its CPU kernel on the same bytes.
 """
 
+import collections
 import contextlib
 import functools
 import traceback
@@ -15,7 +16,7 @@ from uqkernels._core.trees import find, replace
 
 NAME = "mock"
 aten = torch.ops.aten
-state = SimpleNamespace(has_float64=True, waits=None)
+state = SimpleNamespace(has_float64=True, has_values=True, waits=None, launches=None)
 
 # These read a value or a size on the host. The factorizations read an error code.
 _WAITING = {
@@ -33,7 +34,8 @@ _WAITING = {
 _INDEXING = {"index", "index_put_", "_index_put_impl_"}
 _ON_METADATA = "as_strided view _reshape_alias unfold view_as_real view_as_complex".split()  # noqa: SIM905
 _HOST = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
-_libraries = []
+_H100 = SimpleNamespace(total_memory=80 << 30, multi_processor_count=132)
+_libraries, _on_meta = [], {}
 
 
 @contextlib.contextmanager
@@ -44,6 +46,57 @@ def waits():
         yield found
     finally:
         state.waits = None
+
+
+@contextlib.contextmanager
+def launches():
+    """Counts, by name, the ops that would launch a kernel."""
+    state.launches = found = collections.Counter()
+    try:
+        yield found
+    finally:
+        state.launches = None
+
+
+def launch(kernel, *_, **__):
+    if state.launches is not None:
+        state.launches[kernel.__name__] += 1
+
+
+def _is_small(x):
+    """Such a tensor keeps its values in any case, as it may hold indices or decide a branch."""
+    return x.numel() <= (1 << 14 if x.is_floating_point() else 1 << 20)
+
+
+def _without_values(op, *args, **kwargs):
+    """The op's results, where those are large, as memory that nothing has touched."""
+    tensors = find(torch.Tensor, (args, kwargs))
+    are_small = all(map(_is_small, tensors))
+    if are_small and not any(x.is_floating_point() for x in tensors) and (tensors or "arange" in op.__name__):
+        return op(*args, **kwargs)
+    if are_small and op.__name__.split(".")[0] in _WAITING:
+        return op(*args, **kwargs)
+    key = op, repr(replace(torch.Tensor, _layout, (args, kwargs)))
+    if key not in _on_meta:  # Torch's meta kernels are slow, and layers repeat.
+        twins = {id(x): torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta") for x in tensors}
+        args, options = replace(torch.Tensor, lambda x: twins[id(x)], (args, kwargs))
+        result = op(*args, **options | ({"device": "meta"} if "device" in options else {}))
+        _on_meta[key] = [twins[id(x)] for x in tensors], result
+    twins, result = _on_meta[key]
+    given = {id(twin): x for twin, x in zip(twins, tensors, strict=True)}
+    for twin, x in zip(twins, tensors, strict=True):
+        if x.shape != twin.shape:  # It was given as `out`.
+            x.resize_(twin.shape)
+
+    def blank(x):
+        made = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype)
+        return made.fill_(x.dtype != torch.int64) if _is_small(x) else made
+
+    return replace(torch.Tensor, lambda x: given[id(x)] if id(x) in given else blank(x), result)
+
+
+def _layout(x):
+    return x.shape, x.stride(), x.dtype
 
 
 def _wait(name):
@@ -102,14 +155,17 @@ def _run(op, *args, **kwargs):
         raise RuntimeError(f"Expected all tensors to be on the same device, but {op} got {NAME} and cpu")
     if name in _WAITING or (op is aten.repeat_interleave.Tensor and kwargs.get("output_size") is None):
         _wait(name)
+    if "empty" not in name:
+        launch(op)
     twins = {id(x): _on_host(x) for x in tensors}
     layouts = {key: (x.data_ptr(), x.shape, x.stride()) for key, x in twins.items()}
     args, kwargs = replace(torch.Tensor, lambda x: twins[id(x)], (args, kwargs))
     kwargs |= {"device": "cpu"} if "device" in kwargs else {}
     # A number that stood for a tensor arrives as a number again.
     has_numbers = any(not torch.is_tensor(args[n]) for n in _tensor_places(op))
+    func = op.overloadpacket if has_numbers else op
     with torch._C._AutoDispatchBelowADInplaceOrView():
-        result = (op.overloadpacket if has_numbers else op)(*args, **kwargs)
+        result = func(*args, **kwargs) if state.has_values else _without_values(func, *args, **kwargs)
     for x in filter(_is_ours, tensors):
         if layouts[id(x)] != ((twin := twins[id(x)]).data_ptr(), twin.shape, twin.stride()):
             _adopt(x, twin)
@@ -120,7 +176,9 @@ def _run(op, *args, **kwargs):
 def _copy(source, target, non_blocking=False):
     if _is_ours(source) != _is_ours(target) and not (non_blocking and _is_ours(target)):
         _wait("copy")
-    _on_host(target).copy_(_on_host(source))
+    launch(_copy)
+    if state.has_values or _is_small(target):
+        _on_host(target).copy_(_on_host(source))
     return target
 
 
@@ -131,6 +189,7 @@ class _Module:
     _is_in_bad_fork = staticmethod(lambda: False)
     current_device, device_count = staticmethod(lambda: 0), staticmethod(lambda: 1)
     manual_seed_all = staticmethod(lambda seed: None)
+    get_device_properties = staticmethod(lambda device: _H100)
     get_amp_supported_dtype = staticmethod(lambda: [torch.float16, torch.bfloat16])
     get_rng_state = staticmethod(lambda device: torch.get_rng_state())
     set_rng_state = staticmethod(lambda state, device: torch.set_rng_state(state))
@@ -157,4 +216,18 @@ def install():
         op = getattr(aten, name).default
         ops.impl(op, lambda *args, op=op, **kwargs: op.redispatch(_HOST, *args, **kwargs), "PrivateUse1")
     for op in aten.convolution.default, aten.convolution_backward.default, aten._linalg_check_errors.default:
+        ops.impl(op, lambda *args, op=op, **kwargs: _run(op, *args, **kwargs), "PrivateUse1")
+
+
+def fuse_like_a_gpu():
+    """Torch spells these out for a device that it does not know. A GPU has one kernel for each."""
+
+    def attention(q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None, enable_gqa=False):
+        flash = aten._scaled_dot_product_flash_attention_for_cpu
+        return flash(q, k, v, dropout_p, is_causal, attn_mask=attn_mask, scale=scale)[0]
+
+    ops = torch.library.Library("aten", "IMPL")
+    _libraries.append(ops)
+    ops.impl("scaled_dot_product_attention", attention, "AutogradPrivateUse1")
+    for op in aten.native_layer_norm.default, aten.native_layer_norm_backward.default:
         ops.impl(op, lambda *args, op=op, **kwargs: _run(op, *args, **kwargs), "PrivateUse1")

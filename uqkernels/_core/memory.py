@@ -1,5 +1,6 @@
 """How much memory a piece of work may take."""
 
+import functools
 import mmap
 import re
 import sys
@@ -9,16 +10,29 @@ from pathlib import Path
 import torch
 
 # Patches and Gram matrices are formed about this many elements at a time, and at least one example's worth.
+# That suits a CPU's cache.
 _WORKSPACE = 1 << 22
+# On a GPU each part costs launches, so the workspace is this share of its memory, in float32.
+_GPU_SHARE = 1 / 32
+_GPUS, _HOST = {"cuda", "xpu"}, torch.device("cpu")
 _PROCESS, _CGROUPS = Path("/proc/self"), Path("/sys/fs/cgroup")
 
 
-def parts(examples: int, size: int) -> Iterator[slice]:
-    """Runs of examples that fit the workspace, where one takes `size` elements."""
+def parts(examples: int, size: int, device: torch.device = _HOST) -> Iterator[slice]:
+    """Runs of examples that fit the device's workspace, where one takes `size` elements.
+
+    The fits name no device, as their plans of memory leave no room for a large workspace.
+    """
     if torch.compiler.is_compiling():  # A graph serves any number of examples.
         return iter([slice(None)])
-    step = max(_WORKSPACE // max(size, 1), 1)
+    workspace = _gpu_workspace(device) if device.type in _GPUS else _WORKSPACE
+    step = max(workspace // max(size, 1), 1)
     return (slice(first, first + step) for first in range(0, examples, step))
+
+
+@functools.cache
+def _gpu_workspace(device: torch.device) -> int:
+    return int(_GPU_SHARE * torch.get_device_module(device).get_device_properties(device).total_memory) // 4
 
 
 def available_bytes(device: torch.device) -> float:

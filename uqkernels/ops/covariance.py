@@ -167,7 +167,7 @@ def _by_grams(grads: Tensor, inputs: Tensor, spans: Tensor | None, var: RankOne)
     if lower_half * width + outputs * mixing > count * outputs * width * (tokens + (count + 1) / 2):
         return None
     found = []
-    for run in parts(examples, count * tokens * (tokens + outputs) + tokens * (tokens + width)):
+    for run in parts(examples, count * tokens * (tokens + outputs) + tokens * (tokens + width), grads.device):
         cov = _of_grams(grads[:, run], inputs[run], None if spans is None else spans[run], var)
         if cov is None:
             return None

@@ -107,7 +107,7 @@ def has_kernels(*tensors: Tensor) -> bool:
         return False
     backends = set(map(active_backend, tensors))
     if not tensors[0].is_cpu:
-        return "reference" not in backends
+        return "reference" not in backends and tensors[0].dtype == torch.float32
     int8: Any = kernels("int8") if backends == {"cpu"} else None
     return int8 is not None and int8.kernels() is not None
 

@@ -153,7 +153,7 @@ class Factors(Covariance):
 
     def select(self, rows: Tensor, chosen: Tensor) -> Covariance:
         blocks = []
-        for part in parts(rows.shape[0], self.loadings.numel()):
+        for part in parts(rows.shape[0], self.loadings.numel(), rows.device):
             root = self.loadings[chosen[part]] * self.table[rows[part], None].sqrt()
             blocks.append(root @ root.mT)
         return Blocks(torch.cat(blocks))

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from uqkernels._core.graphs import is_in_graph
 from uqkernels._core.sizes import numel, same_shape, surely
 from uqkernels._core.trees import find
 from uqkernels.engines.adjoint.chains import links
@@ -154,7 +155,18 @@ def _leading(func: Callable, args: tuple, kwargs: dict[str, Any], shape: torch.S
         most = 1
     elif func in _ALONG_DIM or func in JOINS:
         most = min(_dims(args, kwargs, len(out if func in JOINS else shape)), default=0)
+    elif func is Tensor.__getitem__ and _picks_from_each_row(args[1], shape):
+        most = 1
     equal = next(
         (d for d, (a, b) in enumerate(zip(shape, out, strict=False)) if not surely(a == b)), len(out)
     )
     return max(min(most, equal, len(shape)), 0)
+
+
+def _picks_from_each_row(index: Any, shape: torch.Size) -> bool:
+    """As in `x[torch.arange(len(x)), last_token]`. This waits for a GPU once, and probing would many times."""
+    if type(index) is not tuple or not index or not all(type(x) is Tensor for x in index):
+        return False
+    if any(is_in_graph(x) or x.dtype != torch.int64 or x.shape != shape[:1] for x in index):
+        return False
+    return shape[0] > 1 and torch.equal(index[0], torch.arange(shape[0], device=index[0].device))

@@ -81,8 +81,9 @@ def covariance(
                 return _of_outer(pixels, matrix, may_round)
     match gradients:
         case [Patches(are_worth_unfolding=True) as x]:
-            # The variances are reordered to suit the patches, unless they are the larger of the two.
-            reorders = isinstance(var, RankOne) or concrete(examples * x.tokens) > x.shape[0]
+            # A CPU reorders the variances to suit the patches, unless they are the larger of the two.
+            is_smaller = isinstance(var, RankOne) or concrete(examples * x.tokens) > x.shape[0]
+            reorders = is_smaller and x.grads.is_cpu
             var = _channels_last(var) if reorders else as_matrix(var)
             return joined([_of_outer(outer, var, may_round) for outer in x.outers(channels_last=reorders)], 0)
         case [PerExampleGrad() as x]:

@@ -233,26 +233,31 @@ class Patches:
     def unfolded(self, examples: slice, *, channels_last: bool = False, any_strides: bool = False) -> Outer:
         """The same gradients for some examples, with a token for each patch.
 
-        A patch is copied in long runs if it has its `channels_last`. The weight's order takes a second pass.
-        With `any_strides`, the gradients are not transposed in memory.
+        A CPU copies a patch in long runs if it has its `channels_last`, and the weight's order takes a second
+        pass. A GPU takes one pass for either. With `any_strides`, the gradients are not transposed in memory.
         """
         dims, images = len(self.stride), self.images[examples]
-        x = transposed(images.flatten(3)).unflatten(2, images.shape[3:])
+        x = images.movedim(2, -1)
+        if x.is_cpu:
+            x = transposed(images.flatten(3)).unflatten(2, images.shape[3:])
         if any(self.padding):
             x = F.pad(x, [0, 0, *(n for n in reversed(self.padding) for _ in range(2))])
         for d, (size, stride, step) in enumerate(
             zip(self.shape[2:], self.stride, self.dilation, strict=True)
         ):
             x = x.unfold(2 + d, step * (size - 1) + 1, stride)[..., ::step]
-        patches = x.movedim(2 + dims, -1).contiguous().flatten(2 + dims, -2).flatten(1, 1 + dims)
+        if channels_last or x.is_cpu:
+            x = x.movedim(2 + dims, -1).contiguous().flatten(2 + dims, -2)
+            x = x if channels_last else transposed(x)
+        patches = x.contiguous().flatten(2 + dims).flatten(1, 1 + dims)
         grads = self.grads[:, examples].flatten(4)
         grads = (grads.mT if any_strides else transposed(grads)).flatten(2, 3)
-        return Outer(grads, (patches if channels_last else transposed(patches)).flatten(2))
+        return Outer(grads, patches)
 
     def outers(self, **layout: bool) -> Iterator[Outer]:
         """The whole batch unfolded, a few examples at a time."""
         count, examples = self.grads.shape[:2]
-        runs = parts(examples, _COPIES * self.tokens * (numel(self.shape[1:]) + count * self.shape[0]))
+        runs = parts(examples, _COPIES * self.tokens * (numel(self.shape[1:]) + count * self.shape[0]), self.grads.device)
         return (self.unfolded(run, **layout) for run in runs)
 
     @property
@@ -359,7 +364,7 @@ def stacked(gradients: Sequence[Gradient], examples: int) -> Iterator[Tensor]:
         yield sum(stacks[1:], stacks[0])
     elif len(gradients) == 1 and isinstance(x := gradients[0], Patches):
         size = x.grads[:, 0].numel() + x.grads.shape[0] * x.grads.shape[2] * numel(x.shape)
-        yield from map(x.dense, parts(examples, size))
+        yield from map(x.dense, parts(examples, size, x.grads.device))
     else:
         yield from (total(gradients, some) for some in parts(examples, sys.maxsize))
 
@@ -384,6 +389,7 @@ def whole(gradients: Sequence[Gradient], examples: int) -> Iterator[Tensor]:
         yield from (x.reshape(*x.shape[:2], -1) for x in stacked(gradients, examples))
         return
     for x in factors:
-        for part in parts(x.inputs.shape[0], x.grads.shape[0] * x.grads.shape[-1] * x.inputs.shape[-1]):
+        size = x.grads.shape[0] * x.grads.shape[-1] * x.inputs.shape[-1]
+        for part in parts(x.inputs.shape[0], size, x.grads.device):
             spelled = "kbto,bti->kbio" if x.transposed else "kbto,bti->kboi"
             yield torch.einsum(spelled, widened(x.grads[:, part]), widened(x.inputs[part])).flatten(2)

@@ -183,7 +183,7 @@ def _finish(
     postponed: dict[Node, list[Gradient]], examples: int, count: int, size: int, rounded: RoundedSweep | None
 ) -> Iterator[Finished]:
     """Takes each example's `count` gradients back as so many more cotangents of a single example."""
-    for some in parts(examples, count * size):
+    for some in parts(examples, count * size, next(iter(postponed)).device):
         dense = {node: total(gradients, some) for node, gradients in postponed.items() if gradients}
         merged: dict[Node, list[Gradient]] = {
             node: [PerExampleGrad.whole(x.flatten(0, 1))] for node, x in dense.items()

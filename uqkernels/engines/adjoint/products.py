@@ -224,6 +224,15 @@ def batch_norm(
     x, w = mean_of(input), mean_of(weight)
     mean = F.batch_norm(x, running_mean, running_var, w, mean_of(bias), False, momentum, eps)
     channels, images = (x.shape[1], *[1] * (x.dim() - 2)), saved(x if isinstance(weight, Recorded) else None)
+    if not (x.is_cpu or is_in_graph(x) or isinstance(weight, Recorded) or isinstance(bias, Recorded)):
+        # The slope would take five launches. Without its two shifts, the norm is its own transpose.
+        variance, gain = saved(running_var), saved(w)
+
+        def to_input(g: PerExampleGrad) -> PerExampleGrad:
+            grad = F.batch_norm(g.grad.flatten(0, 1), torch.zeros_like(running_mean), variance(), gain(), eps=eps)
+            return g.with_grad(grad.unflatten(0, g.grad.shape[:2]))
+
+        return record(mean, (input, to_input))
     centre = running_mean.view(channels).clone() if isinstance(weight, Recorded) else None
     scale = (widened(running_var) + eps).rsqrt().view(channels)
 

@@ -48,7 +48,7 @@ class TemplateCovariance(Covariance):
 
     def select(self, rows: Tensor, chosen: Tensor) -> Covariance:
         size, blocks = chosen.shape[1], []
-        for part in parts(torch.sym_max(rows.shape[0], 1), size * (size + self.weight.shape[1])):
+        for part in parts(torch.sym_max(rows.shape[0], 1), size * (size + self.weight.shape[1]), rows.device):
             some, own = rows[part], chosen[part]
             images = self.images[some].gather(2, own[:, None].expand(-1, self.images.shape[1], -1))
             fit = self.table[some], self.bulk[some], self.shift[some], images

@@ -125,7 +125,7 @@ def _by_products(a: AttentionJvp, mask_dot: MaskTangents | None = None) -> tuple
     step = 2 * q.shape[-1]
     runs = [slice(None)]
     if isinstance(queries, int) and queries > step and not is_in_graph(q):
-        steps = parts(-(-queries // step), step * count * q.shape[:-2].numel() * keys)
+        steps = parts(-(-queries // step), step * count * q.shape[:-2].numel() * keys, q.device)
         runs = [slice(run.start * step, run.stop * step) for run in steps]
     with without_autocast(query.device):
         ys, y_dots = zip(*map(block, runs), strict=True)

@@ -56,7 +56,7 @@ class _DenseHead(ClosedForm):
         """For some examples at a time: the Jacobian times `basis`, and the features outside the span."""
         classes, size = self.head.shape[0], len(basis)
         features = features.to(basis.dtype)
-        for part in parts(features.shape[0], features.shape[1] * classes * size):
+        for part in parts(features.shape[0], features.shape[1] * classes * size, features.device):
             inside, rest = self.form.split(features[part])
             by_class = inside.flatten(0, 1) @ basis.unflatten(0, (classes, -1))
             yield part, by_class.transpose(0, 1).reshape(inside.shape[0], -1, size), rest
@@ -72,7 +72,7 @@ class _TruncatedHead(_DenseHead):
         if self.head.features.shape[1] != 1:
             return None
         features = self.head.features[:, 0].to(truncation.table.dtype)
-        runs = list(parts(features.shape[0], len(truncation.table)))
+        runs = list(parts(features.shape[0], len(truncation.table), features.device))
         if len(runs) > 1:
             cov = torch.cat([truncation.covariances(features[run]) for run in runs])
         else:
@@ -124,7 +124,7 @@ class Dense(Form):
     def covariances(self, jacobian: Jacobian, cotangents: Tensor, priors: Sequence[float] | None) -> Tensor:
         rows = full_rows(self.subspace, jacobian, cotangents, self.root.dtype).transpose(0, 1)
         results = []
-        for part in parts(rows.shape[0], rows.shape[1] * rows.shape[2]):
+        for part in parts(rows.shape[0], rows.shape[1] * rows.shape[2], rows.device):
             inside, rest = self.split(rows[part])
             outside = None if rest is None else rest @ rest.mT
             results.append(self.grams(inside @ self.basis(priors), outside, priors))

@@ -23,7 +23,7 @@ class _KroneckerHead(ClosedForm):
         all_features = in_basis(self.head.features.to(var), right)
         length = all_features.shape[1]
         results = []
-        for part in parts(chosen.shape[0], (chosen.shape[1] + 1) * sum(var.shape) * length):
+        for part in parts(chosen.shape[0], (chosen.shape[1] + 1) * sum(var.shape) * length, var.device):
             features = all_features[part]
             tokens, classes = chosen[part] // len(var), chosen[part] % len(var)
             examples = torch.arange(features.shape[0], device=chosen.device)[:, None]
@@ -58,7 +58,7 @@ class _KroneckerHead(ClosedForm):
         results = []
         if left is None and chosen.shape[1] < len(var):
             # Of a vocabulary, only the chosen words are read.
-            for part in parts(len(chosen), 16 * chosen.shape[1] * var.shape[1]):
+            for part in parts(len(chosen), 16 * chosen.shape[1] * var.shape[1], var.device):
                 curvature = (1 / var[chosen[part]]).sub_(self.form.precision).clamp_min_(0)
                 each = [(curvature + prior).reciprocal_() @ squares[part, :, None] for prior in priors]
                 results.append(torch.stack(each))
@@ -66,7 +66,7 @@ class _KroneckerHead(ClosedForm):
         tables = [squares @ under_prior(var, self.form.precision, prior).T for prior in priors]
         if left is None:
             return [Independent(x.gather(1, chosen)) for x in tables]
-        for part in parts(len(chosen), chosen.shape[1] * len(left)):
+        for part in parts(len(chosen), chosen.shape[1] * len(left), var.device):
             loadings = left[chosen[part]]
             results.append(torch.stack([(loadings * x[part, None]) @ loadings.mT for x in tables]))
         return [Blocks(x) for x in torch.cat(results, 1)]

@@ -102,7 +102,7 @@ def softmax_statistics(a: GaussianLogits) -> tuple[Tensor, Tensor]:
     width = 2 * NODES if a.normals is None else a.normals.numel()
     pieces = [
         _statistics(a._replace(mean=a.mean[part], cov=a.cov[part]))
-        for part in parts(max(len(a.mean), 1), 8 * width)
+        for part in parts(max(len(a.mean), 1), 8 * width, a.mean.device)
     ]
     by_class, by_row = (torch.cat(x, 1) for x in zip(*pieces, strict=True))
     return by_class, by_row

@@ -32,7 +32,7 @@ def cholesky(cov: Tensor) -> Tensor:
         # A portable graph is traced with the reference backend.
         return cholesky_by_columns(cov) if requested() == "reference" else _with_least_jitter(cov)
     rows, size = cov.shape[:2]
-    return torch.cat([_with_least_jitter(cov[part]) for part in parts(max(rows, 1), size**2)])
+    return torch.cat([_with_least_jitter(cov[part]) for part in parts(max(rows, 1), size**2, cov.device)])
 
 
 def _is_recorded(x: Tensor) -> bool:
