@@ -9,7 +9,7 @@ DEMO := $(if $(wildcard .venv/built),.venv,.venv-demo)
 SOURCES := Makefile pyproject.toml setup.py $(wildcard csrc/*.* csrc/cpu/*.* csrc/cpu/*/* csrc/cuda/* csrc/math/*.h)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint bench static-check static-check-whole race-check wheel gpu-report sanitize portable-test serving-test dist-test version-test toolchain-test
+.PHONY: demo test lint docs bench static-check static-check-whole race-check wheel gpu-report sanitize portable-test serving-test dist-test version-test toolchain-test
 
 demo: $(DEMO)/built
 	$(DEMO)/bin/python examples/demo.py
@@ -21,6 +21,9 @@ lint: .venv/built
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/built
+	$(BIN)/mkdocs build --strict
 
 bench: .venv/built
 	@# The faster backends of laplace-torch.

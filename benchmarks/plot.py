@@ -14,8 +14,8 @@ PANELS = [
 
 
 def column(page, section, heading):
-    """The cells under `heading` that are filled, by their row's name."""
-    text = page.split(f"\n## {section}\n")[1]
+    """The filled cells under `heading`, by their row's name, in the first table of a section or the page."""
+    text = page.split(f"\n## {section}\n")[1] if section else page
     table = text[text.index("\n|") + 1 :].split("\n\n")[0]
     head, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines())
     return {
@@ -71,6 +71,25 @@ def fidelity():
     figure.savefig(DOCS / "figures/fidelity.png", dpi=90)
 
 
+def dots(name, headings, label, level):
+    """Some columns of an experiment's table, with a grey line at the `level` that means no gain."""
+    page = (DOCS / f"experiments/{name}.md").read_text("utf-8")
+    figure = Figure(figsize=(7.5, 2.6), layout="constrained")
+    ax = figure.subplots()
+    for heading, marker in zip(headings, "osD^", strict=False):
+        cells = column(page, None, heading)
+        ax.plot(list(cells.values()), list(cells), marker, label=heading)
+    ax.axvline(level, color="grey", linewidth=0.8)
+    ax.set(xlabel=label)
+    ax.invert_yaxis()
+    if len(headings) > 1:
+        figure.legend(loc="outside upper center", ncols=len(headings), fontsize="small")
+    figure.savefig(DOCS / f"figures/{name}.png", dpi=90)
+
+
 if __name__ == "__main__":
     speed()
     fidelity()
+    dots("calibration", ["The last less the one before"], "NLL of the last layer, less one temperature's", 0)
+    tasks = ["Wrong capitals", "Wrong products", "Shuffled words", "Programs"]
+    dots("language_models", tasks, "area under the ROC curve", 0.5)

@@ -47,8 +47,9 @@ def test_names_and_signatures_are_as_pinned():
 
 
 def test_the_api_reference_names_everything():
-    words = set(re.findall(r"\w+", (ROOT / "docs/reference/api/index.md").read_text("utf-8")))
-    assert {name for space in SPACES.values() for name in space.__all__} - words == set()
+    """The entry of a module, such as `nn`, brings in all of its names."""
+    pages = "".join(page.read_text("utf-8") for page in ROOT.glob("docs/reference/api/*.md"))
+    assert sorted(re.findall(r"^::: uqkernels\.(\w+)$", pages, re.MULTILINE)) == sorted(uq.__all__)
 
 
 if __name__ == "__main__":

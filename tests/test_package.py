@@ -167,5 +167,8 @@ def test_links_in_the_docs_lead_somewhere():
         for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text("utf-8")):
             target = page.parent / path if path else page
             assert target.exists(), f"{page.name} links to {path}"
+            if anchor.startswith("uqkernels."):  # An entry of the API reference, or a member of one.
+                assert f"::: uqkernels.{anchor.split('.')[1]}\n" in target.read_text("utf-8"), anchor
+                continue
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE) if anchor else [""]
             assert anchor in {re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings}, anchor

@@ -64,6 +64,13 @@ class Agreement(NamedTuple):
 class Audit:
     """A comparison with Monte Carlo. A field that does not apply is None.
 
+    The verdict is the first of these that applies, and otherwise "faithful":
+
+    - "unfaithful": Monte Carlo can order the outputs, and the rank correlation is below 0.9 of the ceiling.
+    - "miscalibrated": beyond Monte Carlo's own error, the sd is off by more than a factor of 1.25, or the
+      mutual information by its square. Or `probs_error` is 0.01 above twice `probs_noise`.
+    - "inconclusive": the ceiling is below 0.7, or there are fewer than 8 outputs.
+
     Attributes:
         method: the predictor's method.
         verdict: "faithful", "miscalibrated", "unfaithful" or "inconclusive". For classes and labels it judges
@@ -121,6 +128,8 @@ def audit(
     uncompressed: DiagonalPosterior | None = None,
 ) -> Audit:
     """Compares a predictor's results with those of `num_samples` Monte Carlo passes.
+
+    Monte Carlo takes a calibration's prior precision and temperature, but not its scale.
 
     Args:
         loader: yields `(inputs, targets)` pairs, mappings of keyword arguments, or bare inputs. Targets and

@@ -31,7 +31,10 @@ class MeanNetwork(Predictor):
 
 
 class TemperatureScaling(Predictor):
-    """The logits over one temperature, which `calibrate` fits (Guo et al., 2017)."""
+    """The logits over one temperature, which `calibrate` fits (Guo et al., 2017).
+
+    Unlike other Predictors, it divides `mean` itself.
+    """
 
     def __init__(
         self, model: nn.Module, *, likelihood: str, output: Output = None, class_dim: int | None = None
@@ -84,7 +87,11 @@ class Streamlining(Predictor):
 
 
 class MCDropout(Predictor):
-    """Passes with the model's dropout turned on (Gal and Ghahramani, 2016). The model keeps its own mode."""
+    """Passes with the model's dropout turned on (Gal and Ghahramani, 2016). The model keeps its own mode.
+
+    That covers dropout layers, the dropout inside attention and recurrent layers, and calls such as
+    `F.dropout(x, p, self.training)`. BatchNorm stays as it is. It raises if the model runs no dropout.
+    """
 
     def __init__(
         self,

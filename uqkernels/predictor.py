@@ -37,6 +37,12 @@ class Predictor(nn.Module):
     If an input requires gradients, the prediction has them, except by "tangents" and "mc", for which a
     backward pass raises. Threads may share one Predictor.
 
+    `Moments` may stand inside tuples, lists, dicts and objects, and are never written to. A linearized
+    posterior refuses them. An option that the method cannot use raises.
+
+    "mc" runs a half-precision model in float32, as small noise would round away, unless it is given a
+    key-value cache. Tangents and gradients have the model's dtype, so in float16 they lose digits below 6e-5.
+
     Args:
         model: a module in evaluation mode. For "mc", its dropout may be active.
         posterior: the uncertainty of its parameters. With None, only inputs are uncertain, and for "mc"
@@ -165,6 +171,9 @@ class Predictor(nn.Module):
         It also measures what `abstain`, `interval`, `prediction_set` and `unfamiliar` need for their
         guarantees. The model is not changed. An earlier calibration is replaced once the new one is whole.
 
+        Missing targets are left out, but each output of a regression needs at least one. Returns this
+        Predictor.
+
         Args:
             loader: yields `(inputs, targets)` pairs, or mappings with a `labels` key.
             max_steps: for "moments", the most passes through the model and back that the per-layer scales
@@ -205,6 +214,12 @@ class Predictor(nn.Module):
         It owns a copy of the model, so later changes never reach it. It compiles with `fullgraph=True`, and
         exports with any batch and length. For classes and labels its keys are `decision`, `probs`, `entropy`
         and `mutual_information`, and otherwise `mean` and `var`.
+
+        `output_names` lists those keys in order. Its results have no gradient, and threads may share it. It
+        takes `.to()`, `deepcopy` and `pickle`, but its `state_dict` is empty. Classes and globals are not
+        copied. `risk` and `level` need a calibration of the model as it is.
+
+        If `forward` fills in place a buffer that tells the model's ending, call the Predictor once first.
 
         Args:
             risk, tolerance: add `abstain`, as `Prediction.abstain` gives it.
@@ -273,7 +288,10 @@ class Predictor(nn.Module):
         return predictor
 
     def refresh(self) -> None:
-        """Free what is kept between calls. Changes to the weights are noticed without it."""
+        """Free what is kept between calls. Changes to the weights are noticed without it.
+
+        Until this or its next call, a Predictor holds on to a tensor that was replaced in the model.
+        """
         form = self.pipeline.placed_form(self.model)
         weight_cache.forget([*self.model.parameters(), form, *form.tensors()])
         self.pipeline = replace(self.pipeline, derived=Derived(watch=self.pipeline.derived.watch))

@@ -1,7 +1,7 @@
 """All that is known of older formats: functions from what a release stored to what this one stores.
 
 State dicts and exported programs carry no version, so each function goes by the keys that are missing. It
-leaves a state of today's format as it is. docs/files.md lists what each format added.
+leaves a state of today's format as it is. docs/reference/files.md says how older files behave.
 """
 
 from collections.abc import Mapping

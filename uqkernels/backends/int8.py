@@ -3,6 +3,16 @@ or the examples where that is too large. docs/reference/precision.md states the 
 
 Operands are read, and results written, in their own dtypes. A tuple among a kernel's arguments is a struct of
 csrc/cpu/int8/kernels.h.
+
+The operands are balanced much as in SmoothQuant (Xiao et al., 2023), rotated, and rounded in blocks. These
+are the limits on the noise's standard deviation:
+
+- A row of gradients or tangents: about 4% of a typical element, after the row's mean is taken out.
+- Two neighbouring rows: about 10% of their typical difference, which is what a norm over tokens leaves.
+- A row of variances: 4% of each element.
+- An example's variance from one weight: 1% of it, with no one element moving its sd by more than 0.75%.
+- An example's variance from all weights: the terms may cancel over the tokens to a sixteenth, and 16 channels
+  or more must share the variance. Otherwise the whole backward pass is redone.
 """
 
 import importlib

@@ -37,6 +37,16 @@ def batched_jvp(
     With gradients on, both results have them in the parameters, the arguments and the tangents. Dropout in
     training mode has one mask for the output and all its derivatives. The model is not changed.
 
+    Call it under `torch.no_grad()` where you need no gradients, which saves memory and time. In the model:
+
+    - Tangents pass through `detach` and `no_grad`, as they are the output's true slope. Gradients stop there.
+    - An `autograd.Function` of smooth torch code has the tangents and the gradients of its `forward`. With
+      any other, or a custom op, a backward pass through the tangent raises.
+    - Activation checkpointing runs, and saves no memory.
+    - Noise is drawn once for each call, from torch's generator. Dropout on attention weights takes memory
+      that is quadratic in the length.
+    - BatchNorm in training mode raises, and so does a draw whose distribution has a tangent.
+
     Args:
         tangents: [S, *shape] by parameter name. Parameters that are not named are held fixed.
         args: the positional arguments. A bare tensor is the only one.
@@ -105,6 +115,8 @@ def batched_vjp(
     """The transpose of `batched_jvp`: the output, and S gradients, [S, *shape] by parameter name.
 
     Gradients and dropout are as for `batched_jvp`. The model and its `.grad` are not changed.
+
+    With gradients on, it holds all attention weights.
 
     Args:
         cotangents: [S, *output.shape]. Gradient s is that of `(cotangents[s] * output).sum()`.

@@ -80,6 +80,16 @@ def register_rule(
 
     At its first use, a rule is compared with its target at zero variance, and refused if they differ.
 
+    That check is skipped for a call with other objects among its arguments, such as a cache. Nothing checks
+    the variance that a rule gives: compare with "mc".
+
+    - A rule must not write to its arguments, which may be the model's own tensors. Its mean must keep the
+      target's dtype.
+    - A module's rule covers the subclasses that inherit `forward`.
+    - Of a plain Python function, only the torch calls inside are seen. Register the module that calls it, or
+      decorate it with `torch.overrides.wrap_torch_function`.
+    - A rule is not saved with a Predictor, and a moment rule gets no scale from `calibrate`.
+
     Args:
         target: a torch function, or a subclass of `nn.Module`. A function of `torch` includes its method.
         rule: takes the target's arguments. For a module these start with `self`, as those of `forward` do.

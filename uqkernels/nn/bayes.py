@@ -95,11 +95,15 @@ class BayesLayer(Variational, ABC):
 class BayesLinear(BayesLayer, nn.Linear):
     """An `nn.Linear` with Gaussian weights. It takes the same arguments, and these keywords:
 
+    `weight` and `bias` are the means, beside `weight_log_var` and `bias_log_var`. Weight decay pulls a log
+    variance toward 0, so exempt those two from it. A layer that is called twice draws twice.
+
     Args:
         prior_var: the variance of each weight's prior, whose mean is 0.
         initial_var: the posterior's variance before training.
         local_reparam: draw each output from its own Gaussian, where the default draws one weight for the
-            whole batch. Gradients are less noisy, for the price of a second product.
+            whole batch. Gradients are less noisy, for the price of a second product. Tokens and pixels
+            then no longer share their noise.
     """
 
     def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -98,7 +98,7 @@ class collect:
         return _total(terms)
 
     def diagnostics(self) -> dict[str, list[Diagnostics]]:
-        """For each EVE layer's path, the diagnostics of each use."""
+        """For each EVE layer's path, the diagnostics of each use. Their means include padding."""
         if self._band is None:
             raise RuntimeError("no diagnostics were computed. Use collect(model, diagnostics=True).")
         by_path = self._by_path()

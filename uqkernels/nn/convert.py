@@ -54,6 +54,9 @@ def to_eve(
     Each block's first linear layer becomes an `EVE` with that layer as its mean. The block then computes what
     an `EVEFeedForward` does, and in "mean" mode what it did before. Returns `model`, changed in place.
 
+    A frozen layer stays frozen. A layer without a bias gets one, which starts at zero. Subclasses and layers
+    with forward hooks are refused.
+
     Args:
         exclude: paths of modules to leave as they are, with everything inside them.
         prior_var, initial_var, log_var_bounds: as in `EVE`.
@@ -99,6 +102,10 @@ def to_bayes(
     The trained parameters become the means, so the "mean" mode computes what the model did before. Frozen
     layers, embeddings and norms stay certain. A warning names any other layer with weights that does, such
     as a subclass, a recurrent layer or `nn.MultiheadAttention`.
+
+    A state dict without variances loads with `strict=False`, and sets the means. One with variances for
+    `nn.Linear` and `nn.Conv2d` alone makes the other layers ordinary again, with a warning, so make the
+    optimizer after loading.
 
     Args:
         exclude: paths of modules to leave as they are, with everything inside them.

@@ -53,7 +53,8 @@ class EVE(Variational):
             The "moments" mode calls `g.moments(z, h)` instead, with z as a `Moments`.
         prior_var: the variance of each unit's prior, whose mean is 0.
         initial_var: the posterior's variance, for every input, before training.
-        log_var_bounds: (low, high) clamps the log variance.
+        log_var_bounds: (low, high) clamps the log variance. It must enclose that of `initial_var`, since a
+            clamped value gets no gradient.
     """
 
     def __init__(

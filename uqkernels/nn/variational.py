@@ -42,6 +42,10 @@ def set_mode(model: Model, mode: Mode) -> Model:
 
     `train()` and `eval()` do not change the mode.
 
+    In "moments" mode, an EVE's KL is its expectation over an uncertain input, and its diagnostics describe
+    N(E μ, E σ²). Such an input is refused by an EVE with `log_var_bounds`, and by a convolution whose padding
+    repeats pixels.
+
     Args:
         mode: "sample" draws on every call, and is the mode of a new layer. "mean" uses the posterior's mean.
             With "moments", each layer takes a tensor or a `Moments`, and returns a `Moments`.

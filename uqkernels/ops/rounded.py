@@ -2,6 +2,17 @@
 
 A product is rounded if its engine was given a `Rounding`, and if that is faster than torch's own product. It
 keeps the error that docs/reference/precision.md states, whatever its operands are.
+
+Callers round none of these:
+
+- In a backward pass, a token that holds half of its example's squared gradient. Its errors have no other
+  tokens to average over.
+- An LSTM's backward pass, whose errors would add up over the steps.
+- Tangents with fewer than 32 draws, outside `generate`. An sd from few draws can be far below its
+  expectation, and rounding then moves it by a large share.
+- The variances of convolutions, and Gram matrices, which have no checked kernel.
+- A grouped convolution, or one with a window and few output channels. Copying its windows out would cost more
+  than it saves.
 """
 
 from collections.abc import Callable, Hashable, Sequence

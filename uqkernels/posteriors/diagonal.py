@@ -49,6 +49,11 @@ class DiagonalPosterior(Posterior):
         """A standard deviation of `scale` times |w| on each weight but those of norms and embeddings.
 
         This probes the model's sensitivity to its weights. It is not fitted to any data.
+
+        It does not run the model, so it judges a parameter of an unknown module by its shape and its name.
+        Matrices are uncertain. Vectors, and names such as `pos_embed` and `cls_token`, are certain. So are
+        quantized and complex weights and those in buffers, which a warning names. Of a pruned or parametrized
+        weight, what it is made from is uncertain.
         """
         return cls(relative_variances(model, scale))
 
@@ -69,6 +74,10 @@ class DiagonalPosterior(Posterior):
         class_dim: int | None = None,
     ) -> "DiagonalPosterior":
         """The diagonal Laplace approximation at the model's weights, from one pass over its training data.
+
+        Each backward pass costs about two ordinary passes, and the memory is two float32 copies of the
+        subset. The result does not depend on the batch size, the order or the number of ranks, beyond
+        rounding. With random columns, padding an example to another length gives it other draws.
 
         Args:
             loader: yields `(inputs, targets)` pairs, or mappings with a `labels` key.
@@ -148,6 +157,9 @@ class DiagonalPosterior(Posterior):
     ) -> "DiagonalPosterior":
         """The variances with which IVON samples: 1 / (ess·(hess + weight_decay)), by each group's settings.
 
+        Call it, and the Predictor, outside `optimizer.sampled_params()`. A state_dict without names must have
+        its parameters in the model's order, as another order cannot be detected.
+
         Args:
             optimizer: the optimizer that trained `model`, or its `state_dict()`.
             names: for a state_dict, the names of each group's parameters, in the group's order. Without them
@@ -158,7 +170,10 @@ class DiagonalPosterior(Posterior):
 
     @classmethod
     def from_bayes(cls, model: nn.Module, *, subset: Subset = "all") -> "DiagonalPosterior":
-        """The variances of the model's Bayes-by-Backprop layers, which then draw no noise in a Predictor."""
+        """The variances of the model's Bayes-by-Backprop layers, which then draw no noise in a Predictor.
+
+        A layer outside `subset` goes on sampling, unless its mode is "mean".
+        """
         return cls._at_weights_of(model, bayes_variances(model, subset))
 
     @classmethod

@@ -79,6 +79,11 @@ class LinearizedPosterior(Posterior):
     ) -> "LinearizedPosterior":
         """Fits the posterior of a trained model, which is in evaluation mode and is not changed.
 
+        An iterative solver that stops short of `tolerance` warns. If you chose neither the solver nor
+        `max_iterations`, it raises instead. Its draws depend on the order of the batches.
+
+        On the fast path, a head that is tied to an embedding is uncertain as the head alone.
+
         Args:
             loader: the training data, as `(inputs, targets)` pairs or mappings with `labels`. It may shuffle.
             likelihood: "classification", "multilabel", "regression" or "heteroscedastic".
@@ -92,7 +97,7 @@ class LinearizedPosterior(Posterior):
             noise_var: for regression, a number or one for each output. With None, each output's is chosen.
                 If the model overfits, what rests on a chosen noise raises until `calibrate`.
             solver: one of these, or "auto" to choose by the fit's size and the memory. "auto" may also take
-                the shortcuts of docs/linearized.md, each of which is tested on the data.
+                the shortcuts of docs/reference/linearized.md, each of which is tested on the data.
 
                 - "direct": exact, in parameter space or data space, whichever is smaller.
                 - "kronecker": one pass, for a Kronecker product in place of each layer's curvature.

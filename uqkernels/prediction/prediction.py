@@ -148,7 +148,10 @@ class Prediction:
         return self._laid_out(predictive.conformal_set(look_up(self.quantiles, "at", level)))
 
     def log_likelihood(self, targets: Any) -> Tensor:
-        """The log of each target's predictive probability or density, differentiably. Ignored ones get 0."""
+        """The log of each target's predictive probability or density, differentiably. Ignored ones get 0.
+
+        Where logits have a variance of exactly zero, the gradient in that variance is given as zero.
+        """
         return self._laid_out(self._predictive("log_likelihood").log_likelihood(self._targets(targets)))
 
     def decision(self) -> Tensor:

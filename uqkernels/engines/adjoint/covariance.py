@@ -2,6 +2,10 @@
 
 G is one example's gradient, summed over all uses of the tensor before anything is squared. No route holds
 it for a whole batch, unless it fits the workspace, or the tensor was broadcast over that batch.
+
+A linear weight with one token per example has G² = g²(x²)ᵀ, so the whole batch is one product. With more
+tokens, a kernel forms G a tile at a time, or at rank one two Gram matrices stand in for it. A convolution
+takes the same routes on its patches, and an embedding only the rows in use.
 """
 
 from collections.abc import Mapping, Sequence

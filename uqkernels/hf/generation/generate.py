@@ -85,6 +85,14 @@ def generate(
     What is None comes from the model's `generation_config`. The predictor's calibration applies to every
     token, and its `output` is not used.
 
+    A length past the model's `max_position_embeddings` is refused. A beam search needs "tangents" or
+    "adjoint", and can neither sample nor stream. For several sequences from one prompt, repeat the prompt.
+
+    A module that is not from transformers must take token ids first, and return [B, T, vocabulary] logits,
+    bare or as `.logits`. It gets `attention_mask`, `position_ids`, `use_cache` and `logits_to_keep` if it
+    takes them. A field `cache` or `past_key_values` of its result is passed back under that name. It needs
+    `max_new_tokens`, and takes no further `settings`.
+
     Args:
         predictor: with the method "tangents", "moments" or "mc". "adjoint" serves only a
             `LinearizedPosterior` of the last layer, and elsewhere "auto" means "tangents".

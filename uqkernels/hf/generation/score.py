@@ -30,6 +30,8 @@ def score(
     A calibration's scale applies to the variance. The predictor's `output` is not used, and of its
     method only the precision.
 
+    Each row is scored as it would be alone, in one backward pass. A calibration's temperature does not apply.
+
     Args:
         input_ids, attention_mask: [B, T], padded anywhere. For a model with an encoder, its input.
         labels: as the model's own loss takes them. For a causal model they are the ids, with −100 for the

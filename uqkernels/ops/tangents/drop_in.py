@@ -40,6 +40,9 @@ def scaled_dot_product_attention(
     There the value and its tangent come from one kernel, both have a fused backward, and the memory is linear
     in the length. Dropout, or a mask that has a tangent or needs a gradient, takes quadratic memory.
     Outside forward mode, this is torch's own function.
+
+    The kernels also run under `vmap`, `jacfwd` and `torch.compile`. A JVP of a JVP, `torch.func.grad` inside
+    or around one, and a second backward pass run in plain PyTorch, with quadratic memory.
     """
     if not in_forward_mode():
         return _TORCH_ATTENTION(
