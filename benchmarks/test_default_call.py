@@ -73,14 +73,19 @@ MODELS = {
 }
 
 
+def unstructured(model):
+    layers = model.named_modules()
+    weights = {f"{k}.weight": m.weight for k, m in layers if isinstance(m, (nn.Linear, nn.Conv2d))}
+    return uq.DiagonalPosterior(
+        {key: 1e-6 * torch.rand(w.shape, device=DEVICE) for key, w in weights.items()}
+    )
+
+
 @functools.lru_cache(1)
 @torch.no_grad()
 def built(name):
     model, x = MODELS[name]()
-    layers = dict(model.to(DEVICE).eval().requires_grad_(False).named_modules())
-    weights = {f"{k}.weight": m.weight for k, m in layers.items() if isinstance(m, (nn.Linear, nn.Conv2d))}
-    variances = {key: 1e-6 * torch.rand(w.shape, device=DEVICE) for key, w in weights.items()}
-    return model, x, uq.DiagonalPosterior(variances)
+    return model.to(DEVICE).eval().requires_grad_(False), x, unstructured(model)
 
 
 def labelled(x):

@@ -16,7 +16,8 @@ from uqkernels.backends.cpu import native
 
 GPU = torch.cuda.is_available()
 # Importing bitsandbytes, as peft does, would ask the Hugging Face hub for a kernel. So the hub is off.
-WAS_OFFLINE = os.environ.get("HF_HUB_OFFLINE", "0") != "0"
+# The workers of xdist inherit that, so the user's own setting has a variable of its own.
+WAS_OFFLINE = os.environ.setdefault("USERS_HUB_OFFLINE", os.environ.get("HF_HUB_OFFLINE", "0")) != "0"
 os.environ["HF_HUB_OFFLINE"] = "1"
 
 

@@ -5,6 +5,7 @@ runs this in a process of its own.
 """
 
 import functools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from tests import mock_device
 from uqkernels._core import memory
 from uqkernels.backends import selection, trust
 from uqkernels.backends import triton as backend
+from uqkernels.calibration.result import Calibration
 
 mock_device.install()
 mock_device.fuse_like_a_gpu()
@@ -39,9 +41,12 @@ def _like_a_gpu(monkeypatch):
     monkeypatch.setattr(backend, "DEVICE_TYPES", (DEVICE,))
     monkeypatch.setattr("uqkernels.posteriors.diagonal._checked_copy", lambda name, var: var)
     monkeypatch.setattr(trust, "holds", lambda *_: True)
+    monkeypatch.setattr(trust, "note_launch", lambda _: None)
     monkeypatch.setattr(triton.runtime.interpreter.InterpretedFunction, "run", mock_device.launch)
     monkeypatch.setattr(memory, "_GPUS", {DEVICE})
-    monkeypatch.setattr(torch.cuda, "get_device_properties", torch.get_device_module(DEVICE).get_device_properties)
+    monkeypatch.setattr(
+        torch.cuda, "get_device_properties", torch.get_device_module(DEVICE).get_device_properties
+    )
 
 
 @functools.lru_cache(1)
@@ -57,19 +62,25 @@ def built(name):
     return model, uq.DiagonalPosterior(variances)
 
 
-@pytest.mark.parametrize(("name", "batch"), [(name, batch) for name in MODELS for batch in (1, 64)])
+@pytest.mark.parametrize("is_calibrated", [True, False], ids=["calibrated", "not calibrated"])
+@pytest.mark.parametrize("batch", [1, 64])
+@pytest.mark.parametrize("name", MODELS)
 @torch.no_grad()
-def test_the_default_call(name, batch):
+def test_the_default_call(name, batch, is_calibrated):
     model, posterior = built(name)
     is_text = name in ("BERT", "Llama")
     x = torch.ones(batch, 128).long() if is_text else torch.empty(batch, 3, 224, 224, dtype=torch.bfloat16)
     x = x.to(DEVICE)
     predictor = uq.Predictor(model, posterior, likelihood="classification")
+    if is_calibrated:  # Nothing can be fitted without values, so this stands for what `calibrate` finds.
+        found = Calibration(scale=2.0, temperature=1.5, bulk=torch.tensor([-1.0, 0.9, 0.5, 1.1]))
+        predictor.pipeline = replace(predictor.pipeline, calibration=found)
     predictor(x).mutual_information()
     with mock_device.launches() as plain, mock_device.waits() as plain_waits:
         model(x)
     with mock_device.launches() as ours, mock_device.waits() as waits:
         predictor(x).mutual_information()
-    print(name, batch, plain.total(), ours.total(), ours.most_common(), plain.most_common(), waits)
-    assert ours.total() <= 5 * plain.total(), ours.most_common(10)
+    print(f"{name}, batch {batch}: {ours.total()} launches, beside the model's {plain.total()}")
+    # Before `calibrate`, 1,000 classes take three backward passes.
+    assert ours.total() <= (5 if is_calibrated or is_text else 6) * plain.total(), ours.most_common(10)
     assert len(waits) - len(plain_waits) <= 2, waits

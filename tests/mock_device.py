@@ -78,7 +78,9 @@ def _without_values(op, *args, **kwargs):
         return op(*args, **kwargs)
     key = op, repr(replace(torch.Tensor, _layout, (args, kwargs)))
     if key not in _on_meta:  # Torch's meta kernels are slow, and layers repeat.
-        twins = {id(x): torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta") for x in tensors}
+        twins = {
+            id(x): torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta") for x in tensors
+        }
         args, options = replace(torch.Tensor, lambda x: twins[id(x)], (args, kwargs))
         result = op(*args, **options | ({"device": "meta"} if "device" in options else {}))
         _on_meta[key] = [twins[id(x)] for x in tensors], result

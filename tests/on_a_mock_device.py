@@ -3,9 +3,11 @@
 import copy
 import functools
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from torch import nn
 from torch.testing import assert_close
@@ -19,7 +21,9 @@ from tests.hf.generation.models import IDS, MASK, language_model
 from tests.serving.cases import Case, build
 from uqkernels._core import precision
 from uqkernels._core.trees import find
+from uqkernels.ops.covariance import outer_covariance
 from uqkernels.ops.tangents import signs
+from uqkernels.ops.variances import RankOne
 
 mock_device.install()
 DEVICE = mock_device.NAME
@@ -273,6 +277,38 @@ class OnlyOnDevice(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         assert not any(x.is_cpu for x in find(torch.Tensor, (args, kwargs, result))), func
         return result
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_tokens_that_cancel_are_redone_without_a_wait(count):
+    """The first example's two tokens cancel to a thousandth, so its Gram matrices keep no digit."""
+    grads, inputs = torch.randn(count, 3, 2, 64), torch.randn(3, 2, 48)
+    grads[:, 0, 1], inputs[0, 1] = -grads[:, 0, 0], inputs[0, 0] + 1e-3 * inputs[0, 1]
+    rows, columns = torch.rand(64), torch.rand(48)
+    whole = torch.einsum("kbto,bti->bkoi", grads.double(), inputs.double())
+    expected = torch.einsum("bkoi,bloi,oi->bkl", whole, whole, rows.outer(columns).double())
+    operands = grads.to(DEVICE), inputs.to(DEVICE), None, RankOne.fit(rows.outer(columns).to(DEVICE))
+    with mock_device.waits() as found:
+        got = outer_covariance(*operands, may_round=False)
+    assert not found
+    assert ((got.cpu() - expected).abs().amax((1, 2)) < 1e-3 * expected.amax((1, 2))).all()
+
+
+def test_attention_is_never_differentiated_in_its_mask_alone(monkeypatch):
+    def attention(q, k, v, mask, **options):
+        assert v.requires_grad or not mask.requires_grad
+        return torch._C._nn.scaled_dot_product_attention(q, k, v, mask, **options)
+
+    model = Net(lambda m, x: F.scaled_dot_product_attention(x, x, x, m.bias).sum((1, 2)), bias=(4, 4))
+    x = torch.randn(3, 2, 4, 5)
+    jacobian = torch.func.jacrev(lambda bias: torch.func.functional_call(model, {"bias": bias}, x))(
+        model.bias
+    )
+    predictor = uq.Predictor(model.to(DEVICE), uq.DiagonalPosterior({"bias": torch.ones(4, 4)}), "adjoint")
+    monkeypatch.setattr(
+        "uqkernels.engines.adjoint.attention.F", SimpleNamespace(scaled_dot_product_attention=attention)
+    )
+    assert_close(predictor(x.to(DEVICE)).var.cpu(), jacobian.square().sum((2, 3)), rtol=1e-3, atol=1e-6)
 
 
 def test_the_device_counts_waits_and_refuses_what_a_gpu_would(like_apple):

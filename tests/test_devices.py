@@ -51,14 +51,8 @@ def test_variational_layers(device, fixed_noise):
     )
 
 
-def test_the_public_api_on_a_mock_device():
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "--tb=short",
-        str(Path(__file__).with_name("on_a_mock_device.py")),
-    ]
+@pytest.mark.parametrize("file", ["on_a_mock_device.py", "counting_launches.py"])
+def test_on_a_mock_device(file):
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", str(Path(__file__).with_name(file))]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-2000:]

@@ -11,6 +11,7 @@ import uqkernels as uq
 from benchmarks import harness, test_fused_products, test_jvp, test_moments, test_reparam
 from benchmarks.gpu.targets import LINEAR, MODELS, OPS
 from benchmarks.harness import DEVICE, cases, copy_of, eager, rand, randn, step
+from benchmarks.test_default_call import calibrated, unstructured
 from tests.backends import emulator
 from uqkernels.backends import selection
 
@@ -43,6 +44,55 @@ def operands(name, grad):
     return op, eager(op), arguments, (10 if grad else 4) * size
 
 
+def vit():
+    transformers = pytest.importorskip("transformers")
+    model = transformers.ViTForImageClassification(transformers.ViTConfig(num_labels=1000, **VIT))
+    return model.to(DEVICE, torch.bfloat16).eval()
+
+
+def graphed(call):
+    """The replay of a CUDA graph of `call`. It first runs on a side stream, as torch asks."""
+    if not GPU:
+        return call
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        harness.settled(call)
+    torch.cuda.current_stream().wait_stream(side)
+    with torch.cuda.graph(graph):
+        call()
+    return graph.replay
+
+
+def flash(q, k, v, is_causal=False):
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        return (F.scaled_dot_product_attention(q, k, v, is_causal=is_causal),)
+
+
+@cases(case=[case for case in MODELS if case.startswith("frozen")])
+@torch.no_grad()
+def test_frozen(compare, case):
+    model, images = vit(), randn(min(int(case.split()[-1]), IMAGES), 3, 224, 224).bfloat16()
+    predictor = calibrated(model, images[:2], unstructured(model))
+    frozen = predictor.freeze()
+    others = {"eager": lambda: predictor(images).mutual_information()}
+    others["torch's own"] = graphed(lambda: model(images))
+    compare("GPU", case, graphed(lambda: frozen(images)), others)
+
+
+@cases(case=[case for case in MODELS if case.startswith("JVP")])
+def test_attention_jvp(compare, case):
+    def jvp_of(attention):
+        return lambda *tensors: torch.func.jvp(attention, tensors[:3], tensors[3:])
+
+    def spelled_out(q, k, v):
+        return (q @ k.mT / q.shape[-1] ** 0.5).softmax(-1) @ v
+
+    arguments = [randn(*ATTENTION).bfloat16().requires_grad_("backward" in case) for _ in range(6)]
+    others = {"eager": step(jvp_of(spelled_out), arguments), "torch's own": step(flash, arguments[:3])}
+    compare("GPU", case, step(jvp_of(uq.scaled_dot_product_attention), arguments), others)
+
+
 @cases(case=[case for case in MODELS if case.startswith("attention")])
 @torch.no_grad()
 def test_attention(compare, case):
@@ -51,20 +101,15 @@ def test_attention(compare, case):
     def op(*tensors):
         return uq.attention_moments(*map(uq.Moments, tensors[::2], tensors[1::2]), is_causal=causal)
 
-    def flash():
-        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-            F.scaled_dot_product_attention(*arguments[::2], is_causal=causal)
-
     arguments = [x for _ in range(3) for x in (randn(*ATTENTION).bfloat16(), rand(*ATTENTION) / 100)]
-    compare("GPU", case, step(op, arguments), baselines(eager(op), arguments) | {"torch's own": flash})
+    own = {"torch's own": lambda: flash(*arguments[::2], causal)}
+    compare("GPU", case, step(op, arguments), baselines(eager(op), arguments) | own)
 
 
 @cases(case=[case for case in MODELS if case.startswith("ViT")])
 @torch.no_grad()
 def test_vit(compare, case):
-    transformers = pytest.importorskip("transformers")
-    model = transformers.ViTForImageClassification(transformers.ViTConfig(num_labels=1000, **VIT))
-    model = model.to(DEVICE, torch.bfloat16).eval()
+    model = vit()
     predictor = uq.Predictor(model, uq.DiagonalPosterior.relative(model, 0.05).compress(rank=1), "moments")
     images = randn(IMAGES, 3, 224, 224).bfloat16()
     others = {"eager": functools.partial(eager(predictor), images), "torch's own": lambda: model(images)}

@@ -49,7 +49,7 @@ def tables(seconds):
     return [
         "Float32. Ours is the automatic choice: Triton, on a GPU. Targets are for an H100 or H200.\n",
         *table([*first, "Share of copy bandwidth", "CUDA's share", "Ours / CUDA", "Target"], ops),
-        "\nBfloat16 means, against flash attention or one ordinary pass.\n",
+        "\nBfloat16, against flash attention or one pass. A frozen call and its model are in CUDA graphs.\n",
         *table([*first, "Ours / torch's own", "Target"], models),
         "\nThe fused linear kernel, forced, against torch's products followed by our GELU.\n",
         *table([*first, "Unfused / ours", "Target"], linear),

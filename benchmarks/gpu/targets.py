@@ -13,7 +13,12 @@ OPS = {
 }
 
 # The most time, in calls of torch's own op or model.
-MODELS = {"attention": 2, "attention, causal": 2, "ViT-B, moments at rank one": 2.3}
+MODELS = {
+    **dict.fromkeys(["frozen ViT-B, batch 1", "frozen ViT-B, batch 64"], 2.5),
+    **dict.fromkeys(["JVP of attention", "JVP of attention, with backward"], 3),
+    **dict.fromkeys(["attention", "attention, causal"], 2),
+    "ViT-B, moments at rank one": 2.3,
+}
 
 # The fused linear kernel should become the automatic choice where it beats torch's products.
 LINEAR = {f"linear and GELU, {dtype}": dtype for dtype in ("float32", "bfloat16")}

@@ -91,12 +91,13 @@ struct Elu {
   template <class V>
   UQ_INLINE Point<V> point(V x) const {
     const V low = min(x, 0.0f);
-    return {select(x > 0.0f, x, alpha * exp_minus_one(low)), select(x > 0.0f, V(1.0f), curvature(x))};
+    return {select(x > 0.0f, x, alpha * exp_minus_one(low)),
+            select(x > 0.0f, V(1.0f), alpha * pow2(low * kLog2e))};
   }
 
   template <class V>
   UQ_INLINE V curvature(V x) const {
-    return select(x > 0.0f, V(0.0f), alpha * pow2(min(x, 0.0f) * kLog2e));
+    return select(x < 0.0f, alpha * pow2(min(x, 0.0f) * kLog2e), V(0.0f));
   }
 };
 

@@ -1,6 +1,9 @@
 """An unproven kernel proves itself, and one that fails gives way to the reference."""
 
 import gc
+import importlib
+import pkgutil
+import threading
 
 import pytest
 import torch
@@ -8,10 +11,13 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import uqkernels as uq
+from tests.backends import launches
 from uqkernels.__main__ import failures
-from uqkernels.backends import cpu, int8, trust
+from uqkernels.backends import cpu, int8, selection, trust
 from uqkernels.backends.cpu import native
 from uqkernels.ops import fused
+from uqkernels.ops.adjoint import gradient_covariance
+from uqkernels.ops.noise import gaussian_noise
 
 HOST = torch.device("cpu")
 
@@ -46,7 +52,7 @@ def test_a_recorded_pass_or_a_forced_backend_needs_no_check(self_tests, monkeypa
     assert not self_tests
 
 
-def cannot_launch(*_):
+def cannot_launch(*_, **__):
     raise RuntimeError("out of resources")
 
 
@@ -62,18 +68,83 @@ def test_a_kernel_that_fails_gives_way_with_one_warning(self_tests, monkeypatch,
     assert_close([tuple(x) for x in results], [tuple(uq.reference.gelu_moments(x, x))] * 2)
 
 
-def test_a_later_failure_to_compile_falls_back_unless_the_backend_is_forced(self_tests, monkeypatch):
-    x, error = torch.rand(5), type("OutOfResources", (Exception,), {"__module__": "triton.runtime.errors"})
-    expected = uq.gelu_moments(x, x)
+@pytest.fixture
+def on_triton(kernel, monkeypatch):
+    """Triton is the automatic choice, and its families have passed. It gives the device."""
+    if kernel.backend != "triton":
+        pytest.skip("only Triton compiles at run time")
+    monkeypatch.setattr(
+        selection, "requested", lambda own=selection.requested: own() if is_test() else "auto"
+    )
+    monkeypatch.setattr(fused, "choose", lambda name, *_: "triton" if name == "auto" else name)
+    monkeypatch.setattr(trust, "self_test", lambda *_: None)
+    monkeypatch.setattr(trust, "_verdicts", {})
+    monkeypatch.setattr(trust, "_tested_configurations", set())
+    return kernel.device
 
-    def fail(*_):
-        raise error
 
-    monkeypatch.setattr(cpu, "activation_forward", fail)
-    with uq.use_backend("cpu"), pytest.raises(error):
-        uq.gelu_moments(x, x)
-    with pytest.warns(UserWarning, match="OutOfResources"):
-        assert_close(uq.gelu_moments(x, x), expected)
+def is_test():
+    """Whether this is the thread of a self-test, which forces its backends."""
+    return threading.current_thread().name.startswith("ThreadPoolExecutor")
+
+
+@pytest.mark.parametrize("name", ["activation_fwd_kernel", "activation_bwd_kernel"])
+def test_any_failure_to_launch_falls_back_with_one_warning(on_triton, monkeypatch, name):
+    def gradient(op):
+        x = torch.linspace(0.1, 1, 5, device=on_triton, requires_grad=True)
+        return torch.autograd.grad(op(x, x).var.sum(), x)
+
+    monkeypatch.setattr(getattr(selection.kernels("triton.moments.activations"), name), "run", cannot_launch)
+    with pytest.warns(UserWarning, match=f"{name}.*out of resources") as caught:
+        results = [gradient(uq.gelu_moments) for _ in range(2)]
+    assert len(caught) == 1
+    assert_close(results, [gradient(uq.reference.gelu_moments)] * 2, rtol=1e-3, atol=1e-5)
+
+
+def test_a_forced_backend_raises_where_a_launch_fails(gpu_kernel, monkeypatch):
+    monkeypatch.setattr(selection.kernels("triton.moments.noise").noise_fwd_kernel, "run", cannot_launch)
+    with pytest.raises(RuntimeError, match="out of resources"):
+        gaussian_noise(torch.ones(3, device=gpu_kernel.device), 0, 0, 0, 1)
+
+
+def test_a_fault_in_one_configuration_is_found_even_by_a_call_on_zeros(on_triton, monkeypatch):
+    backend = selection.kernels("triton")
+    sound = backend.covariance_forward
+
+    def wrong_for_two_outputs(a, covariance):
+        sound(a, covariance)
+        covariance.mul_(2 if len(a.grads) == 2 else 1)
+
+    monkeypatch.setattr(backend, "covariance_forward", wrong_for_two_outputs)
+    grads, inputs, var = (torch.rand(shape, device=on_triton) for shape in [(2, 1, 3, 4), (1, 3, 5), (4, 5)])
+    gradient_covariance(grads[:1], inputs, var)
+    assert trust.holds("adjoint", "triton", grads.device)
+    with pytest.warns(UserWarning, match="adjoint kernels"):
+        gradient_covariance(0 * grads, inputs, var)
+    whole = torch.einsum("kbto,bti->bkoi", grads, inputs)
+    assert_close(
+        gradient_covariance(grads, inputs, var), torch.einsum("bkoi,bloi,oi->bkl", whole, whole, var)
+    )
+
+
+@pytest.mark.filterwarnings("error:uqkernels runs")
+@pytest.mark.parametrize(
+    "cases", ["edges", *(pytest.param(x, marks=pytest.mark.release) for x in ("typical", "every"))]
+)
+@pytest.mark.parametrize("family", [found.name for found in pkgutil.iter_modules(launches.__path__)])
+def test_each_configuration_that_a_launcher_picks_is_tested_and_passes(on_triton, monkeypatch, family, cases):
+    launched, note = {True: set(), False: set()}, trust.note_launch
+
+    def noted(configuration):
+        if is_test() or trust._launches.untested is not None:  # Some cases call a launcher, and no op.
+            launched[is_test()].add(configuration)
+        note(configuration)
+
+    monkeypatch.setattr(trust, "note_launch", noted)
+    with torch.device(on_triton):
+        getattr(importlib.import_module(f"{launches.__name__}.{family}"), cases, list)()
+    assert launched[False] == launched[True]
+    assert launched[True] or cases == "every"
 
 
 KERNELS = {

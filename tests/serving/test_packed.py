@@ -14,6 +14,7 @@ import uqkernels as uq
 from tests.engines.zoo import Net, everywhere
 from tests.serving.cases import check
 from uqkernels.backends import onednn_internals as onednn
+from uqkernels.engines.adjoint.chains.sums import CovarianceSum
 from uqkernels.serving import packed
 
 pytestmark = pytest.mark.skipif(not onednn.has_kernels(torch.float32), reason="needs oneDNN on x86")
@@ -113,6 +114,7 @@ def test_a_frozen_predictor_packs_each_weight_once(way, calls):
 
 
 def test_an_exact_backward_product_is_packed_and_skips_zero_rows(monkeypatch):
+    monkeypatch.setattr(CovarianceSum, "may_chain", lambda _: False)
     layers = {"first": nn.Linear(4, 256), "wide": nn.Linear(256, 256)}
     model = Net(lambda m, x: m.wide(m.first(x).tanh())[:, 1::2, :1].sum(1), **layers).eval()
     predictor = uq.Predictor(model, everywhere(model), "adjoint", precision="full")

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 import uqkernels as uq
 from tests.engines.zoo import Net, everywhere
 from tests.serving.cases import check
+from uqkernels.engines.adjoint.chains.sums import CovarianceSum
 from uqkernels.serving.program import Program
 
 
@@ -112,7 +113,8 @@ def test_a_portable_graph_has_autograd_s_gradient_and_no_backward_op(name):
 
 
 @pytest.mark.parametrize("posterior", ["diagonal", "compressed"])
-def test_the_compiler_gets_small_products_as_sums_and_large_ones_as_they_are(posterior):
+def test_the_compiler_gets_small_products_as_sums_and_large_ones_as_they_are(posterior, monkeypatch):
+    monkeypatch.setattr(CovarianceSum, "may_chain", lambda _: False)
     model = Net(lambda m, x: m.head(m.layer(x).tanh().mean(1)), layer=nn.Linear(4, 8), head=nn.Linear(8, 2))
     variances = everywhere(model.eval())
     predictor = uq.Predictor(

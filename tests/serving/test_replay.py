@@ -253,3 +253,17 @@ def test_a_predictor_with_replays_is_copied_and_freed():
     del predictor
     gc.collect()
     assert weight() is None
+
+
+class Uncopyable(dict):
+    def __copy__(self):
+        raise TypeError("it holds a connection")
+
+
+@pytest.mark.parametrize(
+    "held", [list[int], Uncopyable(a=1), threading.Event()], ids=lambda x: type(x).__name__
+)
+def test_whatever_the_model_holds_repeated_calls_still_answer(held):
+    model, x = Network(), torch.randn(5, 4)
+    model.options["other"] = held
+    assert_as_new(warmed(predictor_of(model), x), x)

@@ -1,6 +1,6 @@
 """A frozen predictor in each real runtime, against the eager Predictor, at sizes that it was not traced with.
 
-The default run has each model, posterior and runtime at least once. `make serving-test` runs them all.
+The default run has each model, posterior and runtime at least once. `make release-check` runs them all.
 """
 
 import functools
@@ -26,7 +26,7 @@ _TASKS = itertools.cycle(
     [(7,), (2,), (40,), (3, "multilabel"), (2, "regression"), (7, "classification", False), (2,)]
 )
 MATRIX = [
-    pytest.param(Case(model, posterior, *task), runtime, marks=pytest.mark.matrix)
+    pytest.param(Case(model, posterior, *task), runtime, marks=pytest.mark.release)
     for (model, posterior), task in zip(itertools.product(MODELS, POSTERIORS), _TASKS, strict=False)
     for runtime in RUNTIMES
 ]

@@ -39,6 +39,16 @@ class ForkSafeLock:
         self._lock.release()
 
     @contextmanager
+    def if_free(self) -> Iterator[bool]:
+        """Holds the lock unless another thread does, and says whether it does."""
+        is_held = self._lock.acquire(blocking=False)
+        try:
+            yield is_held
+        finally:
+            if is_held:
+                self._lock.release()
+
+    @contextmanager
     def undoing(self, undo: Callable[[], None]) -> Iterator[None]:
         """While holding the lock: if another thread forks during this block, the child calls `undo`."""
         self._undos.append(undo)

@@ -1,12 +1,22 @@
-"""A family of kernels is tested against the reference on first use, unless its hardware has passed."""
+"""Kernels are tested against the reference on first use, unless their hardware has passed.
 
+A family of kernels is tested as a whole before its first call. Triton also compiles a kernel anew for each
+configuration of constants and dtypes, so each of those is tested when it is first launched.
+"""
+
+import contextlib
+import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import torch
+from torch import Tensor
 
 from uqkernels.backends import selection
+
+T = TypeVar("T")
 
 # The hardware on which the whole test suite has passed, by backend. For a CPU it is the instruction set.
 _PASSED = {"cpu": {"baseline", "avx2", "avx512"}, "int8": {"avx2", "avx512", "avx512 with 32-bit sums"}}
@@ -14,6 +24,18 @@ _PASSED = {"cpu": {"baseline", "avx2", "avx512"}, "int8": {"avx2", "avx512", "av
 # ops/selftest/ fills this, by family. A test takes a backend and a device, and raises if they fail.
 SELF_TESTS: dict[str, Callable[[str, torch.device], None]] = {}
 _verdicts: dict[tuple[str, str, torch.device], bool] = {}
+_tested_configurations: set[Hashable] = set()
+
+
+class LaunchError(RuntimeError):
+    """A kernel did not compile, or did not start."""
+
+
+class _Launches(threading.local):
+    untested: set[Hashable] | None = None
+
+
+_launches = _Launches()
 
 
 def holds(family: str, backend: str, device: torch.device) -> bool:
@@ -24,8 +46,8 @@ def holds(family: str, backend: str, device: torch.device) -> bool:
     kernels = "int8" if family == "rounded" and backend == "cpu" else backend
     if hardware(*key) in _PASSED.get(kernels, ()):
         return _verdicts.setdefault(key, True)
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        return False  # A check would wait for the device.
+    if _is_capturing(device):
+        return False
     try:
         self_test(*key)
     except torch.OutOfMemoryError:
@@ -36,9 +58,55 @@ def holds(family: str, backend: str, device: torch.device) -> bool:
 
 
 def self_test(family: str, backend: str, device: torch.device) -> None:
-    """Runs in a new thread, which has none of the caller's modes, autocast or hooks on saved tensors."""
+    _in_new_thread(lambda: SELF_TESTS[family](backend, device))
+
+
+def note_launch(configuration: Hashable) -> None:
+    if _launches.untested is not None and configuration not in _tested_configurations:
+        _launches.untested.add(configuration)
+
+
+def with_tested_launches(call: Callable[[], T], test: Callable[[], None], device: torch.device) -> T:
+    """The result of `call`. If that launches a new configuration, `test` runs too, and may raise."""
+    outer, _launches.untested = _launches.untested, set()
+    try:
+        result = call()
+    finally:
+        untested, _launches.untested = _launches.untested, outer
+    if untested and not _is_capturing(device):
+        _tested_configurations.update(untested)
+        if device.type == "cuda":  # The test's thread has another stream.
+            torch.cuda.synchronize(device)
+        # With no room for the reference, the family's own test has to do.
+        with contextlib.suppress(torch.OutOfMemoryError):
+            _in_new_thread(test)
+    return result
+
+
+def check_agreement(
+    results: Sequence[Tensor], references: Sequence[Tensor], tolerance: float, least_scale: float = 0.0
+) -> None:
+    """Raises if an error is above `tolerance` times the result's largest element, or `least_scale`."""
+    for got, expected in zip(results, references, strict=True):
+        if not expected.numel():
+            continue
+        # The reference multiplies in TensorFloat-32 if the user lets torch do so.
+        is_coarse = got.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        got, expected = got.detach().float(), expected.detach().float()
+        error = float((got - expected).abs().max() / expected.abs().max().clamp_min(least_scale))
+        if not error <= (max(tolerance, 1e-2) if is_coarse else tolerance):
+            raise ArithmeticError(f"a result is off by {error:.1e} of its largest element")
+
+
+def _in_new_thread(test: Callable[[], None]) -> None:
+    """A new thread has none of the caller's modes, autocast or hooks on saved tensors."""
     with ThreadPoolExecutor(1) as thread:
-        thread.submit(SELF_TESTS[family], backend, device).result()
+        thread.submit(test).result()
+
+
+def _is_capturing(device: torch.device) -> bool:
+    """Then nothing can be tested, as a test waits for the device."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def distrust(family: str, backend: str, device: torch.device, error: Exception) -> None:

@@ -5,6 +5,7 @@ Gₖ = Σₜ gₖₜ·xₜᵀ is one example's gradient of the weight, and is gi
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from uqkernels._core.graphs import is_in_graph
@@ -176,7 +177,7 @@ def _by_grams(grads: Tensor, inputs: Tensor, spans: Tensor | None, var: RankOne)
 
 
 def _of_grams(grads: Tensor, inputs: Tensor, spans: Tensor | None, var: RankOne) -> Tensor | None:
-    """None where terms cancel, as this route loses twice the digits that forming G does."""
+    """Where terms cancel, this route loses twice the digits that forming G does. On a CPU it is then None."""
     gram = weighted_gram(inputs, var.columns, spans).to(var.columns)
     if len(grads) == 1:
         of_grads = weighted_gram(grads[0], var.rows, spans)
@@ -189,11 +190,15 @@ def _of_grams(grads: Tensor, inputs: Tensor, spans: Tensor | None, var: RankOne)
         cov = mixed.flatten(2).transpose(0, 1) @ grads.flatten(2).permute(1, 2, 0)
         cov = (cov + cov.mT) / 2
         squares = torch.linalg.vector_norm(grads, dim=3).square() * var.rows.max()  # An upper bound.
-    if not cov.is_cpu:  # The host would have to wait for the answer.
-        return cov
     error = torch.finfo(cov.dtype).eps * (squares * gram.diagonal(dim1=1, dim2=2)).sum(2)
     variances = cov.diagonal(dim1=1, dim2=2).T
-    return None if (error > _LARGEST_ERROR * variances).any() else cov
+    has_cancelled = (error > _LARGEST_ERROR * variances).any(0)
+    if cov.is_cpu:
+        return None if has_cancelled.any() else cov
+    # The host must not wait for the answer. So G is formed too, over no tokens for the other examples.
+    spans = F.pad(has_cancelled[:, None] * inputs.shape[1], (1, 0)) if spans is None else spans
+    formed = gradient_covariance(grads, inputs, expanded(var), spans * has_cancelled[:, None])
+    return torch.where(has_cancelled[:, None, None], formed.to(cov), cov)
 
 
 def _blank_covariance(a: OuterCovariance | GrossVariance) -> Outputs:

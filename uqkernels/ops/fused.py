@@ -20,10 +20,13 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from uqkernels._core import torch_internals
+from uqkernels._core.precision import HALF_DTYPES
+from uqkernels._core.trees import find
 from uqkernels.backends import selection, trust
 from uqkernels.backends.interface import Backend
 from uqkernels.backends.interface.types import Size
 from uqkernels.backends.selection import choose, kernels
+from uqkernels.ops.random_operands import random_operands
 
 A = TypeVar("A", bound=tuple)
 Outputs = tuple[Any, ...]
@@ -132,7 +135,8 @@ class FusedOp:
         mapped: Callable | None = None,
     ) -> None:
         self.tensor_count = sum(field.startswith("Tensor") for field in fields)
-        self.family, self.reference, self.launch = family, reference, launch
+        self.name, self.family, self.reference, self.launch = name, family, reference, launch
+        self.field_names = [field.split()[1] for field in fields]
         self.backward: FusedOp | None = None
         self.tangents: list[int] = []
         self.unfused: list[int] = []
@@ -158,24 +162,48 @@ class FusedOp:
             return self.library_op(requested, *arguments)
         if requested == "auto" and not trust.holds(self.family, backend, tensors[0].device):
             return self.reference(*arguments)
-        try:
-            if needs_grad(tensors):
-                return self._with_grad(backend, functools.partial(self.launch, kernels(backend)), arguments)
+        if needs_grad(tensors):
+            return self._with_grad(requested, functools.partial(self.launched, requested, backend), arguments)
+        return self.launched(requested, backend, arguments)
+
+    def launched(self, requested: str, backend: str, arguments: tuple[Any, ...]) -> Outputs:
+        """The kernel's results, or the reference's if an automatic choice fails in a new configuration."""
+        if backend != "triton" or requested != "auto":
             return self.launch(kernels(backend), arguments)
-        except Exception as error:
-            self._give_up(requested, backend, tensors[0].device, error)
-            return self.reference(*arguments)
+        device = arguments[0].device
+        try:
+            return trust.with_tested_launches(
+                lambda: self.launch(kernels(backend), arguments),
+                lambda: self._test_like(backend, arguments),
+                device,
+            )
+        except (trust.LaunchError, ArithmeticError) as error:
+            trust.distrust(self.family, backend, device, error)
+            return self._by_reference(arguments)
 
-    def _give_up(self, requested: str, backend: str, device: torch.device, error: Exception) -> None:
-        """Triton compiles anew for other sizes, and that may fail although the self-test has passed."""
-        if requested != "auto" or not type(error).__module__.startswith("triton"):
-            raise error
-        trust.distrust(self.family, backend, device, error)
+    @torch.no_grad()
+    def _test_like(self, backend: str, arguments: tuple[Any, ...]) -> None:
+        sample = random_operands(self.name, self.field_names, arguments)
+        with selection.use_backend(backend):
+            results = self.launch(kernels(backend), sample)
+        with selection.use_backend("reference"):
+            references = self.reference(*sample)
+        pairs = [(x, y) for x, y in zip(results, references, strict=True) if x is not None and y is not None]
+        is_half = any(x.dtype in HALF_DTYPES for x in find(Tensor, (sample, results)))
+        # The operands are of order one, so a result far below that is a sum that has cancelled.
+        trust.check_agreement([x for x, _ in pairs], [y for _, y in pairs], 0.05 if is_half else 5e-3, 1e-2)
 
-    def _with_grad(self, backend: str, call: Callable[..., Outputs], arguments: tuple[Any, ...]) -> Outputs:
+    def _by_reference(self, arguments: tuple[Any, ...]) -> Outputs:
+        """In the kernels' strides, on which a compiled program relies."""
+        pairs = zip(self._fake("auto", *arguments), self.reference(*arguments), strict=True)
+        return tuple(
+            buffer if buffer is None or result is None else buffer.copy_(result) for buffer, result in pairs
+        )
+
+    def _with_grad(self, requested: str, call: Callable[..., Outputs], arguments: tuple[Any, ...]) -> Outputs:
         if self.backward is None or (self.unfused and needs_grad([arguments[n] for n in self.unfused])):
             return self.reference(*arguments)
-        return _FusedFunction.apply((self, backend, call), *arguments)
+        return _FusedFunction.apply((self, requested, call), *arguments)
 
     def _at_autograd(self, requested: str, *arguments: Any) -> Outputs:
         # Exported and traced programs enter here. `torch.library.register_autograd` would give them silent
@@ -192,32 +220,24 @@ class FusedOp:
             return redispatch(arguments)
         if torch_internals.transform_level() is not None:
             return self.reference(*arguments)
-        return self._with_grad(backend, redispatch, arguments)
+        return self._with_grad(requested, redispatch, arguments)
 
     def _below_autograd(self, requested: str, *arguments: Any) -> Outputs:
         backend, device = _backend(requested, arguments[0]), arguments[0].device
         if backend != "reference" and (requested != "auto" or trust.holds(self.family, backend, device)):
-            try:
-                return self.launch(kernels(backend), arguments)
-            except Exception as error:
-                self._give_up(requested, backend, device, error)
-        # A program compiled where the kernels exist relies on their strides.
-        buffers, results = self._fake(requested, *arguments), self.reference(*arguments)
-        pairs = zip(buffers, results, strict=True)
-        return tuple(
-            buffer if buffer is None or result is None else buffer.copy_(result) for buffer, result in pairs
-        )
+            return self.launched(requested, backend, arguments)
+        return self._by_reference(arguments)
 
     def _fake(self, requested: str, *arguments: Any) -> Outputs:
         return self.launch(_NoKernels(), arguments)
 
 
 class _FusedFunction(torch.autograd.Function):
-    """Keeps an op's inputs and nothing else. Backward runs on the backend that forward ran on."""
+    """Keeps an op's inputs and nothing else. Backward takes the backend that forward was asked for."""
 
     @staticmethod
     def forward(ctx: Any, route: tuple[FusedOp, str, Callable[..., Outputs]], *arguments: Any) -> Outputs:
-        ctx.op, ctx.backend, call = route
+        ctx.op, ctx.requested, call = route
         ctx.save_for_backward(*arguments[: ctx.op.tensor_count])
         ctx.options = arguments[ctx.op.tensor_count :]
         outputs = call(arguments)
@@ -237,10 +257,9 @@ class _FusedFunction(torch.autograd.Function):
         if grads[0] is None:
             shape, dtype = ctx.value_like
             grads = saved[0].new_zeros(shape, dtype=dtype), *grads[1:]
-        backend = (
-            "reference" if torch_internals.any_batched(x for x in grads if x is not None) else ctx.backend
-        )
-        results = ctx.op.backward.run(backend, (*grads, *saved, *ctx.options, needed))
+        is_batched = torch_internals.any_batched(x for x in grads if x is not None)
+        requested = "reference" if is_batched else ctx.requested
+        results = ctx.op.backward.run(requested, (*grads, *saved, *ctx.options, needed))
         return None, *results, *(None for _ in ctx.options)
 
 

@@ -122,7 +122,8 @@ def covariance_fwd_kernel(
     k, l = (first_k + slot // PER_OUTPUT).to(tl.int64), (first_l + slot // PER_OUTPUT).to(tl.int64)
 
     products = tl.zeros((HEIGHT, 1 if GROUP == 1 else HEIGHT), tl.float32)
-    for tile in range(part, tl.cdiv(rows, PER_OUTPUT) * across, parts):
+    tiles = tl.where(start < stop, tl.cdiv(rows, PER_OUTPUT) * across, 0)
+    for tile in range(part, tiles, parts):
         row = tile // across * PER_OUTPUT + slot % PER_OUTPUT
         column = tile % across * LENGTH + tl.arange(0, LENGTH)[None, :]
         x, real = a.inputs + b * tokens * columns + column, column < columns

@@ -416,12 +416,12 @@ def elu_gradients(mu: tl.tensor, v: tl.tensor, alpha: tl.tensor) -> Values:
 
 @triton.jit
 def elu_curvature(x: tl.tensor, alpha: tl.tensor) -> tl.tensor:
-    return tl.where(x > 0.0, 0.0, alpha * tl.exp2(x * LOG2E))
+    return tl.where(x < 0.0, alpha * tl.exp2(x * LOG2E), 0.0)
 
 
 @triton.jit
 def elu_point(x: tl.tensor, alpha: tl.tensor) -> Values:
-    return tl.where(x > 0.0, x, alpha * exp_minus_one(x)), tl.where(x > 0.0, 1.0, elu_curvature(x, alpha))
+    return tl.where(x > 0.0, x, alpha * exp_minus_one(x)), tl.where(x > 0.0, 1.0, alpha * tl.exp2(x * LOG2E))
 
 
 ACTIVATIONS = {

@@ -1,11 +1,14 @@
 """Launching a kernel."""
 
 import functools
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import triton
+
+from uqkernels.backends import trust
 
 INTERPRETED = triton.knobs.runtime.interpret
 DEVICE_TYPES = ("cpu", "cuda") if INTERPRETED else ("cuda",)
@@ -17,12 +20,28 @@ HAS_SOUND_ASYNC_PRODUCTS = tuple(map(int, triton.__version__.split(".")[:2])) >=
 
 def launch(kernel: Any, programs: int, device: torch.device, *arguments: Any, **options: Any) -> None:
     """Run on the tensors' device, which need not be the current one, and on its current stream."""
-    if INTERPRETED:
-        with np.errstate(all="ignore"):
-            kernel[(programs,)](*map(_without_bools, arguments), **options)
-    else:
-        with torch.cuda.device(device.index):
-            kernel[(programs,)](*arguments, enable_fp_fusion=True, **options)
+    try:
+        if INTERPRETED:
+            with np.errstate(all="ignore"):
+                kernel[(programs,)](*map(_without_bools, arguments), **options)
+        else:
+            with torch.cuda.device(device.index):
+                kernel[(programs,)](*arguments, enable_fp_fusion=True, **options)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # Triton's compiler and driver raise many kinds.
+        raise trust.LaunchError(f"{kernel.__name__}: {type(error).__name__}: {error}") from error
+    trust.note_launch((device, configuration(kernel, arguments, options)))
+
+
+def configuration(kernel: Any, arguments: tuple, options: dict[str, Any]) -> Hashable:
+    """What Triton compiles a kernel for: its constants, whose names are in capitals, and its dtypes."""
+    named = zip(kernel.arg_names, arguments, strict=False)
+    return kernel.__name__, *[x if name.isupper() else _kind(x) for name, x in named], *options.items()
+
+
+def _kind(x: Any) -> Hashable:
+    return tuple(map(_kind, x)) if isinstance(x, tuple) else getattr(x, "dtype", x is None)
 
 
 def _without_bools(x: Any) -> Any:

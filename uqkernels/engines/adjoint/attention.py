@@ -43,7 +43,8 @@ def scaled_dot_product_attention(
         attn_mask = record(attn_mask.mean.expand(shape), (attn_mask, lambda g: g.summed_to(own)))
 
     operands = query, key, value, attn_mask
-    out = differentiate(F.scaled_dot_product_attention, operands, {"is_causal": is_causal, **options})
+    keywords = {"is_causal": is_causal, **options}
+    out = differentiate(F.scaled_dot_product_attention, operands, keywords, _with_gradients_in_values)
     q, k, v, mask = map(mean_of, operands)
     scale = options.get("scale")
     if isinstance(attn_mask, Recorded) or not (is_readable(q, k, v, mask) and _suits_kernel(q, k, v, scale)):
@@ -70,6 +71,11 @@ def scaled_dot_product_attention(
     out.node.pull = pull
     link = links.AttentionLink(tensors, wanted, is_causal, scale, k.shape[2])
     return out.linked(link if leading == 2 else None)
+
+
+def _with_gradients_in_values(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
+    """With gradients in the mask alone, a GPU's backward can read illegal memory (pytorch/pytorch 148476)."""
+    return F.scaled_dot_product_attention(q, k, v.requires_grad_(), mask, **options)
 
 
 def _suits_kernel(q: Tensor, k: Tensor, v: Tensor, scale: Any) -> bool:

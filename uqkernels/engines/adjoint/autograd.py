@@ -13,13 +13,14 @@ from torch import Tensor
 
 from uqkernels._core.graphs import is_in_graph
 from uqkernels._core.sizes import numel, same_shape, surely
+from uqkernels._core.torch_internals import transform_active
 from uqkernels._core.trees import find
+from uqkernels.backends.selection import active_backend
 from uqkernels.engines.adjoint.chains import links
 from uqkernels.engines.adjoint.gradients import PerExampleGrad
 from uqkernels.engines.adjoint.graph import Pull, Recorded, saved
 from uqkernels.engines.linearization import Bound, continuous_results, with_values
-from uqkernels.ops.fused import has_cpu_kernel
-from uqkernels.ops.tangents.jvp import gelu_jvp
+from uqkernels.ops.tangents.jvp import gelu_jvp, layer_norm_jvp
 from uqkernels.tracing.errors import Refusal
 from uqkernels.tracing.functions import NO_DERIVATIVE, is_foreign
 from uqkernels.tracing.rules.shapes import JOINS, Move
@@ -43,9 +44,11 @@ _SUMS, _MEANS = frozenset(spellings("sum")), frozenset(spellings("mean"))
 _POOLS: dict[Callable, int] = {F.adaptive_avg_pool1d: 1, F.adaptive_avg_pool2d: 2}
 
 
-def differentiate(func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
-    """The result of a call, with a `Recorded` for each floating-point tensor."""
-    bound = Bound(func, args, kwargs)
+def differentiate(
+    func: Callable, args: tuple, kwargs: dict[str, Any], stand_in: Callable | None = None
+) -> Any:
+    """The result of a call, with a `Recorded` for each floating-point tensor. A `stand_in` runs instead."""
+    bound = Bound(stand_in or func, args, kwargs)
     leaves = bound.leaves()
     with torch.enable_grad():
         result = bound(*leaves)
@@ -64,22 +67,45 @@ def differentiate(func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
             and all(same_shape(x.shape, out.shape) for x in leaves)
         )
         pull = _pull(out, leaves, leading, is_slope, is_foreign(func))
-        if func is F.gelu and out.element_size() == 2:
-            pull = _gelu_in_half(saved(leaves[0].detach()), kwargs.get("approximate", "none"), pull)
+        if func is F.gelu and (out.element_size() == 2 or not out.is_cpu):
+            pull = _gelu_by_kernel(saved(leaves[0].detach()), kwargs.get("approximate", "none"), pull)
+        elif func is F.layer_norm and not out.is_cpu and len(leaves) == 1 and isinstance(args[0], Recorded):
+            pull = _layer_norm_by_kernel(saved(leaves[0].detach()), args[1], kwargs, pull)
         link = _link(func, args, kwargs, out.shape) or (links.PointwiseLink() if is_slope else None)
         values.append(Recorded(out if bound.has_graph else out.detach(), bound.operands, pull).linked(link))
     return with_values(result, values)
 
 
-def _gelu_in_half(input: Callable[[], Tensor], approximate: str, by_autograd: Pull) -> Pull:
+def _gelu_by_kernel(input: Callable[[], Tensor], approximate: str, by_autograd: Pull) -> Pull:
     """GELU's Jacobian is diagonal, so the kernel of its JVP also takes all cotangents back at once."""
 
     def pull(g: PerExampleGrad) -> Sequence[Any]:
-        if torch.is_grad_enabled() or not has_cpu_kernel(g.grad):
+        if not _has_kernel(g.grad):
             return by_autograd(g)
         return [g.with_grad(gelu_jvp(input(), g.grad, approximate)[1])]
 
     return pull
+
+
+def _layer_norm_by_kernel(
+    input: Callable[[], Tensor], shape: Sequence[int], kwargs: dict[str, Any], by_autograd: Pull
+) -> Pull:
+    """Without its gain, a norm's Jacobian is symmetric. So its JVP serves here too, in one launch."""
+    gain, eps = saved(kwargs.get("weight")), kwargs.get("eps", 1e-5)
+
+    def pull(g: PerExampleGrad) -> Sequence[Any]:
+        x = input()
+        is_by_row = g.rows_per_block(x.dim() - len(shape)) is not None
+        if surely(g.count == 1) or not is_by_row or g.grad.dtype != x.dtype or not _has_kernel(x):
+            return by_autograd(g)
+        grad = g.grad if gain() is None else g.grad * gain().to(x.dtype)
+        return [g.with_grad(layer_norm_jvp(x, grad, shape, eps=eps)[1])]
+
+    return pull
+
+
+def _has_kernel(x: Tensor) -> bool:
+    return not torch.is_grad_enabled() and not transform_active() and active_backend(x) != "reference"
 
 
 def _link(func: Callable, args: tuple, kwargs: dict[str, Any], out: torch.Size) -> links.Link | None:
@@ -135,11 +161,19 @@ def _pull(out: Tensor, leaves: list[Tensor], leading: list[int], is_slope: bool,
         elif is_slope:
             grads = [g.grad * slope for slope in once(out.new_ones(()).expand_as(out))]
         else:
-            grads = [torch.stack(each) for each in zip(*map(once, g.grad), strict=True)]
+            grads = [_stacked(each) for each in zip(*map(once, g.grad), strict=True)]
         pulled = {i: g.with_rows(grad, leading[i]) for i, grad in zip(known, grads, strict=True)}
         return [pulled.get(i) for i in range(len(leaves))]
 
     return pull
+
+
+def _stacked(grads: Sequence[Tensor]) -> Tensor:
+    """Attention's gradients keep tokens before heads in memory, so that merging the heads copies nothing."""
+    strides = grads[0].stride()
+    if len(strides) == 4 and surely(strides[3] < strides[1]) and surely(strides[1] < strides[2]):
+        return torch.stack([x.transpose(1, 2) for x in grads]).transpose(2, 3)
+    return torch.stack(list(grads))
 
 
 def _leading(func: Callable, args: tuple, kwargs: dict[str, Any], shape: torch.Size, out: torch.Size) -> int:
@@ -164,7 +198,7 @@ def _leading(func: Callable, args: tuple, kwargs: dict[str, Any], shape: torch.S
 
 
 def _picks_from_each_row(index: Any, shape: torch.Size) -> bool:
-    """As in `x[torch.arange(len(x)), last_token]`. This waits for a GPU once, and probing would many times."""
+    """As in `x[torch.arange(len(x)), last_token]`. It waits for a GPU once, where probing waits often."""
     if type(index) is not tuple or not index or not all(type(x) is Tensor for x in index):
         return False
     if any(is_in_graph(x) or x.dtype != torch.int64 or x.shape != shape[:1] for x in index):

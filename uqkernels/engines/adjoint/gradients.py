@@ -257,7 +257,11 @@ class Patches:
     def outers(self, **layout: bool) -> Iterator[Outer]:
         """The whole batch unfolded, a few examples at a time."""
         count, examples = self.grads.shape[:2]
-        runs = parts(examples, _COPIES * self.tokens * (numel(self.shape[1:]) + count * self.shape[0]), self.grads.device)
+        runs = parts(
+            examples,
+            _COPIES * self.tokens * (numel(self.shape[1:]) + count * self.shape[0]),
+            self.grads.device,
+        )
         return (self.unfolded(run, **layout) for run in runs)
 
     @property

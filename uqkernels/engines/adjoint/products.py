@@ -225,11 +225,13 @@ def batch_norm(
     mean = F.batch_norm(x, running_mean, running_var, w, mean_of(bias), False, momentum, eps)
     channels, images = (x.shape[1], *[1] * (x.dim() - 2)), saved(x if isinstance(weight, Recorded) else None)
     if not (x.is_cpu or is_in_graph(x) or isinstance(weight, Recorded) or isinstance(bias, Recorded)):
-        # The slope would take five launches. Without its two shifts, the norm is its own transpose.
-        variance, gain = saved(running_var), saved(w)
+        # The slope would take five launches. With running statistics, torch's backward reads no input.
+        reads = [saved(each) for each in (w, running_mean, running_var)]
 
         def to_input(g: PerExampleGrad) -> PerExampleGrad:
-            grad = F.batch_norm(g.grad.flatten(0, 1), torch.zeros_like(running_mean), variance(), gain(), eps=eps)
+            grad, unsaved = g.grad.flatten(0, 1), running_mean.new_empty(0)
+            operands = grad, grad, *(read() for read in reads), unsaved, unsaved
+            grad = torch.ops.aten.native_batch_norm_backward(*operands, False, eps, [True, False, False])[0]
             return g.with_grad(grad.unflatten(0, g.grad.shape[:2]))
 
         return record(mean, (input, to_input))

@@ -34,14 +34,9 @@ def _compare(case: Callable[[Draw], object], tolerance: float, backend: str, dev
 
         with use_backend(name):
             found = case(draw)
-        return [x.detach() for x in find(Tensor, [found]) if x.numel()]
+        return [x for x in find(Tensor, [found]) if x.numel()]
 
-    # The reference multiplies in TensorFloat-32 if the user lets torch do so.
-    is_coarse = device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    for got, expected in zip(results(backend), results("reference"), strict=True):
-        error = float((got - expected).abs().max() / expected.abs().max())
-        if not error <= (max(tolerance, 1e-2) if is_coarse else tolerance):
-            raise ArithmeticError(f"a result is off by {error:.1e} of its largest element")
+    trust.check_agreement(results(backend), results("reference"), tolerance)
 
 
 def self_test(tolerance: float = 2e-4) -> Callable[[Callable[[Draw], object]], None]:

@@ -1,6 +1,5 @@
 """Decides when a call is recorded, and whether its record still holds."""
 
-import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from uqkernels._core import listening_internals, torch_internals
 from uqkernels._core.graphs import NotReplayable
+from uqkernels._core.locks import ForkSafeLock
 from uqkernels.backends.selection import requested
 from uqkernels.ops.fused import is_observed, needs_grad
 from uqkernels.serving.replay.layout import joiner, split
@@ -32,7 +32,7 @@ _HITS_FOR_A_MISS = 4
 # A call that takes longer than this for each Python function that it runs has nothing to gain.
 _SECONDS_PER_FUNCTION = 50e-6
 
-_RECORDING = threading.Lock()  # Torch keeps flags about modes for the whole process.
+_RECORDING = ForkSafeLock()  # Torch keeps flags about modes for the whole process.
 
 
 @dataclass(eq=False)
@@ -154,19 +154,28 @@ class Replayer:
         elif not known.is_current():
             self._start_again()
         elif self._roots and (known.state is None or not known.survey.covers(survey)):
-            known.survey = known.survey.joined(survey)
-            state = ModelState(*self._roots, survey=known.survey)
-            known.places, known.state = TensorPlaces(state.tensors), state
+            self._watch(known, kind, known.survey.joined(survey))
         elif known.state and known.state.unwatched:
             kind.refusal = f"the model may use {known.state.unwatched[0]}, whose state cannot be watched"
-        elif _RECORDING.acquire(blocking=False):
-            try:
-                kind.replays = [*kind.replays, _recorded(function, args, result)]
-            except (Exception, NotReplayable) as error:
-                kind.refusal = f"{type(error).__name__}: {error}"
-            finally:
-                _RECORDING.release()
+        else:
+            _add_replay(kind, function, args, result)
         return result
+
+    def _watch(self, known: _Replays, kind: _Kind, survey: Survey) -> None:
+        try:
+            state = ModelState(*self._roots, survey=survey)
+            known.survey, known.places, known.state = survey, TensorPlaces(state.tensors), state
+        except Exception as error:  # The user's objects may refuse to be read or copied.
+            kind.refusal = f"the model's state cannot be watched: {type(error).__name__}: {error}"
+
+
+def _add_replay(kind: _Kind, function: Callable, args: tuple, result: Any) -> None:
+    with _RECORDING.if_free() as is_free:
+        try:
+            if is_free:
+                kind.replays = [*kind.replays, _recorded(function, args, result)]
+        except (Exception, NotReplayable) as error:
+            kind.refusal = f"{type(error).__name__}: {error}"
 
 
 def _recorded(function: Callable, args: tuple, result: Any) -> _Replay:

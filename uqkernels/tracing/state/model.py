@@ -137,7 +137,8 @@ class ModelState:
                     self._watch(functools.partial(operator.getitem, x, key))
 
     def _visit_object(self, x: Any, depth: int, is_used: bool) -> None:
-        if depth < 0 or not hasattr(x, "__dict__") or isinstance(x, logging.Logger):
+        # An alias such as `list[int]` gives the read-only attributes of its class, which are no dict.
+        if depth < 0 or not isinstance(getattr(x, "__dict__", None), dict) or isinstance(x, logging.Logger):
             return
         if (id(vars(x)), True) not in self._seen:
             self._seen[id(vars(x)), True] = vars(x)

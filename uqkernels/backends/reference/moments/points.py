@@ -47,7 +47,7 @@ def softplus(x: Tensor, beta: float) -> tuple[Tensor, Tensor]:
 
 
 def elu(x: Tensor, alpha: float) -> tuple[Tensor, Tensor]:
-    return F.elu(x, alpha), torch.where(x > 0, 1.0, elu_curvature(x, alpha))
+    return F.elu(x, alpha), torch.where(x > 0, 1.0, alpha * torch.where(x > 0, 0.0, x).exp())
 
 
 def no_curvature(x: Tensor, *_: float) -> Tensor:
@@ -83,4 +83,4 @@ def softplus_curvature(x: Tensor, beta: float) -> Tensor:
 
 
 def elu_curvature(x: Tensor, alpha: float) -> Tensor:
-    return alpha * torch.where(x > 0, -math.inf, x).exp()
+    return alpha * torch.where(x >= 0, -math.inf, x).exp()

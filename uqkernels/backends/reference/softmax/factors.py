@@ -1,6 +1,7 @@
 """Square roots of variances and covariances, which may be singular."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -18,6 +19,8 @@ JITTERS = 1e-10, 2e-7, 3e-6, 1e-4, 1e-2
 
 def deviation(var: Tensor) -> Tensor:
     """The square root, with a gradient of zero at zero."""
+    if not var.requires_grad and not _is_recorded(var):
+        return var.sqrt()
     return var.where(var != 0, 1).sqrt().where(var != 0, 0)
 
 
@@ -32,7 +35,9 @@ def cholesky(cov: Tensor) -> Tensor:
         # A portable graph is traced with the reference backend.
         return cholesky_by_columns(cov) if requested() == "reference" else _with_least_jitter(cov)
     rows, size = cov.shape[:2]
-    return torch.cat([_with_least_jitter(cov[part]) for part in parts(max(rows, 1), size**2, cov.device)])
+    return torch.cat(
+        [_with_least_jitter(cov[part]) for part in parts(max(rows, 1), len(JITTERS) * size**2, cov.device)]
+    )
 
 
 def _is_recorded(x: Tensor) -> bool:
@@ -51,17 +56,28 @@ def _with_least_jitter(cov: Tensor) -> Tensor:
 
     # Each matrix takes the least jitter that lets it factor. Its lowest eigenvalue would tell that too, but
     # `eigvalsh` is slower, and waits for a GPU. The last jitter makes any matrix diagonally dominant.
-    may_stop = wide.is_cpu and not _is_recorded(wide)
-    jitter = largest * JITTERS[0]
-    for share in *JITTERS[1:], 2 * cov.shape[-1]:
-        factor, info = torch.linalg.cholesky_ex(wide + jitter * eye)
-        if may_stop and not info.any():
-            break
-        jitter = jitter.where(info[:, None, None] == 0, largest * share)
-    else:
-        factor = torch.linalg.cholesky_ex(wide + jitter * eye).L
+    shares = *JITTERS, 2 * cov.shape[-1]
+    factor = _by_turns(wide, largest, eye, shares) if wide.is_cpu else _at_once(wide, largest, eye, shares)
     factor = factor.where(has_factor, 0).where(is_finite, math.nan)
     return factor.to(cov.dtype).to(cov.device, non_blocking=not cov.is_cpu)
+
+
+def _by_turns(cov: Tensor, largest: Tensor, eye: Tensor, shares: Sequence[float]) -> Tensor:
+    may_stop, jitter = not _is_recorded(cov), largest * shares[0]
+    for share in shares[1:]:
+        factor, info = torch.linalg.cholesky_ex(cov + jitter * eye)
+        if may_stop and not info.any():
+            return factor
+        jitter = jitter.where(info[:, None, None] == 0, largest * share)
+    return torch.linalg.cholesky_ex(cov + jitter * eye).L
+
+
+def _at_once(cov: Tensor, largest: Tensor, eye: Tensor, shares: Sequence[float]) -> Tensor:
+    """A GPU cannot stop early without a wait, so it tries all jitters in one batch."""
+    jitters = torch.stack([largest * share for share in shares])
+    has_failed = torch.linalg.cholesky_ex(torch.addcmul(cov.detach(), jitters, eye)).info != 0
+    jitter = jitters.masked_fill(has_failed[..., None, None], math.inf).amin(0)
+    return torch.linalg.cholesky_ex(torch.addcmul(cov, jitter, eye)).L
 
 
 def cholesky_by_columns(cov: Tensor) -> Tensor:
