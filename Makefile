@@ -9,7 +9,8 @@ DEMO := $(if $(wildcard .venv/built),.venv,.venv-demo)
 SOURCES := Makefile pyproject.toml setup.py $(wildcard csrc/*.* csrc/cpu/*.* csrc/cpu/*/* csrc/cuda/* csrc/math/*.h)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint docs bench static-check static-check-whole race-check wheel gpu-report sanitize portable-test serving-test dist-test version-test toolchain-test
+.PHONY: demo test lint docs bench static-check static-check-whole race-check wheel gpu-report sanitize portable-test
+.PHONY: release-check slow-test dist-test version-test toolchain-test
 
 demo: $(DEMO)/built
 	$(DEMO)/bin/python examples/demo.py
@@ -37,8 +38,11 @@ gpu-report:
 portable-test: .venv/built
 	$(BIN)/python -m tests.backends.portable
 
-serving-test: .venv/built
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 -m matrix tests/serving
+release-check: docs slow-test static-check-whole race-check dist-test
+
+slow-test: .venv/built
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 -m release
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -m release tests/devices/on_a_mock_device.py
 
 sanitize: .venv/built
 	$(BIN)/python -m tests.backends.sanitize

@@ -1,5 +1,6 @@
 """Runs each kernel test on every backend, instruction set and device that this machine has."""
 
+import collections
 import importlib.util
 import os
 from typing import NamedTuple
@@ -12,6 +13,7 @@ if not torch.cuda.is_available():
 
 import uqkernels as uq
 from tests.backends import emulator
+from tests.support.sampling import covering
 from uqkernels.backends.cpu import native
 
 GPU = torch.cuda.is_available()
@@ -49,14 +51,44 @@ REFERENCES = [Target("reference"), *([Target("reference", "cuda")] * GPU)]
 CUDA_TESTS = {"activations", "norms", "reparam", "inputs", "properties", "huge", "cuda", "gpu", "sanitized"}
 
 
-def pytest_collection_modifyitems(config, items):
-    def on_cuda(item):
-        parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
-        return any(isinstance(x, Target) and x.backend == "cuda" for x in parameters)
+def _arguments(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
 
-    dropped = {x for x in items if x.path.stem.removeprefix("test_") not in CUDA_TESTS and on_cuda(x)}
+
+def _target_of(item):
+    return next((x for x in _arguments(item).values() if isinstance(x, Target)), None)
+
+
+def _leave_most_cases_to_the_release_check(items):
+    """That is for a test marked `sampled`, and for any on a GPU's kernels while they run on the CPU."""
+    groups = collections.defaultdict(list)
+    for item in items:
+        target = _target_of(item)
+        is_emulated = target is not None and target.backend in ("triton", "cuda") and target.device == "cpu"
+        is_sampled = is_emulated or item.get_closest_marker("sampled")
+        if is_sampled and _arguments(item) and not item.get_closest_marker("release"):
+            groups[item.path, item.originalname, target].append(item)
+    for group in groups.values():
+        places = collections.defaultdict(dict)  # By argument, and by the identity of its value.
+        cases = [
+            {
+                (name, places[name].setdefault(id(x), len(places[name])))
+                for name, x in _arguments(item).items()
+            }
+            for item in group
+        ]
+        marker = group[0].get_closest_marker("sampled")
+        for n in set(range(len(group))) - set(covering(cases, *(marker.args if marker else ()))):
+            group[n].add_marker("release")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    on_cuda = [x for x in items if (target := _target_of(x)) and target.backend == "cuda"]
+    dropped = {x for x in on_cuda if x.path.stem.removeprefix("test_") not in CUDA_TESTS}
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [x for x in items if x not in dropped]
+    _leave_most_cases_to_the_release_check(items)
 
 
 def _run_on(request, monkeypatch):

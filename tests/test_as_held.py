@@ -162,6 +162,7 @@ def loaders(y, inputs=X):
 
 @kinds
 @pytest.mark.parametrize("output", ["classes", "[N]", "[N, 1]"])
+@pytest.mark.sampled
 def test_every_form_of_loader_gives_one_result(fit, method, output):
     model, y = (network(), targets().argmax(1)) if output == "classes" else (network(1), targets(1)[:, 0])
     likelihood = "classification" if output == "classes" else "regression"

@@ -5,7 +5,7 @@ import scipy.stats
 import torch
 from torch import nn
 
-from tests.engines.zoo import Net
+from tests.support.models.zoo import Net
 from uqkernels.audit import audit, rank_correlation
 from uqkernels.calibration.result import Calibration
 from uqkernels.estimators.adjoint import Adjoint

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 import uqkernels as uq
-from tests.nn.truth import assert_moments
+from tests.support.truths.variational import assert_moments
 from uqkernels import Moments
 
 T = torch.tensor([[0.5, -2.0, 3.0], [1.5, 0.25, -1.0]])

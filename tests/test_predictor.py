@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from tests.engines.zoo import Net
+from tests.support.models.zoo import Net
 from uqkernels.moments import Moments
 from uqkernels.nn import EVE
 from uqkernels.posteriors.diagonal import DiagonalPosterior

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import uqkernels as uq
-from tests._core.test_storage import STORED, X, fixed_model
+from tests.support.stored import STORED, X, fixed_model
 
 EXPECTED = json.loads((STORED / "v1_predictions.json").read_text("utf-8"))
 

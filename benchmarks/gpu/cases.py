@@ -11,7 +11,7 @@ import uqkernels as uq
 from benchmarks import harness, test_fused_products, test_jvp, test_moments, test_reparam
 from benchmarks.gpu.targets import LINEAR, MODELS, OPS
 from benchmarks.harness import DEVICE, cases, copy_of, eager, rand, randn, step
-from benchmarks.test_default_call import calibrated, unstructured
+from benchmarks.models.test_default_call import calibrated, unstructured
 from tests.backends import emulator
 from uqkernels.backends import selection
 

@@ -25,10 +25,10 @@ from uqkernels.backends import selection, trust
 
 ROOT, GPU = Path(__file__).parents[2], torch.cuda.is_available()
 PART_SECONDS, GRACE_SECONDS = 440, 15
-GPU_TESTS = ["tests/backends", "tests/ops", "tests/test_devices.py", "-m", "gpu and not huge", "-n", "auto"]
+GPU_TESTS = ["tests/backends", "tests/ops", "tests/devices", "-m", "gpu and not huge", "-n", "auto"]
 REHEARSED_TESTS = ["tests/backends/test_interface.py", "-k", "schemas"]
-MODEL_BENCHMARKS = ["benchmarks/test_default_call.py", "benchmarks/test_language.py"]
-REHEARSED_MODELS = ["benchmarks/test_overhead.py", "-k", "moments"]
+MODEL_BENCHMARKS = ["benchmarks/models/test_default_call.py", "benchmarks/models/test_language.py"]
+REHEARSED_MODELS = ["benchmarks/ops/test_overhead.py", "-k", "moments"]
 
 
 def run_pytest(arguments, seconds, folder):

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, TensorDataset
 from tqdm import tqdm
 
-from tests.processes import on_two_ranks
+from tests.support.processes import on_two_ranks
 from uqkernels._core.data import Data
 from uqkernels.moments import Moments
 

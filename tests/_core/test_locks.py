@@ -11,7 +11,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.overrides import wrap_torch_function
 
-from tests.engines.zoo import Net, everywhere
+from tests.support.models.zoo import Net, everywhere
 from uqkernels._core import locks, torch_internals
 from uqkernels.predictor import Predictor
 

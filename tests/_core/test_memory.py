@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from tests.posteriors.curvature.truth import fit, problem
+from tests.support.truths.curvature import fit, problem
 from uqkernels._core import memory
 
 CPU, PAGE = torch.device("cpu"), os.sysconf("SC_PAGE_SIZE")

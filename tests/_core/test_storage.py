@@ -5,7 +5,6 @@ import json
 import multiprocessing
 import os
 import signal
-from pathlib import Path
 
 import pytest
 import scipy.stats
@@ -16,19 +15,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import uqkernels as uq
+from tests.support.stored import STORED, X, fixed_model
 from uqkernels._core import storage
-
-STORED = Path(__file__).parents[1] / "stored"
-X = torch.arange(24.0).view(6, 4).square().sin()
-
-
-def fixed_model():
-    """The model of the stored files. Its weights come from no random generator, and must not change."""
-    model = nn.Sequential(nn.Linear(4, 5), nn.GELU(), nn.LayerNorm(5), nn.Linear(5, 3)).eval()
-    with torch.no_grad():
-        for i, p in enumerate(model.parameters()):
-            p.copy_((torch.arange(p.numel(), dtype=torch.float64) * 1.7 + i).cos().view(p.shape))
-    return model
 
 
 def calibrated(model, method="moments", likelihood="classification", **options):

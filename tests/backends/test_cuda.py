@@ -12,7 +12,7 @@ import uqkernels as uq
 from tests.backends import emulator
 from tests.backends.building import ROOT, load
 from tests.ops import test_norms
-from tests.ops.cases import every_family, inputs, with_gradients
+from tests.support.ops import every_family, inputs, with_gradients
 from uqkernels.backends import selection
 
 pytestmark = pytest.mark.usefixtures("fixed_noise")

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import uqkernels as uq
-from tests.ops.cases import every_family, inputs, with_gradients
+from tests.support.ops import every_family, inputs, with_gradients
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),

@@ -77,6 +77,7 @@ def test_without_the_extension_it_falls_back_and_warns_once():
     ],
     ids=["no extension", "wrong device", "unknown backend", "unknown instruction set"],
 )
+@pytest.mark.sampled(1)
 def test_environment_variables_that_cannot_be_met(code, variables, message):
     result = python("-c", code, **variables)
     assert result.returncode == 1

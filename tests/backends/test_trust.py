@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import uqkernels as uq
 from tests.backends import launches
+from tests.conftest import GPU
 from uqkernels.__main__ import failures
 from uqkernels.backends import cpu, int8, selection, trust
 from uqkernels.backends.cpu import native
@@ -129,7 +130,9 @@ def test_a_fault_in_one_configuration_is_found_even_by_a_call_on_zeros(on_triton
 
 @pytest.mark.filterwarnings("error:uqkernels runs")
 @pytest.mark.parametrize(
-    "cases", ["edges", *(pytest.param(x, marks=pytest.mark.release) for x in ("typical", "every"))]
+    # The larger cases would take hours in the interpreter.
+    "cases",
+    ["edges", *(pytest.param(x, marks=pytest.mark.gpu) for x in ("typical", "every") * GPU)],
 )
 @pytest.mark.parametrize("family", [found.name for found in pkgutil.iter_modules(launches.__path__)])
 def test_each_configuration_that_a_launcher_picks_is_tested_and_passes(on_triton, monkeypatch, family, cases):

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.testing import assert_close
 
 import uqkernels as uq
-from tests.calibration.test_search import CLASSES, fit, labelled, sharp
+from tests.support.models.classifiers import CLASSES, fit, labelled, sharp
 from uqkernels.baselines import DeepEnsemble, MeanNetwork
 
 relative = uq.DiagonalPosterior.relative

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import uqkernels as uq
-from tests.processes import on_two_ranks
+from tests.support.processes import on_two_ranks
 from uqkernels.estimators.moments import MomentPropagation
 
 METHODS = ["moments", "margin", "adjoint", "tangents", "mc"]

@@ -10,27 +10,14 @@ from torch import nn
 from torch.testing import assert_close
 
 import uqkernels as uq
+from tests.support.models.classifiers import CLASSES, fit, labelled, sharp
 from uqkernels.baselines import TemperatureScaling
 from uqkernels.calibration.search import Search
-
-CLASSES = {"likelihood": "classification"}
-fit = uq.LinearizedPosterior.fit
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-def labelled(model, count, temperature=1.0):
-    x = torch.randn(count, model.in_features)
-    return x, torch.distributions.Categorical(logits=model(x) / temperature).sample()
-
-
-def sharp(classes, width=8):
-    model = nn.Linear(width, classes).eval()
-    nn.init.normal_(model.weight, std=3 / width**0.5)
-    return model
 
 
 @pytest.mark.parametrize(("count", "classes"), [(300, 3), (256, 20_000)])

@@ -7,7 +7,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import uqkernels as uq
-from tests.calibration.test_search import CLASSES, labelled, sharp
+from tests.support.models.classifiers import CLASSES, labelled, sharp
 from uqkernels import metrics
 
 relative = uq.DiagonalPosterior.relative

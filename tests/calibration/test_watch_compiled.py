@@ -1,7 +1,7 @@
 import torch
 
 import uqkernels as uq
-from tests.calibration.test_watch import X, holds, network, train
+from tests.support.models.watched import X, holds, network, train
 
 
 def test_a_compiled_or_exported_predictor_ends_its_guarantee_too():

@@ -7,7 +7,8 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from tests.engines.zoo import (
+from tests.support.methods import EVERY_METHOD, predict
+from tests.support.models.zoo import (
     CASES,
     IDS,
     Case,
@@ -20,8 +21,7 @@ from tests.engines.zoo import (
     prepared,
     true_covariance,
 )
-from tests.estimators.test_methods import EVERY_METHOD, predict
-from tests.nn.truth import assert_moments
+from tests.support.truths.variational import assert_moments
 from uqkernels.engines.batched import batched_jvp
 from uqkernels.moments import Moments
 from uqkernels.posteriors.diagonal import DiagonalPosterior

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from tests.engines.zoo import EVERY_CASE, Net, assert_near, build, in_float32, jacobians
+from tests.support.models.zoo import EVERY_CASE, Net, assert_near, build, in_float32, jacobians
 from uqkernels.engines.batched import batched_jvp, batched_vjp
 from uqkernels.moments import Moments
 from uqkernels.tracing.errors import UnsupportedOpError

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from tests.engines.zoo import everywhere
-from tests.estimators.test_cost import peak_bytes
+from tests.support.costs import peak_bytes
+from tests.support.models.zoo import everywhere
 from uqkernels.predictor import Predictor
 
 

@@ -11,7 +11,8 @@ from torch.nn.utils import parametrizations, rnn
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
-from tests.engines.zoo import (
+from tests.support.costs import peak_bytes
+from tests.support.models.zoo import (
     IDS,
     Case,
     Net,
@@ -24,7 +25,6 @@ from tests.engines.zoo import (
     prepared,
     true_covariance,
 )
-from tests.estimators.test_cost import peak_bytes
 from uqkernels.engines.batched import batched_jvp
 from uqkernels.engines.registry import register_rule
 from uqkernels.moments import Moments

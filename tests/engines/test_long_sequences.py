@@ -9,8 +9,8 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
-from tests.engines.zoo import Net, everywhere
-from tests.estimators.test_cost import peak_bytes
+from tests.support.costs import peak_bytes
+from tests.support.models.zoo import Net, everywhere
 from uqkernels._core import memory
 from uqkernels.engines.batched import batched_jvp
 from uqkernels.predictor import Predictor

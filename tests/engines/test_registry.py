@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-from tests.engines.moments.test_models import assert_agrees_with_monte_carlo
-from tests.engines.moments.test_rules import Function, assert_within_sampling_error, inputs
-from tests.engines.zoo import everywhere
-from tests.estimators.test_methods import EVERY_METHOD
+from tests.support.methods import EVERY_METHOD
+from tests.support.models.zoo import everywhere
+from tests.support.truths.sampled_functions import Function, assert_within_sampling_error, inputs
+from tests.support.truths.sampled_models import assert_agrees_with_monte_carlo
 from uqkernels.engines.registry import register_rule
 from uqkernels.moments import Moments
 from uqkernels.ops.moments.linear import linear_moments

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import uqkernels as uq
-from tests.engines.zoo import EVERY_CASE, Case, Net, build, on
+from tests.support.models.zoo import EVERY_CASE, Case, Net, build, on
 
 EITHER = pytest.mark.parametrize("product", ["jvp", "vjp"])
 

@@ -1,36 +1,15 @@
 """Peak memory, from the allocator's own record, and the number of multiplications."""
 
-import itertools
-
 import pytest
 import torch
 from torch import nn
-from torch.profiler import ProfilerActivity, profile
-from torch.utils.flop_counter import FlopCounterMode
 
-from tests.engines.zoo import Net
+from tests.support.costs import flops, peak_bytes, size, stack
+from tests.support.models.zoo import Net
 from uqkernels.backends import blocked_attention
-from uqkernels.backends.selection import use_backend
 from uqkernels.engines.batched import batched_jvp
 from uqkernels.posteriors.diagonal import DiagonalPosterior
 from uqkernels.predictor import Predictor
-
-
-def peak_bytes(work):
-    work()
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        work()
-    events = [x for x in profiler.profiler.kineto_results.events() if x.name() == "[memory]"]
-    return max(itertools.accumulate(x.nbytes() for x in sorted(events, key=lambda x: x.start_ns())))
-
-
-def stack(width, depth, outputs=1):
-    hidden = (x for _ in range(depth) for x in (nn.Linear(width, width), nn.Tanh()))
-    return nn.Sequential(*hidden, nn.Linear(width, outputs))
-
-
-def size(model):
-    return sum(x.nbytes for x in model.parameters())
 
 
 @pytest.mark.parametrize("method", ["tangents", "mc"])
@@ -96,15 +75,6 @@ def test_chunks_bound_the_memory_of_batched_jvp(monkeypatch):
     assert whole < 2.5 * 32 * x.nbytes
     assert chunked < whole / 4
     assert peak(4) < whole / 4  # With a graph.
-
-
-def flops(work):
-    in_place = torch.ops.aten.addmm_, torch.ops.aten.baddbmm_
-    mapping = dict.fromkeys(in_place, lambda _, a, b, **__: 2 * a.numel() * b[-1])
-    with use_backend("reference"), FlopCounterMode(display=False, custom_mapping=mapping) as counter:
-        work()
-    assert counter.get_total_flops() > 0, "a bound on what the counter cannot see would prove nothing"
-    return counter.get_total_flops()
 
 
 def test_tangents_take_two_products_a_sample_and_one_in_the_first_layer():

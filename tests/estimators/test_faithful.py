@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import uqkernels as uq
-from tests.engines.zoo import Net
-from tests.estimators.test_cost import peak_bytes
+from tests.support.costs import peak_bytes
+from tests.support.models.zoo import Net
 from uqkernels._core import memory
 
 

@@ -6,7 +6,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import uqkernels as uq
-from tests.engines.zoo import Net, everywhere
+from tests.support.models.zoo import Net, everywhere
 
 REALS, CLASSES = {"likelihood": "regression"}, {"likelihood": "classification"}
 

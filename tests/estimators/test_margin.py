@@ -9,8 +9,8 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 import uqkernels as uq
-from tests.engines.zoo import Net, everywhere
-from tests.structure.test_last_layer import Sizes
+from tests.support.models.zoo import Net, everywhere
+from tests.support.sizes import Sizes
 
 CLASSES = {"likelihood": "classification"}
 
@@ -84,6 +84,7 @@ class Picked(nn.Module):
 
 
 @pytest.mark.parametrize("directions", [1, 2])
+@pytest.mark.sampled(1)
 def test_it_is_the_whole_truth_where_the_features_noise_is_the_same_in_all_directions(directions):
     model, x = Picked().double().eval(), inputs()
     variances = {name: torch.rand_like(p) / 50 for name, p in model.named_parameters()}

@@ -10,8 +10,17 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-from tests.engines.zoo import Net, assert_near, build, everywhere, in_float32, jacobians, true_covariance
-from tests.tracing.test_trace import ESCAPES, Step
+from tests.support.methods import EVERY_METHOD, predict
+from tests.support.models.escapes import ESCAPES, Step
+from tests.support.models.zoo import (
+    Net,
+    assert_near,
+    build,
+    everywhere,
+    in_float32,
+    jacobians,
+    true_covariance,
+)
 from uqkernels.engines.tangents import dual
 from uqkernels.moments import Moments
 from uqkernels.nn import BayesLinear
@@ -22,13 +31,6 @@ from uqkernels.tracing.errors import UnsupportedOpError
 LINEARIZED = pytest.mark.parametrize("method", ["adjoint", "tangents"])
 SAMPLING = pytest.mark.parametrize("method", ["tangents", "mc"])
 CORRELATED = pytest.mark.parametrize("method", ["margin", "adjoint", "tangents", "mc"])
-EVERY_METHOD = pytest.mark.parametrize("method", ["moments", "margin", "adjoint", "tangents", "mc"])
-
-
-def predict(case, posterior, method, **options):
-    if method in ("tangents", "mc"):
-        options.setdefault("num_samples", 4)
-    return Predictor(case.model, posterior, method, output=case.output, **options)(**case.kwargs)
 
 
 @SAMPLING

@@ -8,13 +8,14 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 
 import uqkernels as uq
+from tests.support.models.hard_to_round import HARD, Step, mlp, needs_bytes, readings
 from uqkernels.backends import bfloat16, int8
 from uqkernels.backends.cpu import native
 from uqkernels.backends.interface.adjoint import Epilogue
 from uqkernels.engines.adjoint.amplification import RoundedSweep
 from uqkernels.estimators import tangents
 
-pytestmark = pytest.mark.skipif(not int8.kernels(), reason="This CPU has no fast products of bytes.")
+pytestmark = needs_bytes
 CLASSES = {"likelihood": "classification"}
 
 
@@ -64,16 +65,6 @@ def shortcuts(layout=torch.contiguous_format):
     return model.eval().to(memory_format=layout), torch.randn(4, 3, 20, 22).contiguous(memory_format=layout)
 
 
-@pytest.fixture
-def rounded(monkeypatch):
-    """The kernels that were called."""
-    calls = set()
-    for name in "product", "backward_product", "covariance", "mix_channels":
-        kernel, kind = getattr(int8, name), name.removeprefix("backward_")
-        monkeypatch.setattr(int8, name, lambda *a, f=kernel, n=kind, **k: calls.add(n) or f(*a, **k))
-    return calls
-
-
 @pytest.mark.parametrize(
     ("build", "method", "bound", "kernels"),
     [
@@ -96,64 +87,6 @@ def test_the_bound(rounded, build, method, bound, kernels):
     assert rounded == kernels
     assert ((fast.var / truth.var).sqrt() - 1).abs().max() < bound
     assert method == "moments" or torch.equal(fast.mean, full.mean)
-
-
-class Step(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
-
-
-def over_time(x):
-    return nn.functional.instance_norm(x.mT).tanh()[..., -8:].mean(2)
-
-
-def readings(width, *between):
-    """A large offset, which a norm over time removes."""
-    model = nn.Sequential(nn.Linear(width, 256), *between, Step(over_time), nn.Linear(256, 2)).eval()
-    return model, 1013 + 3 * torch.randn(4, 128, width), uq.DiagonalPosterior.relative(model, 0.02).variances
-
-
-def readings_in_a_convolution():
-    layers = nn.Conv1d(4, 256, 1), nn.Conv1d(256, 256, 1), Step(lambda x: over_time(x.mT)), nn.Linear(256, 2)
-    model = nn.Sequential(*layers).eval()
-    return model, 1013 + 3 * torch.randn(4, 4, 128), uq.DiagonalPosterior.relative(model, 0.02).variances
-
-
-def mlp(outputs=3):
-    layers = nn.Linear(256, 256), nn.GELU(), nn.Linear(256, 256), nn.GELU(), nn.Linear(256, outputs)
-    return nn.Sequential(*layers).eval()
-
-
-def few_uncertain(name):
-    """Nothing averages the errors of the gradient that reaches them."""
-    model = nn.Sequential(*mlp(), Step(lambda x: x.mean(1))).eval()
-    return (
-        model,
-        torch.randn(32, 8, 256),
-        {name: (8 * torch.randn_like(model.get_parameter(name)) - 40).exp()},
-    )
-
-
-def heavy_tails():
-    model, x = mlp(256), torch.randn(128, 256)
-    for weight in model.parameters():
-        weight.data *= (1.5 * torch.randn_like(weight)).exp()
-    return model, x * (2 * torch.randn_like(x)).exp(), uq.DiagonalPosterior.relative(model, 0.02).variances
-
-
-HARD = {
-    "an offset": (lambda: readings(128), "adjoint"),
-    "an offset before a rounded product": (lambda: readings(4, nn.Linear(256, 256)), "adjoint"),
-    "an offset in a convolution": (readings_in_a_convolution, "adjoint"),
-    "an offset in tangents": (lambda: readings(300, nn.Linear(256, 256)), "tangents"),
-    "a few uncertain weights": (lambda: few_uncertain("0.weight"), "adjoint"),
-    "a few uncertain biases": (lambda: few_uncertain("0.bias"), "adjoint"),
-    "heavy tails": (heavy_tails, "moments"),
-}
 
 
 @pytest.mark.parametrize("kind", HARD)

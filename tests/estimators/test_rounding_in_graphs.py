@@ -10,11 +10,11 @@ from torch.export import Dim
 from torch.testing import assert_close
 
 import uqkernels as uq
-from tests.estimators.test_rounding import HARD, Step, pytestmark, readings, rounded  # noqa: F401
+from tests.support.models.hard_to_round import HARD, Step, needs_bytes, readings
 from uqkernels.backends import cpu, int8
 from uqkernels.estimators import tangents
 
-# ruff: noqa: F811
+pytestmark = needs_bytes
 
 
 def wide_enough():
@@ -54,6 +54,7 @@ def served(predictor, how, x):
         *((method, "frozen") for method in ("moments", "tangents")),
     ],
 )
+@pytest.mark.sampled(2)
 def test_a_graph_rounds_where_an_eager_call_does(rounded, method, how, monkeypatch):
     monkeypatch.setattr(tangents, "FEWEST_ROUNDED_DRAWS", 2)
     model, options = wide_enough(), {"num_samples": 2} if method == "tangents" else {}
@@ -115,6 +116,7 @@ def test_a_portable_graph_rounds_nothing(rounded):
         *(("an offset before a rounded product", how) for how in ("compiled", "exported")),
     ],
 )
+@pytest.mark.sampled(1)
 def test_the_bound_on_hard_inputs(rounded, kind, how):
     model, x, variances = HARD[kind][0]()
     posterior = uq.DiagonalPosterior(variances)

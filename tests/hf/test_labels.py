@@ -8,7 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import uqkernels as uq
-from tests.posteriors.curvature.truth import fit
+from tests.support.truths.curvature import fit
 from uqkernels._core.data import Data
 
 SMALL = {

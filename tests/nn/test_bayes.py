@@ -5,7 +5,7 @@ from torch.testing import assert_close
 from transformers.pytorch_utils import Conv1D
 
 import uqkernels as uq
-from tests.nn.truth import assert_moments, gradients, weight_kl
+from tests.support.truths.variational import assert_moments, gradients, weight_kl
 from uqkernels import Moments
 from uqkernels.nn import BayesConv2d, BayesLinear, collect, set_mode
 from uqkernels.nn.gpt2 import BayesGPT2Linear
@@ -59,6 +59,7 @@ def sampled(layer, plain, inputs, **options):
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("local_reparam", [False, True])
 @torch.no_grad()
+@pytest.mark.sampled
 def test_every_mode_describes_the_posterior(case, local_reparam):
     layer, plain, x = build(case, local_reparam=local_reparam)
     assert_close(set_mode(layer, "mean")(x), plain(x))

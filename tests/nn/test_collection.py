@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from tests.nn.truth import gradients, noisy_eve, row_kl, weight_kl
+from tests.support.truths.variational import gradients, noisy_eve, row_kl, weight_kl
 from uqkernels.nn import BayesLinear, collect, set_mode
 
 

@@ -12,18 +12,16 @@ from torch.nn.utils import prune
 from torch.testing import assert_close
 
 import uqkernels as uq
-from tests._core.test_storage import STORED
-from tests.nn.mixed import Mixed, results
-from tests.nn.truth import gradients
+from tests.support.models.bert import MASK, TOKENS, bert
+from tests.support.models.mixed import Mixed, results
+from tests.support.stored import STORED
+from tests.support.truths.variational import gradients
 from uqkernels.nn import EVE, BayesConv2d, BayesLinear, EVEFeedForward, collect, set_mode, to_bayes, to_eve
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors"),
     pytest.mark.filterwarnings("ignore:to_bayes left these layers certain. MultiheadAttention"),
 ]
-
-MASK = torch.tensor([[1, 1, 1, 1], [1, 1, 0, 0]]).bool()
-TOKENS = torch.tensor([[1, 2, 3, 4], [5, 6, 0, 0]])
 
 
 def encoder_layer(**options):
@@ -39,19 +37,6 @@ def encoder():
 def transformer():
     x = torch.randn(2, 4, 8)
     return nn.Transformer(8, 2, 1, 1, 16, batch_first=True), lambda model: model(x, x)
-
-
-def bert(**options):
-    transformers = pytest.importorskip("transformers")
-    config = transformers.BertConfig(
-        vocab_size=10,
-        hidden_size=8,
-        num_hidden_layers=2,
-        num_attention_heads=2,
-        intermediate_size=16,
-        **options,
-    )
-    return transformers.BertForMaskedLM(config), lambda model: model(TOKENS, attention_mask=MASK).logits
 
 
 def gpt2():

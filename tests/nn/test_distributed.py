@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from tests.processes import on_two_ranks
+from tests.support.processes import on_two_ranks
 from uqkernels.nn import EVE, BayesConv2d, BayesLinear, collect
 from uqkernels.ops.reparam import reparam_kl
 
@@ -95,6 +95,7 @@ SETTINGS = {
 
 
 @pytest.mark.parametrize("setting", SETTINGS.values(), ids=SETTINGS)
+@pytest.mark.sampled(1)
 def test_training(setting, tmp_path):
     first, second = on_two_ranks(functools.partial(train, **setting), tmp_path)
     for losses, _, shared, _ in (first, second):

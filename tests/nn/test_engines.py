@@ -5,8 +5,8 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from tests.nn.test_convert import MASK, TOKENS, bert
-from tests.nn.truth import assert_moments
+from tests.support.models.bert import MASK, TOKENS, bert
+from tests.support.truths.variational import assert_moments
 from uqkernels.moments import Moments
 from uqkernels.nn import EVE, EVEFeedForward, set_mode, to_eve
 from uqkernels.predictor import Predictor

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from tests.nn.truth import assert_moments, gradients, noisy_eve, posterior, row_kl
+from tests.support.truths.variational import assert_moments, gradients, noisy_eve, posterior, row_kl
 from uqkernels import Moments
 from uqkernels.nn import EVE, EVEFeedForward, collect, set_mode, to_bayes
 

@@ -7,7 +7,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import uqkernels as uq
-from tests.engines.zoo import Net, assert_near, everywhere
+from tests.support.models.zoo import Net, assert_near, everywhere
 from uqkernels.backends import cpu
 from uqkernels.backends.interface.chains import AttentionVjp
 from uqkernels.ops.chains.attention import attention_vjp

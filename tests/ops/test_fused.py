@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import uqkernels as uq
-from tests.ops.cases import CASES, every_family, every_op, inputs, loss, with_gradients
+from tests.support.ops import CASES, every_family, every_op, inputs, loss, with_gradients
 from uqkernels.ops.adjoint import gradient_covariance
 from uqkernels.ops.noise import gaussian_noise
 
@@ -125,6 +125,7 @@ def test_compiles_whole_and_once_for_every_size(kernel, launches, op):
         assert_close(results, with_gradients(op, *arguments))
 
 
+@pytest.mark.sampled(1)
 def test_inductor(kernel, launches):
     def model(mean, var):
         return CASES["layer_norm"](*CASES["gelu"](mean.mT * 2, var.mT))

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import uqkernels as uq
-from tests.ops.cases import inputs
+from tests.support.ops import inputs
 from uqkernels.ops.adjoint import gradient_covariance, weighted_gram
 
 pytestmark = pytest.mark.huge

@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import uqkernels as uq
-from tests.ops.cases import (
+from tests.support.ops import (
     CASES,
     LAYOUTS,
     every_family,

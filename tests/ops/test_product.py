@@ -9,8 +9,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import uqkernels as uq
-from tests.engines.zoo import Net
-from tests.estimators.test_cost import peak_bytes
+from tests.support.costs import peak_bytes
+from tests.support.models.zoo import Net
 from uqkernels.backends import cpu
 from uqkernels.ops.backward import backward_product
 from uqkernels.ops.cache import WeightCache

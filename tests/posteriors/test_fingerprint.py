@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import uqkernels as uq
-from tests.estimators.test_cost import peak_bytes
-from tests.posteriors.curvature.truth import fit, mlp, problem
+from tests.support.costs import peak_bytes
+from tests.support.truths.curvature import fit, mlp, problem
 from uqkernels._core import migrations
 from uqkernels.posteriors import fingerprint
 from uqkernels.posteriors.fingerprint import check_fitted_weights

@@ -14,8 +14,8 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import uqkernels as uq
-from tests.posteriors.curvature.truth import Truth, assert_near, batches, covariance, fit, flat, mlp, problem
-from tests.processes import on_two_ranks
+from tests.support.processes import on_two_ranks
+from tests.support.truths.curvature import Truth, assert_near, batches, covariance, fit, flat, mlp, problem
 from uqkernels.posteriors.curvature import plan
 from uqkernels.posteriors.linearized import LinearizedPosterior
 
@@ -263,6 +263,7 @@ def test_progress_shows_on_a_terminal_alone(solver, bar, capsys):
     assert f"{bar}:" in terminal.getvalue()
 
 
+@pytest.mark.release
 def test_two_ranks_give_the_single_process_result(tmp_path):
     model, x, y = problem("regression", 23)
     dataset, exact = TensorDataset(x, y), {"solver": "direct", "free_energy": "exact"}

@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import uqkernels as uq
-from tests.engines.zoo import Net
+from tests.support.models.zoo import Net
 from uqkernels.estimators import adjoint, sample_moments
 from uqkernels.prediction.covariances import Factors
 
@@ -143,6 +143,7 @@ def predictor(kind, form, method, **options):
 
 
 @EVERY_CASE
+@pytest.mark.sampled
 def test_a_long_output_has_each_decision_s_covariance(kind, form, method):
     (model, posterior, x), likelihood = fitted(kind, form), KINDS[kind][0]
     is_exact = method == "adjoint" or (form, method) == ("draws", "tangents")
@@ -187,6 +188,7 @@ def readings(prediction, y):
 
 
 @EVERY_CASE
+@pytest.mark.sampled
 def test_later_tokens_change_nothing(kind, form, method):
     x, predict = fitted(kind, form)[2], predictor(kind, form, method)
     y = targets(kind, x)

@@ -81,6 +81,7 @@ CASES = [
 
 @pytest.mark.parametrize("is_portable", [False, True])
 @pytest.mark.parametrize(("likelihood", "kind", "classes"), CASES)
+@pytest.mark.sampled
 def test_a_graph_answers_as_the_prediction_does_at_other_sizes(likelihood, kind, classes, is_portable):
     answers = answering(likelihood, kind)
     graph, serves = traced(answers, classes, is_portable)
@@ -134,6 +135,7 @@ class Service(torch.nn.Module):
 
 
 @pytest.mark.parametrize(("likelihood", "outputs"), [("classification", 3), ("regression", 1)])
+@pytest.mark.sampled(1)
 def test_a_users_module_compiles_and_exports_with_its_guarantees(likelihood, outputs):
     torch.compiler.reset()
     model, x = torch.nn.Linear(4, outputs).eval(), 3 * torch.randn(400, 4)

@@ -21,6 +21,7 @@ def tiny_distilbert():
 
 
 @pytest.mark.parametrize("task", ["vit", "resnet", "distilbert"])
+@pytest.mark.release
 def test_runs_reports_and_computes_nothing_twice(task, tmp_path, monkeypatch):
     small = {"IMAGES": (10, 4, 4), "SAMPLE_SIZES": [1000], "SENTENCES": 4, "PRIOR_PRECISIONS": [100]}
     for name, value in (small | {"pretrained": tiny_distilbert}).items():

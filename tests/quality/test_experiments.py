@@ -7,6 +7,7 @@ from torch.testing import assert_close
 
 from benchmarks.quality import language, synthetic, uci
 from benchmarks.quality.acquire import __main__ as acquire
+from benchmarks.quality.novelty import __main__ as novelty
 from benchmarks.quality.regression import Data, score
 from uqkernels.nn import set_mode, to_eve
 
@@ -53,6 +54,13 @@ def test_the_experiment_on_batches_of_labels(tmp_path, monkeypatch):
     text = (tmp_path / "acquire.md").read_text(encoding="utf-8")
     assert "| concrete, with copies |" in text
     assert "nan" not in text
+
+
+def test_the_experiment_on_unfamiliar_inputs(tmp_path, monkeypatch):
+    monkeypatch.setattr(novelty, "SPLITS", 1)
+    novelty.main(["--data", str(tmp_path), "--out", str(tmp_path), "--seeds", "1", "--tasks", "wave"])
+    row = next(x for x in (tmp_path / "novelty.md").read_text("utf-8").splitlines() if "out of range" in x)
+    assert float(row.split("|")[3].strip(" *")) > 0.9
 
 
 def test_uci_scores_are_in_the_original_units():

@@ -5,7 +5,7 @@ import torch
 
 import uqkernels as uq
 from benchmarks.quality.linearized import limit, models, plots, sampler
-from tests.posteriors.curvature.truth import Truth, assert_near, batches, flat, problem
+from tests.support.truths.curvature import Truth, assert_near, batches, flat, problem
 
 
 @pytest.mark.parametrize("batch", [2, 4])
@@ -38,6 +38,7 @@ def test_the_error_bars_widen_away_from_the_data(subset):
 
 
 @pytest.mark.parametrize("widths", [[200], [300, 200]], ids=str)
+@pytest.mark.release
 def test_the_random_matrix_limit_holds_for_finite_networks(widths):
     """With targets of zero, only the log-determinant counts. The misfit varies by 0.05 between networks."""
     torch.manual_seed(0)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from tests.serving.cases import build
+from tests.support.models.served import build
 
 # Batch and length. Graphs are traced with the first.
 SIZES = (3, 5), (1, 7), (2, 1), (5, 5), (300, 3), (4, 40)

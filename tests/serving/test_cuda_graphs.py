@@ -1,9 +1,9 @@
-"""A frozen predictor in a CUDA graph. Without a GPU, tests/on_a_mock_device.py checks what that needs."""
+"""A frozen predictor in a CUDA graph. Without a GPU, the mock device checks what that needs."""
 
 import pytest
 import torch
 
-from tests.serving.cases import Case, build
+from tests.support.models.served import Case, build
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 CASES = [

@@ -15,8 +15,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import uqkernels as uq
-from tests.engines.zoo import Net, everywhere
-from tests.serving.cases import Case, build, check
+from tests.support.models.served import Case, build, check
+from tests.support.models.zoo import Net, everywhere
 from uqkernels._core import torch_internals
 from uqkernels.serving import program
 

@@ -127,6 +127,7 @@ def assert_one_graph(predictor, inputs, **options):
         (llama, compressed),
     ],
 )
+@pytest.mark.sampled(2)
 def test_tangents(make, posterior):
     model, inputs = make()
     options = {"num_samples": 4, "likelihood": "classification"}
@@ -137,6 +138,7 @@ def test_tangents(make, posterior):
     ("make", "posterior"),
     [(wide_mlp, diagonal), (bag, compressed), (convolution, compressed), (convolution, kronecker)],
 )
+@pytest.mark.sampled(1)
 def test_sign_noise(make, posterior, monkeypatch):
     monkeypatch.setattr("uqkernels.estimators.perturbations._LARGEST_DRAWN", 0)
     model, inputs = make()
@@ -162,6 +164,7 @@ def test_moments(make, posterior):
         (token_mlp, kronecker_head),
     ],
 )
+@pytest.mark.sampled(2)
 def test_adjoint(make, posterior):
     model, inputs = make()
     assert_one_graph(uq.Predictor(model, posterior(model, inputs), "adjoint"), inputs)
@@ -193,6 +196,7 @@ def test_tracing_leaves_nothing_behind_for_eager_calls(monkeypatch):
 
 
 @pytest.mark.parametrize("method", ["tangents", "moments"])
+@pytest.mark.sampled(1)
 def test_onnx_runtime(method, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     model, inputs = bag()

@@ -11,8 +11,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import uqkernels as uq
-from tests.engines.zoo import Net, everywhere
-from tests.serving.cases import check
+from tests.support.models.served import check
+from tests.support.models.zoo import Net, everywhere
 from uqkernels.backends import onednn_internals as onednn
 from uqkernels.engines.adjoint.chains.sums import CovarianceSum
 from uqkernels.serving import packed

@@ -9,8 +9,8 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.testing import assert_close
 
 import uqkernels as uq
-from tests.engines.zoo import Net, everywhere
-from tests.serving.cases import check
+from tests.support.models.served import check
+from tests.support.models.zoo import Net, everywhere
 from uqkernels.engines.adjoint.chains.sums import CovarianceSum
 from uqkernels.serving.program import Program
 

@@ -8,8 +8,8 @@ import itertools
 
 import pytest
 
-from tests.serving.cases import MODELS, POSTERIORS, Case
 from tests.serving.runtimes import RUNTIMES, Deployment
+from tests.support.models.served import MODELS, POSTERIORS, Case
 
 COVERING = [
     (Case("mlp", "last layer", 40), "eager"),

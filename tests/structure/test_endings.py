@@ -10,24 +10,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import uqkernels as uq
-from tests.posteriors.curvature.truth import fit
+from tests.support.models.endings import Ended, assert_same, body, same
+from tests.support.truths.curvature import fit
 from uqkernels.structure.record import Recorder
-
-
-class Ended(nn.Module):
-    def __init__(self, body, end):
-        super().__init__()
-        self.body, self.end = body, end
-        self.eval()
-
-    def forward(self, x):
-        return self.end(self.body(x))
-
-
-def body(scale=1.0):
-    model = nn.Sequential(nn.Linear(3, 6), nn.ReLU(inplace=True), nn.Linear(6, 4)).eval()
-    model[2].weight.data *= scale
-    return model
 
 
 def stable(x):
@@ -39,10 +24,6 @@ def stable_in_place(x):
     x -= x.amax(-1, keepdim=True)
     x.exp_()
     x /= x.sum(-1, keepdim=True)
-    return x
-
-
-def same(x):
     return x
 
 
@@ -83,10 +64,6 @@ def data(model, likelihood, size=20):
     x = torch.randn(size, 3)
     logits = model(x).detach() + torch.randn(size, *model(x).shape[1:])
     return x, logits.argmax(1) if likelihood == "classification" else (logits > 0).float()
-
-
-def assert_same(a, b):
-    assert_close((a.mean, a.var, a.probs()), (b.mean, b.var, b.probs()), rtol=1e-4, atol=1e-6)
 
 
 @pytest.mark.parametrize("name", ENDINGS)
@@ -216,6 +193,7 @@ WITHOUT_LOGITS |= {name: ("multilabel", end) for name, end in LABELS.items()}
 
 
 @pytest.mark.parametrize("name", WITHOUT_LOGITS)
+@pytest.mark.sampled
 def test_probabilities_without_logits_are_read_as_probabilities(name):
     likelihood, end = WITHOUT_LOGITS[name]
     model, x = Ended(body(5), end), torch.randn(5, 3)

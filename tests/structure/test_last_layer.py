@@ -4,12 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, TensorDataset
 from transformers.pytorch_utils import Conv1D
 
 import uqkernels as uq
-from tests.posteriors.curvature.truth import Truth, assert_near, batches, covariance, fit, mlp, problem
+from tests.support.sizes import Sizes
+from tests.support.truths.curvature import Truth, assert_near, batches, covariance, fit, mlp, problem
 
 GIVEN = {"likelihood": "regression", "prior_precision": 0.7, "noise_var": 0.2}
 HEAD = ("head.weight", "head.bias")
@@ -145,19 +145,6 @@ def test_the_backbone_runs_once_per_example(form, solver):
     assert sum(seen) == 30
     uq.Predictor(model, posterior)(x)
     assert sum(seen) == 60
-
-
-class Sizes(TorchDispatchMode):
-    """The number of elements in each result that torch computes."""
-
-    def __init__(self):
-        super().__init__()
-        self.sizes = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        self.sizes += [result.numel()] if isinstance(result, torch.Tensor) else []
-        return result
 
 
 @pytest.mark.filterwarnings("ignore:after max_iterations")

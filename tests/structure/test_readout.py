@@ -9,8 +9,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import uqkernels as uq
-from tests.posteriors.curvature.truth import fit
-from tests.structure.test_endings import Ended, assert_same, same
+from tests.support.models.endings import Ended, assert_same, same
+from tests.support.truths.curvature import fit
 from uqkernels.structure.readout import Facts
 
 CLASSES = {"likelihood": "classification"}

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-from tests.engines.zoo import Net, everywhere
-from tests.estimators.test_methods import EVERY_METHOD
+from tests.support.methods import EVERY_METHOD
+from tests.support.models.zoo import Net, everywhere
 from uqkernels.posteriors.diagonal import DiagonalPosterior
 from uqkernels.posteriors.linearized import LinearizedPosterior
 from uqkernels.predictor import Predictor

@@ -6,7 +6,7 @@ from torch import nn
 from torch.autograd import forward_ad
 from torch.testing import assert_close
 
-from tests.engines.zoo import Net, everywhere
+from tests.support.models.zoo import Net, everywhere
 from uqkernels.moments import Moments
 from uqkernels.posteriors.diagonal import DiagonalPosterior
 from uqkernels.posteriors.linearized import LinearizedPosterior

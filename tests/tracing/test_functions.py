@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import uqkernels as uq
-from tests.tracing.test_steps import LINEARIZED, Around, by_autograd, jacobian, variance
+from tests.support.truths.steps import LINEARIZED, Around, by_autograd, jacobian, variance
 
 MATRIX = torch.randn(6, 6, generator=torch.Generator().manual_seed(1))
 

@@ -163,6 +163,7 @@ def test_a_quantized_weight_is_never_uncertain(kind):
 
 
 @EACH_LIBRARY
+@pytest.mark.sampled(2)
 def test_the_record_holds_no_dequantized_matrix(kind):
     model = twins(kind)[0]
     gc.collect()

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from tests.engines.zoo import Net, assert_near, everywhere
-from tests.estimators.test_methods import EVERY_METHOD
+from tests.support.methods import EVERY_METHOD
+from tests.support.models.zoo import Net, assert_near, everywhere
 from uqkernels.engines.batched import batched_jvp
 from uqkernels.moments import Moments
 from uqkernels.predictor import Predictor

@@ -12,9 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 from tests.engines import test_architectures
-from tests.engines.zoo import Net, assert_near, everywhere, in_float32
-from tests.estimators.test_methods import EVERY_METHOD, predict
-from tests.processes import on_two_ranks
+from tests.support.methods import EVERY_METHOD, predict
+from tests.support.models.zoo import Net, assert_near, everywhere, in_float32
+from tests.support.processes import on_two_ranks
 from uqkernels.engines.batched import batched_jvp, batched_vjp
 from uqkernels.posteriors.diagonal import DiagonalPosterior
 from uqkernels.predictor import Predictor

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from tests.engines.zoo import Net
+from tests.support.models.zoo import Net
 from uqkernels.engines.batched import batched_jvp
 from uqkernels.moments import Moments
 from uqkernels.predictor import Predictor

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 _OPS = torch.ops.mkldnn
-_NO_ACTIVATION = "none", [], ""
+_NO_ACTIVATION: tuple[str, list, str] = "none", [], ""
 
 # A convolution's stride, padding, dilation and groups.
 Geometry = tuple[Sequence[int], Sequence[int], Sequence[int], int]

@@ -73,7 +73,7 @@ def calibrate(pipeline: Pipeline, model: nn.Module, data: Data, layer_steps: int
         plain_nll=plain_nll if likelihood.has_noise else plain_total / count,
         temperature_nll=temperature_nll,
         bulk=first.fitted_state(search.prior),
-        features=held_out.feature_sums and held_out.feature_sums.statistics(data),
+        features=held_out.feature_sums.statistics(data) if held_out.feature_sums else None,
     )
 
     novelties = HeldNovelties()

@@ -111,9 +111,11 @@ class HeldOut:
                 yield used.estimate(request), held
             else:
                 request = pipeline.request(self._model, (), {})
-                estimate, distance = pipeline.calibrated(held.source.estimate(prior, request)), held.features
-                if isinstance(distance, Features):
-                    distance = pipeline.features and pipeline.features.distance(distance)
+                estimate = pipeline.calibrated(held.source.estimate(prior, request))
+                if isinstance(held.features, Features):
+                    distance = pipeline.features.distance(held.features) if pipeline.features else None
+                else:
+                    distance = held.features
                 yield estimate._replace(distance=distance), held
 
     def _request(self, batch: Batch) -> Request:

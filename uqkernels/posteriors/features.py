@@ -53,7 +53,7 @@ class FeatureStatistics:
         with without_autocast(rows.device):
             mean, whitener = self._whitening(rows.device)
             whitened = (_unit(_folded(rows)) - mean) @ whitener
-            return whitened.square().mean(1)[features.index]
+            return whitened.square().mean(1)[features.sources]
 
     def _whitening(self, device: torch.device) -> tuple[Tensor, Tensor]:
         if device not in self._placed:
@@ -75,7 +75,7 @@ class FeatureSums:
     """
 
     def __init__(self, model: nn.Module, earlier: FeatureStatistics | None = None) -> None:
-        self.layer = earlier and earlier.layer
+        self.layer = earlier.layer if earlier else None
         self._earlier = earlier
         # Whether the features hold the inputs themselves, as those of a linear model do.
         self._are_inputs = sum(x.dim() > 1 for x in model.parameters()) == 1
@@ -91,7 +91,7 @@ class FeatureSums:
         if self._sums is None and len(features.rows):
             inputs = (x for x in tensors_of(batch[:2]) if x.numel())
             self._are_inputs |= any(is_among(x, widened(features.rows)[:, None]) for x in inputs)
-        used = _used_rows(features, is_counted.to(features.index.device))
+        used = _used_rows(features, is_counted.to(features.sources.device))
         for part in parts(len(used), features.layer[0]) if len(used) else ():
             rows = _folded(features.rows[used[part]])
             counts = ColumnCounts(rows)
@@ -114,7 +114,9 @@ class FeatureSums:
             columns.merge(others)  # type: ignore[arg-type]
         sums, size = self._sums, len(columns.least) + 1
         if sums is None:
-            sums = torch.zeros(size, size, dtype=torch.float64, device=float64_device(data.device))
+            sums = torch.zeros(
+                size, size, dtype=torch.float64, device=float64_device(data.device or torch.device("cpu"))
+            )
         sums = data.total(sums).cpu()
 
         is_rare = columns.rare()
@@ -139,7 +141,7 @@ class FeatureSums:
 
 def _used_rows(features: Features, is_counted: Tensor) -> Tensor:
     """The numbers of the rows from which a counted decision comes."""
-    index = features.index
+    index = features.sources
     if is_counted.dim() < index.dim():
         is_counted = is_counted[..., None]
     elif index.dim() and index.shape[-1] != is_counted.shape[-1]:

@@ -255,8 +255,8 @@ class LinearizedPosterior(Posterior):
 
     def _pack(self) -> dict[str, Any]:
         form, scales = self.form, None
-        if isinstance(form, Rescaled):
-            form, scales = form.inner, form.scales
+        if isinstance(self.form, Rescaled):
+            form, scales = self.form.inner, self.form.scales
         return {
             "scope": dataclasses.asdict(self.form.subspace),
             "form": form.name,

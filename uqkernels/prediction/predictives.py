@@ -238,7 +238,7 @@ class Swept(Summarized):
     temperature: float
 
     @cached_property
-    def summary(self) -> SoftmaxSummary:
+    def summary(self) -> SoftmaxSummary | GaussianSummary:
         if self.samples is not None:
             return SoftmaxSummary.of_samples(self.samples.flatten(1, -2), self.temperature)
         output = self.output

@@ -25,10 +25,10 @@ _PRODUCTS = CONVOLUTIONS | ARGUMENTS.keys()
 
 
 class Features(NamedTuple):
-    """`rows` is [N, D]. `index` expands to the output, and holds the number of each element's row."""
+    """`rows` is [N, D]. `sources` expands to the output, and holds the number of each element's row."""
 
     rows: Tensor
-    index: Tensor
+    sources: Tensor
     layer: Layer
 
 

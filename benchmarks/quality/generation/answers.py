@@ -7,10 +7,10 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 import uqkernels as uq
+from benchmarks.models.test_language import MODELS, transformers
 from benchmarks.quality import report
 from benchmarks.quality.data import read_words
 from benchmarks.quality.generation import questions
-from benchmarks.test_language import MODELS, transformers
 
 LENGTH, PASSAGES, DRAWS, NEW_TOKENS = 16, 16, 8, 4
 CLASSES = {"likelihood": "classification"}

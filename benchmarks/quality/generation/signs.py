@@ -5,9 +5,9 @@ import torch
 from scipy.stats import spearmanr
 
 import uqkernels as uq
+from benchmarks.models.test_language import DRAWS, MODELS, in_blocks, transformers
 from benchmarks.quality import report
 from benchmarks.quality.data import read_words
-from benchmarks.test_language import DRAWS, MODELS, in_blocks, transformers
 
 TOKENS, TRUE_DRAWS = 64, 96
 

@@ -12,6 +12,7 @@ from benchmarks.quality import report
 from benchmarks.quality.classes.tasks import batches
 from benchmarks.quality.cvp.cache import cached
 from benchmarks.quality.novelty.tasks import TASKS
+from benchmarks.quality.novelty.tuning import TUNING
 
 FALSE_ALARM, HELD_OUT, SPLITS = 0.05, (100, 200), 6
 NEIGHBOURS, RIDGE = 5, 1e-3
@@ -120,11 +121,11 @@ def plot(pairs):
 
 def main(arguments=None):
     parser = report.parser(__doc__, seeds=3)
-    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--tasks", nargs="+", choices=TASKS | TUNING, default=list(TASKS))
     options = parser.parse_args(arguments)
     cache, pairs, false_alarms = options.out / "cache" / "novelty", {}, {count: [] for count in HELD_OUT}
     for task in options.tasks:
-        title, make = TASKS[task]
+        title, make = (TASKS | TUNING)[task]
         runs = [
             cached(cache / f"{task}-{seed}.pt", functools.partial(run, make, options.data, cache, seed))
             for seed in range(options.seeds)

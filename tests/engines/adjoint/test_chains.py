@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-from tests.engines.zoo import (
+from tests.support.models.zoo import (
     Net,
     assert_near,
     everywhere,

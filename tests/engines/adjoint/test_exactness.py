@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from tests.engines.zoo import (
+from tests.support.models.zoo import (
     CASES,
     EVERY_CASE,
     IDS,

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tests.engines.zoo import build
+from tests.support.models.zoo import build
 from uqkernels.engines.adjoint.engine import pull_back
 from uqkernels.tracing.call import Call
 

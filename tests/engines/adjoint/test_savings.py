@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from tests.engines.zoo import Net, assert_near, everywhere, in_float32, jacobians, on, true_covariance
-from tests.estimators.test_cost import flops
+from tests.support.costs import flops
+from tests.support.models.zoo import Net, assert_near, everywhere, in_float32, jacobians, on, true_covariance
 from uqkernels.backends.selection import use_backend
 from uqkernels.engines.adjoint.chains import links
 from uqkernels.ops import covariance

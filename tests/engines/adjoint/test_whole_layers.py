@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.engines.zoo import (
+from tests.support.models.zoo import (
     Net,
     assert_near,
     everywhere,

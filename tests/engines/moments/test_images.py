@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-from tests.engines.moments.test_models import assert_agrees_with_monte_carlo, everywhere
-from tests.engines.moments.test_rules import Function
-from tests.nn.truth import assert_moments
+from tests.support.truths.sampled_functions import Function
+from tests.support.truths.sampled_models import assert_agrees_with_monte_carlo, everywhere
+from tests.support.truths.variational import assert_moments
 from uqkernels.moments import Moments
 from uqkernels.predictor import Predictor
 from uqkernels.tracing.errors import UnsupportedOpError

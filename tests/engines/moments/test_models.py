@@ -1,45 +1,26 @@
 """Whole models from torch.nn."""
 
-import functools
-
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-from tests.estimators.test_cost import flops
+from tests.support.costs import flops
+from tests.support.truths.sampled_models import assert_agrees_with_monte_carlo, by_moments, everywhere
 from uqkernels.moments import Moments
 from uqkernels.ops.moments.attention import attention_moments
 from uqkernels.ops.moments.linear import linear_moments
 from uqkernels.ops.moments.norms import layer_norm_moments, rms_norm_moments
 from uqkernels.posteriors.diagonal import DiagonalPosterior
-from uqkernels.predictor import Predictor
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*nested.tensor")
-by_moments = functools.partial(Predictor, method="moments")
 PADDING = torch.arange(5) >= torch.tensor([[5], [3]])
 
 
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
-
-
-def everywhere(model, scale):
-    return DiagonalPosterior({name: scale * torch.rand_like(p) for name, p in model.named_parameters()})
-
-
-def assert_agrees_with_monte_carlo(model, posterior, x, n=40_000):
-    means = dict(model.named_parameters())
-    weights = {
-        name: means[name].detach() + var.sqrt() * torch.randn(n, *var.shape)
-        for name, var in posterior.variances.items()
-    }
-    draws = torch.vmap(lambda w: torch.func.functional_call(model, w, (x,)))(weights).detach()
-    got = by_moments(model, posterior)(x)
-    assert ((got.mean - draws.mean(0)).abs() < 5 * draws.std(0) / n**0.5).all()
-    assert ((got.var - draws.var(0)).abs() < 5 * (draws - draws.mean(0)).square().std(0) / n**0.5).all()
 
 
 @pytest.mark.parametrize("activation", [nn.ReLU, nn.GELU, nn.Tanh, nn.Sigmoid, nn.SiLU])

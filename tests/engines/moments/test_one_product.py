@@ -8,8 +8,8 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import uqkernels as uq
-from tests.engines.zoo import Net
-from tests.estimators.test_cost import flops
+from tests.support.costs import flops
+from tests.support.models.zoo import Net
 from uqkernels.ops.variances import RankOne, expanded
 
 # A layer as a function of x, W and b, and the shapes of x and W. Each has 32 outputs.

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-from tests.engines.zoo import Net
+from tests.support.models.zoo import Net
 from uqkernels.moments import Moments
 from uqkernels.predictor import Predictor
 

@@ -7,8 +7,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from tests.conftest import TRITON
-from tests.engines.zoo import Net
-from tests.estimators.test_cost import flops, peak_bytes
+from tests.support.costs import flops, peak_bytes
+from tests.support.models.zoo import Net
 from uqkernels.backends.selection import use_backend
 from uqkernels.moments import Moments
 from uqkernels.posteriors.diagonal import DiagonalPosterior

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tests.engines.zoo import Net
+from tests.support.models.zoo import Net
 from uqkernels.moments import Moments
 from uqkernels.predictor import Predictor
 from uqkernels.tracing.errors import UnsupportedOpError

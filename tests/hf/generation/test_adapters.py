@@ -8,8 +8,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import uqkernels as uq
-from tests.hf.generation.models import IDS, MASK, of_family, transformers, with_encoder
-from tests.hf.generation.truth import NOISE, along_one_direction, assert_writes_as_the_model, slope
+from tests.support.models.language import IDS, MASK, of_family, transformers, with_encoder
+from tests.support.truths.generation import NOISE, along_one_direction, assert_writes_as_the_model, slope
 from uqkernels._core.data import Data
 
 peft = pytest.importorskip("peft")
@@ -83,6 +83,7 @@ def assert_scores_as_the_model(model, virtual=0):
 
 
 @pytest.mark.parametrize("kind", OF_WEIGHTS | OF_PROMPTS)
+@pytest.mark.sampled
 def test_text_and_scores(kind, passes):
     model = adapted(kind)
     assert_writes_as_the_model(model, max_new_tokens=4)

@@ -8,8 +8,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import uqkernels as uq
-from tests.hf.generation.models import IDS, MASK, language_model, of_family, transformers
-from tests.hf.generation.truth import assert_writes_as_the_model
+from tests.support.models.language import IDS, MASK, language_model, of_family, transformers
+from tests.support.truths.generation import assert_writes_as_the_model
 
 WITH_ATTENTION = ["bart", "bloom", "cohere", "deepseek_v3", "falcon", "gemma2", "gemma3_text"]
 WITH_ATTENTION += ["gpt2", "gpt_bigcode", "gpt_neo", "gpt_neox", "gpt_oss", "gptj", "llama"]

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from tests.engines.zoo import Net, everywhere
-from tests.hf.generation.models import IDS, MASK, language_model, of_family, transformers, with_encoder
+from tests.support.models.language import IDS, MASK, language_model, of_family, transformers, with_encoder
+from tests.support.models.zoo import Net, everywhere
 from uqkernels import baselines, generate
 from uqkernels.posteriors.diagonal import DiagonalPosterior
 from uqkernels.posteriors.linearized import LinearizedPosterior

@@ -8,8 +8,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import uqkernels as uq
-from tests.engines.zoo import Net, everywhere
-from tests.hf.generation.models import IDS, MASK, language_model, of_family, with_encoder
+from tests.support.models.language import IDS, MASK, language_model, of_family, with_encoder
+from tests.support.models.zoo import Net, everywhere
 
 LABELS = IDS.masked_fill(torch.arange(4) < torch.tensor([[1], [3], [2]]), -100)
 

@@ -8,8 +8,8 @@ import torch
 from torch.testing import assert_close
 
 import uqkernels as uq
-from tests.hf.generation.models import IDS, MASK, of_family
-from tests.hf.generation.truth import assert_writes_as_the_model
+from tests.support.models.language import IDS, MASK, of_family
+from tests.support.truths.generation import assert_writes_as_the_model
 from uqkernels.hf.generation import padded
 from uqkernels.hf.generation.passes import Passes
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.posteriors.curvature.truth import assert_near, batches, covariance, fit, mlp
+from tests.support.truths.curvature import assert_near, batches, covariance, fit, mlp
 from uqkernels.engines.jacobians.jacobian import Network
 from uqkernels.posteriors.curvature import plan
 from uqkernels.posteriors.curvature.solvers.factors import Factor, add_softmax

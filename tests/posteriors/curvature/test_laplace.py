@@ -11,9 +11,9 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-from tests.engines.zoo import CASES, IDS, Net, assert_near, build, in_float32, jacobians
-from tests.estimators.test_cost import peak_bytes, size, stack
-from tests.processes import on_two_ranks
+from tests.support.costs import peak_bytes, size, stack
+from tests.support.models.zoo import CASES, IDS, Net, assert_near, build, in_float32, jacobians
+from tests.support.processes import on_two_ranks
 from uqkernels.posteriors.curvature import prior_guard
 from uqkernels.posteriors.curvature.evidence import Spectrum
 from uqkernels.posteriors.diagonal import DiagonalPosterior

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import uqkernels as uq
-from tests.posteriors.curvature.truth import Truth, assert_near, batches, covariance, fit, mlp
-from tests.processes import on_two_ranks
+from tests.support.processes import on_two_ranks
+from tests.support.truths.curvature import Truth, assert_near, batches, covariance, fit, mlp
 from uqkernels.posteriors.curvature import training_set
 
 UNITS, REGRESSION = torch.tensor([1.0, 100.0]).double(), {"likelihood": "regression"}

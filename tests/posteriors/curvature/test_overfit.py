@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import uqkernels as uq
-from tests.posteriors.curvature.truth import batches, fit
-from tests.processes import on_two_ranks
+from tests.support.processes import on_two_ranks
+from tests.support.truths.curvature import batches, fit
 from uqkernels.posteriors.curvature import overfit
 
 FITS = {

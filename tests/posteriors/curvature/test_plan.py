@@ -6,7 +6,7 @@ from torch import nn
 
 import uqkernels as uq
 from benchmarks.quality.linearized.models import lenet
-from tests.posteriors.curvature.truth import batches, fit, problem
+from tests.support.truths.curvature import batches, fit, problem
 from uqkernels.posteriors.curvature import fit as fitting
 from uqkernels.posteriors.curvature import plan
 from uqkernels.posteriors.curvature.options import Options

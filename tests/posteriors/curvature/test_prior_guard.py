@@ -11,8 +11,8 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import uqkernels as uq
-from tests.posteriors.curvature.truth import Truth, batches, fit
-from tests.processes import on_two_ranks
+from tests.support.processes import on_two_ranks
+from tests.support.truths.curvature import Truth, batches, fit
 
 CLASSES, REGRESSION = {"likelihood": "classification"}, {"likelihood": "regression"}
 FITS = {

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 import uqkernels as uq
-from tests.posteriors.curvature.truth import batches, fit, jacobian, loss_and_hessian, mlp, problem
+from tests.support.truths.curvature import batches, fit, jacobian, loss_and_hessian, mlp, problem
 
 PRIORS = {"": 3.0, "2": 0.2, "2.bias": 40.0}
 BY_PARAMETER = {"0.weight": 3.0, "0.bias": 3.0, "2.weight": 0.2, "2.bias": 40.0}

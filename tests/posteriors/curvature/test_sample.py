@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.posteriors.curvature.truth import batches, fit
+from tests.support.truths.curvature import batches, fit
 from uqkernels.posteriors.curvature import fit as fitting
 from uqkernels.posteriors.curvature import sample
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, RandomSampler, TensorDataset
 
-from tests.posteriors.curvature.truth import (
+from tests.support.truths.curvature import (
     Truth,
     assert_drawn_from,
     assert_near,
@@ -67,6 +67,7 @@ def test_float32_keeps_a_variance_far_below_the_priors(subset, size):
     ("likelihood", "subset"),
     [*((x, "all") for x in LIKELIHOODS[:2]), *((x, "last_layer") for x in LIKELIHOODS)],
 )
+@pytest.mark.sampled
 def test_iterative_draws_have_the_posteriors_covariance_with_a_shuffling_loader(likelihood, subset, solver):
     model, x, y = problem(likelihood, 20)
     loader = DataLoader(TensorDataset(x, y), 12, shuffle=True, drop_last=True)
@@ -85,6 +86,7 @@ def test_iterative_draws_have_the_posteriors_covariance_with_a_shuffling_loader(
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("solver", ["cg", "sgd"])
+@pytest.mark.sampled(1)
 def test_the_residual_bounds_the_error_of_a_few_draws(solver, dtype):
     model, x, y = problem("regression", 30, dtype=dtype)
     options = settings("regression", subset="all", num_samples=3, probes=0)

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import uqkernels as uq
-from tests.posteriors.curvature.truth import (
+from tests.support.truths.curvature import (
     Truth,
     assert_drawn_from,
     assert_near,

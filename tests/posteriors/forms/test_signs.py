@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import uqkernels as uq
-from tests.engines.zoo import Net
+from tests.support.models.zoo import Net
 from uqkernels.estimators import perturbations
 from uqkernels.ops.tangents import signs as ops
 from uqkernels.ops.variances import RankOne

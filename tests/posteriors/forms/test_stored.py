@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import uqkernels as uq
-from tests._core.test_storage import STORED, X, fixed_model
-from tests.posteriors.curvature.truth import Truth, assert_near, covariance, flat, jacobian
+from tests.support.stored import STORED, X, fixed_model
+from tests.support.truths.curvature import Truth, assert_near, covariance, flat, jacobian
 
 INPUTS = torch.arange(96.0).view(24, 4).square().cos()
 TARGETS = torch.arange(72.0).view(24, 3).sin()

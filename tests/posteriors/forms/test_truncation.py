@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import uqkernels as uq
 from benchmarks.quality.linearized.models import train
-from tests.posteriors.curvature.truth import assert_near, fit
+from tests.support.truths.curvature import assert_near, fit
 from uqkernels.posteriors.forms.truncation import LeadingFeatures
 
 CLASSES, WIDTH = 6, 64

@@ -107,7 +107,8 @@ class RoundedSweep:
             return False, []
         flags = [self._rounded_before.get(x, self.is_rounded) for x in gradients]
         inexact = [x for x, flag in zip(gradients, flags, strict=True) if flag is not False]
-        return functools.reduce(_either, flags, False), inexact
+        none: Flag = False
+        return functools.reduce(_either, flags, none), inexact
 
     def _count(self, channels: Tensor, cov: Tensor | None, examples: slice) -> None:
         gross, norm = channels.sum(2), torch.linalg.vector_norm(channels, dim=2, dtype=torch.float64)

@@ -50,7 +50,7 @@ def _has_bfloat16_products(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= (9 if torch.version.hip else 8)
     # A torch that cannot tell keeps float32.
-    features = getattr(torch.cpu, "get_capabilities", dict)()
+    features: dict[str, bool] = getattr(torch.cpu, "get_capabilities", dict)()
     has_instructions = any(features.get(name) for name in ("avx512_bf16", "amx_bf16"))
     return has_instructions and torch.backends.mkldnn.is_available()
 

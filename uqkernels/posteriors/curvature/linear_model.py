@@ -68,7 +68,7 @@ class LinearModel:
     def call(self, batch: Batch) -> Call:
         batch = batch if self.device == self._own_device else batch.copied(self._own_device)
         call = _RepeatableCall(self.module, batch, self.readout, self._autocast)
-        call.tap = self.feature_sums and FeatureTap(self.feature_sums.layer)
+        call.tap = FeatureTap(self.feature_sums.layer) if self.feature_sums else None
         return call
 
     def linearize(

@@ -102,7 +102,7 @@ class TrainingSet:
         if is_first_pass:
             self._loss = TrainingLoss(nll, squares, int(self.totals.decisions))
             feature_sums, self.model.feature_sums = self.model.feature_sums, None
-            self.features = feature_sums and feature_sums.statistics(self.data)
+            self.features = feature_sums.statistics(self.data) if feature_sums else None
         elif not may_differ and not math.isclose(self.totals.checksum, before.checksum, rel_tol=1e-12):
             raise ValueError(
                 "this fit reads the loader more than once, and got other examples than before. It may "

@@ -6,6 +6,8 @@ that reads them, which is what this kernel pays against torch's products on squa
 Those squares come from the kernels at the end of this file.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -62,7 +64,7 @@ def linear_backward(a: Linear, grad_mean: Tensor, grad_var: Tensor, grads: Wante
     """By torch's products, as in csrc/cpu/moments/linear.cpp. Only a program traced without it comes here."""
     g, h = grad_mean.float(), grad_var.float()
     x, weight = ((m.float(), s if s is None else checked(s.float())) for m, s in (a[:2], a[2:5:2]))
-    sides = (g, h, x[0], *weight, *grads[:2]), (g.T, h.T, weight[0], *x, *grads[2:])
+    sides: Any = (g, h, x[0], *weight, *grads[:2]), (g.T, h.T, weight[0], *x, *grads[2:])
     for left_mean, left_var, own, m, s, by_mean, by_var in sides:
         if by_mean is not None:
             torch.mm(left_mean, m, out=by_mean)

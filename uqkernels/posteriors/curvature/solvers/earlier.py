@@ -57,6 +57,7 @@ def earlier_matrix(form: Form, span: Tensor | None, device: torch.device) -> Ten
 def add_earlier_factors(form: Kronecker, name: str, left: Factor, right: Factor) -> None:
     """A block's factors are the partial traces of its H, so they add up as if one pass had seen all data."""
     *bases, variances = (x if x is None else x.to(left.sum.device).double() for x in form.blocks[name])
+    assert variances is not None
     values = _eigenvalues(variances, form.precision or 0)
     for factor, basis, sums in zip((left, right), bases, (values.sum(1), values.sum(0)), strict=True):
         if basis is None:

@@ -1,0 +1,1 @@
+"""Independent answers, from quadrature, Monte Carlo, dense algebra and `torch.func`."""
