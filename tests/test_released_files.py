@@ -127,6 +127,38 @@ def test_an_exported_program_of_format_3():
     assert_as_in_format_3("regression", torch.export.load(STORED / "v3_exported.pt2").module()(X))
 
 
+def answers_of_format_4(prediction):
+    return answers_of_format_3(prediction) | {
+        "novelty": prediction.novelty(),
+        "unfamiliar": prediction.unfamiliar(0.3),
+    }
+
+
+def assert_as_in_format_4(name, found):
+    stored = load_file(STORED / "v4_results.safetensors")
+    expected = {key.removeprefix(f"{name}."): x for key, x in stored.items() if key.startswith(f"{name}.")}
+    assert_close(dict(found), expected, rtol=2e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["truncated", "priors", "diagonal", "regression", "margin"])
+def test_a_file_of_format_4(name):
+    model = fixed_model(26, 10) if name == "truncated" else fixed_model()
+    predictor = uq.Predictor.load(STORED / f"v4_{name}.safetensors", model)
+    assert_as_in_format_4(name, answers_of_format_4(predictor(X)))
+
+
+def test_a_state_dict_of_format_4():
+    model = fixed_model()
+    posterior = uq.Predictor.load(STORED / "v4_margin.safetensors", model).posterior
+    predictor = uq.Predictor(model, posterior, "margin", likelihood="classification")
+    predictor.load_state_dict(load_file(STORED / "v4_state_dict.safetensors"))
+    assert_as_in_format_4("margin", answers_of_format_4(predictor(X)))
+
+
+def test_an_exported_frozen_predictor_of_format_4():
+    assert_as_in_format_4("frozen", torch.export.load(STORED / "v4_exported.pt2").module()(X))
+
+
 @pytest.mark.parametrize("name", ["v1_calibrated_Predictor", "v2_span", "v3_last_layer"])
 def test_an_older_posterior_takes_an_update(name):
     model, y = fixed_model(), torch.arange(len(X)) % 3
