@@ -1,6 +1,7 @@
 """Runs each kernel test on every backend, instruction set and device that this machine has."""
 
 import collections
+import gc
 import importlib.util
 import os
 from typing import NamedTuple
@@ -89,6 +90,10 @@ def pytest_collection_modifyitems(config, items):
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [x for x in items if x not in dropped]
     _leave_most_cases_to_the_release_check(items)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would otherwise walk all imported modules and collected tests.
 
 
 def _run_on(request, monkeypatch):

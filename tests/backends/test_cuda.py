@@ -11,8 +11,8 @@ from torch.testing import assert_close
 import uqkernels as uq
 from tests.backends import emulator
 from tests.backends.building import ROOT, load
-from tests.ops import test_norms
 from tests.support.ops import every_family, inputs, with_gradients
+from tests.support.truths import norms
 from uqkernels.backends import selection
 
 pytestmark = pytest.mark.usefixtures("fixed_noise")
@@ -30,8 +30,8 @@ def test_it_is_never_the_automatic_choice(cuda_kernel):
 @pytest.mark.parametrize("width", [4, 132, 1024, 4096, 4100, 8192, 8196, 1023, 1025, 2047, 2049])
 def test_norms_on_both_sides_of_each_limit(cuda_kernel, width):
     """Teams of one thread, of part of a warp and of a block, and the widest rows that registers hold."""
-    inputs = test_norms.arguments(True, 11 if width < 1000 else 3, width)
-    test_norms.assert_matches_truth(cuda_kernel.device, True, inputs)
+    inputs = norms.arguments(True, 11 if width < 1000 else 3, width)
+    norms.assert_matches_truth(cuda_kernel.device, True, inputs)
 
 
 @every_family

@@ -26,11 +26,13 @@ def test_replace_reference_op(run):
 
 
 @pytest.mark.pretrained
+@pytest.mark.release
 def test_demo(run):
     scores = run("demo", 900)
     assert scores["risk"] < scores["error"] / 2
     assert scores["withheld"] < 0.6
-    assert scores["flagged"] > 2 * 0.05  # Of the digits, 5% are.
+    assert scores["flagged"] >= 0.98
+    assert scores["false alarms"] < 0.1
 
 
 def test_lora(run, tmp_path, capsys):

@@ -1,6 +1,7 @@
 """A frozen predictor in each real runtime, against the eager Predictor, at sizes that it was not traced with.
 
-The default run has each model, posterior and runtime at least once. `make release-check` runs them all.
+The default run has each model and posterior at least once, and each runtime but AOTInductor, whose first
+build takes half a minute. `make release-check` runs every combination.
 """
 
 import functools
@@ -13,7 +14,6 @@ from tests.support.models.served import MODELS, POSTERIORS, Case
 
 COVERING = [
     (Case("mlp", "last layer", 40), "eager"),
-    (Case("mlp", "diagonal", 2, "regression"), "aoti"),
     (Case("mlp", "diagonal", 2, "regression"), "onnx"),
     (Case("mlp", "kronecker", 3, "multilabel"), "compile"),
     (Case("resnet", "kronecker", 2), "eager"),

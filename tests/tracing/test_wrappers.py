@@ -11,8 +11,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
-from tests.engines import test_architectures
 from tests.support.methods import EVERY_METHOD, predict
+from tests.support.models import architectures
 from tests.support.models.zoo import Net, assert_near, everywhere, in_float32
 from tests.support.processes import on_two_ranks
 from uqkernels.engines.batched import batched_jvp, batched_vjp
@@ -176,7 +176,7 @@ def test_a_replica_is_freed_without_the_garbage_collector(request):
 @pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("name", ["llama sdpa", "llama eager", "signal cnn", "vilt"])
 def test_half_precision(method, half, name):
-    case = in_float32(test_architectures.build(name))
+    case = in_float32(architectures.build(name))
     # Large enough for a sampled weight to hold.
     posterior = everywhere(case.model, 1e-3)
     expected = predict(case, posterior, method)
