@@ -87,6 +87,28 @@ def test_each_method_is_replayed_on_new_inputs_at_any_offset(method):
     assert torch.equal(first.var, kept[1])
 
 
+@pytest.mark.parametrize("classes", [2, 3, 10, 300, 5000])
+@pytest.mark.parametrize("kind", ["diagonal", "last layer", "kronecker"])
+@pytest.mark.parametrize("is_calibrated", [False, True])
+@pytest.mark.sampled
+def test_the_default_call_is_replayed_for_any_number_of_classes(classes, kind, is_calibrated):
+    model, x = Network().eval(), torch.randn(5, 4)
+    model.last = nn.Linear(4, classes).eval()
+    data = [(torch.randn(40, 4), torch.randint(classes, (40,)))]
+    posterior = predictor_of(model).posterior
+    if kind != "diagonal":
+        options = {"subset": "all", "solver": kind} if kind == "kronecker" and classes < 1000 else {}
+        posterior = uq.LinearizedPosterior.fit(model, data, likelihood="classification", **options)
+    predictor = uq.Predictor(model, posterior, likelihood="classification")
+    if is_calibrated:
+        predictor.calibrate(data)
+    expected = predictor(x).mutual_information()
+    first = warmed(predictor, torch.randn(5, 4))(x)
+    assert hits(predictor) > 0, predictor.pipeline.derived.replays[2].refusals()
+    predictor(torch.randn(5, 4))
+    assert torch.equal(first.mutual_information(), expected)
+
+
 CHANGES = {
     "a write": lambda m, _: m.first.weight.detach().mul_(2),
     "an uncounted write": lambda m, _: m.last.weight.data.mul_(2),

@@ -4,6 +4,7 @@ Torch's own pytrees take longer than a small model does, and open no dataclass t
 """
 
 import dataclasses
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -44,10 +45,17 @@ def _layout(x: Any, tensors: list[Tensor], places: dict[int, int | None]) -> Lay
     places[id(x)] = None
     if kind is list or (isinstance(x, tuple) and hasattr(x, "_make")):
         return kind, None, *[_layout(part, tensors, places) for part in x]
-    if kind is dict or (dataclasses.is_dataclass(kind) and not hasattr(x, "__slots__")):
+    if kind is dict or _is_plain_dataclass(kind):
         fields = x if kind is dict else vars(x)
         return kind, tuple(fields), *[_layout(part, tensors, places) for part in fields.values()]
     raise NotReplayable(f"a {kind.__name__} cannot be made again from its tensors")
+
+
+@functools.lru_cache(256)
+def _is_plain_dataclass(kind: type) -> bool:
+    """Whether its instances keep all their state in `vars`. The slots of an abstract class are empty."""
+    has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
+    return dataclasses.is_dataclass(kind) and kind.__dictoffset__ != 0 and not has_slots
 
 
 def joiner(layout: Layout) -> Callable[[Sequence[Tensor]], Any]:
