@@ -1,5 +1,7 @@
 """Forward and backward through JVPs, beside what a user would write with `torch.func`, eager and compiled."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -137,5 +139,7 @@ def test_whole_step(compare, name):
 
         return training_step(model, loss, x, x_dot)
 
-    others = {"eager": contender(True), "compiled": contender(True, compiled)}
+    # Torch 2.13 would reuse the memory of a parameter's zero tangent, which has none, and raise.
+    compiling = functools.partial(compiled, allow_buffer_reuse=False)
+    others = {"eager": contender(True), "compiled": contender(True, compiling)}
     compare("training through JVPs", f"a step, {name}", contender(False), others)

@@ -123,14 +123,8 @@ class _Units:
         rank = mean.dim()
         if rank == 0:
             raise ValueError("mean must have a dimension to sum the KL over")
-        given = tuple(dim) if isinstance(dim, tuple | list) else (dim,)
-        if not all(isinstance(d, int) and not isinstance(d, bool) for d in given):
-            raise TypeError(f"dim must be an integer or several, not {dim!r}")
-        # Counted from the end, they also serve z with its leading samples.
-        self._dims = sorted({d % rank - rank for d in given if -rank <= d < rank})
-        if not given or len(self._dims) != len(given):
-            raise ValueError(f"dim must name different dimensions of a mean that has {rank}, not {dim!r}")
-        self._last = list(range(-len(given), 0))
+        self._dims = [-1] if type(dim) is int and dim == -1 else _from_the_end(dim, rank)
+        self._last = list(range(-len(self._dims), 0))
         self.shape = [mean.shape[d] for d in self._dims]
         self._channels = 1 - rank if rank in (4, 5) and surely(mean.stride(1) == 1) else None
 
@@ -145,6 +139,17 @@ class _Units:
         if self._channels is None:
             return z.contiguous()
         return z.movedim(self._channels, -1).contiguous().movedim(-1, self._channels)
+
+
+def _from_the_end(dim: Any, rank: int) -> list[int]:
+    """The dimensions in order. Counted from the end, they also serve z with its leading samples."""
+    given = tuple(dim) if isinstance(dim, tuple | list) else (dim,)
+    if not all(isinstance(d, int) and not isinstance(d, bool) for d in given):
+        raise TypeError(f"dim must be an integer or several, not {dim!r}")
+    dims = sorted({d % rank - rank for d in given if -rank <= d < rank})
+    if not given or len(dims) != len(given):
+        raise ValueError(f"dim must name different dimensions of a mean that has {rank}, not {dim!r}")
+    return dims
 
 
 def _log_prob(log_var: Tensor, seed: Tensor | None, samples: int) -> Tensor:
