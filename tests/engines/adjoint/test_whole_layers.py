@@ -17,8 +17,8 @@ from tests.support.models.zoo import (
 from uqkernels._core import memory
 from uqkernels.engines.adjoint import graph
 from uqkernels.engines.adjoint.chains import links
-from uqkernels.engines.adjoint.transposing import transposed
 from uqkernels.moments import Moments
+from uqkernels.ops.transposing import transposed
 from uqkernels.posteriors.diagonal import DiagonalPosterior
 from uqkernels.predictor import Predictor
 from uqkernels.tracing.rules import recurrent

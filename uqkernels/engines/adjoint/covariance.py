@@ -29,10 +29,10 @@ from uqkernels.engines.adjoint.gradients import (
     joined,
     stacked,
 )
-from uqkernels.engines.adjoint.transposing import transposed
 from uqkernels.ops.cache import weight_cache
 from uqkernels.ops.covariance import may_round_covariance, outer_covariance, weighted_products
 from uqkernels.ops.fused import is_observed
+from uqkernels.ops.transposing import transposed
 from uqkernels.ops.variances import RankOne, Variance, as_matrix, expanded, rows_of
 
 

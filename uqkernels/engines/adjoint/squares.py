@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from uqkernels.engines.adjoint.gradients import Gradient, Outer, Patches, PerExampleGrad, factored, stacked
-from uqkernels.engines.adjoint.transposing import transposed
 from uqkernels.ops.adjoint import gradient_squares
+from uqkernels.ops.transposing import transposed
 
 
 def add_squares(sums: Tensor, gradients: Sequence[Gradient], examples: int) -> None:

@@ -17,7 +17,7 @@ from uqkernels.backends.interface.chains import ALIKE, ONE_ROW, TRANSPOSED, Axis
 from uqkernels.engines.adjoint.chains.builder import ChainBuilder, is_readable
 from uqkernels.engines.adjoint.gradients import PerExampleGrad, total
 from uqkernels.engines.adjoint.graph import Node
-from uqkernels.engines.adjoint.transposing import transposed
+from uqkernels.ops.transposing import transposed
 
 Saved = Callable[[], Any]
 
