@@ -110,8 +110,12 @@ def gaussian_nll(mean: Any, var: Any, targets: Any, *, mixture: bool = False) ->
 def crps(mean: Any, var: Any, targets: Any, *, mixture: bool = False) -> float:
     """The continuous ranked probability score, E|X − y| − ½ E|X − X′|. Arguments are as in `gaussian_nll`."""
     mean, var, targets = _gaussians(mean, var, targets, mixture)
-    between = sum(_mean_absolute(mean - m, var + v) for m, v in zip(mean, var, strict=True)) / len(mean)
-    return _mean_absolute(mean - targets, var) - between / 2
+    # Two draws come from one component, or from each pair of components in either order.
+    count = len(mean)
+    between = count * _mean(var.sqrt()) * 2 / math.pi**0.5
+    for n in range(1, count):
+        between += 2 * n * _mean_absolute(mean[:n] - mean[n], var[:n] + var[n])
+    return _mean_absolute(mean - targets, var) - between / (2 * count**2)
 
 
 def interval_coverage(low: Any, high: Any, targets: Any) -> float:

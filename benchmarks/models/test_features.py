@@ -121,7 +121,7 @@ def test_dropout(compare, name):
     job = job_named(name)
     dropout = job.baseline(uq.baselines.MCDropout)
     others = {"one pass": lambda: job.model(job.x)}
-    compare("features", f"{name}: MCDropout, 32 draws", lambda: dropout(job.x).mutual_information(), others)
+    compare("features", f"{name}: MCDropout, 32 draws", lambda: dropout(job.x).epistemic(), others)
 
 
 METRICS = {

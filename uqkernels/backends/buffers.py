@@ -4,8 +4,10 @@ import math
 from typing import TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from uqkernels._core.torch_internals import is_fake
 from uqkernels.backends.interface.moments import Diagnosed
 
 A = TypeVar("A", bound=tuple)
@@ -84,3 +86,16 @@ class ReparamSums:
             add_up(self.down, by_unit)
         elif self.along is not self._kl:
             torch.sum(self.along, (-2, -1), out=self._kl)
+
+
+def transposed(x: Tensor) -> Tensor:
+    """`x.mT`, with dense rows.
+
+    On a CPU, torch copies a transposed view one element at a time. But shuffling the channels of a
+    channels-last pixel is the same permutation, and that it does in vector registers, 2 to 4 times as fast.
+    """
+    rows, columns = x.shape[-2:]
+    if not x.is_cpu or is_fake(x) or x.stride(-2) == 1 or min(rows, columns) == 1 or not x.numel():
+        return x.mT.contiguous()
+    pixels = x.contiguous().view(-1, 1, 1, rows * columns).permute(0, 3, 1, 2)
+    return F.channel_shuffle(pixels, rows).view(*x.shape[:-2], columns, rows)

@@ -17,6 +17,7 @@ from uqkernels.ops import rounded
 from uqkernels.ops.adaptive import AdaptiveOp
 from uqkernels.ops.cache import weight_cache
 from uqkernels.ops.fused import Outputs
+from uqkernels.ops.matmul import matmul
 from uqkernels.ops.rounded import DerivedMatrix, Rounding
 
 Flag = bool | Tensor
@@ -50,7 +51,7 @@ def backward_product(
         return out, False if surely(numel(grads.shape[:2]) < _FEWEST_ROUNDED_ROWS) else _read(flag)
     matrix = matrix.to(grads.dtype)
     if is_live is None:
-        return grads @ matrix, False
+        return matmul(grads, matrix), False
     return _PRODUCT(BackwardProduct(grads, matrix, is_live, *owners, False, False))[0], False
 
 
@@ -101,12 +102,12 @@ def _product(a: BackwardProduct) -> Outputs:
 
 
 def _of_live_rows(a: BackwardProduct, may_round: bool) -> Tensor:
-    """By torch's product, or by a GPU's rounded one. That keeps 16 bits, and so needs no check."""
+    """At full precision, or by a GPU's rounded one. That keeps 16 bits, and so needs no check."""
     live = None if a.is_live is None or a.is_live.all() else a.is_live.nonzero()[:, 0]
     grads = a.grads if live is None else a.grads.index_select(1, live)
     out = rounded.try_product(grads, a.matrix, a.is_parameter) if may_round else None
     if out is None:
-        out = grads @ a.matrix.to(grads.dtype)
+        out = matmul(grads, a.matrix.to(grads.dtype))
     return out if live is None else out.new_zeros(*a.grads.shape[:2], out.shape[2]).index_copy_(1, live, out)
 
 

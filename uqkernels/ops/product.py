@@ -14,10 +14,10 @@ from uqkernels.moments import Moments
 from uqkernels.ops import rounded
 from uqkernels.ops.adaptive import AdaptiveOp
 from uqkernels.ops.cache import weight_cache
-from uqkernels.ops.fused import Outputs, needs_grad
+from uqkernels.ops.fused import Outputs
+from uqkernels.ops.matmul import matmul
 from uqkernels.ops.moments.linear import linear_moments, runs_fused
 from uqkernels.ops.rounded import DerivedMatrix, Rounding
-from uqkernels.ops.tangents.linear import linear
 from uqkernels.ops.variances import RankOne, Variance, as_matrix, as_tensors, from_tensors
 
 
@@ -144,7 +144,7 @@ def _sources(mean: Tensor | None, var: Variance | None) -> list[Tensor]:
 
 
 def _exact_product(x: Tensor, matrix: Tensor, shares: Tensor | None, loadings: Tensor | None) -> Tensor:
-    out = linear(x, matrix.to(x.dtype).T) if needs_grad((x, matrix)) else x @ matrix.to(x.dtype)
+    out = matmul(x, matrix.to(x.dtype))
     if shares is None or loadings is None:
         return out
     return out.baddbmm_(shares.to(out.dtype), loadings.to(out.dtype))

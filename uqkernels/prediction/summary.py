@@ -7,11 +7,11 @@ from torch import Tensor
 
 from uqkernels._core.graphs import is_in_graph
 from uqkernels._core.precision import widened, without_autocast
+from uqkernels.backends.buffers import transposed
 from uqkernels.backends.reference.softmax import MASKED
 from uqkernels.backends.reference.softmax.draws import BY_CLASS, BY_ROW
 from uqkernels.backends.reference.softmax.factors import deviation
 from uqkernels.ops.softmax import softmax_statistics, softmax_sums
-from uqkernels.ops.transposing import transposed
 from uqkernels.prediction import class_draws
 from uqkernels.prediction.covariances import Covariance, Independent
 from uqkernels.prediction.estimate import deviations

@@ -15,10 +15,10 @@ from tests.support.models.zoo import (
     true_covariance,
 )
 from uqkernels._core import memory
+from uqkernels.backends.buffers import transposed
 from uqkernels.engines.adjoint import graph
 from uqkernels.engines.adjoint.chains import links
 from uqkernels.moments import Moments
-from uqkernels.ops.transposing import transposed
 from uqkernels.posteriors.diagonal import DiagonalPosterior
 from uqkernels.predictor import Predictor
 from uqkernels.tracing.rules import recurrent

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from uqkernels._core.graphs import is_in_graph
 from uqkernels._core.torch_internals import concrete
+from uqkernels.backends.buffers import transposed
 from uqkernels.engines.adjoint.amplification import RoundedSweep
 from uqkernels.engines.adjoint.chains.sums import CovarianceSum
 from uqkernels.engines.adjoint.gradients import (
@@ -32,7 +33,6 @@ from uqkernels.engines.adjoint.gradients import (
 from uqkernels.ops.cache import weight_cache
 from uqkernels.ops.covariance import may_round_covariance, outer_covariance, weighted_products
 from uqkernels.ops.fused import is_observed
-from uqkernels.ops.transposing import transposed
 from uqkernels.ops.variances import RankOne, Variance, as_matrix, expanded, rows_of
 
 

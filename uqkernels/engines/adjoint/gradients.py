@@ -17,7 +17,7 @@ from uqkernels._core.memory import parts
 from uqkernels._core.precision import widened
 from uqkernels._core.sizes import numel, quotient, same_shape, surely
 from uqkernels._core.torch_internals import concrete, is_fake
-from uqkernels.ops.transposing import transposed
+from uqkernels.backends.buffers import transposed
 
 # Patches pass through up to so many buffers, which should all stay in cache.
 _COPIES = 4

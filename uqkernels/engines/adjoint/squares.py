@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from uqkernels.backends.buffers import transposed
 from uqkernels.engines.adjoint.gradients import Gradient, Outer, Patches, PerExampleGrad, factored, stacked
 from uqkernels.ops.adjoint import gradient_squares
-from uqkernels.ops.transposing import transposed
 
 
 def add_squares(sums: Tensor, gradients: Sequence[Gradient], examples: int) -> None:

@@ -14,9 +14,9 @@ from uqkernels.engines.tangents import chains, deferred
 from uqkernels.engines.tangents.dual import Dual, aligned, broadcast, count_of, tangent_of
 from uqkernels.engines.tangents.signed import Signed
 from uqkernels.ops.fused import needs_grad
+from uqkernels.ops.matmul import linear as fast_linear
 from uqkernels.ops.product import Weight
 from uqkernels.ops.rounded import Rounding
-from uqkernels.ops.tangents import linear as training
 from uqkernels.ops.tangents.signs import RANK, LowRank
 from uqkernels.tracing.errors import Refusal
 from uqkernels.tracing.rules.tables import by_spelling
@@ -26,7 +26,7 @@ from uqkernels.tracing.trace import mean_of
 def linear(rounding: Rounding | None, input: Any, weight: Any, bias: Any = None) -> Dual:
     if mean_of(weight).dim() != 2 or (bias is not None and mean_of(bias).shape != mean_of(weight).shape[:1]):
         return NotImplemented
-    mean = training.linear(mean_of(input), mean_of(weight), mean_of(bias))
+    mean = fast_linear(mean_of(input), mean_of(weight), mean_of(bias))
     if not isinstance(input, Dual) and not isinstance(weight, Dual):
         return Dual(mean, bias.tangent)
     if (

@@ -12,6 +12,7 @@ from uqkernels._core.precision import has_float64
 from uqkernels._core.trees import find, replace
 from uqkernels.engines.jacobians.jacobian import Head, Jacobian
 from uqkernels.engines.jacobians.subspace import Subspace
+from uqkernels.ops.matmul import matmul
 from uqkernels.ops.variances import RankOne, Variance, expanded
 from uqkernels.prediction.covariances import Covariance, Factors, Independent
 
@@ -173,7 +174,7 @@ class Form(ABC):
 
 
 def in_basis(rows: Tensor, basis: Tensor | None) -> Tensor:
-    return rows if basis is None else rows @ basis
+    return rows if basis is None else matmul(rows, basis)
 
 
 def rotated(x: Tensor, left: Tensor | None, right: Tensor | None) -> Tensor:

@@ -4,7 +4,6 @@ Torch's own pytrees take longer than a small model does, and open no dataclass t
 """
 
 import dataclasses
-import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -51,11 +50,11 @@ def _layout(x: Any, tensors: list[Tensor], places: dict[int, int | None]) -> Lay
     raise NotReplayable(f"a {kind.__name__} cannot be made again from its tensors")
 
 
-@functools.lru_cache(256)
 def _is_plain_dataclass(kind: type) -> bool:
     """Whether its instances keep all their state in `vars`. The slots of an abstract class are empty."""
-    has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
-    return dataclasses.is_dataclass(kind) and kind.__dictoffset__ != 0 and not has_slots
+    if not dataclasses.is_dataclass(kind) or not kind.__dictoffset__:
+        return False
+    return not any(vars(base).get("__slots__") for base in kind.__mro__)
 
 
 def joiner(layout: Layout) -> Callable[[Sequence[Tensor]], Any]:

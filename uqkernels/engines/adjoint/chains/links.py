@@ -13,11 +13,11 @@ from torch import Tensor
 
 from uqkernels._core.sizes import numel, quotient, same_shape, surely
 from uqkernels._core.torch_internals import concrete
+from uqkernels.backends.buffers import transposed
 from uqkernels.backends.interface.chains import ALIKE, ONE_ROW, TRANSPOSED, Axis
 from uqkernels.engines.adjoint.chains.builder import ChainBuilder, is_readable
 from uqkernels.engines.adjoint.gradients import PerExampleGrad, total
 from uqkernels.engines.adjoint.graph import Node
-from uqkernels.ops.transposing import transposed
 
 Saved = Callable[[], Any]
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from uqkernels._core.precision import widened
 from uqkernels.engines.adjoint.gradients import Gradient, factored, outers, whole
+from uqkernels.ops.matmul import sum_of_outer_products
 
 
 class Factor:
@@ -29,7 +30,7 @@ class Factor:
         elif rows.dtype == self.sum.dtype:
             self.sum.addmm_(rows.T, rows)
         else:
-            self.sum += rows.T @ rows
+            self.sum += sum_of_outer_products(rows, rows)
 
     def eigen(self, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
         if self.sum.dim() == 1:

@@ -1,4 +1,4 @@
-"""The linear layer of a training step on oneDNN, against torch's own in float64."""
+"""The float32 products on oneDNN, against torch's own in float64."""
 
 import pytest
 import torch
@@ -8,10 +8,11 @@ from torch.testing import assert_close
 
 import uqkernels as uq
 from uqkernels.backends import onednn_internals as onednn
-from uqkernels.ops.tangents.linear import linear
+from uqkernels.ops.matmul import linear, matmul, sum_of_outer_products
 
 pytestmark = pytest.mark.skipif(not onednn.has_kernels(torch.float32), reason="oneDNN has no kernels here.")
 
+UNCOUNTED = onednn.linear
 LAYOUTS = {
     "dense": lambda x: x,
     "transposed": lambda x: x.mT.contiguous().mT,
@@ -23,9 +24,9 @@ LAYOUTS = {
 @pytest.fixture(autouse=True)
 def calls(monkeypatch):
     """Takes oneDNN's route on any vendor's CPU, and counts its products."""
-    made, product = [], onednn.linear
+    made = []
     monkeypatch.setattr(onednn, "has_faster_product", onednn.has_kernels)
-    monkeypatch.setattr(onednn, "linear", lambda *a: made.append(1) or product(*a))
+    monkeypatch.setattr(onednn, "linear", lambda *a: made.append(1) or UNCOUNTED(*a))
     return made
 
 
@@ -50,6 +51,28 @@ def test_values_and_gradients(layout, sizes, calls):
     ours = operands(*sizes)
     assert_near(results(linear, *ours), results(F.linear, *(x.double() for x in ours)))
     assert len(calls) == (3 if min(sizes) >= 128 else 2)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_products_without_gradients(layout, calls):
+    a, b, c = (LAYOUTS[layout](torch.randn(x)) for x in ((300, 130), (130, 200), (300, 140)))
+    got = matmul(a, b), sum_of_outer_products(a, c), sum_of_outer_products(c, a)
+    a, b, c = a.double(), b.double(), c.double()
+    assert_near(got, (a @ b, a.T @ c, c.T @ a))
+    assert len(calls) == 3
+
+
+@pytest.mark.parametrize("method", ["adjoint", "tangents"])
+def test_a_replay_has_them_too(method, calls, monkeypatch):
+    model = nn.Sequential(*(x for _ in range(2) for x in (nn.Linear(520, 520), nn.Tanh())), nn.Linear(520, 2))
+    posterior, x = uq.DiagonalPosterior.relative(model.eval(), 0.05), torch.randn(70, 520)
+    predictor = uq.Predictor(model, posterior, method, precision="full")
+    first = predictor(x).var
+    assert calls
+    monkeypatch.setattr(onednn, "linear", UNCOUNTED)  # Counting is a side effect, which stops replays.
+    last = [predictor(x).var for _ in range(6)][-1]
+    assert predictor.pipeline.derived.replays[2].refusals() == []
+    assert torch.equal(first, last)
 
 
 def test_second_and_batched_derivatives():
