@@ -1,6 +1,8 @@
 """Backends are loaded by name, where mypy cannot follow. So they are held to the interface here."""
 
 import inspect
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -50,3 +52,10 @@ def test_the_schemas_that_exported_programs_hold_stay_as_they_were(family):
     for line in (Path(__file__).parent / f"schemas/{family}.txt").read_text().splitlines():
         op = getattr(torch.ops.uqkernels, line.removeprefix("uqkernels::").split("(")[0])
         assert str(op.default._schema) == line
+
+
+def test_importing_the_package_registers_every_op_that_an_exported_program_may_hold():
+    lines = [x for path in Path(__file__).parent.glob("schemas/*.txt") for x in path.read_text().splitlines()]
+    names = [line.removeprefix("uqkernels::").split("(")[0] for line in lines]
+    script = f"import torch, uqkernels; [getattr(torch.ops.uqkernels, name) for name in {names}]"
+    subprocess.run([sys.executable, "-c", script], check=True)

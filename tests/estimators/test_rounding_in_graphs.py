@@ -84,6 +84,16 @@ def test_the_default_call_of_a_classifier(rounded):
     assert_close(got, predictor(x).mutual_information(), rtol=1e-3, atol=0)
 
 
+def test_inductor_compiles_the_default_call_with_its_fallback(rounded):
+    """The statistics are views at several offsets of one tensor, which a branch cannot return."""
+    model, x = wide_enough(), torch.randn(6, 64, 4)
+    predictor = uq.Predictor(model, uq.DiagonalPosterior.relative(model, 0.05), likelihood="classification")
+    frozen = predictor.freeze()
+    got = torch.compile(frozen, fullgraph=True, dynamic=False)(x)
+    assert rounded == {"product", "covariance"}
+    assert_close(dict(got), dict(frozen(x)), rtol=1e-2, atol=1e-7)
+
+
 def test_a_frozen_predictor_skips_dead_rows_and_packs_once_without_a_checksum(monkeypatch):
     model, x, calls = wide_enough(), torch.randn(6, 64, 4), []
     frozen = uq.Predictor(

@@ -4,9 +4,10 @@ Whether rounding pays depends on the batch, and which rows can be skipped depend
 serve any batch and can read no value, so it holds such a function as one op, which decides when it runs.
 """
 
-from collections.abc import Callable
-from typing import Any, Generic
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, NamedTuple
 
+import torch
 from torch import Tensor
 
 from uqkernels._core import torch_internals
@@ -87,3 +88,19 @@ def _tensors(arguments: tuple) -> list[Tensor]:
 def _is_differentiated(tensors: list[Tensor]) -> bool:
     """Whether torch takes a derivative through the call, or maps it over a batch."""
     return needs_grad(tensors) or torch_internals.transform_active()
+
+
+class _Copy(NamedTuple):
+    x: Tensor
+
+
+def _dense_copy(a: _Copy) -> tuple[Tensor]:
+    return (a.x.clone(memory_format=torch.contiguous_format),)
+
+
+_COPY = AdaptiveOp("dense_copy", _Copy, 1, _dense_copy, lambda a: (a.x.new_empty(a.x.shape),))
+
+
+def dense_copies(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """Each in memory of its own. Inductor would drop a plain `clone`, and leave a view at another offset."""
+    return tuple(_COPY(_Copy(x))[0] for x in tensors)

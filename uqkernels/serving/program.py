@@ -8,7 +8,7 @@ import collections
 import contextlib
 import os
 import traceback
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ from uqkernels._core.data import arguments_of
 from uqkernels._core.graphs import is_in_graph
 from uqkernels._core.sizes import surely
 from uqkernels.backends.selection import requested
+from uqkernels.ops.adaptive import dense_copies
 from uqkernels.ops.cache import weight_cache
 from uqkernels.serving import folding, layouts, packed, portable
 from uqkernels.serving.arguments import CallSignature, split
@@ -215,14 +216,11 @@ def _with_fallback(rounded: CallGraph, exact: CallGraph) -> CallGraph:
             return exact.forward(*tensors[count:]) if is_too_coarse else outputs
 
         # The two sides must give one layout, and no tensor may share its memory with another.
-        def copies(results: Sequence[Tensor]) -> tuple[Tensor, ...]:
-            return tuple(x.clone(memory_format=torch.contiguous_format) for x in results)
-
         return torch_internals.branch(
             is_too_coarse,
-            lambda *operands: copies(exact.forward(*operands[len(outputs) :])),
-            lambda *operands: copies(operands[: len(outputs)]),
-            [*copies(outputs), *tensors[count:]],
+            lambda *operands: dense_copies(exact.forward(*operands[len(outputs) :])),
+            lambda *operands: dense_copies(operands[: len(outputs)]),
+            [*dense_copies(outputs), *tensors[count:]],
         )
 
     def guards(inputs: list[Tensor]) -> bool:
