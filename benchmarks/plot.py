@@ -35,7 +35,7 @@ def speed():
             bars = ax.barh(range(first, first + len(cells)), list(cells.values()), label=section)
             ax.bar_label(bars, [f"{name}: {x:g}" for name, x in cells.items()], padding=3, fontsize=8)
         ax.axvline(1, color="black", linewidth=0.8)
-        ax.set(title=title, yticks=[], xlim=(0, 1.7 * ax.get_xlim()[1]))
+        ax.set(title=title, yticks=[], xlim=(0, 1.9 * ax.get_xlim()[1]))
         ax.invert_yaxis()
     figure.axes[0].legend(loc="lower right")
     figure.savefig(DOCS / "figures/benchmarks.png", dpi=80)

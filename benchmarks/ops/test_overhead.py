@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import uqkernels as uq
-from benchmarks.harness import DEVICE, cases, products_of
+from benchmarks.harness import DEVICE, cases, products_of, settled
 from benchmarks.models.test_models import margin
 
 transformers = pytest.importorskip("transformers")
@@ -30,6 +30,7 @@ def distilbert(**sizes):
 def test_overhead(compare, method):
     ids = torch.randint(100, (1, 32), device=DEVICE)
     wide, narrow = distilbert(), distilbert(dim=8, hidden_dim=8, n_heads=1)
-    ours, overhead = (functools.partial(uq.Predictor(*x, method, output=margin), ids) for x in (wide, narrow))
+    predictors = (uq.Predictor(*x, method, output=margin) for x in (wide, narrow))
+    ours, overhead = (settled(functools.partial(x, ids)) for x in predictors)
     others = {"width 8": overhead, "width 8, model alone": functools.partial(narrow[0], ids)}
     compare("overhead", f"DistilBERT 1 x 32, {method}", ours, others | {"products": products_of(ours)})
