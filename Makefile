@@ -10,7 +10,7 @@ SOURCES := Makefile pyproject.toml setup.py $(wildcard csrc/*.* csrc/cpu/*.* csr
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: demo test lint docs bench static-check static-check-whole race-check wheel gpu-report sanitize portable-test
-.PHONY: release-check slow-test dist-test version-test toolchain-test
+.PHONY: release-check slow-test serving-test dist-test version-test toolchain-test
 
 demo: $(DEMO)/built
 	$(DEMO)/bin/python examples/demo.py
@@ -43,6 +43,9 @@ release-check: docs slow-test static-check-whole race-check dist-test
 slow-test: .venv/built
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 -m release
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -m release tests/devices/on_a_mock_device.py
+
+serving-test: .venv/built
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 -m "" tests/serving/test_runtimes.py
 
 sanitize: .venv/built
 	$(BIN)/python -m tests.backends.sanitize

@@ -1,7 +1,7 @@
 """A frozen predictor in each real runtime, against the eager Predictor, at sizes that it was not traced with.
 
 The default run has each model and posterior at least once, and each runtime but AOTInductor, whose first
-build takes half a minute. `make release-check` runs every combination.
+build takes half a minute. `make release-check` runs more, and `make serving-test` every combination.
 """
 
 import functools
@@ -25,10 +25,19 @@ COVERING = [
 _TASKS = itertools.cycle(
     [(7,), (2,), (40,), (3, "multilabel"), (2, "regression"), (7, "classification", False), (2,)]
 )
-MATRIX = [
-    pytest.param(Case(model, posterior, *task), runtime, marks=pytest.mark.release)
+_CASES = [
+    Case(model, posterior, *task)
     for (model, posterior), task in zip(itertools.product(MODELS, POSTERIORS), _TASKS, strict=False)
-    for runtime in RUNTIMES
+]
+# The release check gives each case one runtime in turn. The shift pairs each posterior with each runtime.
+MATRIX = [
+    pytest.param(
+        case,
+        runtime,
+        marks=pytest.mark.release if place == (n + n // 12) % len(RUNTIMES) else pytest.mark.matrix,
+    )
+    for n, case in enumerate(_CASES)
+    for place, runtime in enumerate(RUNTIMES)
 ]
 
 deployed = functools.lru_cache(1)(Deployment)
