@@ -8,10 +8,11 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import uqkernels as uq
-from benchmarks import harness, test_fused_products, test_jvp, test_moments, test_reparam
+from benchmarks import harness
 from benchmarks.gpu.targets import LINEAR, MODELS, OPS
 from benchmarks.harness import DEVICE, cases, copy_of, eager, rand, randn, step
 from benchmarks.models.test_default_call import calibrated, unstructured
+from benchmarks.ops import test_fused_products, test_jvp, test_moments, test_reparam
 from tests.backends import emulator
 from uqkernels.backends import selection
 
