@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.fx import GraphModule
 
 from uqkernels._core import torch_internals
@@ -29,10 +28,5 @@ def loosen_views(module: GraphModule) -> None:
     written = written_storages(module.graph)
     for node in module.graph.nodes:
         if node.target in _VIEWS and written.isdisjoint(storages([node])):
-            node.target = _view_or_copy
+            node.target = aten.reshape.default
     module.recompile()
-
-
-def _view_or_copy(x: Tensor, shape: list[int]) -> Tensor:
-    # The compiler and export predict the same strides as the trace did.
-    return x.view(shape) if torch_internals.is_fake(x) else x.reshape(shape)

@@ -4,6 +4,7 @@ A table says how many leading dimensions a common function treats index by index
 function that it does not list, the sweep finds the owners by probing.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -48,6 +49,8 @@ def differentiate(
     func: Callable, args: tuple, kwargs: dict[str, Any], stand_in: Callable | None = None
 ) -> Any:
     """The result of a call, with a `Recorded` for each floating-point tensor. A `stand_in` runs instead."""
+    if stand_in is None and func in _POOLS:
+        stand_in = functools.partial(_pooled, func)
     bound = Bound(stand_in or func, args, kwargs)
     leaves = bound.leaves()
     with torch.enable_grad():
@@ -74,6 +77,14 @@ def differentiate(
         link = _link(func, args, kwargs, out.shape) or (links.PointwiseLink() if is_slope else None)
         values.append(Recorded(out if bound.has_graph else out.detach(), bound.operands, pull).linked(link))
     return with_values(result, values)
+
+
+def _pooled(func: Callable, input: Tensor, output_size: Any) -> Tensor:
+    """Torch restrides a global average in place, and ONNX has no op for that step's derivative."""
+    sizes = output_size if isinstance(output_size, (tuple, list)) else [output_size]
+    if is_in_graph(input) and all(isinstance(n, int) and n == 1 for n in sizes):
+        return input.mean(list(range(-_POOLS[func], 0)), keepdim=True)
+    return func(input, output_size)
 
 
 def _gelu_by_kernel(input: Callable[[], Tensor], approximate: str, by_autograd: Pull) -> Pull:
