@@ -187,5 +187,7 @@ def test_the_cpu_s_kernels_pass_their_self_tests(name, monkeypatch):
 
 
 def test_every_op_names_a_self_test():
+    gc.unfreeze()  # Frozen objects are not listed.
     ops = [x for x in gc.get_objects() if type(x) is fused.FusedOp]
+    gc.freeze()
     assert {op.family for op in ops} == trust.SELF_TESTS.keys() - {"chains", "rounded"}

@@ -426,7 +426,8 @@ def test_it_is_taken_only_where_it_is_allowed_and_faster():
     x, w = torch.randn(256, 512), torch.randn(512, 512)
 
     def is_rounded(x, w, rounding):
-        return not torch.equal(Weight(w, rounding=rounding).times(x), x @ w.T)
+        """Bytes leave errors near 0.2 here, and another order of the sums 1e-5."""
+        return not torch.allclose(Weight(w, rounding=rounding).times(x), x @ w.T, rtol=0, atol=1e-3)
 
     assert not is_rounded(x, w, None)
     assert is_rounded(x, w, rounded.Rounding([])) == (native.instruction_set in INSTRUCTION_SETS)

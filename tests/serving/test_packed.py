@@ -104,10 +104,10 @@ def test_a_frozen_predictor_packs_each_weight_once(way, calls):
     if way == "copied":
         frozen(torch.randn(64, 256))
     served = WAYS[way](frozen)
+    expected = [(x, predictor(x)) for x in (torch.randn(batch, 256) for batch in (70, 2, 90))]
     calls.clear()
-    for batch in 70, 2, 90:
-        x = torch.randn(batch, 256)
-        check(served(x), predictor(x), rtol=1e-4)
+    for x, prediction in expected:
+        check(served(x), prediction, rtol=1e-4)
     # Two products forward, one back, and two with variances. Two rows are too few.
     assert (calls.count("packed_linear_weight"), calls.count("linear")) == (5, 10)
     assert not frozen.state_dict()
@@ -119,8 +119,9 @@ def test_an_exact_backward_product_is_packed_and_skips_zero_rows(monkeypatch):
     model = Net(lambda m, x: m.wide(m.first(x).tanh())[:, 1::2, :1].sum(1), **layers).eval()
     predictor = uq.Predictor(model, everywhere(model), "adjoint", precision="full")
     rows, linear, x = [], onednn.linear, torch.randn(3, 50, 4)
+    expected = predictor(x)
     monkeypatch.setattr(onednn, "linear", lambda x, *rest: rows.append(x.shape[-2]) or linear(x, *rest))
-    check(predictor.freeze()(x), predictor(x), rtol=1e-4)
+    check(predictor.freeze()(x), expected, rtol=1e-4)
     assert rows == [150, 75]
 
 
