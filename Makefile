@@ -38,7 +38,7 @@ gpu-report:
 portable-test: .venv/built
 	$(BIN)/python -m tests.backends.portable
 
-release-check: docs slow-test static-check-whole race-check dist-test
+release-check: docs slow-test sanitize portable-test static-check-whole race-check dist-test
 
 slow-test: .venv/built
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 -m release

@@ -9,11 +9,12 @@ import torch
 
 import uqkernels as uq
 from uqkernels.backends import selection
+from uqkernels.backends.cpu import native
 
 
 def test_no_other_build_is_loaded():
     loaded = set(re.findall(r"/.*/_(?:C|CUDA)\.[^/]*so$", Path("/proc/self/maps").read_text(), re.MULTILINE))
-    ours = {os.environ[f"UQKERNELS_TEST_{name}"] for name in ("EXTENSION", "EMULATOR")}
+    ours = {os.path.realpath(os.environ[f"UQKERNELS_TEST_{name}"]) for name in ("EXTENSION", "EMULATOR")}
     assert {path for path in loaded if "/torch/" not in path} == ours
 
 
@@ -31,9 +32,10 @@ def report_of(call, tmp_path):
 
 @pytest.fixture
 def backend(target):
+    """The module whose `arrays` turns tensors into pointers."""
     if target.backend not in ("cpu", "cuda"):
         pytest.skip("not native")
-    return selection.kernels(target.backend)
+    return native if target.backend == "cpu" else selection.kernels("cuda")
 
 
 def test_a_read_past_the_end_is_caught(backend, monkeypatch, tmp_path):

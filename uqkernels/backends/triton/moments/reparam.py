@@ -155,10 +155,11 @@ def reparam_bwd_kernel(
 
     own_prior = prior_at(prior, prior_mean, prior_log_var, strides, row, column, inside)
     sigma, _kl, by_mean, by_log_var, by_prior_log_var = local_posterior(a, own_prior, mu, l)
-    tl.store(grads.mean + at, plain + g_kl * by_mean, mask=inside)
-    grad_l = tl.where((l < a.low) | (l > a.high), 0.0, 0.5 * sigma * noisy + g_kl * by_log_var)
-    tl.store(grads.log_var + at, grad_l, mask=inside)
+    # The prior's gradients go first, which frees their registers. Last, they made the kernel spill.
     if grads.prior_mean is not None:
         tl.store(grads.prior_mean + at, -g_kl * by_mean, mask=inside)
     if grads.prior_log_var is not None:
         tl.store(grads.prior_log_var + at, g_kl * by_prior_log_var, mask=inside)
+    tl.store(grads.mean + at, plain + g_kl * by_mean, mask=inside)
+    grad_l = tl.where((l < a.low) | (l > a.high), 0.0, 0.5 * sigma * noisy + g_kl * by_log_var)
+    tl.store(grads.log_var + at, grad_l, mask=inside)
