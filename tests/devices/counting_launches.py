@@ -66,7 +66,7 @@ def built(name):
 @pytest.mark.parametrize("batch", [1, 64])
 @pytest.mark.parametrize("name", MODELS)
 @torch.no_grad()
-def test_the_default_call(name, batch, is_calibrated, request):
+def test_the_default_call(name, batch, is_calibrated):
     model, posterior = built(name)
     is_text = name in ("BERT", "Llama")
     x = torch.ones(batch, 128).long() if is_text else torch.empty(batch, 3, 224, 224, dtype=torch.bfloat16)
@@ -82,7 +82,4 @@ def test_the_default_call(name, batch, is_calibrated, request):
         predictor(x).mutual_information()
     print(f"{name}, batch {batch}: {ours.total()} launches, beside the model's {plain.total()}")
     assert len(waits) - len(plain_waits) <= 2, waits
-    if not (is_calibrated or is_text):
-        reason = "Before `calibrate`, 1,000 classes take three backward passes, and miss the bound."
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     assert ours.total() <= 5 * plain.total(), ours.most_common(10)

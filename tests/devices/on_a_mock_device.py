@@ -199,6 +199,20 @@ MODELS = {
 }
 
 
+@pytest.mark.parametrize("name", ["3 classes", "600 classes"])
+def test_the_default_call_on_a_transformer(name):
+    model, kwargs = MODELS[name]()
+
+    def work(model, to):
+        predictor = uq.Predictor(
+            model, uq.DiagonalPosterior.relative(model, 0.5), likelihood="classification"
+        )
+        prediction = predictor(**{key: to(x) for key, x in kwargs.items()})
+        return [prediction.var / prediction.var.mean()]
+
+    same_on_both(work, model.eval(), rtol=1e-3)
+
+
 def waits_of(name, method, compress, read):
     """Beyond those of the model's own pass."""
     model, kwargs = MODELS[name]()

@@ -36,6 +36,15 @@ def test_predictions(device, name, method):
     assert_near(prediction.var.cpu(), expected.var, 1e-3)
 
 
+def test_a_norm_of_small_halves_has_torch_s_own_epsilon(device):
+    """That is float32's. The half type's would swamp these numbers."""
+    model, x = nn.Sequential(nn.Linear(5, 8, False), nn.RMSNorm(8), nn.Linear(8, 6)), 0.03 * torch.randn(3, 5)
+    jacobian = torch.func.jacrev(lambda w: model[1:](x @ w.T))(model[0].weight)
+    posterior = uq.DiagonalPosterior({"0.weight": torch.ones(8, 5)})
+    predictor = uq.Predictor(model.half(), posterior, "adjoint").to(device)
+    assert_near(predictor(x.half().to(device)).var.cpu(), jacobian.square().sum((2, 3)), 0.02)
+
+
 def test_variational_layers(device, fixed_noise):
     def gradients(model, x):
         with uq.nn.collect(model) as collected:

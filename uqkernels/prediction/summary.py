@@ -62,6 +62,7 @@ class SoftmaxSummary:
         self._sums = torch.zeros_like(widened(self._mean))
         self._squares = torch.zeros_like(self._sums) if has_probs_var else None
         self._totals = self._sums.new_zeros(self._mean.shape[0], 2)
+        self._last_log_q: tuple[slice, Tensor] | None = None
 
     @classmethod
     def of_samples(cls, samples: Tensor, temperature: float) -> "SoftmaxSummary":
@@ -130,10 +131,10 @@ class SoftmaxSummary:
 
     def _add(self, rows: slice, draws: Tensor, sd: Tensor | None = None) -> None:
         probs, squares, totals = softmax_sums(self._log_q(rows), draws, sd, scale=self._factor)
-        self._sums[rows] += probs
-        self._totals[rows] += totals
+        self._sums[rows].add_(probs)
+        self._totals[rows].add_(totals)
         if self._squares is not None:
-            self._squares[rows] += squares
+            self._squares[rows].add_(squares)
 
     def _pieces(self, copies: int) -> list[slice]:
         """Runs of rows, for work that holds so many `copies` of each."""
@@ -141,14 +142,20 @@ class SoftmaxSummary:
             return [slice(None)]
         elements = _PIECE if self._mean.is_cpu else 32 * _PIECE  # A GPU needs far more work in each launch.
         step = max(elements // (copies * self._mean.shape[1]), 2)
-        return [slice(first, first + step) for first in range(0, len(self._mean), step)]
+        count = len(self._mean)
+        return [slice(first, min(first + step, count)) for first in range(0, count, step)]
 
     def _log_q(self, rows: slice) -> Tensor:
+        """That of the last rows is kept, as most calls have only one run of rows."""
+        last = self._last_log_q
+        if last is not None and last[0] == rows:
+            return last[1]
         # Over a vocabulary, `log_softmax` would lose one more digit of the sum.
         logits = widened(self._mean[rows]) / self._temperature
         logits -= logits.amax(1, True)
         logits -= logits.exp().sum(1, True).log_()
-        return logits.clamp_min_(MASKED)
+        self._last_log_q = rows, logits.clamp_min_(MASKED)
+        return logits
 
 
 def _divergence_terms(p: Tensor, log_q: Tensor) -> Tensor:

@@ -2,6 +2,7 @@ import torch
 
 import uqkernels as uq
 from tests.backends.launches import backward, tensors
+from uqkernels.ops.tangents.jvp import norm_vjp
 
 
 def typical():
@@ -13,6 +14,7 @@ def typical():
     x, x_dot = torch.zeros(32, 768), torch.zeros(2, 32, 768)
     uq.layer_norm_jvp(x, x_dot, 768, x[0], x[0], weight_dot=x_dot[:, 0], bias_dot=x_dot[:, 0])
     uq.softmax_jvp(x, x_dot)
+    norm_vjp(x, x_dot, x[0], 1e-5, centered=True)
 
 
 def edges():
@@ -20,4 +22,5 @@ def edges():
         (x,) = tensors(1, 1, width, dtype=torch.float16)
         backward(uq.layer_norm_moments(x, x, width, x[0]))
         uq.rms_norm_jvp(x.detach(), x.detach()[None], width)
+        norm_vjp(x.detach(), x.detach()[None], None, 1e-5, centered=False)
         uq.softmax_jvp(x.detach(), x.detach()[None])

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 import uqkernels as uq
 from tests.support.jvp_ops import ACTIVATIONS
 from tests.support.truths.quadrature import FUNCTIONS
+from uqkernels.ops.tangents.jvp import norm_vjp
 
 SHAPES = [(5,), (300, 7), (2, 3, 768), (2, 17_001)]
 
@@ -57,6 +58,16 @@ def test_norms(target, shape):
     x = x - 1e3
     result = uq.rms_norm_jvp(x, x_dot, width, w, 0.1, weight_dot=w_dot)
     assert_jvp(result, lambda x, w: F.rms_norm(x, width, w, 0.1), [x, w], [x_dot, w_dot])
+
+
+@pytest.mark.parametrize("centered", [True, False])
+@pytest.mark.parametrize("width", [3, 70, 4100])
+def test_gradients_go_back_through_a_norm(gpu_kernel, width, centered):
+    x, grads, weight = draw(gpu_kernel.device, (5, width), (3, 5, width), (width,))
+    norm = F.layer_norm if centered else F.rms_norm
+    _, pull = torch.func.vjp(lambda x: norm(x, (width,), weight.double(), eps=1e-3), x.double())
+    (expected,) = torch.vmap(pull)(grads.double())
+    assert_close(norm_vjp(x, grads, weight, 1e-3, centered), expected.float(), rtol=1e-4, atol=1e-5)
 
 
 def test_norm_over_two_dimensions_without_parameters(target):

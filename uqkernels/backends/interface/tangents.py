@@ -26,6 +26,14 @@ class NormJvp(NamedTuple):
     centered: bool
 
 
+class NormVjp(NamedTuple):
+    x: Tensor
+    grads: Tensor  # K gradients of the norm's result, [K, *x.shape]
+    weight: Tensor | None
+    eps: float
+    centered: bool
+
+
 class SoftmaxJvp(NamedTuple):
     x: Tensor
     x_dot: Tensor
@@ -69,6 +77,9 @@ class TangentKernels(Protocol):
     def activation_jvp_backward(self, a: ActivationJvp, grads: JvpGrads, others: Wanted) -> None: ...
     def norm_jvp_backward(self, a: NormJvp, grads: JvpGrads, others: Wanted) -> None: ...
     def softmax_jvp_backward(self, a: SoftmaxJvp, grads: JvpGrads, others: Wanted) -> None: ...
+    # A CPU takes gradients through a norm in a chain.
+    @only_on("triton", "cuda")
+    def norm_vjp(self, a: NormVjp, out: Tensor) -> None: ...
     # These take any strides, and no size is zero.
     def attention_jvp(self, a: AttentionJvp, y: Tensor, y_dot: Tensor) -> None: ...
     # `grads` are for q, k, v and their tangents: float32 zeros, with the leading dimensions of the results.

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from uqkernels._core.precision import product_dtype, widened, without_autocast
 from uqkernels._core.torch_internals import transform_active
-from uqkernels.backends.interface.tangents import ActivationJvp, NormJvp, SoftmaxJvp
+from uqkernels.backends.interface.tangents import ActivationJvp, NormJvp, NormVjp, SoftmaxJvp
 from uqkernels.backends.reference.moments.activations import ACTIVATIONS, parameters
 from uqkernels.backends.reference.moments.attention import mask_bias, score_scale, with_heads
 
@@ -38,6 +38,12 @@ def norm_jvp(a: NormJvp) -> tuple[Tensor, Tensor]:
     if a.bias_dot is not None:
         y_dot = y_dot + _per_sample(a.bias_dot, a.x)
     return y.to(a.x.dtype), y_dot.to(a.x_dot.dtype)
+
+
+def norm_vjp(a: NormVjp) -> tuple[Tensor]:
+    """Without its weight, a norm's Jacobian is symmetric."""
+    grads = a.grads if a.weight is None else widened(a.grads) * a.weight
+    return (norm_jvp(NormJvp(a.x, grads, None, None, None, None, a.eps, a.centered))[1].to(a.grads.dtype),)
 
 
 def softmax_jvp(a: SoftmaxJvp) -> tuple[Tensor, Tensor]:

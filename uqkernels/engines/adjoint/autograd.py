@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from uqkernels._core import checks
 from uqkernels._core.graphs import is_in_graph
 from uqkernels._core.sizes import numel, same_shape, surely
 from uqkernels._core.torch_internals import transform_active
@@ -21,7 +22,7 @@ from uqkernels.engines.adjoint.chains import links
 from uqkernels.engines.adjoint.gradients import PerExampleGrad
 from uqkernels.engines.adjoint.graph import Pull, Recorded, saved
 from uqkernels.engines.linearization import Bound, continuous_results, with_values
-from uqkernels.ops.tangents.jvp import gelu_jvp, layer_norm_jvp
+from uqkernels.ops.tangents.jvp import gelu_jvp, norm_vjp
 from uqkernels.tracing.errors import Refusal
 from uqkernels.tracing.functions import NO_DERIVATIVE, is_foreign
 from uqkernels.tracing.rules.shapes import JOINS, Move
@@ -40,6 +41,7 @@ _PER_IMAGE = frozenset(
     + spellings("avg_pool1d avg_pool2d adaptive_avg_pool1d adaptive_avg_pool2d")
 )
 _ACTIVATIONS = {func: name for name in ("gelu", "silu", "sigmoid", "tanh") for func in spellings(name)}
+_NORMS = F.layer_norm, F.rms_norm
 _SUMS, _MEANS = frozenset(spellings("sum")), frozenset(spellings("mean"))
 # With the number of dimensions that each pools.
 _POOLS: dict[Callable, int] = {F.adaptive_avg_pool1d: 1, F.adaptive_avg_pool2d: 2}
@@ -70,11 +72,11 @@ def differentiate(
             and all(same_shape(x.shape, out.shape) for x in leaves)
         )
         pull = _pull(out, leaves, leading, is_slope, is_foreign(func))
+        link = _link(func, args, kwargs, out.shape) or (links.PointwiseLink() if is_slope else None)
         if func is F.gelu and (out.element_size() == 2 or not out.is_cpu):
             pull = _gelu_by_kernel(saved(leaves[0].detach()), kwargs.get("approximate", "none"), pull)
-        elif func is F.layer_norm and not out.is_cpu and len(leaves) == 1 and isinstance(args[0], Recorded):
-            pull = _layer_norm_by_kernel(saved(leaves[0].detach()), args[1], kwargs, pull)
-        link = _link(func, args, kwargs, out.shape) or (links.PointwiseLink() if is_slope else None)
+        elif isinstance(link, links.NormLink) and active_backend(out) in ("triton", "cuda"):
+            pull = _norm_by_kernel(link, pull)
         values.append(Recorded(out if bound.has_graph else out.detach(), bound.operands, pull).linked(link))
     return with_values(result, values)
 
@@ -98,19 +100,17 @@ def _gelu_by_kernel(input: Callable[[], Tensor], approximate: str, by_autograd: 
     return pull
 
 
-def _layer_norm_by_kernel(
-    input: Callable[[], Tensor], shape: Sequence[int], kwargs: dict[str, Any], by_autograd: Pull
-) -> Pull:
-    """Without its gain, a norm's Jacobian is symmetric. So its JVP serves here too, in one launch."""
-    gain, eps = saved(kwargs.get("weight")), kwargs.get("eps", 1e-5)
+def _norm_by_kernel(norm: links.NormLink, by_autograd: Pull) -> Pull:
+    """One launch takes all cotangents back."""
 
     def pull(g: PerExampleGrad) -> Sequence[Any]:
-        x = input()
-        is_by_row = g.rows_per_block(x.dim() - len(shape)) is not None
-        if surely(g.count == 1) or not is_by_row or g.grad.dtype != x.dtype or not _has_kernel(x):
+        x, weight, first = norm.input(), norm.weight(), -norm.trailing
+        is_by_row = g.rows_per_block(x.dim() - norm.trailing) is not None
+        if not is_by_row or g.grad.dtype != x.dtype or not _has_kernel(x):
             return by_autograd(g)
-        grad = g.grad if gain() is None else g.grad * gain().to(x.dtype)
-        return [g.with_grad(layer_norm_jvp(x, grad, shape, eps=eps)[1])]
+        weight = None if weight is None else weight.flatten()
+        grad = norm_vjp(x.flatten(first), g.grad.flatten(first), weight, norm.eps, norm.is_centered)
+        return [g.with_grad(grad.view(g.grad.shape))]
 
     return pull
 
@@ -128,8 +128,8 @@ def _link(func: Callable, args: tuple, kwargs: dict[str, Any], out: torch.Size) 
         return links.SlopeLink(
             "gelu_tanh" if kwargs.get("approximate") == "tanh" else _ACTIVATIONS[func], saved(x)
         )
-    if func in (F.layer_norm, F.rms_norm):
-        eps = torch.finfo(x.dtype).eps if kwargs.get("eps") is None else kwargs["eps"]
+    if func in _NORMS:
+        eps = checks.eps(kwargs.get("eps"), x, optional=True)
         return links.NormLink(saved(x), saved(kwargs.get("weight")), len(args[1]), eps, func is F.layer_norm)
     if func in _POOLS and x.dim() == 2 + _POOLS[func] and surely(numel(out[2:]) == 1):
         return links.ReductionLink(range(2, x.dim()), is_mean=True)
@@ -172,14 +172,23 @@ def _pull(out: Tensor, leaves: list[Tensor], leading: list[int], is_slope: bool,
         elif is_slope:
             grads = [g.grad * slope for slope in once(out.new_ones(()).expand_as(out))]
         else:
-            grads = [_stacked(each) for each in zip(*map(once, g.grad), strict=True)]
+            grads = _stacked(list(zip(*map(once, g.grad), strict=True)))
         pulled = {i: g.with_rows(grad, leading[i]) for i, grad in zip(known, grads, strict=True)}
         return [pulled.get(i) for i in range(len(leaves))]
 
     return pull
 
 
-def _stacked(grads: Sequence[Tensor]) -> Tensor:
+def _stacked(by_operand: list[Sequence[Tensor]]) -> list[Tensor]:
+    """Each operand's gradients as one tensor. On a GPU, operands of one shape share the launch."""
+    first = by_operand[0][0]
+    grads = [x for each in by_operand for x in each]
+    if first.is_cpu or not all(x.dtype == first.dtype and same_shape(x.shape, first.shape) for x in grads):
+        return [_stack(each) for each in by_operand]
+    return list(_stack(grads).chunk(len(by_operand)))
+
+
+def _stack(grads: Sequence[Tensor]) -> Tensor:
     """Attention's gradients keep tokens before heads in memory, so that merging the heads copies nothing."""
     strides = grads[0].stride()
     if len(strides) == 4 and surely(strides[3] < strides[1]) and surely(strides[1] < strides[2]):
@@ -194,7 +203,7 @@ def _leading(func: Callable, args: tuple, kwargs: dict[str, Any], shape: torch.S
         most = len(out)
     elif func in _MATRIX_PRODUCTS and len(shape) == len(out):
         most = len(out) - 2
-    elif func in (F.layer_norm, F.rms_norm):
+    elif func in _NORMS:
         most = len(out) - len(args[1])
     elif func in _PER_IMAGE and len(shape) > 1:
         most = 1

@@ -41,9 +41,9 @@ class TemplateCovariance(Covariance):
 
     def variances(self) -> Tensor:
         template = torch.linalg.vector_norm(self.weight, dim=1).square() + self.ridge + self.shift[:, None]
-        rest = (template - self.images.square().sum(1)).clamp_min(0) * self.bulk[:, None]
+        rest = (template - self.images.square().sum(1)).clamp_min(0)
         measured = ((self.table @ self.images) * self.images).sum(1).clamp_min(0)
-        var = sum((x.variances() for x in self.head), measured + rest)
+        var = sum((x.variances() for x in self.head), torch.addcmul(measured, rest, self.bulk[:, None]))
         return (var if self.slopes is None else var * self.slopes.square()).where(self.is_live, 0)
 
     def select(self, rows: Tensor, chosen: Tensor) -> Covariance:
@@ -90,8 +90,8 @@ class TemplateCovariance(Covariance):
             sd = deviation(bulk)[:, None, None]
             offset = deviation(shift)[:, None, None] * of_shift
             # Along the directions, the measured covariance replaces that of the template's draw.
-            drawn = directions @ shared + directions.sum(2, keepdim=True) * offset
-            weights = torch.cat([root @ of_table - sd * drawn, sd * offset], 1)
+            drawn = torch.addcmul(directions @ shared, directions.sum(2, keepdim=True), offset)
+            weights = torch.cat([torch.addcmul(root @ of_table, sd, drawn, value=-1), sd * offset], 1)
             basis = torch.cat([images, torch.ones_like(images[:, :1])], 1)
             total = (sd * shared).baddbmm_(basis.mT, weights)
             for term, term_root, draws in zip(self.head, rest, of_head, strict=False):

@@ -14,6 +14,7 @@ def _jvp(draw: Draw) -> object:
         with_gradients(
             lambda x, x_dot, weight: jvp.layer_norm_jvp(x, x_dot, WIDTH, weight), x, x_dot, weight
         ),
+        jvp.norm_vjp(x, x_dot, weight, 1e-5, centered=True),
         with_gradients(jvp.softmax_jvp, 4 * draw(ROWS, WIDTH), x_dot),
     )
 

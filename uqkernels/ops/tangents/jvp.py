@@ -12,7 +12,7 @@ from torch import Tensor
 from uqkernels._core import checks
 from uqkernels.backends.buffers import all_dense, dense
 from uqkernels.backends.interface import Backend
-from uqkernels.backends.interface.tangents import ActivationJvp, JvpGrads, NormJvp, SoftmaxJvp
+from uqkernels.backends.interface.tangents import ActivationJvp, JvpGrads, NormJvp, NormVjp, SoftmaxJvp
 from uqkernels.backends.interface.types import Wanted
 from uqkernels.backends.reference import jvp as reference
 from uqkernels.ops.fused import FusedOp, Outputs, fused_op
@@ -108,6 +108,12 @@ def softmax_jvp(x: Tensor, x_dot: Tensor, dim: int = -1) -> Pair:
     return y.transpose(dim, -1), y_dot.transpose(dim, -1)
 
 
+def norm_vjp(x: Tensor, grads: Tensor, weight: Tensor | None, eps: float, centered: bool) -> Tensor:
+    """Takes K gradients, [K, *x.shape], back through a norm over the last dimension of x."""
+    weight = checks.parameter("weight", weight, x.shape[-1:], x, "x")
+    return _NORM_VJP(x, _tangent(x, grads), weight, eps, centered)[0]
+
+
 def _tangent(x: Tensor, x_dot: Tensor) -> Tensor:
     checks.floating("x", x)
     return checks.tangent("x_dot", x_dot, "x", x)
@@ -163,6 +169,14 @@ def _backward(
     return x, x_dot, *others
 
 
+def _norm_vjp(backend: Backend, a: NormVjp) -> Outputs:
+    if not hasattr(backend, "norm_vjp"):
+        return reference.norm_vjp(a)
+    out = a.grads.new_empty(a.grads.shape)
+    backend.norm_vjp(all_dense(a), out)
+    return (out,)
+
+
 def _op(name: str, kernel: str, operands: type[A], omitted: tuple = ()) -> FusedOp:
     """The op of the backends' `kernel` and `<kernel>_backward`, and of the reference of that name."""
 
@@ -184,4 +198,5 @@ _ACTIVATIONS = (
     _op("parametric_activation_jvp", "activation_jvp", ActivationJvp),
 )
 _NORM = _op("norm_jvp", "norm_jvp", NormJvp)
+_NORM_VJP = fused_op("norm_vjp", "jvp", NormVjp, 1, reference.norm_vjp, _norm_vjp)
 _SOFTMAX = _op("softmax_jvp", "softmax_jvp", SoftmaxJvp)

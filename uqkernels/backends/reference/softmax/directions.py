@@ -55,22 +55,22 @@ def directions(
 
     The standard normal `draws` are [random, C], or [B, random, C].
     """
-    size = torch.linalg.vector_norm(weight).square() / len(weight)
-    ridge = (RIDGE * size).where(size > 0, 1)
+    ridge = torch.linalg.vector_norm(weight).square() * (RIDGE / len(weight))
+    ridge = ridge + (ridge == 0)  # Without a weight, the template is the identity.
     is_live = logits > MASKED
     if slopes is not None:
         sizes = slopes.abs().where(is_live, 0)
         is_live = sizes > LEAST_SLOPE * sizes.amax(1, keepdim=True)
     is_live = is_live[:, None]
-    shift = is_live.to(logits.dtype) / is_live.sum(2, keepdim=True).clamp_min(1)
+    shift = is_live / is_live.sum(2, keepdim=True, dtype=logits.dtype).clamp_min(1)
 
     contrasts = _ranked(logits, ranked)
     vectors = [contrasts if slopes is None else contrasts * slopes[:, None], shift]
     if draws is not None:
         draws = draws / math.sqrt(logits.shape[1])
-        vectors.insert(1, (draws - (shift * draws).sum(2, keepdim=True)).where(is_live, 0))
+        vectors.insert(1, (draws - (shift * draws).sum(2, keepdim=True)) * is_live)
     joined = torch.cat(vectors, 1)
-    pairs = torch.stack([joined, (joined @ weight) @ weight.T + ridge * joined])
+    pairs = torch.stack([joined, torch.addcmul((joined @ weight) @ weight.T, ridge, joined)])
     if draws is not None:
         pairs = _away_from_margin(pairs, slice(ranked, -1))
 
@@ -101,10 +101,9 @@ def _away_from_margin(pairs: Tensor, random: slice) -> Tensor:
     `pairs` holds the vectors and their images. Only the margin's part that sums to zero is taken off.
     """
     margin, draws, shift = pairs[:, :, :1], pairs[:, :, random], pairs[:, :, -1:]
-    margin = margin - margin[0].sum(2, keepdim=True) * shift
+    margin = torch.addcmul(margin, margin[0].sum(2, keepdim=True), shift, value=-1)
     norm = margin[0] @ margin[1].mT
-    rest = draws - (draws[0] @ margin[1].mT / norm).where(norm > 0, 0) * margin
-    is_left = torch.linalg.vecdot(rest[0], rest[1]) > LEAST_REMAINDER * torch.linalg.vecdot(
-        draws[0], draws[1]
-    )
+    along_margin = (draws[0] @ margin[1].mT / norm).where(norm > 0, 0)
+    rest = torch.addcmul(draws, along_margin, margin, value=-1)
+    is_left = torch.linalg.vecdot(*rest) > LEAST_REMAINDER * torch.linalg.vecdot(*draws)
     return torch.cat([pairs[:, :, : random.start], rest.where(is_left[..., None], 0), shift], 2)

@@ -73,7 +73,7 @@ def fit_template(table: Tensor, found: Directions, ranked: int, lines: Sequence[
         (torch.cat([x[:, :count], x[:, -1:]], 1) if is_shift_fitted else x[:, :count]).to(wide)
         for x in (vectors, images)
     )
-    images = images + shift[:, None, None] * vectors.sum(2, keepdim=True)
+    images = torch.addcmul(images, shift[:, None, None], vectors.sum(2, keepdim=True))
     turn = _whitening(vectors @ images.mT)
     table = turn[:, :count, :count] @ table.to(wide) @ turn[:, :count, :count].mT
     if is_shift_fitted:  # One that is smaller counts as measured.
@@ -117,15 +117,17 @@ def _whitening(gram: Tensor) -> Tensor:
     count = gram.shape[1]
     if count == 1:
         return gram.rsqrt().where(gram > 0, 0)
-    remaining = torch.eye(count, dtype=gram.dtype, device=gram.device).expand_as(gram)
+    floors, zero = LEAST_REMAINDER * gram.diagonal(dim1=1, dim2=2), gram.new_zeros(())
+    eye = torch.eye(count, dtype=gram.dtype, device=gram.device).expand_as(gram)
+    # The steps that take one direction off the others in `gram` also turn the identity into R.
+    both = torch.cat([gram, eye], 2)
     rows = []
     for k in range(count):
-        row = remaining[:, k : k + 1]
-        image = gram @ row.mT
-        norm = row @ image
-        scale = norm.rsqrt().where(norm > LEAST_REMAINDER * gram[:, k : k + 1, k : k + 1], 0)
-        rows.append(row * scale)
-        remaining = remaining - (remaining @ (image * scale)) * rows[-1]
+        norm = both[:, 0, k]
+        row = both[:, :1] * norm.rsqrt().where(norm > floors[:, k], zero)[:, None, None]
+        rows.append(row[:, :, count:])
+        if k + 1 < count:
+            both = torch.addcmul(both[:, 1:], row[:, :, k + 1 : count].mT, row, value=-1)
     return torch.cat(rows, 1)
 
 

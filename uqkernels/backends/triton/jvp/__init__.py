@@ -7,5 +7,6 @@ from uqkernels.backends.triton.jvp.rows import activation_jvp, norm_jvp, softmax
 from uqkernels.backends.triton.jvp.rows_backward import (
     activation_jvp_backward,
     norm_jvp_backward,
+    norm_vjp,
     softmax_jvp_backward,
 )

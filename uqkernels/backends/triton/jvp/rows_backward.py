@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from uqkernels.backends.buffers import add_up, ceil_div, partial_sums, rows_and_width
-from uqkernels.backends.interface.tangents import ActivationJvp, JvpGrads, NormJvp, SoftmaxJvp
+from uqkernels.backends.interface.tangents import ActivationJvp, JvpGrads, NormJvp, NormVjp, SoftmaxJvp
 from uqkernels.backends.interface.types import Wanted
 from uqkernels.backends.triton.formulas import ACTIVATIONS, if_taken
 from uqkernels.backends.triton.jvp.rows import exponential, normalizers
@@ -48,6 +48,13 @@ def norm_jvp_backward(a: NormJvp, grads: JvpGrads, others: Wanted) -> None:
     launch(norm_jvp_bwd_kernel, programs, a.x.device, *arguments, **tile)
     for partial, grad in zip(sums, others, strict=True):
         add_up(partial, grad)
+
+
+def norm_vjp(a: NormVjp, out: Tensor) -> None:
+    rows, width = rows_and_width(a.x)
+    tile = tiling(width, *SHAPE)
+    arguments = a, out, len(out), rows, a.centered
+    launch(norm_vjp_kernel, ceil_div(rows, tile["ROWS"]), out.device, *arguments, **tile)
 
 
 def softmax_jvp_backward(a: SoftmaxJvp, grads: JvpGrads, others: Wanted) -> None:
@@ -108,7 +115,7 @@ def activation_jvp_bwd_kernel(
 
 
 @triton.jit
-def normalized_and_weight(a: NormJvp, stats: Values, block: Values) -> Values:
+def normalized_and_weight(a: Values, stats: Values, block: Values) -> Values:
     column, real, at, inside = block
     gamma = tl.full(column.shape, 1.0, tl.float32)
     if a.weight is not None:
@@ -189,6 +196,36 @@ def norm_jvp_bwd_kernel(
             g = load(grads.y + at, inside)
             flush(sums[0], program, d_gamma + g * m, begin, WIDTH, BLOCK)
             flush(sums[1], program, g, begin, WIDTH, BLOCK)
+
+
+@triton.jit(do_not_specialize=["count", "rows"])
+def norm_vjp_kernel(
+    a: NormVjp,
+    out: tl.tensor,
+    count: tl.tensor,
+    rows: tl.tensor,
+    CENTERED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tile_rows(tl.program_id(0), ROWS)
+    stats = statistics(a.x, None, 1.0, a.eps, row, rows, CENTERED, WIDTH, BLOCK)
+    for k in range(count):
+        first = tl.cast(k, tl.int64) * rows * WIDTH
+        common, along = tl.zeros(row.shape, tl.float32), tl.zeros(row.shape, tl.float32)
+        for begin in range(0, WIDTH, BLOCK):
+            column, real, at, inside = locate(row, rows, begin, WIDTH, BLOCK)
+            m, gamma = normalized_and_weight(a, stats, (column, real, at, inside))
+            u = load(a.grads + first + at, inside) * gamma
+            along += row_mean(u * m, WIDTH)
+            if CENTERED:
+                common += row_mean(u, WIDTH)
+        for begin in range(0, WIDTH, BLOCK):
+            column, real, at, inside = locate(row, rows, begin, WIDTH, BLOCK)
+            m, gamma = normalized_and_weight(a, stats, (column, real, at, inside))
+            u = load(a.grads + first + at, inside) * gamma
+            tl.store(out + first + at, (u - common - m * along) * stats[2], mask=inside)
 
 
 @triton.jit(do_not_specialize=["samples", "rows"])
