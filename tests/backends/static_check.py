@@ -157,6 +157,7 @@ def main():
     with ProcessPoolExecutor(min(os.cpu_count(), 16), get_context("spawn")) as pool:
         for job, kernels in zip(todo, pool.map(run, todo), strict=True):
             sections[job[:2]] += kernels
+            print(f"{job[0]}, {job[1]}: compiled {job[3]}", file=sys.stderr)
     print(f"Triton {triton.__version__}")
     for (architecture, title), kernels in sections.items():
         found = review(kernels, set() if options.only else expected(architecture, title), architecture)

@@ -18,7 +18,7 @@ from uqkernels.backends.triton.launch import launch, resident_programs
 from uqkernels.backends.triton.moments.norms import statistics
 from uqkernels.backends.triton.tiles import TILE, Values, flush, load, locate, row_mean, tile_rows, tiling
 
-SHAPE = 4096, 256  # the widest block, and elements per warp
+SHAPE = 4096, 128  # the widest block, and elements per warp. With more, registers spill on some cards.
 
 
 def activation_jvp_backward(a: ActivationJvp, grads: JvpGrads, others: Wanted) -> None:
@@ -28,8 +28,10 @@ def activation_jvp_backward(a: ActivationJvp, grads: JvpGrads, others: Wanted) -
     if by_bias is not None and (grads.x_dot is None or grads.x_dot.dtype != torch.float32):
         own = grads._replace(x_dot=a.x.new_empty(a.x_dot.shape, dtype=torch.float32))
     arguments = a.x, a.x_dot, a.bias_dot, own, if_taken(a.activation, a.parameter), len(a.x_dot), size
-    constants = *ACTIVATIONS[a.activation][2:4], width, TILE
-    launch(activation_jvp_bwd_kernel, ceil_div(size, TILE), a.x.device, *arguments, *constants)
+    constants, warps = (*ACTIVATIONS[a.activation][2:4], width, TILE), TILE // SHAPE[1]
+    launch(
+        activation_jvp_bwd_kernel, ceil_div(size, TILE), a.x.device, *arguments, *constants, num_warps=warps
+    )
     if by_bias is not None and own.x_dot is not None:
         add_up(own.x_dot.view(len(a.x_dot), size // width, width).transpose(0, 1), by_bias.view(-1, width))
         if grads.x_dot is not None and own is not grads:

@@ -15,6 +15,8 @@ from uqkernels.backends.triton.launch import launch
 from uqkernels.backends.triton.softmax.terms import MASKED, divergence
 from uqkernels.backends.triton.tiles import TILE, load
 
+WARPS = 8  # With four, the sums of a thread spill on some cards.
+
 
 def softmax_sums(a: SoftmaxSums, probs: Tensor, squares: Tensor, totals: Tensor) -> None:
     (rows, classes), samples, blocks = probs.shape, len(a.draws), ceil_div(probs.shape[1], TILE)
@@ -22,7 +24,8 @@ def softmax_sums(a: SoftmaxSums, probs: Tensor, squares: Tensor, totals: Tensor)
     normalizers, parts = probs.new_empty(rows, samples + 1), probs.new_empty(rows, blocks, 2)
     sizes = *a.draws.stride()[:2], samples, classes, TILE
     launch(softmax_normalizers_kernel, normalizers.numel(), probs.device, a, normalizers, *sizes)
-    launch(softmax_sums_kernel, rows * blocks, probs.device, a, normalizers, probs, squares, parts, *sizes)
+    arguments = a, normalizers, probs, squares, parts, *sizes
+    launch(softmax_sums_kernel, rows * blocks, probs.device, *arguments, num_warps=WARPS)
     torch.sum(parts, 1, out=totals)
 
 
