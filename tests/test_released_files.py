@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import uqkernels as uq
 from tests.support.stored import STORED, X, fixed_model
 
-EXPECTED = json.loads((STORED / "v1_predictions.json").read_text("utf-8"))
+EXPECTED = json.loads((STORED / "v1/predictions.json").read_text("utf-8"))
 
 
 def assert_as_released(name, prediction):
@@ -21,7 +21,7 @@ def assert_as_released(name, prediction):
 @pytest.mark.parametrize("name", ["Predictor", "MeanNetwork", "TemperatureScaling", "Streamlining"])
 def test_a_calibrated_file(name):
     cls = getattr(uq.baselines, name, uq.Predictor)
-    predictor = cls.load(STORED / f"v1_calibrated_{name}.safetensors", fixed_model())
+    predictor = cls.load(STORED / f"v1/calibrated_{name}.safetensors", fixed_model())
     assert not predictor.pipeline.estimator.is_fast
     assert_as_released(name, predictor(X))
 
@@ -30,13 +30,13 @@ def test_a_state_dict():
     model = fixed_model()
     posterior = uq.DiagonalPosterior.relative(model, 0.2)
     predictor = uq.Predictor(model, posterior, "moments", likelihood="classification")
-    predictor.load_state_dict(load_file(STORED / "v1_state_dict.safetensors"))
+    predictor.load_state_dict(load_file(STORED / "v1/state_dict.safetensors"))
     assert not predictor.pipeline.estimator.is_fast
     assert_as_released("state_dict", predictor(X))
 
 
 def test_an_exported_program():
-    prediction = torch.export.load(STORED / "v1_exported.pt2").module()(
+    prediction = torch.export.load(STORED / "v1/exported.pt2").module()(
         uq.Moments(X, torch.full_like(X, 0.01))
     )
     assert_as_released("exported", prediction)
@@ -52,30 +52,30 @@ def answers(prediction):
 
 
 def assert_as_stored(name, prediction):
-    stored = load_file(STORED / "v2_results.safetensors")
+    stored = load_file(STORED / "v2/results.safetensors")
     expected = {key.removeprefix(f"{name}."): x for key, x in stored.items() if key.startswith(f"{name}.")}
     assert_close(answers(prediction), expected, rtol=1e-3, atol=1e-6)
 
 
 @pytest.mark.parametrize("name", ["last_layer", "span", "kronecker", "regression", "margin", "moments"])
 def test_a_file_of_format_2(name):
-    assert_as_stored(name, uq.Predictor.load(STORED / f"v2_{name}.safetensors", fixed_model())(X))
+    assert_as_stored(name, uq.Predictor.load(STORED / f"v2/{name}.safetensors", fixed_model())(X))
 
 
 def test_a_state_dict_of_format_2():
     model = fixed_model()
-    posterior = uq.Predictor.load(STORED / "v2_margin.safetensors", model).posterior
+    posterior = uq.Predictor.load(STORED / "v2/margin.safetensors", model).posterior
     predictor = uq.Predictor(model, posterior, "margin", likelihood="classification")
-    predictor.load_state_dict(load_file(STORED / "v2_state_dict.safetensors"))
+    predictor.load_state_dict(load_file(STORED / "v2/state_dict.safetensors"))
     assert_as_stored("margin", predictor(X))
 
 
 def test_an_exported_program_of_format_2():
-    assert_as_stored("last_layer", torch.export.load(STORED / "v2_exported.pt2").module()(X))
+    assert_as_stored("last_layer", torch.export.load(STORED / "v2/exported.pt2").module()(X))
 
 
 def test_real_targets_of_format_2_keep_their_curve_and_ask_for_a_calibration():
-    prediction = uq.Predictor.load(STORED / "v2_regression.safetensors", fixed_model())(X)
+    prediction = uq.Predictor.load(STORED / "v2/regression.safetensors", fixed_model())(X)
     assert prediction.risks.risks.shape == prediction.risks.squares.shape == prediction.risks.thresholds.shape
     with pytest.raises(ValueError, match="needs a tolerance"):
         prediction.abstain(0.1)
@@ -98,7 +98,7 @@ def answers_of_format_3(prediction):
 
 
 def assert_as_in_format_3(name, prediction):
-    stored = load_file(STORED / "v3_results.safetensors")
+    stored = load_file(STORED / "v3/results.safetensors")
     expected = {key.removeprefix(f"{name}."): x for key, x in stored.items() if key.startswith(f"{name}.")}
     assert_close(answers_of_format_3(prediction), expected, rtol=1e-3, atol=1e-6)
 
@@ -108,7 +108,7 @@ def test_a_file_of_format_3(name):
     cls, model = (
         (uq.baselines.DeepEnsemble, two_members()) if name == "ensemble" else (uq.Predictor, fixed_model())
     )
-    predictor = cls.load(STORED / f"v3_{name}.safetensors", model)
+    predictor = cls.load(STORED / f"v3/{name}.safetensors", model)
     assert_as_in_format_3(name, predictor(X))
     next(predictor.parameters()).data += 0.1
     with pytest.raises(ValueError, match="calibrate"):
@@ -117,14 +117,14 @@ def test_a_file_of_format_3(name):
 
 def test_a_state_dict_of_format_3():
     model = fixed_model()
-    posterior = uq.Predictor.load(STORED / "v3_margin.safetensors", model).posterior
+    posterior = uq.Predictor.load(STORED / "v3/margin.safetensors", model).posterior
     predictor = uq.Predictor(model, posterior, "margin")
-    predictor.load_state_dict(load_file(STORED / "v3_state_dict.safetensors"))
+    predictor.load_state_dict(load_file(STORED / "v3/state_dict.safetensors"))
     assert_as_in_format_3("margin", predictor(X))
 
 
 def test_an_exported_program_of_format_3():
-    assert_as_in_format_3("regression", torch.export.load(STORED / "v3_exported.pt2").module()(X))
+    assert_as_in_format_3("regression", torch.export.load(STORED / "v3/exported.pt2").module()(X))
 
 
 def answers_of_format_4(prediction):
@@ -135,7 +135,7 @@ def answers_of_format_4(prediction):
 
 
 def assert_as_in_format_4(name, found):
-    stored = load_file(STORED / "v4_results.safetensors")
+    stored = load_file(STORED / "v4/results.safetensors")
     expected = {key.removeprefix(f"{name}."): x for key, x in stored.items() if key.startswith(f"{name}.")}
     assert_close(dict(found), expected, rtol=2e-3, atol=1e-6)
 
@@ -143,23 +143,23 @@ def assert_as_in_format_4(name, found):
 @pytest.mark.parametrize("name", ["truncated", "priors", "diagonal", "regression", "margin"])
 def test_a_file_of_format_4(name):
     model = fixed_model(26, 10) if name == "truncated" else fixed_model()
-    predictor = uq.Predictor.load(STORED / f"v4_{name}.safetensors", model)
+    predictor = uq.Predictor.load(STORED / f"v4/{name}.safetensors", model)
     assert_as_in_format_4(name, answers_of_format_4(predictor(X)))
 
 
 def test_a_state_dict_of_format_4():
     model = fixed_model()
-    posterior = uq.Predictor.load(STORED / "v4_margin.safetensors", model).posterior
+    posterior = uq.Predictor.load(STORED / "v4/margin.safetensors", model).posterior
     predictor = uq.Predictor(model, posterior, "margin", likelihood="classification")
-    predictor.load_state_dict(load_file(STORED / "v4_state_dict.safetensors"))
+    predictor.load_state_dict(load_file(STORED / "v4/state_dict.safetensors"))
     assert_as_in_format_4("margin", answers_of_format_4(predictor(X)))
 
 
 def test_an_exported_frozen_predictor_of_format_4():
-    assert_as_in_format_4("frozen", torch.export.load(STORED / "v4_exported.pt2").module()(X))
+    assert_as_in_format_4("frozen", torch.export.load(STORED / "v4/exported.pt2").module()(X))
 
 
-@pytest.mark.parametrize("name", ["v1_calibrated_Predictor", "v2_span", "v3_last_layer"])
+@pytest.mark.parametrize("name", ["v1/calibrated_Predictor", "v2/span", "v3/last_layer"])
 def test_an_older_posterior_takes_an_update(name):
     model, y = fixed_model(), torch.arange(len(X)) % 3
     posterior = uq.Predictor.load(STORED / f"{name}.safetensors", model).posterior

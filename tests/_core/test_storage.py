@@ -244,8 +244,8 @@ def test_a_failed_write_names_the_file_and_leaves_the_old_one(saved, monkeypatch
 
 @pytest.mark.parametrize("name", ["classification", "regression"])
 def test_version_1_predictors_predict_what_they_did(name):
-    expected = json.loads((STORED / "v1_expected.json").read_text("utf-8"))[name]
-    prediction = uq.Predictor.load(STORED / f"v1_{name}.safetensors", fixed_model())(X)
+    expected = json.loads((STORED / "v1/expected.json").read_text("utf-8"))[name]
+    prediction = uq.Predictor.load(STORED / f"v1/{name}.safetensors", fixed_model())(X)
     assert_close(prediction.var, torch.tensor(expected["var"]), rtol=1e-3, atol=0)
     assert_close(prediction.confidence(), torch.tensor(expected["confidence"]), rtol=0.02, atol=0)
     if name == "regression":
@@ -263,7 +263,7 @@ def test_version_1_predictors_predict_what_they_did(name):
 
 
 def test_a_version_1_posterior_opens():
-    loaded = uq.DiagonalPosterior.load(STORED / "v1_diagonal.safetensors")
+    loaded = uq.DiagonalPosterior.load(STORED / "v1/diagonal.safetensors")
     assert_close(
         dict(loaded.variances), dict(uq.DiagonalPosterior.relative(fixed_model(), 0.2).compress().variances)
     )

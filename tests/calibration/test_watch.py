@@ -132,14 +132,14 @@ def test_the_weights_are_compared_only_after_a_sign_of_change(monkeypatch):
 
 
 def test_an_old_calibration_belongs_to_the_weights_that_were_stored_with_it():
-    path, other = STORED / "v2_margin.safetensors", fixed_model()
+    path, other = STORED / "v2/margin.safetensors", fixed_model()
     other[0].bias.data += 0.1
     assert not holds(uq.Predictor.load(path, other, check_weights=False), STORED_X)
     loaded = uq.Predictor.load(path, fixed_model(), check_weights=False)
     restored = uq.Predictor(
         other, loaded.posterior, "margin", likelihood="classification", check_weights=False
     )
-    restored.load_state_dict(load_file(STORED / "v2_state_dict.safetensors"))
+    restored.load_state_dict(load_file(STORED / "v2/state_dict.safetensors"))
     for predictor in loaded, restored:
         assert holds(predictor, STORED_X)
         predictor.model[0].bias.data += 0.1

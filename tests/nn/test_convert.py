@@ -171,7 +171,7 @@ def test_to_bayes_names_the_layers_that_it_leaves_certain():
 
 
 def released_state():
-    return load_file(STORED / "v1_bayes_state_dict.safetensors")
+    return load_file(STORED / "v1/bayes_state_dict.safetensors")
 
 
 @pytest.mark.parametrize("held", ["itself", "copied", "inside", "compiled"])
@@ -182,7 +182,7 @@ def test_a_checkpoint_without_variances_for_the_other_convolutions_loads_as_it_w
     prefix = next(iter(outer.state_dict())).removesuffix("line.0.weight")
     with pytest.warns(UserWarning, match=r"no variances.*'.*line\.0'.*gpt2"):
         outer.load_state_dict({prefix + name: x for name, x in released_state().items()})
-    assert_close(results(model), load_file(STORED / "v1_bayes_results.safetensors"))
+    assert_close(results(model), load_file(STORED / "v1/bayes_results.safetensors"))
     assert_close(model.state_dict(), released_state(), rtol=0, atol=0)
     assert type(model.line[0]) is nn.Conv1d
 

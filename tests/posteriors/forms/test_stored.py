@@ -27,7 +27,7 @@ def data(form):
 def test_a_version_1_file_opens(form):
     model, posterior = (
         fixed_model(),
-        uq.LinearizedPosterior.load(STORED / f"v1_linearized_{form}.safetensors"),
+        uq.LinearizedPosterior.load(STORED / f"v1/linearized/{form}.safetensors"),
     )
     truth = Truth(model, posterior.names, *data(form), FILES[form][1]["likelihood"])
     assert (posterior.form.name, posterior.likelihood) == (form, truth.likelihood)

@@ -1,4 +1,4 @@
-"""The model of tests/stored/v1_bayes_*, with each kind of layer that `to_bayes` converts. Never change it."""
+"""The model of tests/stored/v1/bayes_*, with each kind of layer that `to_bayes` converts. Never change it."""
 
 import torch
 from torch import nn
