@@ -10,60 +10,16 @@ from torch import nn
 from torch.testing import assert_close
 
 import uqkernels as uq
+from tests.support.models.ending_cases import (
+    DISTRIBUTIONS,
+    ENDINGS,
+    GROUPS,
+    WITHOUT_LOGITS,
+    data,
+)
 from tests.support.models.endings import Ended, assert_same, body, same
 from tests.support.truths.curvature import fit
 from uqkernels.structure.record import Recorder
-
-
-def stable(x):
-    e = (x - x.max(-1, keepdim=True).values).exp()
-    return e / e.sum(-1, keepdim=True)
-
-
-def stable_in_place(x):
-    x -= x.amax(-1, keepdim=True)
-    x.exp_()
-    x /= x.sum(-1, keepdim=True)
-    return x
-
-
-# The likelihood, the ending, and the function that gives its logits in the same layout.
-ENDINGS = {
-    "Softmax": ("classification", nn.Softmax(-1), same),
-    "function": ("classification", lambda x: F.softmax(input=x, dim=1), same),
-    "special": ("classification", lambda x: torch.special.softmax(x, -1), same),
-    "LogSoftmax": ("classification", nn.LogSoftmax(1), same),
-    "exp of log_softmax": ("classification", lambda x: x.log_softmax(-1).exp(), same),
-    "logsumexp": ("classification", lambda x: x - x.logsumexp(-1, keepdim=True), same),
-    "stable": ("classification", stable, same),
-    "stable in place": ("classification", stable_in_place, same),
-    "clamped": ("classification", lambda x: x.softmax(-1).clamp(1e-3, 1 - 1e-3), same),
-    "log of a sum": ("classification", lambda x: (x.softmax(-1) + 1e-8).log(), same),
-    "temperature": ("classification", lambda x: (x / 2).softmax(-1), lambda x: x / 2),
-    "moved": (
-        "classification",
-        lambda x: x[:, :, None].softmax(1).permute(0, 2, 1).squeeze(1).double(),
-        lambda x: x.double(),
-    ),
-    "Sigmoid": ("multilabel", nn.Sigmoid(), same),
-    "in place": ("multilabel", lambda x: x.sigmoid_(), same),
-    "in place on a view": ("multilabel", lambda x: torch.sigmoid_(x.view(-1)).view(-1, 4), same),
-    "expit": ("multilabel", torch.special.expit, same),
-    "spelled out": ("multilabel", lambda x: 1 / (1 + torch.exp(-x)), same),
-    "tanh": ("multilabel", lambda x: 0.5 * (1 + (x / 2).tanh()), same),
-    "tanh, not halved": ("multilabel", lambda x: (x.tanh() + 1) / 2, lambda x: 2 * x),
-    "logsigmoid": ("multilabel", F.logsigmoid, same),
-    "complement": ("multilabel", lambda x: 1 - x.sigmoid(), torch.neg),
-    "clamped in place": ("multilabel", lambda x: x.sigmoid().clamp_(1e-6, 1 - 1e-6), same),
-    "clamped by a tensor": ("multilabel", lambda x: x.sigmoid().clamp(min=torch.tensor(1e-7)), same),
-    "one column": ("multilabel", lambda x: x.sigmoid()[:, 1], lambda x: x[:, 1]),
-}
-
-
-def data(model, likelihood, size=20):
-    x = torch.randn(size, 3)
-    logits = model(x).detach() + torch.randn(size, *model(x).shape[1:])
-    return x, logits.argmax(1) if likelihood == "classification" else (logits > 0).float()
 
 
 @pytest.mark.parametrize("name", ENDINGS)
@@ -130,66 +86,6 @@ def test_logits_that_lie_between_0_and_1_stay_logits(likelihood, end):
     model, x = Ended(body(0), end), torch.randn(5, 3)
     model.body[2].bias.data = torch.tensor([0.1, 0.2, 0.3, 0.4])
     assert_close(uq.baselines.MeanNetwork(model, likelihood=likelihood)(x).mean, model(x))
-
-
-GROUP = torch.tensor([0, 1, 1, 2])
-GROUPS, WEIGHTS = F.one_hot(GROUP).float(), torch.tensor([0.3, 0.7])
-
-
-def summed_by_column(x):
-    out, probs = torch.zeros(len(x), 3), x.softmax(1)
-    for fine, coarse in enumerate(GROUP.tolist()):
-        out[:, coarse] += probs[:, fine]
-    return out
-
-
-def added_in_place(x):
-    out = torch.zeros(len(x), 3)
-    out.index_add_(1, GROUP, x.softmax(1))
-    return out
-
-
-def ordinal(x):
-    below = (torch.tensor([-1.0, 0, 2]) - x[:, :1]).sigmoid()
-    return F.pad(below, (0, 1), value=1) - F.pad(below, (1, 0))
-
-
-def heads(x):
-    return x.view(-1, 2, 2)
-
-
-DISTRIBUTIONS = {
-    "mixture": lambda x: (x.softmax(1) + (2 * x).roll(1, 1).softmax(1)) / 2,
-    "gated mixture": lambda x: (heads(x).softmax(2) * x[:, :2, None].softmax(1)).sum(1),
-    "weighted heads": lambda x: torch.einsum("bkc,k->bc", heads(x).softmax(2), WEIGHTS),
-    "yes and no": lambda x: torch.stack([1 - x[:, 0].sigmoid(), x[:, 0].sigmoid()], 1),
-    "groups": lambda x: x.softmax(1) @ GROUPS,
-    "groups, twice": lambda x: F.linear(x.softmax(1), GROUPS.T, torch.zeros(3)) @ GROUPS[:3, :2],
-    "groups in float64": lambda x: x.softmax(1, dtype=torch.float64) @ GROUPS.double(),
-    "index_add": lambda x: x.new_zeros(len(x), 3).index_add(1, GROUP, x.softmax(1)),
-    "index_add_": added_in_place,
-    "columns": summed_by_column,
-    "normalized": lambda x: F.normalize(1 + x.relu(), p=1),
-    "evidence": lambda x: F.softplus(x) / (F.softplus(x).sum(1, keepdim=True) + 1e-8),
-    "ordinal": ordinal,
-}
-LABELS = {
-    "averaged": lambda x: heads(x).sigmoid().mean(2),
-    "weighted": lambda x: heads(x).sigmoid() @ WEIGHTS,
-    "one class": lambda x: x.softmax(1)[:, 1],
-    "one class, pooled": lambda x: heads(x).repeat(1, 99, 1).softmax(2).mean(1)[:, 1],
-    "through a view": lambda x: (x[:, :].sigmoid_(), x)[1],
-    "overlapping groups": lambda x: x.softmax(1) @ torch.ones(4, 3).triu(-1),
-    "erf": lambda x: (1 + (x / 2**0.5).erf()) / 2,
-    "ndtr": torch.special.ndtr,
-    "cdf": torch.distributions.Normal(0.0, 50.0, validate_args=False).cdf,
-    "hardsigmoid": F.hardsigmoid,
-    "piecewise": lambda x: torch.where(x > 0, 1 - (-x).exp() / 2, x.exp() / 2),
-    "guessing": lambda x: 0.25 + 0.75 * x.sigmoid(),
-    "cloglog": lambda x: 1 - (-x.exp()).exp(),
-}
-WITHOUT_LOGITS = {name: ("classification", end) for name, end in DISTRIBUTIONS.items()}
-WITHOUT_LOGITS |= {name: ("multilabel", end) for name, end in LABELS.items()}
 
 
 @pytest.mark.parametrize("name", WITHOUT_LOGITS)
@@ -266,75 +162,6 @@ def test_what_cannot_be_known_is_refused_until_it_is_named(end):
         uq.baselines.MeanNetwork(model, likelihood="multilabel")(x).probs()
     named = uq.baselines.MeanNetwork(model, likelihood="multilabel", output=torch.logit)
     assert_close(named(x).probs(), model(x))
-
-
-class Weighed(nn.Linear):
-    """Its `end` takes the logits and a buffer."""
-
-    def __init__(self, end, buffer):
-        super().__init__(3, 4)
-        self.end = end
-        self.register_buffer("buffer", buffer)
-        self.eval()
-
-    def forward(self, x):
-        return self.end(super().forward(x), self.buffer)
-
-
-def averaged():
-    model = nn.Sequential(nn.Linear(3, 4), nn.Sigmoid(), nn.Linear(4, 1)).eval()
-    nn.init.constant_(model[2].weight, 0.25), nn.init.zeros_(model[2].bias)
-    return model
-
-
-@pytest.mark.parametrize(
-    ("likelihood", "make", "is_logits"),
-    [
-        ("classification", lambda: Weighed(lambda z, g: z.softmax(1) @ g, GROUPS), False),
-        (
-            "classification",
-            lambda: Weighed(lambda z, g: z.softmax(1) @ g[1:].T, F.pad(GROUPS, (1, 0)).T),
-            False,
-        ),
-        ("classification", lambda: Weighed(lambda z, g: z.softmax(1) @ g, 5 * GROUPS - 2.5), True),
-        ("multilabel", averaged, False),
-        ("multilabel", lambda: nn.Sequential(nn.Linear(3, 4), nn.Sigmoid(), nn.Linear(4, 9)).eval(), True),
-    ],
-    ids=["groups", "a view of them", "a layer after a softmax", "an average", "a layer after sigmoids"],
-)
-@pytest.mark.parametrize("way", ["export", "freeze"])
-def test_a_trace_reads_the_weights_that_decide_the_ending(likelihood, make, is_logits, way):
-    model, x = make(), torch.randn(5, 3)
-    posterior = uq.DiagonalPosterior.relative(model, 1e-5)
-    predictor = uq.Predictor(model, posterior, "adjoint", likelihood=likelihood)
-    if way == "export":
-        probs = torch.export.export(predictor, (x,)).module()(x).probs()
-    else:
-        probs = predictor.freeze()(x)["probs"]
-    squash = torch.sigmoid if likelihood == "multilabel" else nn.Softmax(1)
-    assert_close(probs, squash(model(x)) if is_logits else model(x), rtol=0, atol=1e-4)
-
-
-@pytest.mark.parametrize("name", ["groups, twice", "groups in float64", "columns", "overlapping groups"])
-def test_a_trace_computes_the_constants_that_decide_the_ending(name):
-    likelihood, end = WITHOUT_LOGITS[name]
-    model, x = Ended(body(5), end), torch.randn(5, 3)
-    posterior = uq.DiagonalPosterior.relative(model, 1e-5)
-    frozen = uq.Predictor(model, posterior, "adjoint", likelihood=likelihood).freeze()
-    assert_close(frozen(x)["probs"], model(x), rtol=0, atol=1e-4)
-
-
-def test_export_does_not_guess_at_values_that_it_cannot_see():
-    def grouped(z, group):
-        return z.softmax(1) @ torch.zeros(4, 3).scatter_(1, group[:, None], 1)
-
-    model, x = Weighed(grouped, GROUP), torch.randn(5, 3)
-    posterior = uq.DiagonalPosterior.relative(model, 1e-5)
-    predictor = uq.Predictor(model, posterior, "adjoint", likelihood="classification")
-    with pytest.raises(ValueError, match="call the Predictor once"):
-        torch.export.export(predictor, (x,))
-    predictor(x)
-    assert_close(torch.export.export(predictor, (x,)).module()(x).probs(), model(x), rtol=0, atol=1e-4)
 
 
 def test_an_average_over_separate_heads():
@@ -433,17 +260,6 @@ def test_an_ending_that_changes_is_followed(other):
     ends[0] = other
     for _ in range(2):
         assert_same(used(x), fresh(x))
-
-
-@pytest.mark.parametrize("name", ["Softmax", "stable", "in place"])
-def test_an_exported_program_describes_the_logits(name):
-    likelihood, end, _ = ENDINGS[name]
-    shared, x = body(5), torch.randn(5, 3)
-    models = Ended(shared, end), Ended(shared, same)
-    posterior = uq.DiagonalPosterior.relative(models[0], 0.1)
-    ended, bare = (uq.Predictor(m, posterior, "moments", likelihood=likelihood) for m in models)
-    program = torch.export.export(ended, (x,), dynamic_shapes=(({0: torch.export.Dim("batch")},),))
-    assert_same(program.module()(x[:3]), bare(x[:3]))
 
 
 def test_moments_names_the_probabilities_that_it_cannot_read():

@@ -11,7 +11,7 @@ from uqkernels._core.data import Data
 from uqkernels.calibration.held_out import HeldBatch
 from uqkernels.prediction.conformal import Quantiles
 from uqkernels.prediction.likelihoods import Likelihood
-from uqkernels.prediction.predictives import Predictive
+from uqkernels.prediction.predictives.base import Predictive
 from uqkernels.prediction.risks import RiskCurve
 
 # Another batch or device may round a confidence differently, by up to this share of it.

@@ -22,7 +22,8 @@ from uqkernels.engines.moments.scales import Scales
 from uqkernels.estimators.auto import most_general
 from uqkernels.estimators.pipeline import Derived, Pipeline
 from uqkernels.prediction.likelihoods import likelihood_named
-from uqkernels.prediction.predictives import Predictive, predictive
+from uqkernels.prediction.predictives.base import Predictive
+from uqkernels.prediction.predictives.choice import predictive
 
 
 @differentiating()

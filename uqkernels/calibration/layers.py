@@ -18,7 +18,7 @@ from uqkernels.calibration.search import PRIOR_WIDTH, Search, penalty
 from uqkernels.engines.moments.scales import Fitted
 from uqkernels.estimators.base import EstimatesByPrior
 from uqkernels.prediction.likelihoods import likelihood_named
-from uqkernels.prediction.predictives import predictive
+from uqkernels.prediction.predictives.choice import predictive
 
 # In nats per decision.
 _TOLERANCE = 1e-4

@@ -14,7 +14,8 @@ from uqkernels.calibration.watch import model_fingerprint
 from uqkernels.estimators.pipeline import Pipeline
 from uqkernels.prediction.conformal import Quantiles
 from uqkernels.prediction.prediction import NO_FEATURES
-from uqkernels.prediction.predictives import Predictive, novelty, predictive
+from uqkernels.prediction.predictives.base import Predictive, novelty
+from uqkernels.prediction.predictives.choice import predictive
 
 # The usual doubt is that which this share of the held-out decisions exceeds.
 _ABOVE_USUAL = 0.1

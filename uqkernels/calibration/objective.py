@@ -12,7 +12,9 @@ from uqkernels.prediction.class_draws import standard_normals
 from uqkernels.prediction.covariances import Blocks, Certain, Independent
 from uqkernels.prediction.estimate import Estimate
 from uqkernels.prediction.likelihoods import Likelihood
-from uqkernels.prediction.predictives import Categorical, Predictive, predictive
+from uqkernels.prediction.predictives.base import Predictive
+from uqkernels.prediction.predictives.choice import predictive
+from uqkernels.prediction.predictives.classes import Categorical
 
 # The search takes fewer draws than a prediction does, as their error averages out over the decisions.
 _DRAWS = 64

@@ -18,7 +18,7 @@ from uqkernels.calibration.decisions import Decisions
 from uqkernels.calibration.objective import Unscaled
 from uqkernels.calibration.optimizer import LONGEST_STEP, Evaluation, minimize
 from uqkernels.prediction.likelihoods import Likelihood
-from uqkernels.prediction.predictives import Predictive
+from uqkernels.prediction.predictives.base import Predictive
 
 # The factors on the prior precision that are tried.
 PRIOR_FACTORS = [10 ** (n / 2) for n in range(-6, 7)]

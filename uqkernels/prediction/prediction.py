@@ -14,7 +14,10 @@ from uqkernels._core.sizes import surely
 from uqkernels.prediction.conformal import Quantiles
 from uqkernels.prediction.estimate import Estimate
 from uqkernels.prediction.likelihoods import Multilabel, as_tensor, likelihood_named, with_classes_last
-from uqkernels.prediction.predictives import Normal, Predictive, Swept, SweptLabels, novelty, predictive
+from uqkernels.prediction.predictives.base import Predictive, novelty
+from uqkernels.prediction.predictives.choice import predictive
+from uqkernels.prediction.predictives.classes import Swept, SweptLabels
+from uqkernels.prediction.predictives.continuous import Normal
 from uqkernels.prediction.risks import NEEDS_TOLERANCE, RiskCurve
 
 # With so few outputs, another sweep is cheaper than the sums that would show that nothing has changed.
