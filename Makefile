@@ -7,16 +7,21 @@ BIN := .venv/bin
 # The demo needs far less than the tests, so it has an environment of its own unless theirs is ready.
 DEMO := $(if $(wildcard .venv/built),.venv,.venv-demo)
 SOURCES := Makefile pyproject.toml setup.py $(wildcard csrc/*.* csrc/cpu/*.* csrc/cpu/*/* csrc/cuda/* csrc/math/*.h)
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+RARE := release or matrix or toolchain or huge
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: demo test lint docs bench static-check static-check-whole race-check wheel gpu-report sanitize portable-test
-.PHONY: release-check slow-test serving-test dist-test version-test toolchain-test
+.PHONY: integration-test release-check slow-test serving-test dist-test version-test toolchain-test
 
 demo: $(DEMO)/built
 	$(DEMO)/bin/python examples/demo.py
 
 test: .venv/built
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8
+	$(PYTEST) -m "not ($(RARE) or integration)"
+
+integration-test: .venv/built
+	$(PYTEST) -m "integration and not ($(RARE))"
 
 lint: .venv/built
 	$(BIN)/ruff check .
@@ -41,11 +46,11 @@ portable-test: .venv/built
 release-check: docs slow-test sanitize portable-test static-check-whole race-check dist-test
 
 slow-test: .venv/built
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 -m release
+	$(PYTEST) -m release
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -m release tests/devices/on_a_mock_device.py
 
 serving-test: .venv/built
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 -m "" tests/serving/test_runtimes.py
+	$(PYTEST) -m "" tests/serving/test_runtimes.py
 
 sanitize: .venv/built
 	$(BIN)/python -m tests.backends.sanitize

@@ -3,6 +3,7 @@
 import collections
 import gc
 import importlib.util
+import math
 import os
 from typing import NamedTuple
 
@@ -50,6 +51,10 @@ KERNELS = [*(Target("cpu", instruction_set=name) for name in native.INSTRUCTION_
 REFERENCES = [Target("reference"), *([Target("reference", "cuda")] * GPU)]
 # The tests of the ops that have CUDA kernels. For the others, that backend is Triton over again.
 CUDA_TESTS = {"activations", "norms", "reparam", "inputs", "properties", "huge", "cuda", "gpu", "sanitized"}
+# As many cases as it takes to have each value of each argument once.
+EACH_VALUE = math.inf
+# Triton's interpreter is slow, and a test's cases mostly differ in Python that all backends share.
+INTERPRETED_CASES = 2
 
 
 def _arguments(item):
@@ -60,16 +65,27 @@ def _target_of(item):
     return next((x for x in _arguments(item).values() if isinstance(x, Target)), None)
 
 
+def _most_cases(item, target):
+    """How many of a test's cases are not left to the release check. None stands for all."""
+    marker = item.get_closest_marker("sampled")
+    most = (marker.args or (EACH_VALUE,))[0] if marker else None
+    if target is None or target.device != "cpu" or target.backend not in ("triton", "cuda"):
+        return most
+    if target.interpreted and item.get_closest_marker("integration"):
+        return 0  # The compiler sees the same op on every backend.
+    if target.interpreted and not item.get_closest_marker("every_kernel"):
+        return min(most or EACH_VALUE, INTERPRETED_CASES)
+    return most or EACH_VALUE
+
+
 def _leave_most_cases_to_the_release_check(items):
-    """That is for a test marked `sampled`, and for any on a GPU's kernels while they run on the CPU."""
     groups = collections.defaultdict(list)
     for item in items:
         target = _target_of(item)
-        is_emulated = target is not None and target.backend in ("triton", "cuda") and target.device == "cpu"
-        is_sampled = is_emulated or item.get_closest_marker("sampled")
-        if is_sampled and _arguments(item) and not item.get_closest_marker("release"):
-            groups[item.path, item.originalname, target].append(item)
-    for group in groups.values():
+        most = _most_cases(item, target)
+        if most is not None and _arguments(item) and not item.get_closest_marker("release"):
+            groups[item.path, item.originalname, target, most].append(item)
+    for (*_, most), group in groups.items():
         places = collections.defaultdict(dict)  # By argument, and by the identity of its value.
         cases = [
             {
@@ -78,8 +94,7 @@ def _leave_most_cases_to_the_release_check(items):
             }
             for item in group
         ]
-        marker = group[0].get_closest_marker("sampled")
-        for n in set(range(len(group))) - set(covering(cases, *(marker.args if marker else ()))):
+        for n in set(range(len(group))) - set(covering(cases, most)):
             group[n].add_marker("release")
 
 
@@ -92,8 +107,11 @@ def pytest_collection_modifyitems(config, items):
     _leave_most_cases_to_the_release_check(items)
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Each full collection would otherwise walk all imported modules and collected tests.
+@pytest.fixture(autouse=True, scope="module")
+def _short_collections():
+    """The garbage collector would otherwise walk all that earlier files have imported and cached."""
+    gc.collect()
+    gc.freeze()
 
 
 def _run_on(request, monkeypatch):

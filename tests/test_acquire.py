@@ -79,6 +79,7 @@ def laplace(model, names, x, likelihood, prior=0.5):
 @pytest.mark.parametrize(
     ("subset", "examples"), [("last_layer", 30), ("last_layer", 3), ("all", 60), ("all", 4)]
 )
+@pytest.mark.sampled
 def test_an_exact_posterior_gives_the_exact_greedy_choice(likelihood, subset, examples):
     predictor, ((x, _),), pool = fitted(likelihood, examples, subset=subset, solver="direct")
     model, names = predictor.model, predictor.posterior.names
@@ -88,6 +89,7 @@ def test_an_exact_posterior_gives_the_exact_greedy_choice(likelihood, subset, ex
 
 @pytest.mark.parametrize("subset", ["last_layer", "all"])
 @pytest.mark.parametrize("solver", ["kronecker", "cg"])
+@pytest.mark.sampled(2)
 def test_any_other_form_gives_the_choice_of_its_own_covariance(subset, solver):
     predictor, _, pool = fitted("classification", subset=subset, solver=solver)
     form, model = predictor.posterior.form, predictor.model

@@ -59,6 +59,7 @@ def pickled(x):
 
 
 @kinds
+@pytest.mark.sampled(2)
 def test_a_predictor_survives_what_a_module_does(fit, method, tmp_path):
     y = targets()
     for predictor in job(network(), lambda: [(X, y)], fit, method):
@@ -107,6 +108,7 @@ def one_rank(tmp_path):
 
 
 @kinds
+@pytest.mark.sampled(2)
 def test_a_wrapped_or_cast_model_goes_through_the_whole_job(fit, method, tmp_path, one_rank):
     y = targets()
 
@@ -162,7 +164,7 @@ def loaders(y, inputs=X):
 
 @kinds
 @pytest.mark.parametrize("output", ["classes", "[N]", "[N, 1]"])
-@pytest.mark.sampled
+@pytest.mark.sampled(2)
 def test_every_form_of_loader_gives_one_result(fit, method, output):
     model, y = (network(), targets().argmax(1)) if output == "classes" else (network(1), targets(1)[:, 0])
     likelihood = "classification" if output == "classes" else "regression"
@@ -185,6 +187,7 @@ def test_the_random_columns_of_a_fit_do_not_depend_on_the_form_of_the_targets():
 
 
 @kinds
+@pytest.mark.sampled(2)
 def test_a_model_that_writes_to_its_input_leaves_the_data_alone(fit, method):
     model, x, y = network(), X.clone(), targets()
     handle = model.register_forward_pre_hook(lambda _, args: args[0] * 2)
@@ -210,6 +213,7 @@ def test_noise_that_was_fitted_in_other_units_is_not_used_in_silence(fit, tmp_pa
 
 
 @kinds
+@pytest.mark.sampled(2)
 def test_torchs_defaults_change_nothing(fit, method, tmp_path):
     model, y = network(), targets().argmax(1)
 

@@ -86,6 +86,7 @@ FORMS = {
 
 @pytest.mark.parametrize("fit", ["last layer", "diagonal"])
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.sampled(4)
 def test_a_forward_with_one_argument(form, fit):
     (pack, unpack), body = FORMS[form], mlp(3)
     x, y = torch.randn(24, 4).relu(), torch.randint(3, (24,))
@@ -97,6 +98,7 @@ def test_a_forward_with_one_argument(form, fit):
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.sampled(4)
 def test_every_method_takes_such_a_batch(form):
     (pack, unpack), x, y = FORMS[form], torch.randn(6, 4), torch.randint(3, (6,))
     plain = Adapted(nn.Sequential(mlp(3), nn.Dropout(0.2)))
@@ -135,6 +137,7 @@ class Convolved(nn.Sequential):
 
 @pytest.mark.parametrize("fit", FITS)
 @pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+@pytest.mark.sampled(2)
 def test_a_sparse_adjacency_matrix(layout, fit):
     model, x, y = Convolved(*mlp(2)).eval(), torch.randn(20, 4), torch.randint(2, (20,))
     dense = (torch.rand(20, 20) < 0.1) + torch.eye(20)
@@ -156,6 +159,7 @@ def test_a_sparse_adjacency_matrix(layout, fit):
         ("multilabel", 3),
     ],
 )
+@pytest.mark.sampled(2)
 def test_a_squeezed_output_and_a_batch_of_one(likelihood, outputs, fit):
     body, x = mlp(outputs), torch.randn(17, 4)
     y = torch.rand(17, 1 if likelihood == "heteroscedastic" else outputs).squeeze()
@@ -192,6 +196,7 @@ def test_barely_smoothed_labels(fit):
 
 @pytest.mark.parametrize("fit", FITS)
 @pytest.mark.parametrize("likelihood", ["regression", "heteroscedastic"])
+@pytest.mark.sampled(3)
 def test_an_example_without_a_target_changes_nothing(likelihood, fit):
     model, x, y = mlp(2), torch.randn(30, 4), torch.randn(30, 2 if likelihood == "regression" else 1)
     y[24:] = torch.nan

@@ -136,6 +136,7 @@ def test_a_predictor_takes_a_number(method):
     assert_close(*(predictor(Moments(T, var)).var for var in (0.01, torch.full_like(T, 0.01))))
 
 
+@pytest.mark.integration
 def test_a_compiled_or_exported_predictor_takes_a_number():
     predictor, file = uq.Predictor(mlp(), method="moments"), io.BytesIO()
     compiled = torch.compile(predictor, backend="aot_eager", fullgraph=True)

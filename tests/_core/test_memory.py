@@ -77,6 +77,7 @@ assert uq.Predictor.load(sys.argv[1], model)(x).probs().equal(predictor(x).probs
 """
 
 
+@pytest.mark.release
 def test_the_whole_job_needs_nothing_that_windows_lacks(tmp_path):
     done = subprocess.run(
         [sys.executable, "-c", WITHOUT_UNIX, tmp_path / "file"], capture_output=True, text=True

@@ -52,6 +52,7 @@ def test_a_posterior_comes_back_whole(compress, tmp_path):
     ("method", "options"),
     [("moments", {}), ("auto", {"num_samples": 4}), ("mc", {"num_samples": 5, "seed": 7})],
 )
+@pytest.mark.sampled(3)
 def test_a_calibrated_predictor_comes_back_whole(method, options, likelihood, tmp_path):
     predictor = calibrated(fixed_model(), method, likelihood, **options)
     predictor.save(tmp_path / "saved")

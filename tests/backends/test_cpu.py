@@ -65,6 +65,7 @@ def test_other_threads_run_during_a_kernel():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="lists threads through /proc")
+@pytest.mark.release
 def test_kernels_start_the_very_threads_that_torch_then_uses():
     program = """
 import os, torch, uqkernels as uq

@@ -53,6 +53,7 @@ def test_a_forced_backend_that_cannot_run_raises():
         pass
 
 
+@pytest.mark.release
 def test_without_the_extension_it_falls_back_and_warns_once():
     result = python("-c", WITHOUT_EXTENSION + CALL * 2 + "uq.relu_moments(x.half(), x)")
     value, backend = result.stdout.split()[:2]
@@ -77,13 +78,14 @@ def test_without_the_extension_it_falls_back_and_warns_once():
     ],
     ids=["no extension", "wrong device", "unknown backend", "unknown instruction set"],
 )
-@pytest.mark.sampled(1)
+@pytest.mark.release
 def test_environment_variables_that_cannot_be_met(code, variables, message):
     result = python("-c", code, **variables)
     assert result.returncode == 1
     assert message in result.stderr
 
 
+@pytest.mark.release
 def test_the_self_check_with_a_forced_instruction_set():
     result = python("-m", "uqkernels", UQKERNELS_CPU_ISA="baseline")
     assert result.returncode == 0

@@ -135,6 +135,7 @@ def test_a_fault_in_one_configuration_is_found_even_by_a_call_on_zeros(on_triton
     ["edges", *(pytest.param(x, marks=pytest.mark.gpu) for x in ("typical", "every") * GPU)],
 )
 @pytest.mark.parametrize("family", [found.name for found in pkgutil.iter_modules(launches.__path__)])
+@pytest.mark.every_kernel
 def test_each_configuration_that_a_launcher_picks_is_tested_and_passes(on_triton, monkeypatch, family, cases):
     launched, note = {True: set(), False: set()}, trust.note_launch
 
@@ -171,6 +172,7 @@ KERNELS = {
 @pytest.mark.parametrize(
     ("family", "name"), [(family, x) for family, names in KERNELS.items() for x in names]
 )
+@pytest.mark.sampled(22)
 def test_each_self_test_notices_each_of_its_kernels(family, name, monkeypatch):
     """Skipped, a kernel leaves the NaN that fills fresh memory in these tests."""
     skipped = (lambda *_, **__: torch.zeros(2, 1, 1)) if family == "rounded" else lambda *_: None
@@ -180,6 +182,7 @@ def test_each_self_test_notices_each_of_its_kernels(family, name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", native.INSTRUCTION_SETS)
+@pytest.mark.sampled(2)
 def test_the_cpu_s_kernels_pass_their_self_tests(name, monkeypatch):
     monkeypatch.setattr(native, "kernels", native.INSTRUCTION_SETS[name])
     monkeypatch.setattr(native, "instruction_set", name)

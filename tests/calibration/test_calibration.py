@@ -213,6 +213,7 @@ def test_a_state_without_a_calibration_does_not_inherit_one():
 
 
 @pytest.mark.parametrize("method", ["temperature", *METHODS])
+@pytest.mark.sampled(3)
 def test_classes_masked_with_minus_infinity_change_nothing(method):
     model, x, y = overconfident(30)
 
@@ -278,6 +279,7 @@ def test_refusals_leave_the_earlier_calibration():
     assert predictor.calibration is earlier
 
 
+@pytest.mark.release
 def test_two_ranks_give_the_result_of_one(tmp_path):
     model, x, y = overconfident(61)
     model, x = model.double(), x.double()

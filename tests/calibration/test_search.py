@@ -22,6 +22,7 @@ def seeded():
 
 @pytest.mark.parametrize(("count", "classes"), [(300, 3), (256, 20_000)])
 @pytest.mark.parametrize("truth", [0.4, 3.0])
+@pytest.mark.sampled(2)
 def test_one_temperature_is_the_best_and_takes_few_evaluations(count, classes, truth, monkeypatch):
     model, calls, nlls = sharp(classes), [], Search._nlls
     x, y = labelled(model, count, truth)
@@ -39,6 +40,7 @@ def test_one_temperature_is_the_best_and_takes_few_evaluations(count, classes, t
 
 @pytest.mark.parametrize("truth", [0.4, 3.0], ids=["under-confident", "over-confident"])
 @pytest.mark.parametrize("solver", ["direct", "kronecker", "cg"])
+@pytest.mark.sampled(2)
 def test_it_contains_temperature_scaling_and_keeps_the_error_bars(truth, solver):
     model = sharp(3)
     train, held_out, (x, y) = (labelled(model, count, truth) for count in (300, 1500, 3000))
@@ -63,6 +65,7 @@ def test_it_contains_temperature_scaling_and_keeps_the_error_bars(truth, solver)
     [(1, 60, "last_layer"), (1, 10, "last_layer"), (2, 60, "last_layer"), (1, 60, "all"), (1, 10, "all")],
     ids=["dense", "span", "kronecker", "whole dense", "kernel"],
 )
+@pytest.mark.sampled(2)
 def test_it_finds_the_prior_from_which_the_weights_came(outputs, rows, subset):
     """The training data leave half of the inputs at zero, so there the posterior is the prior."""
     model = nn.Linear(16, outputs).double()

@@ -56,6 +56,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.sampled(7)
 def test_a_change_ends_the_guarantee_until_the_model_is_restored(change):
     predictor = calibrated("regression" if len(change) % 2 else "classification")
     before, layers = copy.deepcopy(predictor.model.state_dict()), list(predictor.model)

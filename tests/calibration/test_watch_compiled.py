@@ -1,7 +1,10 @@
+import pytest
 import torch
 
 import uqkernels as uq
 from tests.support.models.watched import X, holds, network, train
+
+pytestmark = pytest.mark.integration
 
 
 def test_a_compiled_or_exported_predictor_ends_its_guarantee_too():

@@ -23,6 +23,7 @@ def device(kernel):
 
 @pytest.mark.parametrize("method", ["moments", "margin", "adjoint", "tangents", "mc"])
 @pytest.mark.parametrize("name", ["distilbert", "resnet"])
+@pytest.mark.every_kernel
 def test_predictions(device, name, method):
     case = in_float32(build(name))
     options = {"margin": {"directions": 1}, "tangents": {"num_samples": 3}, "mc": {"num_samples": 3}}.get(
@@ -61,6 +62,7 @@ def test_variational_layers(device, fixed_noise):
 
 
 @pytest.mark.parametrize("file", ["on_a_mock_device.py", "counting_launches.py"])
+@pytest.mark.integration
 def test_on_a_mock_device(file):
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", str(Path(__file__).with_name(file))]
     result = subprocess.run(command, capture_output=True, text=True, check=False)

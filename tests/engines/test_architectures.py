@@ -39,6 +39,7 @@ def two_samples(method):
 
 
 @EVERY_ARCHITECTURE
+@pytest.mark.sampled(2)
 def test_linearizations_equal_autograd_for_any_subset(name):
     case = build(name)
     jacobian, variances = jacobians(case), everywhere(case.model).variances
@@ -54,6 +55,7 @@ def test_linearizations_equal_autograd_for_any_subset(name):
 
 
 @EVERY_ARCHITECTURE
+@pytest.mark.sampled(2)
 def test_moments_run_on_subsets_and_absent_variances_are_zero(name):
     case = build(name)
     variances = everywhere(case.model, 1e-4).variances
@@ -66,6 +68,7 @@ def test_moments_run_on_subsets_and_absent_variances_are_zero(name):
 
 
 @pytest.mark.parametrize("name", TRANSFORMERS)
+@pytest.mark.sampled(3)
 def test_eager_and_fused_attention_give_the_same_moments(name):
     eager, fused = (
         predict(case, everywhere(case.model, 1e-3), "moments")
@@ -115,8 +118,8 @@ PRETRAINED = {
 
 
 @pytest.mark.pretrained
-@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", PRETRAINED)
+@pytest.mark.release
 def test_pretrained_models_at_zero_variance(name):
     transformers = pytest.importorskip("transformers")
     model = getattr(transformers, f"AutoModelFor{PRETRAINED[name]}").from_pretrained(name)

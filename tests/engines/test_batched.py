@@ -27,6 +27,7 @@ def test_equals_vmap_of_jvp(name):
 
 @EVERY_CASE
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.sampled(14)
 def test_vjp_is_the_transpose_for_any_subset_of_parameters(name, seed):
     case = build(name)
     torch.manual_seed(seed)

@@ -257,6 +257,7 @@ def predict(case, posterior, method, **options):
 
 
 @EVERY_MODEL
+@pytest.mark.sampled(8)
 def test_linearizations_equal_autograd(name):
     case, tolerance = build(name), 1e-4 if name in PUBLISHED else 1e-10
     jacobian, variances = jacobians(case), everywhere(case.model).variances
@@ -272,6 +273,7 @@ def test_linearizations_equal_autograd(name):
 
 
 @EVERY_MODEL
+@pytest.mark.sampled(5)
 def test_tangents_and_monte_carlo_agree_draw_by_draw(name):
     case = build(name)
     posterior, before = everywhere(case.model, 1e-7 if name in PUBLISHED else 1e-12), case(case.parameters)

@@ -59,6 +59,7 @@ def assert_trains(case, product, tolerance=1e-5, step=1e-6, chunk_size=None):
 
 @EITHER
 @EVERY_CASE
+@pytest.mark.sampled(13)
 def test_gradients_equal_finite_differences(name, product):
     # Llama takes its norms in float32.
     assert_trains(build(name), product, *((2e-2, 3e-4) if "llama" in name else ()))

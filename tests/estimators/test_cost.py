@@ -13,6 +13,7 @@ from uqkernels.predictor import Predictor
 
 
 @pytest.mark.parametrize("method", ["tangents", "mc"])
+@pytest.mark.sampled(1)
 def test_memory_does_not_grow_as_samples_times_parameters(method):
     model, x = stack(1024, 5), torch.randn(2, 1024)
     posterior = DiagonalPosterior.relative(model, 0.1)

@@ -85,6 +85,7 @@ def test_auto_chooses_for_each_call(name, cheap):
 @pytest.mark.parametrize("source", ["weights", "inputs", "last layer"])
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("name", ["gelu", "cnn"])
+@pytest.mark.sampled
 def test_monte_carlo_keeps_noise_below_half_precision_s_rounding(name, dtype, source, autocast):
     model, x = built(name, 4)
     model, x = model.to(dtype), x.to(dtype)

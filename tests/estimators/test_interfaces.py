@@ -58,6 +58,7 @@ def test_a_toy_estimator():
 
 
 @pytest.mark.parametrize("method", ["margin", "adjoint", "tangents", "mc"])
+@pytest.mark.sampled(2)
 def test_a_toy_form(method):
     @dataclass(frozen=True, eq=False)
     class Line(Form):

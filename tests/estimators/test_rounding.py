@@ -165,7 +165,8 @@ def test_what_needs_all_its_digits_is_not_rounded(rounded):
     uq.Predictor(model, diagonal, "adjoint", **CLASSES)(x)
     uq.Predictor(model, diagonal, "tangents", num_samples=2, precision="full", **CLASSES)(x)
     uq.DiagonalPosterior.fit_laplace(model, train, **CLASSES)
-    correlated = uq.LinearizedPosterior.fit(model, train, subset="all", solver="direct", **CLASSES)
+    one = [(x[:1], train[0][1][:1])]
+    correlated = uq.LinearizedPosterior.fit(model, one, subset="all", prior_precision=1.0, **CLASSES)
     uq.Predictor(model, correlated, "margin", **CLASSES)(x)
     assert not rounded
 

@@ -14,7 +14,7 @@ from tests.support.models.hard_to_round import HARD, Step, needs_bytes, readings
 from uqkernels.backends import cpu, int8
 from uqkernels.estimators import tangents
 
-pytestmark = needs_bytes
+pytestmark = [pytest.mark.integration, needs_bytes]
 
 
 def wide_enough():
@@ -54,7 +54,7 @@ def served(predictor, how, x):
         *((method, "frozen") for method in ("moments", "tangents")),
     ],
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 def test_a_graph_rounds_where_an_eager_call_does(rounded, method, how, monkeypatch):
     monkeypatch.setattr(tangents, "FEWEST_ROUNDED_DRAWS", 2)
     model, options = wide_enough(), {"num_samples": 2} if method == "tangents" else {}

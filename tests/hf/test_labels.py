@@ -115,6 +115,7 @@ def nll(model, loader):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.sampled(6)
 def test_a_batch_is_scored_as_the_model_scores_it(name):
     make, labelled = MODELS[name]
     model, batch = make().eval(), labelled(text())

@@ -59,7 +59,7 @@ def sampled(layer, plain, inputs, **options):
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("local_reparam", [False, True])
 @torch.no_grad()
-@pytest.mark.sampled
+@pytest.mark.sampled(2)
 def test_every_mode_describes_the_posterior(case, local_reparam):
     layer, plain, x = build(case, local_reparam=local_reparam)
     assert_close(set_mode(layer, "mean")(x), plain(x))
@@ -120,6 +120,7 @@ def test_kl_and_its_gradients(case):
 
 
 @pytest.mark.parametrize("local_reparam", [False, True])
+@pytest.mark.release
 def test_training_finds_the_exact_posterior_of_linear_regression(local_reparam):
     """With orthogonal features the posterior is diagonal."""
     x = torch.linalg.qr(torch.randn(20, 2)).Q * torch.tensor([1.0, 4.0])

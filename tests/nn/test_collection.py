@@ -151,6 +151,8 @@ def test_no_graph_outlives_its_collection(fails):
 
 @pytest.mark.parametrize("whole_step", [False, True])
 @pytest.mark.parametrize("diagnostics", [False, True])
+@pytest.mark.sampled(2)
+@pytest.mark.integration
 def test_compiles_without_a_break(whole_step, diagnostics):
     torch.compiler.reset()
     model, x = mixed(), torch.randn(5, 3)

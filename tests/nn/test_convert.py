@@ -281,6 +281,7 @@ def test_chunked_feed_forward_blocks_are_refused():
         to_eve(bert(chunk_size_feed_forward=2)[0])
 
 
+@pytest.mark.release
 def test_importing_needs_neither_transformers_nor_triton():
     code = "import sys, uqkernels.nn; sys.exit('transformers' in sys.modules or 'triton' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -28,6 +28,7 @@ def noise(name, training):
     return (layer(x) - layer(x)).detach().flatten()
 
 
+@pytest.mark.release
 def test_ranks_that_share_a_seed_train_on_independent_noise(tmp_path):
     def work(rank=0):
         return {(name, training): noise(name, training) for name in LAYERS for training in (True, False)}
@@ -39,6 +40,7 @@ def test_ranks_that_share_a_seed_train_on_independent_noise(tmp_path):
         assert torch.corrcoef(torch.stack([first[name, True], second[name, True]]))[0, 1].abs() < 4 / 512**0.5
 
 
+@pytest.mark.release
 def test_streams_of_one_seed_are_independent(target):
     zeros = torch.zeros(1024, device=target.device)
     draws = [
@@ -95,7 +97,7 @@ SETTINGS = {
 
 
 @pytest.mark.parametrize("setting", SETTINGS.values(), ids=SETTINGS)
-@pytest.mark.sampled(1)
+@pytest.mark.release
 def test_training(setting, tmp_path):
     first, second = on_two_ranks(functools.partial(train, **setting), tmp_path)
     for losses, _, shared, _ in (first, second):

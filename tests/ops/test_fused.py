@@ -59,6 +59,7 @@ def test_the_kernels_run_and_not_the_fallback(kernel, launches, op):
 
 
 @every_op
+@pytest.mark.sampled(2)
 def test_reference_derivatives_against_finite_differences(op):
     arguments = inputs(2, 4, dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradcheck(
@@ -114,6 +115,7 @@ def test_forward_over_forward(kernel, op):
 
 
 @every_op
+@pytest.mark.integration
 def test_compiles_whole_and_once_for_every_size(kernel, launches, op):
     compiled = torch.compile(Wrapper(op), fullgraph=True, dynamic=True, backend="aot_eager")
     for stance, shape in ("default", (3, 8)), ("fail_on_recompile", (5, 8)):
@@ -126,6 +128,7 @@ def test_compiles_whole_and_once_for_every_size(kernel, launches, op):
 
 
 @pytest.mark.sampled(1)
+@pytest.mark.integration
 def test_inductor(kernel, launches):
     def model(mean, var):
         return CASES["layer_norm"](*CASES["gelu"](mean.mT * 2, var.mT))
@@ -149,6 +152,7 @@ def test_compiled_code_follows_use_backend(kernel, launches):
 
 
 @every_family
+@pytest.mark.integration
 def test_compiled_per_example_gradients(kernel, op):
     arguments = inputs(3, 8, device=kernel.device)
     per_row = torch.func.vmap(torch.func.grad(lambda *a: loss(op, *a), argnums=(0, 1)))
@@ -158,6 +162,7 @@ def test_compiled_per_example_gradients(kernel, op):
 
 @every_family
 @pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.integration
 def test_export(kernel, launches, op, strict):
     rows = {0: torch.export.Dim("rows")}
     program = torch.export.export(
@@ -191,6 +196,7 @@ def test_tracers_record_the_op(kernel, op):
         assert_close(traced(*arguments), module(*arguments))
 
 
+@pytest.mark.integration
 def test_opcheck(kernel):
     mean, var = inputs(5, 8, device=kernel.device, requires_grad=True)
     vector, scale = (torch.rand(shape, device=kernel.device, requires_grad=True) for shape in (8, ()))

@@ -37,6 +37,7 @@ def on(target, *tensors):
 
 @pytest.mark.parametrize("variant", ["plain", "slopes", "no product"])
 @pytest.mark.parametrize(("classes", "ranked", "random", "passes", "lines"), CASES)
+@pytest.mark.every_kernel
 def test_the_estimate_is_exact_along_its_directions(target, classes, ranked, random, passes, lines, variant):
     rows = 2 if target.interpreted else 67
     logits, root = 3 * torch.randn(classes, rows).T, torch.randn(rows, classes, classes + 3)

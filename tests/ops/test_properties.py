@@ -217,6 +217,7 @@ def assert_near(name, got, expected, tensors, least=2e-4):
 
 
 @pytest.mark.parametrize("name", OPS)
+@pytest.mark.every_kernel
 def test_results_and_gradients_are_those_of_clean_inputs(target, name):
     for rng, function, tensors in cases(name, target):
         before = [x if x is None else x.clone() for x in tensors]

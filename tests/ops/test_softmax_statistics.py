@@ -60,6 +60,7 @@ def test_they_are_the_averages_over_the_draws(target, classes, is_diagonal):
 
 
 @pytest.mark.parametrize("shape", [(1,), (2,), (2, 2)], ids=str)
+@pytest.mark.every_kernel
 def test_two_classes_match_a_fine_grid(target, shape):
     logit, sd = torch.cartesian_prod(
         torch.tensor([-25, -3, 0, 0.5, 9]), torch.tensor([0.01, 0.3, 1, 5, 40, 1e3])
@@ -91,6 +92,7 @@ def test_two_classes_match_a_fine_grid(target, shape):
     ],
 )
 @pytest.mark.parametrize("classes", [5, 10, 32])
+@pytest.mark.sampled
 def test_the_stated_accuracy(classes, spread, of_probs, median, worst):
     mean, root = gaussian(classes, [spread] * 10)
     uniform = SobolEngine(classes, scramble=True, seed=5).draw(8192, dtype=torch.float64)

@@ -163,6 +163,7 @@ def quantize(model, kind):
 
 @pytest.mark.filterwarnings("ignore")  # Each package has its own deprecations.
 @pytest.mark.parametrize("kind", ["torch", "torchao", "4 bits", "8 bits"])
+@pytest.mark.sampled(2)
 def test_a_quantized_backbone_is_another_model_with_its_own_fingerprint(kind, tmp_path):
     model, other = (nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 2)).eval() for _ in range(2))
     other[2], x, path = model[2], torch.randn(80, 64), tmp_path / "file"

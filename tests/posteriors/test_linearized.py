@@ -91,6 +91,7 @@ def test_any_batch_precision_and_mode_is_served(fitted):
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.sampled(2)
 def test_any_precision_and_mode_is_fitted(form):
     size, options = FORMS[form]
     model, x, y = problem("classification", size, 3, torch.float32)
@@ -132,6 +133,7 @@ class Fragile(nn.Sequential):
 
 @pytest.mark.parametrize("solver", ["direct", "kronecker", "cg", "sgd", "noise_free"])
 @pytest.mark.parametrize("subset", ["last_layer", "all"])
+@pytest.mark.sampled(3)
 def test_nothing_of_the_users_changes(subset, solver):
     plain, x, y = problem("regression", 9)
     model, original = Fragile(*plain).eval(), x.clone()

@@ -15,6 +15,8 @@ from uqkernels.prediction.conformal import Quantiles
 from uqkernels.prediction.covariances import Blocks, Factors
 from uqkernels.prediction.risks import RiskCurve
 
+pytestmark = pytest.mark.integration
+
 aten = torch.ops.aten
 
 
@@ -81,7 +83,7 @@ CASES = [
 
 @pytest.mark.parametrize("is_portable", [False, True])
 @pytest.mark.parametrize(("likelihood", "kind", "classes"), CASES)
-@pytest.mark.sampled
+@pytest.mark.sampled(2)
 def test_a_graph_answers_as_the_prediction_does_at_other_sizes(likelihood, kind, classes, is_portable):
     answers = answering(likelihood, kind)
     graph, serves = traced(answers, classes, is_portable)

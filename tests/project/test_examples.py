@@ -35,6 +35,7 @@ def test_demo(run):
     assert scores["false alarms"] < 0.1
 
 
+@pytest.mark.release
 def test_lora(run, tmp_path, capsys):
     """On a tiny model, whose tokenizer knows only the example's words."""
     words = ["<end>", ".", *"Product code is a bolt gear pump valve spring filter A B C Q Z 1 2 7 9".split()]  # noqa: SIM905
@@ -67,6 +68,7 @@ def test_last_layer(run):
     assert scores["share answered"] > 0.5
 
 
+@pytest.mark.release
 def test_active_learning(run):
     errors = run("active_learning")
     assert errors["acquire"] < min(errors["random"] / 2, errors["top five"])
@@ -79,6 +81,7 @@ def test_flag_drift(run):
     assert flagged[5] > 0.95
 
 
+@pytest.mark.integration
 def test_serve(run, tmp_path, capsys):
     """On a tiny model, whose tokenizer knows only some of the example's words."""
     words = ["<pad>", "<unknown>", "the", "film", "plot", "is", "dull", "awful", "great", "joy"]
@@ -99,6 +102,7 @@ def test_serve(run, tmp_path, capsys):
     assert "ms for the plain model" in capsys.readouterr().out
 
 
+@pytest.mark.release
 def test_meanflow(run):
     scores = run("meanflow", 150)
     assert scores["after training"] < scores["before training"] / 4

@@ -9,6 +9,7 @@ from benchmarks.quality.classes import __main__ as classes
 from benchmarks.quality.classes import tasks
 
 
+@pytest.mark.release
 def test_runs_and_reports(tmp_path, monkeypatch):
     sizes = {"TRAINING": 20, "HELD_OUT": 4, "GARMENTS": 5, "WORDS": 100, "VOCABULARY": 12, "CONTEXTS": 4}
     for name, size in sizes.items():

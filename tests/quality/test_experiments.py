@@ -33,6 +33,7 @@ def write_text(folder):
         (language, "--seeds 2 --epochs 1 --words 200"),
     ],
 )
+@pytest.mark.release
 def test_runs_and_reports(experiment, options, tmp_path, monkeypatch):
     monkeypatch.setattr(synthetic, "SIZES", (50, 20, 20))
     monkeypatch.setattr(language, "VOCABULARY", 10)
@@ -46,6 +47,7 @@ def test_runs_and_reports(experiment, options, tmp_path, monkeypatch):
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.release
 def test_the_experiment_on_batches_of_labels(tmp_path, monkeypatch):
     for name, value in {"FIRST": 5, "POOL": 20, "TESTED": 10, "ROUNDS": 1, "STEPS": 2, "WIDTH": 4}.items():
         monkeypatch.setattr(acquire, name, value)
@@ -56,6 +58,7 @@ def test_the_experiment_on_batches_of_labels(tmp_path, monkeypatch):
     assert "nan" not in text
 
 
+@pytest.mark.release
 def test_the_experiment_on_unfamiliar_inputs(tmp_path, monkeypatch):
     monkeypatch.setattr(novelty, "SPLITS", 1)
     novelty.main(["--data", str(tmp_path), "--out", str(tmp_path), "--seeds", "1", "--tasks", "wave"])
@@ -63,6 +66,7 @@ def test_the_experiment_on_unfamiliar_inputs(tmp_path, monkeypatch):
     assert float(row.split("|")[3].strip(" *")) > 0.9
 
 
+@pytest.mark.release
 def test_uci_scores_are_in_the_original_units():
     x, y = np.random.default_rng(0).normal(size=(40, 3)), np.arange(40.0)
     train, validation, test, scale = uci.split(x, y, np.arange(30), np.arange(30, 40), seed=0)
@@ -78,6 +82,7 @@ def test_uci_scores_are_in_the_original_units():
 
 @pytest.mark.parametrize("convert", [lambda model: model, lambda model: set_mode(to_eve(model), "mean")])
 @torch.no_grad()
+@pytest.mark.release
 def test_the_language_model_cannot_see_the_future(convert):
     model = convert(language.LanguageModel(0.0)).eval()
     tokens = torch.randint(10, (1, language.CONTEXT))
@@ -97,6 +102,7 @@ def test_the_language_model_cannot_see_the_future(convert):
         ({"test_idx": np.tile(np.arange(40), (2, 1))}, "overlap"),
     ],
 )
+@pytest.mark.release
 def test_malformed_arrays_are_named(changes, message, tmp_path):
     write_uci(tmp_path, **changes)
     with pytest.raises(SystemExit, match=f"uci_concrete.npz.*{message}"):
@@ -107,6 +113,7 @@ def test_malformed_arrays_are_named(changes, message, tmp_path):
     ("experiment", "name"), [(uci, "uci_concrete.npz"), (language, "wikitext2_valid.txt")]
 )
 @pytest.mark.parametrize("content", [None, b"", b"too short", b"PK\x03\x04\xff"])
+@pytest.mark.release
 def test_missing_and_broken_files_are_named(experiment, name, content, tmp_path):
     if content is not None:
         (tmp_path / name).write_bytes(content)

@@ -9,6 +9,7 @@ from tests.support.truths.curvature import Truth, assert_near, batches, flat, pr
 
 
 @pytest.mark.parametrize("batch", [2, 4])
+@pytest.mark.release
 def test_the_baseline_projects_its_draws_off_the_data(batch):
     model, x, y = problem("regression", 4, 1, torch.float32)
     loader = batches(x, y, batch)

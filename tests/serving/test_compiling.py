@@ -17,6 +17,8 @@ from uqkernels.posteriors.linearized import LinearizedPosterior
 from uqkernels.prediction.prediction import Prediction
 from uqkernels.predictor import Predictor
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture(autouse=True)
 def fresh():
@@ -76,6 +78,7 @@ def change_weights(model):
 
 
 @pytest.mark.parametrize(("name", "later_size"), [("mlp", 5), ("cnn", 9), ("encoder", 9)])
+@pytest.mark.sampled(1)
 def test_one_graph_serves_new_batch_sizes_and_new_weights(name, later_size):
     predictor, inputs = case(name)
     # No table of the calibration has this size. Torch 2.11 would take the two sizes for one.
@@ -211,7 +214,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(1)
 def test_a_compiled_predictor_follows_all_that_the_model_reads(change, monkeypatch):
     model, x = Switched().eval(), torch.randn(16, 4)
     posterior = LinearizedPosterior.fit(model, [(x, torch.arange(16) % 3)], likelihood="classification")

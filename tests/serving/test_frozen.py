@@ -56,6 +56,7 @@ def test_later_changes_never_reach_it():
             tensor.zero_()
 
 
+@pytest.mark.integration
 def test_sizes_that_keep_coming_are_replayed(monkeypatch):
     built = build(Case("mlp", "diagonal"))
     frozen = built.freeze()
@@ -77,6 +78,8 @@ def test_a_view_of_a_weight_keeps_its_variance():
 
 
 @pytest.mark.parametrize("copied", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+@pytest.mark.sampled(1)
+@pytest.mark.integration
 def test_a_copy_answers_and_compiles(copied):
     built = build(REAL)
     frozen, x = built.freeze(), built.inputs(5)
@@ -84,6 +87,7 @@ def test_a_copy_answers_and_compiles(copied):
     built.check(compiled(copied(frozen))(*x), x)
 
 
+@pytest.mark.integration
 def test_it_follows_to_and_so_does_its_compiled_form():
     built = build(REAL)
     frozen, (x,) = built.freeze(), built.inputs(5)
@@ -203,6 +207,7 @@ def test_graphs_do_not_pile_up(monkeypatch):
 
 
 @pytest.mark.parametrize("served", [uq.Predictor.freeze, lambda x: x], ids=["frozen", "predictor"])
+@pytest.mark.integration
 def test_more_are_compiled_than_the_compiler_s_limit_for_one_function(served):
     x = torch.randn(5, 4)
     predictors = [linear(outputs=1 + n % 2) for n in range(3)]
@@ -285,6 +290,7 @@ BASELINES = {
 
 
 @pytest.mark.parametrize("name", BASELINES)
+@pytest.mark.sampled(2)
 def test_baselines(name):
     model, x = nn.Sequential(nn.Linear(4, 5), nn.ReLU(), nn.Linear(5, 3)).eval(), torch.randn(60, 4)
     predictor = BASELINES[name](model, likelihood="classification").calibrate([(x, model(x).argmax(1))])

@@ -10,6 +10,8 @@ from torch.testing import assert_close
 import uqkernels as uq
 from tests.support.models.compiled import compiled, encoder
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture(autouse=True)
 def fresh():
@@ -94,7 +96,7 @@ def test_one_graph_serves_any_batch_size(name):
 
 
 @every_case
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(1)
 def test_an_exported_program_has_the_calibration(name):
     predictor, inputs = case(name)
     x, file = inputs(13), io.BytesIO()

@@ -9,6 +9,8 @@ from torch.testing import assert_close
 
 import uqkernels as uq
 
+pytestmark = pytest.mark.integration
+
 TOLERANCE = {"rtol": 2e-4, "atol": 1e-6}
 
 
@@ -149,6 +151,7 @@ def test_sign_noise(make, posterior, monkeypatch):
     ("make", "posterior"),
     [(convolution, diagonal), (bag, compressed), (bert_tagger, diagonal)],
 )
+@pytest.mark.sampled(1)
 def test_moments(make, posterior):
     model, inputs = make()
     assert_one_graph(uq.Predictor(model, posterior(model, inputs), "moments"), inputs)
@@ -164,7 +167,7 @@ def test_moments(make, posterior):
         (token_mlp, kronecker_head),
     ],
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 def test_adjoint(make, posterior):
     model, inputs = make()
     assert_one_graph(uq.Predictor(model, posterior(model, inputs), "adjoint"), inputs)

@@ -17,7 +17,10 @@ from uqkernels.backends import onednn_internals as onednn
 from uqkernels.engines.adjoint.chains.sums import CovarianceSum
 from uqkernels.serving import packed
 
-pytestmark = pytest.mark.skipif(not onednn.has_kernels(torch.float32), reason="needs oneDNN on x86")
+pytestmark = [
+    pytest.mark.integration,
+    pytest.mark.skipif(not onednn.has_kernels(torch.float32), reason="needs oneDNN on x86"),
+]
 DTYPES = [x for x in (torch.float32, torch.bfloat16, torch.float16) if onednn.has_kernels(x)]
 
 
@@ -98,6 +101,7 @@ WAYS = {
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.sampled(1)
 def test_a_frozen_predictor_packs_each_weight_once(way, calls):
     predictor = wide()
     frozen = predictor.freeze()

@@ -14,6 +14,8 @@ from tests.support.models.zoo import Net, everywhere
 from uqkernels.engines.adjoint.chains.sums import CovarianceSum
 from uqkernels.serving.program import Program
 
+pytestmark = pytest.mark.integration
+
 
 def traced(function, *weights, is_portable=False):
     """A function of one tensor, and a function that lists the ops of its latest graph."""
@@ -113,6 +115,7 @@ def test_a_portable_graph_has_autograd_s_gradient_and_no_backward_op(name):
 
 
 @pytest.mark.parametrize("posterior", ["diagonal", "compressed"])
+@pytest.mark.sampled(1)
 def test_the_compiler_gets_small_products_as_sums_and_large_ones_as_they_are(posterior, monkeypatch):
     monkeypatch.setattr(CovarianceSum, "may_chain", lambda _: False)
     model = Net(lambda m, x: m.head(m.layer(x).tanh().mean(1)), layer=nn.Linear(4, 8), head=nn.Linear(8, 2))

@@ -1,7 +1,7 @@
 """A frozen predictor in each real runtime, against the eager Predictor, at sizes that it was not traced with.
 
-The default run has each model and posterior at least once, and each runtime but AOTInductor, whose first
-build takes half a minute. `make release-check` runs more, and `make serving-test` every combination.
+`make integration-test` has each model and posterior at least once, and each runtime but AOTInductor, whose
+first build takes half a minute. `make release-check` runs more, and `make serving-test` every combination.
 """
 
 import functools
@@ -11,6 +11,8 @@ import pytest
 
 from tests.serving.runtimes import RUNTIMES, Deployment
 from tests.support.models.served import MODELS, POSTERIORS, Case
+
+pytestmark = pytest.mark.integration
 
 COVERING = [
     (Case("mlp", "last layer", 40), "eager"),

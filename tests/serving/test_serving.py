@@ -60,6 +60,7 @@ def in_eight_threads(work):
 
 
 @pytest.mark.parametrize("method", [*METHODS, "auto", "calibrated", "dropout"])
+@pytest.mark.sampled(2)
 def test_eight_threads_get_the_single_thread_answers_from_the_first_call_on(method):
     # The tangents differentiate cumsum in forward mode, of which torch has one level for all threads.
     has_rules = method in ("moments", "calibrated")
@@ -119,6 +120,7 @@ class Work(Dataset):
 
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])
+@pytest.mark.release
 def test_dataloader_workers_run_ops_and_predictors_that_their_parent_has_used(start):
     work, threads = Work(), torch.get_num_threads()
     torch.set_num_threads(2)
@@ -160,6 +162,7 @@ def test_memory_is_flat_over_ten_thousand_calls():
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.sampled(1)
 def test_a_call_frees_its_tensors_without_the_garbage_collector(method):
     p, x = predictor(network(), method), torch.randn(2, 4)
     p(x)
@@ -225,6 +228,7 @@ JOBS = {
 
 
 @pytest.mark.parametrize("name", JOBS)
+@pytest.mark.sampled(2)
 def test_ctrl_c_or_an_error_anywhere_leaves_everything_as_it_was(name):
     (method, job), model, x = JOBS[name], network(), torch.randn(5, 4)
     model[0].bias.requires_grad_(False)

@@ -35,6 +35,7 @@ def test_every_method_describes_the_logits(name):
 
 
 @pytest.mark.parametrize("name", ENDINGS)
+@pytest.mark.sampled(3)
 def test_the_fits_are_those_of_the_logits(name):
     likelihood, end, logits = ENDINGS[name]
     shared = body(5)
@@ -89,7 +90,7 @@ def test_logits_that_lie_between_0_and_1_stay_logits(likelihood, end):
 
 
 @pytest.mark.parametrize("name", WITHOUT_LOGITS)
-@pytest.mark.sampled
+@pytest.mark.sampled(2)
 def test_probabilities_without_logits_are_read_as_probabilities(name):
     likelihood, end = WITHOUT_LOGITS[name]
     model, x = Ended(body(5), end), torch.randn(5, 3)

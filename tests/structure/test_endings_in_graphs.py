@@ -10,6 +10,8 @@ import uqkernels as uq
 from tests.support.models.ending_cases import ENDINGS, GROUP, GROUPS, WITHOUT_LOGITS
 from tests.support.models.endings import Ended, assert_same, body, same
 
+pytestmark = pytest.mark.integration
+
 
 class Weighed(nn.Linear):
     """Its `end` takes the logits and a buffer."""
@@ -46,6 +48,7 @@ def averaged():
     ids=["groups", "a view of them", "a layer after a softmax", "an average", "a layer after sigmoids"],
 )
 @pytest.mark.parametrize("way", ["export", "freeze"])
+@pytest.mark.sampled(2)
 def test_a_trace_reads_the_weights_that_decide_the_ending(likelihood, make, is_logits, way):
     model, x = make(), torch.randn(5, 3)
     posterior = uq.DiagonalPosterior.relative(model, 1e-5)
@@ -59,6 +62,7 @@ def test_a_trace_reads_the_weights_that_decide_the_ending(likelihood, make, is_l
 
 
 @pytest.mark.parametrize("name", ["groups, twice", "groups in float64", "columns", "overlapping groups"])
+@pytest.mark.sampled(2)
 def test_a_trace_computes_the_constants_that_decide_the_ending(name):
     likelihood, end = WITHOUT_LOGITS[name]
     model, x = Ended(body(5), end), torch.randn(5, 3)

@@ -70,6 +70,7 @@ def assert_moved(first, second):
 @pytest.mark.parametrize(
     "options", [{"method": x} for x in ("adjoint", "tangents", "mc", "moments")] + [{"top_k": 2}], ids=str
 )
+@pytest.mark.sampled(2)
 def test_results_keep_the_model_s_layout(options):
     model, x, y = segmenter(), torch.randn(3, 3, 2, 4), torch.randint(4, (3, 2, 4))
     posterior = uq.DiagonalPosterior.relative(model, 0.2)
@@ -85,6 +86,7 @@ def test_results_keep_the_model_s_layout(options):
 
 @pytest.mark.parametrize("each", FITS)
 @pytest.mark.parametrize("likelihood", ["classification", "multilabel", "regression", "heteroscedastic"])
+@pytest.mark.sampled(2)
 def test_a_fit_is_that_of_the_permuted_model(likelihood, each):
     model, x = segmenter(), torch.randn(6, 3, 4, 4)
     y = torch.rand(6, 2 if likelihood == "heteroscedastic" else 4, 4, 4)

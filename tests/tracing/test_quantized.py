@@ -93,6 +93,7 @@ def error(got, expected):
 
 @EACH
 @pytest.mark.parametrize("method", ["adjoint", "tangents", "moments"])
+@pytest.mark.sampled
 def test_the_variance_is_that_of_the_plain_twin_at_any_size(kind, method):
     model, plain = twins(kind)
     posterior = uq.DiagonalPosterior({"0.weight": torch.full((WIDTH, 4), 1e-3)})
@@ -186,6 +187,7 @@ def test_a_model_in_training_can_still_be_trained():
 
 
 @pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.sampled(1)
 def test_qlora_in_the_fits_the_default_call_generate_and_score(bits, tmp_path):
     import peft
     import transformers

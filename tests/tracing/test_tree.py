@@ -104,7 +104,7 @@ def test_a_buffer_that_training_mode_copies_is_read_anew():
 
 @pytest.mark.parametrize("fails", [False, True])
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.sampled
+@pytest.mark.sampled(2)
 def test_what_a_pass_sets_on_its_modules_ends_with_it(method, fails):
     def action(self, x):
         assert not hasattr(self, "kept")

@@ -98,10 +98,12 @@ def assert_acts_as_the_bare_model(wrap):
 
 
 @pytest.mark.parametrize("wrap", [compiled, in_place, its_forward, decorated, in_parts])
+@pytest.mark.sampled(2)
 def test_compiled_models(wrap):
     assert_acts_as_the_bare_model(wrap)
 
 
+@pytest.mark.release
 def test_distributed_models_predict_on_one_rank_alone(tmp_path):
     def work(rank):
         ddp = DistributedDataParallel
@@ -175,6 +177,7 @@ def test_a_replica_is_freed_without_the_garbage_collector(request):
 @EVERY_METHOD
 @pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("name", ["llama sdpa", "llama eager", "signal cnn", "vilt"])
+@pytest.mark.sampled
 def test_half_precision(method, half, name):
     case = in_float32(architectures.build(name))
     # Large enough for a sampled weight to hold.

@@ -146,6 +146,7 @@ def test_a_write_to_a_saved_factor_is_refused():
 
 
 @pytest.mark.pretrained
+@pytest.mark.release
 def test_pretrained_distilbert():
     transformers = pytest.importorskip("transformers")
     name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

@@ -91,6 +91,7 @@ def test_spelled_out_activations_are_overridden_without_touching_the_model(activ
 
 
 @pytest.mark.pretrained
+@pytest.mark.release
 def test_pretrained_distilbert():
     name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     model = transformers.AutoModelForSequenceClassification.from_pretrained(name)

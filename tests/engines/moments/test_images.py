@@ -72,6 +72,7 @@ def test_uncertain_transposed_convolution_agrees_with_monte_carlo():
     ("mean", "var"),
     [((0, 0), (1, 1)), ((0.3, -1), (0.01, 4)), ((1e3, 1e3 - 0.125), (0.02, 0.01)), ((-5, 5), (1, 1e-8))],
 )
+@pytest.mark.sampled(2)
 def test_the_larger_of_two_against_quadrature(mean, var):
     a, b = ((mpmath.mpf(m), mpmath.sqrt(v)) for m, v in zip(mean, var, strict=True))
     points = sorted(m + k * s for m, s in (a, b) for k in (-12, -3, 0, 3, 12))

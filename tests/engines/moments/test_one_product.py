@@ -227,6 +227,7 @@ def test_the_variance_between_two_layers_is_never_in_memory(inplace):
     assert results.count == 2  # The means before and after the activation.
 
 
+@pytest.mark.integration
 def test_compiled_and_exported_programs_take_it_and_follow_the_weights():
     model = Net(lambda m, x: m.block(m.first(x).relu().mean(-1)))
     model.first, model.block = nn.Conv1d(128, 64, 2), Block()

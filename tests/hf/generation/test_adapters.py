@@ -83,7 +83,7 @@ def assert_scores_as_the_model(model, virtual=0):
 
 
 @pytest.mark.parametrize("kind", OF_WEIGHTS | OF_PROMPTS)
-@pytest.mark.sampled
+@pytest.mark.sampled(6)
 def test_text_and_scores(kind, passes):
     model = adapted(kind)
     assert_writes_as_the_model(model, max_new_tokens=4)
@@ -93,6 +93,7 @@ def test_text_and_scores(kind, passes):
 
 @pytest.mark.parametrize("kind", ["LORA-activated", "LILY", "SHADOW"])
 @pytest.mark.usefixtures("passes")
+@pytest.mark.sampled(2)
 def test_adapters_that_depend_on_the_tokens_of_a_pass(kind):
     assert_writes_as_the_model(adapted(kind))
 

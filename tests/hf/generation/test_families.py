@@ -19,12 +19,14 @@ RECURRENT = ["bamba", "jamba", "lfm2", "mamba", "mamba2", "qwen3_next", "recurre
 
 
 @pytest.mark.parametrize("family", WITH_ATTENTION)
+@pytest.mark.sampled(2)
 def test_attention_is_measured_many_tokens_at_a_time(family, passes):
     assert_writes_as_the_model(of_family(family))
     assert passes == [2, 2, 1]
 
 
 @pytest.mark.parametrize("family", RECURRENT)
+@pytest.mark.sampled(2)
 def test_a_recurrent_state_is_carried_from_token_to_token(family, passes):
     assert_writes_as_the_model(of_family(family))
     assert passes == [2, 1, 1, 1]

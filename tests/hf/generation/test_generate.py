@@ -36,6 +36,7 @@ def predictor(method, model=None, **options):
     ("family", "attention"),
     [("gpt2", "sdpa"), ("gpt2", "eager"), ("llama", "sdpa"), ("llama", "eager"), ("mistral", "sdpa")],
 )
+@pytest.mark.sampled(2)
 def test_cached_and_uncached_generation_agree(family, attention, method):
     model = copy.deepcopy(language_model(family, attention))
     # The padding's embedding is zero. If it is generated, a norm magnifies its noise, and float32's rounding.
@@ -63,6 +64,7 @@ def assert_all_ways_agree(p, *inputs):
 
 @EVERY_METHOD
 @pytest.mark.parametrize("family", ["t5", "whisper", "mixtral"])
+@pytest.mark.sampled(2)
 def test_encoders_and_experts(family, method):
     model, *inputs = (language_model(family), IDS, MASK) if family == "mixtral" else with_encoder(family)
     posterior = DiagonalPosterior.relative(model, 0.05)
@@ -94,6 +96,7 @@ def test_a_long_text_is_measured_in_several_passes(monkeypatch):
     ],
     ids=str,
 )
+@pytest.mark.sampled(2)
 def test_the_model_s_own_settings_apply_and_leave_the_measures_alone(settings):
     model, greedy = (
         copy.deepcopy(language_model("llama")),
@@ -285,6 +288,7 @@ def test_each_member_of_an_ensemble_has_its_own_cache():
 
 
 @pytest.mark.pretrained
+@pytest.mark.release
 def test_distilgpt2_writes_its_own_text_with_and_without_the_cache():
     model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval()
     name, ids = "transformer.h.5.attn.c_attn.weight", torch.tensor([[464, 3139, 286, 4881, 318]])

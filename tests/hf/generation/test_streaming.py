@@ -120,6 +120,7 @@ def test_a_record_does_not_keep_its_model_alive():
 
 
 @pytest.mark.parametrize(("family", "is_rank_one"), [("gpt2", True), ("gpt2", False), ("llama", True)])
+@pytest.mark.sampled(2)
 def test_the_sign_noise_of_large_weights(family, is_rank_one, traced):
     model = of_family(
         family, num_hidden_layers=1, hidden_size=136, initializer_range=0.05, intermediate_size=512

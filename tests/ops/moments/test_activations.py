@@ -71,6 +71,7 @@ def test_quadrature_agrees_with_mpmath(mu, v):
 
 
 @every_activation
+@pytest.mark.every_kernel
 def test_contract(target, name):
     mu, v = contract_points()
     assert mu.numel() >= 20_000
@@ -78,11 +79,13 @@ def test_contract(target, name):
 
 
 @pytest.mark.parametrize("name", [name for name in OPS if name != "gelu_tanh"])
+@pytest.mark.every_kernel
 def test_gradient_contract(target, name):
     assert_gradients(name, *(x.to(target.device) for x in contract_points()))
 
 
 @every_activation
+@pytest.mark.sampled(7)
 def test_float64_contract(name):
     mu, v = (x.double() for x in contract_points())
     tighter = {"silu": 10, "gelu_tanh": 1}.get(name, 100)

@@ -172,6 +172,7 @@ def test_vmap_and_grad():
     assert_close(torch.vmap(torch.func.grad(loss))(*inputs), torch.func.grad(loss)(*inputs))
 
 
+@pytest.mark.integration
 def test_compiles_once_for_all_lengths():
     compiled = torch.compile(flat, fullgraph=True, dynamic=True, backend="aot_eager")
     for sizes, stance in (({}, "default"), ({"queries": 9, "keys": 11}, "fail_on_recompile")):

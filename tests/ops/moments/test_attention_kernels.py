@@ -256,6 +256,7 @@ class Causal(torch.nn.Module):
         return causal(*tensors)
 
 
+@pytest.mark.integration
 def test_the_kernels_run_in_eager_compiled_and_exported_code(kernel, launches):
     def tensors(length):
         return draw(kernel.device, (2,), length, length + 1)
@@ -276,6 +277,7 @@ def test_the_kernels_run_in_eager_compiled_and_exported_code(kernel, launches):
         assert launches == ["forward", "forward", "backward"]
 
 
+@pytest.mark.integration
 def test_opcheck(kernel):
     tensors = [
         *draw(kernel.device, (1, 2), 3, 4, heads=(1, 1)),

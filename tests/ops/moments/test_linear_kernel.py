@@ -158,6 +158,7 @@ class Layer(torch.nn.Module):
         return tuple(uq.linear_moments(**a, activation="tanh"))
 
 
+@pytest.mark.integration
 def test_it_is_one_kernel_in_eager_compiled_and_exported_code(kernel, launches):
     a = draw(kernel.device)
     torch.compiler.reset()

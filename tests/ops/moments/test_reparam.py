@@ -277,7 +277,9 @@ def test_two_halves_are_not_copied():
     assert z.nbytes <= sum(max(event.self_cpu_memory_usage, 0) for event in profile.events()) < 1.1 * z.nbytes
 
 
-@pytest.mark.parametrize("compiler", [None, "aot_eager", "inductor"])
+@pytest.mark.parametrize(
+    "compiler", [None, "aot_eager", pytest.param("inductor", marks=pytest.mark.integration)]
+)
 def test_noise_is_fresh_and_manual_seed_repeats_it(kernel, compiler):
     def twice(x):
         return torch.stack([uq.reparam_kl(x, x)[0] for _ in range(2)])

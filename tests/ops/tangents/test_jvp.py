@@ -29,6 +29,7 @@ def draw(device, *shapes):
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.every_kernel
 def test_activations(target, name, shape):
     x, x_dot, bias_dot = draw(target.device, shape, (3, *shape), (3, shape[-1]))
     x = x * 3

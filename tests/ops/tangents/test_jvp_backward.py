@@ -57,6 +57,7 @@ def assert_gradients(ours, function, arguments, cotangents, wanted=None, toleran
 
 
 @pytest.mark.parametrize("name", OPS)
+@pytest.mark.every_kernel
 def test_every_gradient(target, name):
     for shape in [(90, 45), (2, 4100)] if name in FAMILIES else [(9, 45)]:
         cotangents = torch.randn(shape), torch.randn(3, *shape)

@@ -65,6 +65,7 @@ def batches(x, targets, length=5):
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name != "scalar"])
+@pytest.mark.sampled(8)
 def test_every_gradient_form_is_summed_within_an_example_and_then_squared(name):
     case = build(name)
     jacobian, y = jacobians(case), case(case.parameters).detach()
@@ -225,6 +226,7 @@ def test_memory_does_not_grow_as_batch_times_parameters(kind):
     assert peak_bytes(lambda: fit(model, [(x, torch.ones(64))], **options)) < 12 * size(model)
 
 
+@pytest.mark.release
 def test_two_ranks_give_the_result_of_one_process(tmp_path):
     model, x, targets = problem("regression", examples=11)
     dataset = TensorDataset(x, targets)

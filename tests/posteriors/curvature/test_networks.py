@@ -55,6 +55,7 @@ def network(request):
 
 
 @pytest.mark.parametrize("storage", ["chosen", "factored", "mixed"])
+@pytest.mark.sampled(3)
 def test_the_kernel_of_any_network_is_exact(network, storage, monkeypatch):
     model, x, y = network
     if storage != "chosen":
@@ -81,6 +82,7 @@ def test_the_curvature_of_any_network_is_exact(network):
     assert_near(covariance(model, posterior, x[:2]), truth.covariance(x[:2], 0.7), 1e-6)
 
 
+@pytest.mark.sampled(2)
 def test_conjugate_gradients_solve_any_network(network):
     model, x, y = network
     posterior = fit(model, [(x, y)], solver="cg", num_samples=16, probes=0, tolerance=1e-4, **GIVEN)
@@ -110,6 +112,7 @@ def partial_traces(curvature, shape):
 
 
 @pytest.mark.parametrize("likelihood", ["regression", "classification", "multilabel", "heteroscedastic"])
+@pytest.mark.sampled(2)
 def test_linear_layers_get_the_product_of_their_partial_traces(likelihood, monkeypatch):
     monkeypatch.setattr(prior_guard, "_NATS", math.inf)
     monkeypatch.setattr(prior_guard, "_WIDENING", math.inf)
@@ -149,6 +152,7 @@ def test_a_convolution_whose_outputs_are_all_observed_is_exact():
 
 
 @pytest.mark.parametrize("largest", [4, 4096])
+@pytest.mark.sampled(3)
 def test_any_network_is_predicted_exactly_under_its_factors(network, largest, monkeypatch):
     model, x, y = network
     monkeypatch.setattr(kronecker, "LARGEST_FACTOR", largest)

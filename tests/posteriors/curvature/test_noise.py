@@ -23,6 +23,7 @@ def in_units(size):
 @pytest.mark.filterwarnings("ignore::uqkernels.ConvergenceWarning")
 @pytest.mark.parametrize("subset", ["last_layer", "all"])
 @pytest.mark.parametrize("solver", ["direct", "kronecker", "cg", "sgd", "noise_free", "diagonal"])
+@pytest.mark.sampled(3)
 def test_outputs_in_units_of_one_and_a_hundred(solver, subset):
     model, x, y = in_units(400)
     loader = iter(batches(x, y, 200))

@@ -137,6 +137,7 @@ def test_the_free_energy_is_that_of_the_raised_prior_but_compare_has_the_least(s
 
 
 @pytest.mark.parametrize("kind", ["kronecker", "all, kronecker", "diagonal"])
+@pytest.mark.sampled(2)
 def test_the_choice_does_not_depend_on_batches_order_or_ranks(kind, tmp_path):
     model = pretrained(300, 3, 0.3).double()
     x = torch.randn(1100, 300).double()
@@ -213,6 +214,7 @@ def years(offset):
     ],
     ids=str,
 )
+@pytest.mark.sampled(2)
 def test_an_input_far_from_zero_gives_what_float64_gives(offset, options, repeats):
     model, x, y = years(offset)
     found, double = (

@@ -110,6 +110,7 @@ KINDS = [(subset, solver) for subset in ("last_layer", "all") for solver in ("di
 @pytest.mark.parametrize("likelihood", ["classification", "regression"])
 @pytest.mark.parametrize(("old", "new", "prior"), [(2, 2, 0.7), (3, 40, PRIORS), (40, 1, 0.7)])
 @pytest.mark.parametrize("kind", [*KINDS, ("all", "diagonal")])
+@pytest.mark.sampled(3)
 def test_an_update_is_one_fit_on_everything(kind, old, new, prior, likelihood, tmp_path):
     model, x, y = problem(likelihood, old + new, outputs=1 if old == 2 and likelihood == "regression" else 3)
     options = {"likelihood": likelihood, "prior_precision": prior}

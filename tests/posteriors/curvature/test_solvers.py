@@ -67,7 +67,7 @@ def test_float32_keeps_a_variance_far_below_the_priors(subset, size):
     ("likelihood", "subset"),
     [*((x, "all") for x in LIKELIHOODS[:2]), *((x, "last_layer") for x in LIKELIHOODS)],
 )
-@pytest.mark.sampled
+@pytest.mark.sampled(2)
 def test_iterative_draws_have_the_posteriors_covariance_with_a_shuffling_loader(likelihood, subset, solver):
     model, x, y = problem(likelihood, 20)
     loader = DataLoader(TensorDataset(x, y), 12, shuffle=True, drop_last=True)
@@ -122,6 +122,7 @@ def test_the_stochastic_free_energy_reports_its_error():
         ("last_layer", 30, 1, "sgd"),
     ],
 )
+@pytest.mark.sampled(3)
 def test_the_chosen_prior_and_noise_give_the_least_free_energy(subset, size, outputs, solver, form):
     model, x, y = problem("regression", size, outputs)
     for given in {}, {"prior_precision": 2.0}, {"noise_var": 0.3}:

@@ -43,6 +43,7 @@ def test_soft_labels_have_their_cross_entropy_in_the_free_energy(subset, size):
 
 
 @pytest.mark.parametrize("solver", ["kronecker", "cg", "sgd", "noise_free", "diagonal"])
+@pytest.mark.sampled(3)
 def test_soft_and_unsigned_labels_give_the_curvature_of_plain_ones(solver):
     model, x, y = problem("classification", 12, 3)
     options = {"likelihood": "classification", "prior_precision": 2, "subset": "all"}

@@ -113,6 +113,7 @@ def test_tokens_and_top_k_get_the_covariance_of_single_rows():
     assert predictor(x[:0]).cov.shape == (0, CLASSES, CLASSES)
 
 
+@pytest.mark.integration
 def test_it_survives_a_file_and_is_a_portable_graph_with_a_gradient(tmp_path):
     predictor, x = calibrated(), clusters(7, 2)[0]
     predictor.save(tmp_path / "saved")
