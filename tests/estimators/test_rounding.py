@@ -8,7 +8,7 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 
 import uqkernels as uq
-from tests.support.models.hard_to_round import HARD, Step, mlp, needs_bytes, readings
+from tests.support.models.hard_to_round import HARD, Step, convolutions, mlp, needs_bytes, readings
 from uqkernels.backends import bfloat16, int8
 from uqkernels.backends.cpu import native
 from uqkernels.backends.interface.adjoint import Epilogue
@@ -37,19 +37,6 @@ def encoder():
     x = torch.randn(4, 64, 256)
     x[..., 3] += 30  # An outlying channel, as pretrained Transformers have.
     return Encoder().eval(), x
-
-
-def convolutions():
-    layers = (
-        nn.Conv2d(3, 128, 3),
-        nn.ReLU(),
-        nn.Conv2d(128, 256, 1),
-        nn.ReLU(),
-        nn.Conv2d(256, 256, 3),
-        nn.ReLU(),
-    )
-    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(256, 7))
-    return model.eval(), torch.randn(4, 3, 14, 14)
 
 
 def shortcuts(layout=torch.contiguous_format):

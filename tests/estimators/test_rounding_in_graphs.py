@@ -10,7 +10,7 @@ from torch.export import Dim
 from torch.testing import assert_close
 
 import uqkernels as uq
-from tests.support.models.hard_to_round import HARD, Step, needs_bytes, readings
+from tests.support.models.hard_to_round import HARD, Step, convolutions, needs_bytes, readings
 from uqkernels.backends import cpu, int8
 from uqkernels.estimators import tangents
 
@@ -82,6 +82,20 @@ def test_the_default_call_of_a_classifier(rounded):
     got = predictor.freeze()(x)["mutual_information"]
     assert rounded == {"product", "covariance"}
     assert_close(got, predictor(x).mutual_information(), rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.sampled(1)
+def test_the_default_call_of_a_convolutional_network(rounded, layout):
+    model, x = convolutions()
+    posterior = uq.DiagonalPosterior.relative(model.to(memory_format=layout), 0.05)
+    fast, full = (
+        uq.Predictor(model, posterior, likelihood="classification", precision=name)
+        for name in ("fast", "full")
+    )
+    got = fast.freeze()(x)["mutual_information"]
+    assert rounded
+    assert_close(got, full(x).mutual_information(), rtol=0.06, atol=0)
 
 
 def test_inductor_compiles_the_default_call_with_its_fallback(rounded):

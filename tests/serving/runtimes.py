@@ -14,6 +14,27 @@ from tests.support.models.served import build
 SIZES = (3, 5), (1, 7), (2, 1), (5, 5), (300, 3), (4, 40)
 
 
+def away_from_kinks(model, inputs):
+    """Moves the examples that put a ReLU within rounding of zero. Either slope would be right for those."""
+    gaps = []
+    hooks = [
+        x.register_forward_pre_hook(lambda _, args: gaps.append(args[0].abs().flatten(1).amin(1)))
+        for x in model.modules()
+        if isinstance(x, torch.nn.ReLU) and inputs[0].is_floating_point()
+    ]
+    while hooks:
+        gaps.clear()
+        with torch.no_grad():
+            model(*inputs)
+        is_near = torch.stack(gaps).amin(0) < 1e-5
+        if not is_near.any():
+            break
+        inputs[0][is_near] += 0.01 * torch.randn_like(inputs[0][is_near])
+    for hook in hooks:
+        hook.remove()
+    return inputs
+
+
 class Deployment:
     """A case, with what its runtimes share."""
 
@@ -21,9 +42,8 @@ class Deployment:
         self.built = build(case)
         # An LSTM's steps are unrolled, so its graph serves one length.
         self.has_any_length = case.model != "lstm"
-        self.calls = [
-            self.built.inputs(batch, length if self.has_any_length else 5) for batch, length in SIZES
-        ]
+        calls = (self.built.inputs(batch, length if self.has_any_length else 5) for batch, length in SIZES)
+        self.calls = [away_from_kinks(self.built.predictor.model, inputs) for inputs in calls]
 
     @functools.cached_property
     def frozen(self):

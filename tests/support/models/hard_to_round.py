@@ -40,6 +40,19 @@ def mlp(outputs=3):
     return nn.Sequential(*layers).eval()
 
 
+def convolutions():
+    layers = (
+        nn.Conv2d(3, 128, 3),
+        nn.ReLU(),
+        nn.Conv2d(128, 256, 1),
+        nn.ReLU(),
+        nn.Conv2d(256, 256, 3),
+        nn.ReLU(),
+    )
+    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(256, 7))
+    return model.eval(), torch.randn(4, 3, 14, 14)
+
+
 def few_uncertain(name):
     """Nothing averages the errors of the gradient that reaches them."""
     model = nn.Sequential(*mlp(), Step(lambda x: x.mean(1))).eval()
