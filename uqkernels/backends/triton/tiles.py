@@ -37,10 +37,10 @@ def strided(x: torch.Tensor) -> tuple[Any, ...]:
 
 
 @functools.cache
-def tiling(width: int, widest: int, per_warp: int) -> dict[str, int]:
+def tiling(width: int, widest: int, per_warp: int, most: int = 16) -> dict[str, int]:
     block = min(triton.next_power_of_2(width), widest)
     rows = max(TILE // block, 1)
-    return {"WIDTH": width, "ROWS": rows, "BLOCK": block, "num_warps": min(rows * block // per_warp, 16)}
+    return {"WIDTH": width, "ROWS": rows, "BLOCK": block, "num_warps": min(rows * block // per_warp, most)}
 
 
 @triton.jit

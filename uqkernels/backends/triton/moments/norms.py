@@ -26,7 +26,7 @@ from uqkernels.backends.triton.tiles import (
 )
 
 FORWARD = 8192, 256  # the widest block, and elements per warp
-BACKWARD = 4096, 512
+BACKWARD = 4096, 256, 8  # and the most warps, as 16 would leave a thread too few registers
 
 
 def norm_forward(a: Norm, out_mean: Tensor, out_var: Tensor) -> None:
