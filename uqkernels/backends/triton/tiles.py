@@ -37,10 +37,11 @@ def strided(x: torch.Tensor) -> tuple[Any, ...]:
 
 
 @functools.cache
-def tiling(width: int, widest: int, per_warp: int, most: int = 16) -> dict[str, int]:
+def tiling(width: int, widest: int, per_warp: int, most_warps: int = 16) -> dict[str, int]:
     block = min(triton.next_power_of_2(width), widest)
     rows = max(TILE // block, 1)
-    return {"WIDTH": width, "ROWS": rows, "BLOCK": block, "num_warps": min(rows * block // per_warp, most)}
+    warps = min(rows * block // per_warp, most_warps)
+    return {"WIDTH": width, "ROWS": rows, "BLOCK": block, "num_warps": warps}
 
 
 @triton.jit
