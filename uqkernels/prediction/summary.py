@@ -146,7 +146,7 @@ class SoftmaxSummary:
         return [slice(first, min(first + step, count)) for first in range(0, count, step)]
 
     def _log_q(self, rows: slice) -> Tensor:
-        """That of the last rows is kept, as most calls have only one run of rows."""
+        """The log-softmax of the mean. The last result is kept, as most calls ask twice for the same rows."""
         last = self._last_log_q
         if last is not None and last[0] == rows:
             return last[1]
