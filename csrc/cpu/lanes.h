@@ -144,14 +144,16 @@ UQ_INLINE float largest(Lanes a) {
   return top;
 }
 
+// Adds halves until one lane is left. Written a lane at a time, GCC would not do that in vectors.
 UQ_INLINE float sum(Lanes a) {
+  using Four = float __attribute__((vector_size(16)));
   for (int i = 1; i < kVectors; ++i) a.v[0] += a.v[i];
-  float part[kNativeWidth];
-  __builtin_memcpy(part, &a.v[0], sizeof part);
-  _Pragma("GCC unroll 4") for (int half = kNativeWidth / 2; half > 0; half /= 2) {
-    _Pragma("GCC unroll 8") for (int lane = 0; lane < half; ++lane) part[lane] += part[lane + half];
+  Four parts[kNativeWidth / 4];
+  __builtin_memcpy(parts, &a.v[0], sizeof parts);
+  _Pragma("GCC unroll 2") for (int half = kNativeWidth / 8; half > 0; half /= 2) {
+    _Pragma("GCC unroll 2") for (int i = 0; i < half; ++i) parts[i] += parts[i + half];
   }
-  return part[0];
+  return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
 }
 
 }  // namespace uq::UQ_ISA
