@@ -1,4 +1,4 @@
-// The float32 product that the adjoint's, the Gram, the attention JVP and the dense JVP kernels share.
+// The float32 product that the kernels share.
 //
 // The right operand is a panel of kWidth columns, which `panels.h` packs. The left is broadcast an element at
 // a time, so it is read where it lies, with any strides. The epilogue takes the sums from registers.

@@ -1,7 +1,8 @@
 """Attention moments on torch's products, a block of queries at a time, so that memory is linear in length.
 
-This is the CPU's forward pass, and every backend's backward pass, which recomputes each block. The formula
-and the two ways in which it cancels are in `reference/attention.py`. Nothing here is differentiable.
+This is a GPU's backward pass, which recomputes each block, and serves the calls that the CPU's kernels do not
+take. The formula and the two ways in which it cancels are in `reference/moments/attention.py`. Nothing here
+is differentiable.
 """
 
 import itertools
@@ -155,19 +156,35 @@ def _block_backward(block: _Block, gm: Tensor, gv: Tensor, grads: Sequence[Any])
     by_squares = None if block.v_var is None else gv @ block.v_var.mT
     _add(by_v_var, squares.mT, gv)
 
-    if block.q_var is not None or block.k_var is not None:
+    if block.q_var is None and block.k_var is None:
+        by_weights = gm @ values.mT
+        _add(by_v, weights.mT, gm)
+    else:
         _, values, mean, top, gap = block.split()
         score_var = block.score_var()
-        gv_mean = gv * mean
+        gv_mean, gv_gap = gv * mean, gv * gap
         # The gradient of w = A²s is Σ gv·(μⱼ − mean)².
         by_w = (gv @ values.square().mT).baddbmm_(gv_mean, values.mT, alpha=-2)
         by_w.add_((gv_mean * mean).sum(2, keepdim=True))
-        by_w.scatter_(2, top, (gv * gap.square_()).sum(2, keepdim=True))
+        by_w.scatter_(2, top, (gv_gap * gap).sum(2, keepdim=True))
         by_squares = by_w * score_var if by_squares is None else by_squares.addcmul_(by_w, score_var)
         w = score_var.mul_(squares)
-        gm = torch.addcmul(gm, gv, (w @ values).addcmul_(w.sum(2, keepdim=True), mean, value=-1), value=-2)
+        top_w = w.gather(2, top)
+        w.scatter_(2, top, 0.0)
+        # Σⱼ 2·gv·wⱼ(μⱼ − mean), without the top key and with it. The mean's gradient is less by the latter.
+        of_others = (w @ values).addcmul_(w.sum(2, keepdim=True), mean, value=-1).mul_(gv).mul_(2)
+        of_all = torch.addcmul(of_others, top_w, gv_gap, value=-2)
+        given, gm = gm, gm - of_all
         if by_v is not None:
             by_v.addcmul_(values, w.mT @ gv, value=2).baddbmm_(w.mT, gv_mean, alpha=-2)
+            others = weights.scatter(2, top, 0.0)
+            # The top key's own two terms would cancel. The variance's gradients add up to zero over the keys,
+            # so it takes the opposite of the others'.
+            to_top = weights.gather(2, top) * given + others.sum(2, keepdim=True) * of_all - of_others
+            by_v.baddbmm_(others.mT, gm).baddbmm_(w.zero_().scatter_(2, top, 1.0).mT, to_top)
+        # A softmax ignores a shift, so μⱼ − mean may stand for μⱼ.
+        by_weights = (gm @ values.mT).sub_((gm * mean).sum(2, keepdim=True))
+        by_weights.scatter_(2, top, -(gm * gap).sum(2, keepdim=True))
 
         by_s = by_w.mul_(squares)
         factor = block.scale**2
@@ -179,8 +196,7 @@ def _block_backward(block: _Block, gm: Tensor, gv: Tensor, grads: Sequence[Any])
         if by_k is not None and block.q_var is not None:
             by_k.addcmul_(block.k, by_s.mT @ block.q_var, value=2 * factor)
 
-    _add(by_v, weights.mT, gm)
-    by_score = (gm @ values.mT).mul_(weights)
+    by_score = by_weights.mul_(weights)
     if by_squares is not None:
         by_score.addcmul_(squares, by_squares, value=2)
     by_score.addcmul_(weights, by_score.sum(2, keepdim=True), value=-1)

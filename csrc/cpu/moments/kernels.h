@@ -95,6 +95,16 @@ struct PooledOutput {
   UQ_FIELDS(mean, var, sums, shares)
 };
 
+// All float32. The scores' variance is q_var (k^2 + k_var)^T + q^2 k_var^T, and `squares` holds q^2 and
+// k^2 + k_var as operands of their own. Any of the inputs' gradients may be absent. Those of keys and values
+// start as zeros, and have the queries' heads.
+struct AttentionMomentGradients {
+  AttentionInputs means, variances, squares;
+  Heads bias, grad_mean, grad_var;
+  AttentionInputs grad_means, grad_variances, grad_squares;
+  UQ_FIELDS(means, variances, squares, bias, grad_mean, grad_var, grad_means, grad_variances, grad_squares)
+};
+
 namespace signatures {
 
 // `activation` is a row of UQ_ACTIVATIONS.
@@ -134,6 +144,11 @@ void factors_backward(Array mean, bool adds_var, MomentArrays grad_out, MomentAr
 // The bias, if present, is float32.
 void attention_forward(AttentionInputs means, AttentionInputs variances, Heads bias, Heads out_mean,
                        Heads out_var, AttentionSettings settings, Scratch scratch, int threads);
+// `splits` jobs share a head's queries. Each adds to an example of its own in the gradients of keys and
+// values. With P for kWidestPanel, and features and a width that are rounded up to E and D, its next
+// multiples, a worker needs P (7 keys + 7 E + 10 D) + keys D floats.
+void attention_backward(AttentionMomentGradients a, AttentionSettings settings, int64_t splits,
+                        Scratch scratch, int threads);
 
 }  // namespace signatures
 }  // namespace uq
@@ -155,7 +170,8 @@ void attention_forward(AttentionInputs means, AttentionInputs variances, Heads b
   X(linear_backward) \
   X(factors_forward) \
   X(factors_backward) \
-  X(attention_forward)
+  X(attention_forward) \
+  X(attention_backward)
 #define UQ_MOMENTS_SIZES(X) \
   X("SPAN", kSpan) \
   X("LINEAR_ROOM", kLinearRoom) \

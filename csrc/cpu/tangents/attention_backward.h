@@ -12,57 +12,6 @@
 
 namespace uq::UQ_ISA {
 
-// A strip's rows of one matrix, in both forms that the products read.
-struct StripRows {
-  const float* rows = nullptr;
-  int64_t stride = 0, columns;
-  float *transposed, *panels;  // [columns, kWidth] and [columns / kWidth, queries, kWidth]
-
-  StripRows(int64_t columns, float*& room) : columns(columns) {
-    transposed = take(room, columns * kWidth);
-    panels = take(room, ceil_div(columns, kWidth) * kWidth * kWidth);
-  }
-
-  void pack(HeadRows x, const QueryStrip& strip, int64_t sample = 0) {
-    rows = x.at(strip.first, sample), stride = x.stride;
-    if (!rows) return;
-    strip.pack_queries(rows, stride, columns, transposed);
-    pack_panels<kWidth>(floats(rows), stride, strip.count, columns, panels);
-  }
-
-  QueryStrip::Pair with(HeadRows keys, int64_t sample = 0) const {
-    return {rows, transposed, keys.at(0, sample), stride, keys.stride, columns};
-  }
-};
-
-// out[keys, columns] += a x, for a of [keys, kWidth].
-__attribute__((noinline)) inline void add_to_keys(const QueryStrip& strip, const float* a, const StripRows& x,
-                                                  HeadRows out, int64_t sample = 0) {
-  if (!out.data || !x.rows) return;
-  for_each_vector(0, x.columns, [&](auto at) UQ_BODY {
-    multiply(strip.keys, {{a, kWidth, 1}, {x.panels + at.index * strip.count}, strip.count}, {},
-             [&](int64_t j, Lanes sums) UQ_BODY { add_to(at, floats(out.at(j, sample)), sums); });
-  });
-}
-
-// panel[features, kWidth] += k^T a. In this form the keys need no packing.
-__attribute__((noinline)) inline void add_to_queries(const QueryStrip& strip, const float* a, const float* k,
-                                                     int64_t stride, float* panel) {
-  if (!k) return;
-  multiply(strip.features, {{k, 1, stride}, {a}, strip.keys}, {}, [&](int64_t f, Lanes sums) UQ_BODY {
-    store(panel + f * kWidth, load(panel + f * kWidth) + sums);
-  });
-}
-
-struct HeadOperands {
-  HeadRows q, k, v;
-
-  HeadOperands(AttentionInputs x, int64_t example, int64_t head, int64_t key_example)
-      : q(rows_of(x.q, example, head)),
-        k(rows_of(x.k, key_example, head)),
-        v(rows_of(x.v, key_example, head)) {}
-};
-
 void attention_jvp_backward(AttentionGradients a, AttentionSettings settings, int64_t samples, int64_t splits,
                             Scratch scratch, int threads) {
   const int64_t heads = settings.heads, features = settings.features, jobs = settings.batch * heads * splits;

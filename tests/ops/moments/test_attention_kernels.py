@@ -23,7 +23,8 @@ route = _fixture([Target("cpu"), *KERNELS])
 @pytest.fixture(autouse=True)
 def _small_blocks(request, monkeypatch):
     if "route" not in request.fixturenames or not request.getfixturevalue("route").instruction_set:
-        monkeypatch.setattr(cpu.moments, "ATTENTION_ROOM", 0)
+        monkeypatch.setattr(cpu.attention, "ATTENTION_ROOM", 0)
+        monkeypatch.setattr(cpu, "attention_backward", blocked_attention.attention_backward)
     for name, size in {"CPU_QUERIES": 32, "GPU_QUERIES": 32, "SCORES_PER_THREAD": 2**12}.items():
         monkeypatch.setattr(blocked_attention, name, size)
     if TRITON and TRITON[0].interpreted:
@@ -72,8 +73,9 @@ def assert_right(tensors, var_rtol=1e-4, mean_tol=1e-5, **options):
     return results
 
 
-def assert_right_with_gradients(tensors, **options):
-    tensors = [x if x is None else x.detach().requires_grad_(x.is_floating_point()) for x in tensors]
+def assert_right_with_gradients(tensors, slots=range(6), **options):
+    """`slots` are the operands that need gradients. The seventh is the mask."""
+    tensors = [x if x is None else x.detach().requires_grad_(i in slots) for i, x in enumerate(tensors)]
     wanted = [x for x in tensors if x is not None and x.requires_grad]
     losses = [(mean.sin() + (9 * var).cos()).sum() for mean, var in assert_right(tensors, **options)]
     for got, expected in zip(*(torch.autograd.grad(total, wanted) for total in losses), strict=True):
@@ -112,7 +114,15 @@ def test_any_operand_may_be_certain(route, certain):
 def test_masks(route, certain, mask):
     mask = MASKS[mask]().to(route.device)
     batch = (2, 2) if not route.interpreted else mask.shape[:-2]
-    assert_right_with_gradients([*without(draw(route.device, batch), *certain), mask])
+    tensors = [*without(draw(route.device, batch), *certain), mask]
+    assert_right_with_gradients(tensors, range(6 + mask.is_floating_point()))
+    if route.instruction_set and mask.is_floating_point():  # The kernel takes only a mask without a gradient.
+        assert_right_with_gradients(tensors)
+
+
+@pytest.mark.parametrize("slot", range(6))
+def test_any_one_gradient_alone(route, slot):
+    assert_right_with_gradients(draw(route.device, (1,), 5, 6), [slot])
 
 
 @both_loops
@@ -140,7 +150,8 @@ def test_heads_of_any_number_and_size(route, sizes):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_any_strides(route, layout):
     tensors = [*draw(route.device, (2, 2), 5, 6), torch.randn(2, 2, 5, 6, device=route.device)]
-    assert_right_with_gradients(list(map(LAYOUTS[layout], tensors)))
+    for slots in range(6), range(7):
+        assert_right_with_gradients(list(map(LAYOUTS[layout], tensors)), slots)
 
 
 @pytest.mark.parametrize(("offset", "sharpness"), [(1e4, 1), (0, 14), (1e4, 14)])
@@ -155,6 +166,19 @@ def test_the_score_term_does_not_cancel(route, offset, sharpness, hidden):
     assert_right([*tensors, bias], var_rtol=2e-3)
     row = [35] if hidden.start is None else [3]  # One query alone takes another route.
     assert_right([*(x[:, row] for x in tensors[:2]), *tensors[2:], bias[row]], var_rtol=2e-3)
+
+
+@pytest.mark.parametrize(("offset", "sharpness"), [(1e4, 1), (0, 14), (1e4, 25)])
+def test_the_gradients_of_the_score_term_do_not_cancel(route, offset, sharpness):
+    tensors = without(draw(route.device, (1,), S, S), 5)
+    tensors[4] += offset
+    wanted = [x.requires_grad_() for x in tensors[:5]]
+    bias = sharpness * torch.eye(S, device=route.device)
+    got, expected = (
+        torch.autograd.grad(f(*tensors, bias)[1].log().sum(), wanted) for f in (ours, definition)
+    )
+    for own, true in zip(got, expected, strict=True):
+        assert_close(own, true, rtol=1e-4, atol=1e-4 * true.abs().max().item())
 
 
 def test_agrees_with_monte_carlo(route):
@@ -207,6 +231,17 @@ def test_one_pass_takes_the_heads_that_fit_the_cache(route, threads, monkeypatch
     assert not blocked
     ours(*draw("cpu", (1,), 4, 1024, 64, 64))
     assert blocked
+
+
+@both_loops
+@pytest.mark.parametrize("batch", [(1, 1), (2, 2)])
+def test_threads_share_the_backward_pass_of_a_head(route, certain, batch, monkeypatch):
+    if not route.instruction_set:
+        pytest.skip("for the C++ kernel")
+    monkeypatch.delattr(blocked_attention, "attention_backward")
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 9)
+    tensors = without(draw("cpu", batch, 70, 75, heads=(1, 1)), *certain)
+    assert_right_with_gradients(tensors, is_causal=True, enable_gqa=True)
 
 
 @pytest.mark.parametrize(

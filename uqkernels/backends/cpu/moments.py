@@ -1,25 +1,20 @@
 """Calls the kernels of csrc/cpu/moments."""
 
-import math
-
 import torch
 from torch import Tensor
 
-from uqkernels.backends import blocked_attention
-from uqkernels.backends.blocked_attention import attention_backward
 from uqkernels.backends.buffers import (
     ReparamSums,
     add_up,
     ceil_div,
-    dense,
     partial_sums,
     rows_and_width,
 )
 from uqkernels.backends.cpu import native
+from uqkernels.backends.cpu.attention import attention_backward, attention_forward
 from uqkernels.backends.cpu.linear import factors_backward, factors_forward, linear_backward, linear_forward
 from uqkernels.backends.interface.moments import (
     Activation,
-    Attention,
     Diagnosed,
     Grads,
     Noise,
@@ -33,7 +28,6 @@ from uqkernels.backends.interface.moments import (
     SquareSums,
 )
 from uqkernels.backends.interface.types import Wanted
-from uqkernels.backends.reference.moments.attention import score_scale
 
 __all__ = [
     "activation_backward",
@@ -54,9 +48,6 @@ __all__ = [
     "reparam_forward",
     "square_sums",
 ]
-
-# The attention kernel packs a whole head. That pays from so many queries on, and up to so many floats.
-ATTENTION_QUERIES, ATTENTION_ROOM = 4, 3 * 2**16
 
 
 def _scale(var_scale: Tensor | None) -> float:
@@ -153,27 +144,6 @@ def pooled_norm(a: PooledNorm, out_mean: Tensor, out_var: Tensor, out_sums: Tens
     native.kernels.pooled_norm(
         *operands, _norm_parameters(a), *rows_and_width(a.mean), torch.get_num_threads()
     )
-
-
-def attention_forward(a: Attention, mean: Tensor, var: Tensor) -> None:
-    batch, heads, queries, features = a.q.shape
-    keys, width = a.v.shape[2:]
-    tile, padding = native.EXTENSION.ATTENTION_TILE
-    s, e, d = (ceil_div(n, padding) * padding for n in (keys, features, width))  # As in kernels.h.
-    room = s * (3 * e + 2 * d + 1) + tile * (3 * e + 2 * s)
-    if (a.q_var is None and a.k_var is None) or queries < ATTENTION_QUERIES or room > ATTENTION_ROOM:
-        return blocked_attention.attention_forward(a, mean, var)
-    bias = a.mask
-    if bias is not None:
-        bias = torch.where(bias, 0.0, -math.inf) if bias.dtype == torch.bool else bias
-        bias = dense(bias.float().expand(-1, -1, -1, keys)).expand(batch, heads, queries, -1)
-    tensors = native.with_dense_rows(a.q, a.k, a.v, a.q_var, a.k_var, a.v_var, bias, mean, var)
-    q, k, v, q_var, k_var, v_var, *others = (native.heads(x, heads) for x in tensors)
-    settings = batch, heads, queries, keys, features, width, score_scale(a.q, a.scale), a.is_causal
-    threads = torch.get_num_threads()
-    scratch = mean.new_empty((threads, room), dtype=torch.float32)
-    operands = (q, k, v), (q_var, k_var, v_var), *others
-    native.kernels.attention_forward(*operands, settings, (*native.arrays(scratch), room), threads)
 
 
 def _latents_and_settings(a: Reparam, learned: Pair) -> tuple[tuple, tuple]:

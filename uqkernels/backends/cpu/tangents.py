@@ -8,6 +8,7 @@ from torch import Tensor
 
 from uqkernels.backends.buffers import add_up, ceil_div, dense, partial_sums, rows_and_width
 from uqkernels.backends.cpu import native
+from uqkernels.backends.cpu.attention import SplitSums
 from uqkernels.backends.heads import by_head, operands_by_head
 from uqkernels.backends.interface.tangents import (
     ActivationJvp,
@@ -140,22 +141,14 @@ def attention_jvp_backward(a: AttentionJvp, grad_y: Tensor, grad_y_dot: Tensor |
     keys, features = a.k.shape[3:]
     threads, panel = torch.get_num_threads(), native.EXTENSION.WIDEST_PANEL
     scratch = g.new_empty(threads, panel * (4 * keys + 6 * features + 2 * width + 3 * panel))
-
-    # With fewer heads than threads, several jobs share a head. Each has its own sums for the keys and values.
-    splits = min(max(threads // (examples * heads), 1), ceil_div(queries, panel))
     totals = [by_head(x, grad_y, is_tangent=n >= 3) for n, x in enumerate(grads)]
-    is_shared = [splits > 1 and n % 3 > 0 and x is not None for n, x in enumerate(totals)]
-    sums = [
-        x.repeat(1, splits, 1, 1, 1) if shared else x for x, shared in zip(totals, is_shared, strict=True)
-    ]
+    sums = SplitSums(totals, examples * heads, queries)
 
-    x = [native.heads(x, heads) for x in (*a[:7], g, h, *sums)]
+    x = [native.heads(x, heads) for x in (*a[:7], g, h, *sums.partials)]
     operands = tuple(x[:3]), tuple(x[3:6]), *x[6:9], tuple(x[9:12]), tuple(x[12:])
-    sizes = _settings(a, g), 0 if h is None else len(h), splits
+    sizes = _settings(a, g), 0 if h is None else len(h), sums.splits
     native.kernels.attention_jvp_backward(operands, *sizes, _scratch(scratch), threads)
-    for partial, total in zip(sums, totals, strict=True):
-        if partial is not total:
-            torch.sum(partial.unflatten(1, (examples, splits)), 2, out=total)
+    sums.add_up()
 
 
 def _float32(x: Tensor | None) -> Any:

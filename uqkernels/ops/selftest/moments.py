@@ -44,8 +44,12 @@ def _noise(draw: Draw) -> object:
 
 @self_test()
 def _attention(draw: Draw) -> object:
+    def op(*tensors: Tensor) -> Moments:
+        query, key, value = map(Moments, tensors[::2], tensors[1::2])
+        return attention_moments(query, key, value, is_causal=True)
+
     q, k, v = (drawn_moments(draw, 1, 2, ROWS, 64) for _ in range(3))
-    return attention_moments(q, k, v, is_causal=True), attention_moments(q.mean, k.mean, v)
+    return attention_moments(q.mean, k.mean, v), with_gradients(op, *q, *k, *v)
 
 
 @self_test()
