@@ -122,7 +122,7 @@ def agreement(task, posterior, passes, seeds):
     classes = [task.output(task.model(**batch)).argmax(1, keepdim=True) for batch in task.batches]
     yardstick = Method("mc", passes)
     runs = [yardstick, yardstick, *(m for m in METHODS for _ in range(seeds if m.num_samples else 1))]
-    found = {method: [] for method in runs}
+    found = []
     with tqdm(total=sum(m.num_samples or 2 for m in runs) * len(classes), desc=task.title[:10]) as bar:
         for run, method in enumerate(runs):
             variances = []
@@ -133,14 +133,14 @@ def agreement(task, posterior, passes, seeds):
                     var = var.sum(1, keepdim=True) - 2 * prediction.cov[:, 0, 1:]
                 variances.append(var.gather(1, index).flatten())
                 bar.update(method.num_samples or 2)
-            found[method].append(torch.cat(variances).sqrt())
+            found.append(torch.cat(variances).sqrt())
 
-    first, second = found.pop(yardstick)
+    first, second, *others = found
     truth = ((first**2 + second**2) / 2).sqrt()
     yield f"Against both Monte Carlo runs together, whose sd is {truth.min():.3f} to {truth.max():.3f}.\n"
     yield "| Method | Rank correlation | Median sd ratio | Range of sd ratios |\n|---|---|---|---|"
-    for method, results in found.items():
-        yield row(method, results, truth)
+    for method in METHODS:
+        yield row(method, [x for x, own in zip(others, runs[2:], strict=True) if own == method], truth)
     yield row(f"mc, {passes} samples, against a second run", [first], second)
 
 
