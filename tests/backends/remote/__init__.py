@@ -2,7 +2,7 @@
 
 A server first writes its instruction set's name. A call is the kernel's name, the number of arguments, and
 each argument's HEADER and memory. A struct is a header that counts its fields, and then those. The answer is
-that memory again.
+that memory again, and the kernel's result, or 0 if it has none.
 """
 
 import ctypes
@@ -66,6 +66,7 @@ class Remote:
             assert len(after) == len(before), f"the server ended with status {self.server.wait()} in {name}"
             if after != before:
                 ctypes.memmove(address, after, len(after))
+        return struct.unpack("q", self.server.stdout.read(8))[0]
 
 
 def install(command):

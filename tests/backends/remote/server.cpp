@@ -34,10 +34,16 @@ T next(Argument*& cursor) {
   }
 }
 
-template <class... Types>
-void call(void (*kernel)(Types...), std::vector<Argument>& arguments) {
+template <class Result, class... Types>
+int64_t call(Result (*kernel)(Types...), std::vector<Argument>& arguments) {
   Argument* cursor = arguments.data();
-  std::apply(kernel, std::tuple<Types...>{next<Types>(cursor)...});  // Braces fix the order.
+  const std::tuple<Types...> operands{next<Types>(cursor)...};  // Braces fix the order.
+  if constexpr (std::is_void_v<Result>) {
+    std::apply(kernel, operands);
+    return 0;
+  } else {
+    return std::apply(kernel, operands);
+  }
 }
 
 bool receive(void* data, size_t size) { return fread(data, 1, size, stdin) == size; }
@@ -51,9 +57,11 @@ int main() {
       receive(&a.integer, 8), receive(&a.real, 8), receive(&a.size, 8), receive(&a.dtype, 8);
       a.memory.resize(a.size), receive(a.memory.data(), a.size);
     }
+    int64_t result = 0;
 #define UQ_BIND(kernel) \
-  if (!strcmp(name, #kernel)) call(uq::UQ_ISA::kernels.kernel, arguments);
+  if (!strcmp(name, #kernel)) result = call(uq::UQ_ISA::kernels.kernel, arguments);
     UQ_KERNELS(UQ_BIND)
     for (const Argument& a : arguments) fwrite(a.memory.data(), 1, a.size, stdout);
+    fwrite(&result, 1, sizeof result, stdout);
   }
 }

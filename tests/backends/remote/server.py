@@ -30,6 +30,6 @@ while name := read(32).rstrip(b"\0").decode():
         headers.append((integer, real, address, dtype))
     remaining = iter(headers)
     arguments = [argument(itertools.chain([first], remaining)) for first in remaining]
-    getattr(kernels, name)(*arguments)
-    out.writelines(memories)
+    result = getattr(kernels, name)(*arguments)
+    out.writelines([*memories, struct.pack("q", result or 0)])
     out.flush()
