@@ -10,9 +10,8 @@ from xml.etree import ElementTree
 
 from tests.backends.building import ROOT, load
 
-# The files left out are about PyTorch's machinery, or about ops with no C++ kernel.
-LEFT_OUT = [f"--ignore-glob=*/test_{name}*" for name in ("fused", "attention", "linear", "convolution")]
-KERNEL_TESTS = ["tests/ops", "tests/backends/test_cpu.py", *LEFT_OUT]
+# The file left out is about PyTorch's machinery.
+KERNEL_TESTS = ["tests/ops", "tests/backends/test_cpu.py", "--ignore-glob=*/test_fused*"]
 ON_CPU_KERNELS = "(cpu-cpu or half_conversions) and not inductor and not aot_eager"
 
 
