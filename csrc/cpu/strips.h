@@ -186,11 +186,23 @@ __attribute__((noinline)) inline void add_to_queries(const QueryStrip& strip, co
 
 struct HeadOperands {
   HeadRows q, k, v;
+};
 
-  HeadOperands(AttentionInputs x, int64_t example, int64_t head, int64_t key_example)
-      : q(rows_of(x.q, example, head)),
-        k(rows_of(x.k, key_example, head)),
-        v(rows_of(x.v, key_example, head)) {}
+// In a backward pass, `splits` jobs share a head, and take turns at its strips.
+struct HeadJob {
+  int64_t splits, split, head, example;
+
+  HeadJob(int64_t job, int64_t heads, int64_t splits)
+      : splits(splits), split(job % splits), head(job / splits % heads), example(job / splits / heads) {}
+
+  HeadRows rows(Heads x) const { return rows_of(x, example, head); }
+  HeadOperands operands(AttentionInputs x) const { return {rows(x.q), rows(x.k), rows(x.v)}; }
+
+  // Each job adds to an example of its own in the gradients of keys and values.
+  HeadOperands gradients(AttentionInputs x) const {
+    const int64_t own = example * splits + split;
+    return {rows(x.q), rows_of(x.k, own, head), rows_of(x.v, own, head)};
+  }
 };
 
 }  // namespace uq::UQ_ISA

@@ -164,23 +164,19 @@ void attention_backward(AttentionMomentGradients a, AttentionSettings settings, 
     StripRows q(features, room), q_var(features, room), q_square(features, room);
     StripRows given(settings.width, room);
 
-    for (int64_t job = begin; job < end; ++job) {
-      const int64_t split = job % splits, head = job / splits % heads, example = job / splits / heads;
-      const auto operands = [&](AttentionInputs x) { return HeadOperands(x, example, head, example); };
-      const auto sums = [&](AttentionInputs x) {
-        return HeadOperands(x, example, head, example * splits + split);
-      };
-      const HeadOperands x = operands(a.means), var = operands(a.variances), square = operands(a.squares);
-      const HeadOperands dx = sums(a.grad_means), dvar = sums(a.grad_variances),
-                         dsquare = sums(a.grad_squares);
-      const HeadRows g = rows_of(a.grad_mean, example, head), h = rows_of(a.grad_var, example, head);
+    for (int64_t n = begin; n < end; ++n) {
+      const HeadJob job(n, heads, splits);
+      const HeadOperands x = job.operands(a.means), dx = job.gradients(a.grad_means);
+      const HeadOperands var = job.operands(a.variances), dvar = job.gradients(a.grad_variances);
+      const HeadOperands square = job.operands(a.squares), dsquare = job.gradients(a.grad_squares);
+      const HeadRows g = job.rows(a.grad_mean), h = job.rows(a.grad_var);
 
-      for (int64_t first = split * kWidth; first < settings.queries; first += splits * kWidth) {
+      for (int64_t first = job.split * kWidth; first < settings.queries; first += splits * kWidth) {
         strip.move_to(first, settings);
         const int64_t size = strip.keys * kWidth;
         q.pack(x.q, strip);
         strip.score(q.with(x.k), {}, scale, A);
-        strip.softmax(rows_of(a.bias, example, head), settings.is_causal);
+        strip.softmax(job.rows(a.bias), settings.is_causal);
 
         if (var.q.data || var.k.data) {
           q_var.pack(var.q, strip), q_square.pack(square.q, strip);

@@ -24,26 +24,25 @@ void attention_jvp_backward(AttentionGradients a, AttentionSettings settings, in
     float *const dq = take(room, features * kWidth), *const dq_dot = take(room, features * kWidth);
     StripRows q(features, room), q_dot(features, room), given(settings.width, room);
 
-    for (int64_t job = begin; job < end; ++job) {
-      const int64_t split = job % splits, head = job / splits % heads, example = job / splits / heads;
-      const HeadOperands x(a.primals, example, head, example), x_dot(a.tangents, example, head, example);
-      const HeadOperands dx(a.grad_primals, example, head, example * splits + split);
-      const HeadOperands dx_dot(a.grad_tangents, example, head, example * splits + split);
+    for (int64_t n = begin; n < end; ++n) {
+      const HeadJob job(n, heads, splits);
+      const HeadOperands x = job.operands(a.primals), dx = job.gradients(a.grad_primals);
+      const HeadOperands x_dot = job.operands(a.tangents), dx_dot = job.gradients(a.grad_tangents);
 
-      for (int64_t first = split * kWidth; first < settings.queries; first += splits * kWidth) {
+      for (int64_t first = job.split * kWidth; first < settings.queries; first += splits * kWidth) {
         strip.move_to(first, settings);
         const int64_t size = strip.keys * kWidth;
         q.pack(x.q, strip);
         strip.score(q.with(x.k), {}, scale, A);
-        strip.softmax(rows_of(a.bias, example, head), settings.is_causal);
-        given.pack(rows_of(a.grad_out, example, head), strip);
+        strip.softmax(job.rows(a.bias), settings.is_causal);
+        given.pack(job.rows(a.grad_out), strip);
         strip.score(given.with(x.v), {}, 1, T);
         add_to_keys(strip, A, given, dx.v);
         __builtin_memset(dq, 0, features * kWidth * sizeof(float));
 
         for (int64_t s = 0; s < samples; ++s) {
           q_dot.pack(x_dot.q, strip, s);
-          given.pack(rows_of(a.grad_out_dot, example, head), strip, s);
+          given.pack(job.rows(a.grad_out_dot), strip, s);
           if (x_dot.v.data) {
             strip.score(given.with(x_dot.v, s), {}, 1, U);
             for (int64_t j = 0; j < size; j += kWidth) store(T + j, load(T + j) + load(U + j));
